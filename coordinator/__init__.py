@@ -1,0 +1,1 @@
+"""Start a group of torch.distributed ranks, and never hang."""

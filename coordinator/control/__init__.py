@@ -1,0 +1,1 @@
+"""Runs the protocol in the caller."""

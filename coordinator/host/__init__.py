@@ -1,0 +1,1 @@
+"""The processes on each host: keeper, agent and template."""

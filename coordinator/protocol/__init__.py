@@ -1,0 +1,1 @@
+"""Decisions without I/O: messages, the state machine, blame and termination detection."""

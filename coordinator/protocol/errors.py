@@ -1,0 +1,108 @@
+"""The errors that callers see, and the two that ranks raise to classify a failure."""
+
+import copy
+import enum
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+REPORT_FORMAT = 1
+
+
+class FailureKind(enum.StrEnum):
+    EXCEPTION = "exception"
+    EXIT = "exit"
+    TIMEOUT = "timeout"
+    DEADLOCK = "deadlock"
+    MISMATCH = "mismatch"
+    UNREACHABLE = "unreachable"
+    PLACEMENT = "placement"
+    ABORTED = "aborted"
+
+
+class CoordinatorError(Exception):
+    """The base of every error that this package raises."""
+
+
+class SpecError(CoordinatorError, ValueError):
+    """A mistake of the caller's, found before any process starts."""
+
+
+class CallError(CoordinatorError):
+    """A call failed and the group lives. `errors` has each failing rank's exception."""
+
+    def __init__(self, message: str, errors: Mapping[int, BaseException] | None = None) -> None:
+        super().__init__(message)
+        self.errors = dict(errors or {})
+
+
+class GroupError(CoordinatorError):
+    """The group failed. The first line of the text is the cause."""
+
+    def __init__(
+        self,
+        summary: str,
+        kind: FailureKind = FailureKind.ABORTED,
+        phase: str = "idle",
+        ranks: Sequence[int] = (),
+        *,
+        host: str | None = None,
+        exit_code: int | None = None,
+        signal: int | None = None,
+        details: Sequence[str] = (),
+        hints: Sequence[str] = (),
+        evidence: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(summary)
+        self.summary = summary
+        self.kind = kind
+        self.phase = phase
+        self.ranks = tuple(ranks)
+        self.host = host
+        self.exit_code = exit_code
+        self.signal = signal
+        #: Pids that were sent SIGKILL and could not be reaped.
+        self.survivors: tuple[int, ...] = ()
+        self.hints = tuple(hints)
+        self._details = tuple(details)
+        self._evidence = dict(evidence or {})
+
+    def __str__(self) -> str:
+        lines = [self.summary, *(f"  {line}" for line in self._details)]
+        if self.survivors:
+            lines.append(f"  not reaped after SIGKILL: pid {', '.join(map(str, self.survivors))}")
+        return "\n".join([*lines, *(f"  hint: {hint}" for hint in self.hints)])
+
+    def to_dict(self) -> dict[str, Any]:
+        """The whole report as JSON-ready data."""
+        return {
+            "format": REPORT_FORMAT,
+            "kind": self.kind.value,
+            "phase": self.phase,
+            "ranks": list(self.ranks),
+            "host": self.host,
+            "exit_code": self.exit_code,
+            "signal": None if self.signal is None else int(self.signal),
+            "survivors": list(self.survivors),
+            "summary": self.summary,
+            "hints": list(self.hints),
+            "text": str(self),
+            **copy.deepcopy(self._evidence),
+        }
+
+
+class PeerLost(RuntimeError):
+    """Raised on a rank that lost a peer or its group. Such a rank is a victim, not a culprit."""
+
+
+class Diagnosis(RuntimeError):
+    """Raised by code that already knows the kind of failure, and whom to blame.
+
+    `ranks` are global ranks, empty when the evidence names nobody.
+    """
+
+    def __init__(
+        self, message: str, kind: FailureKind = FailureKind.MISMATCH, ranks: Sequence[int] = ()
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.ranks = tuple(ranks)

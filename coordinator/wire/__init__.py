@@ -1,0 +1,1 @@
+"""Bytes between our processes: frames, channels, authentication and payloads."""

@@ -1,0 +1,47 @@
+"""What every benchmark returns, and how it samples."""
+
+import statistics
+import time
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Row:
+    """Our samples beside a peer's from the same run. Lower is better unless `higher` is set."""
+
+    name: str
+    unit: str
+    ours: list[float]
+    peer_name: str = ""
+    peer: list[float] = field(default_factory=list)
+    #: The least ratio of the peer's cost to ours that meets the target.
+    target: float | None = None
+    #: A bound on our own figure, for rows without a peer.
+    limit: float | None = None
+    floor_name: str = ""
+    floor: list[float] = field(default_factory=list)
+    higher: bool = False
+
+    @property
+    def ratio(self):
+        if not self.peer:
+            return None
+        ours, peer = statistics.median(self.ours), statistics.median(self.peer)
+        return ours / peer if self.higher else peer / ours
+
+    @property
+    def met(self):
+        if self.target is not None:
+            return self.ratio >= self.target
+        return None if self.limit is None else statistics.median(self.ours) <= self.limit
+
+
+def sample(action, *, rounds=7, repeat=1, scale=1.0):
+    """Seconds per `action()`, times `scale`: the mean of `repeat` calls for each round."""
+    samples = []
+    for _ in range(rounds):
+        began = time.perf_counter()
+        for _ in range(repeat):
+            action()
+        samples.append((time.perf_counter() - began) / repeat * scale)
+    return samples
