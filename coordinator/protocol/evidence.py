@@ -1,0 +1,104 @@
+"""What ranks and agents report about a failure or a slow step."""
+
+from typing import NamedTuple
+
+from .errors import FailureKind
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+
+#: Outermost frame first.
+Stack = tuple[Frame, ...]
+
+
+class RankError(NamedTuple):
+    """An exception, in a form that arrives even where the exception can't."""
+
+    type: str
+    message: str
+    traceback: str
+    stack: Stack = ()
+    pickled: bytes | None = None
+    module: str = "builtins"
+    #: It, or an exception that it wraps, says only that a peer went away or never came.
+    lost_peer: bool = False
+    #: Set for SystemExit.
+    exit_code: int | None = None
+    #: Set for a `Diagnosis`: its kind and culprits.
+    diagnosis: tuple[FailureKind, tuple[int, ...]] | None = None
+    #: Facts about the rank's host that bear on this error, such as a limit that was reached.
+    notes: tuple[str, ...] = ()
+
+
+class Collective(NamedTuple):
+    """One rank's record of one collective."""
+
+    #: The communicator's name, equal on all its members.
+    group: str
+    #: Counts from 1 in each communicator.
+    sequence: int
+    op: str
+    sizes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[str, ...]
+    done: bool
+
+
+class Communicator(NamedTuple):
+    label: str
+    members: tuple[int, ...]
+    #: The sequence number of the last collective this rank issued; None where unknown.
+    issued: int | None
+
+
+class Inside(NamedTuple):
+    """A rank as its own side thread sees it."""
+
+    #: The id of the step on the main thread, or None between steps.
+    step: int | None
+    stack: Stack
+    #: The stacks of other threads and tasks that run the user's code, by name.
+    threads: dict[str, Stack]
+    #: Something besides the main thread may still enter a collective or bring more work.
+    background: bool
+    communicators: dict[str, Communicator]
+    #: Unfinished collectives and the last few finished ones, oldest first.
+    collectives: tuple[Collective, ...]
+    #: The exception that the main thread is unwinding from, as in a slow `finally`.
+    unwinding: RankError | None = None
+
+
+class Evidence(NamedTuple):
+    """A rank as its agent sees it."""
+
+    rank: int
+    #: The main thread's state letter in /proc, or "X" when the process is gone.
+    state: str
+    cpu_seconds: float
+    memory: int = 0
+    #: None when the rank did not answer or was not asked.
+    inside: Inside | None = None
+    #: The stack that a signal got from a rank that did not answer.
+    forced_stack: Stack = ()
+    output: tuple[str, ...] = ()
+    #: Facts about the host, such as a full /dev/shm.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def stack(self) -> Stack:
+        return self.inside.stack if self.inside else self.forced_stack
+
+
+class Counters(NamedTuple):
+    """One atomic snapshot of a rank's messages, for termination detection. Zeros are left out."""
+
+    #: By receiver, counted before the message leaves. Holds count as messages to oneself.
+    sent: dict[int, int]
+    #: By sender, counted when the handler has finished.
+    handled: dict[int, int]
+    #: The names of running handlers and open holds.
+    running: tuple[str, ...] = ()

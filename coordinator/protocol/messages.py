@@ -1,0 +1,265 @@
+"""Everything that the coordinator, agents and ranks say to each other.
+
+A connection between two of them is ordered. The coordinator talks to hosts; an agent fans a message
+out to its ranks and sends their answers up in batches (lists).
+"""
+
+import enum
+from typing import Any, Literal, NamedTuple
+
+from .evidence import Counters, Evidence, RankError
+
+#: The user's data, pickled. Only the two ends open it.
+Sealed = Any
+Address = tuple[str, int]
+
+# Coordinator to agent
+
+
+class Seat(NamedTuple):
+    """One rank of a host."""
+
+    rank: int
+    env: dict[str, str]
+    #: None for a process of ours. Others attach themselves to the agent.
+    hosted: Literal["driver", "actor"] | None = None
+
+
+class Launch(NamedTuple):
+    seats: tuple[Seat, ...]
+    world_size: int
+    host_index: int
+    #: The address that other hosts reach this one at; None when the group has one host.
+    address: str | None
+    interface: str | None
+    #: The ranks' base environment, working directory and import path.
+    environ: dict[str, str]
+    cwd: str | None
+    path: tuple[str, ...]
+    preload: tuple[str, ...]
+    start_method: str
+    heartbeat: float
+    #: Whether an abort kills the actors that host ranks.
+    kill_actors: bool = False
+
+
+class Action(enum.IntEnum):
+    """What a step does, and what its payload holds."""
+
+    SETUP = 0  # Setup
+    PHASE = 1  # nothing for a built-in phase, else the sealed function
+    CALL = 2  # sealed (target, args, kwargs, recover)
+    OPEN = 3  # the same; makes a generator, which the step's id then names
+    NEXT = 4  # the stream's id
+    SHUT = 5  # the stream's id
+    SCRIPT = 6  # sealed function; the process exits when it ends
+    CLOSE = 7  # the worker's close()
+    LEAVE = 8  # destroy the groups; a process of ours then exits
+
+
+class Step(NamedTuple):
+    """Work for a rank's main thread. Ranks run steps in the order sent."""
+
+    id: int
+    #: An `Action`; a plain int pickles much faster.
+    action: int
+    name: str
+    payload: Sealed = None
+    #: None means all.
+    ranks: tuple[int, ...] | None = None
+    #: The ranks whose result is wanted; None means all.
+    reply: tuple[int, ...] | None = None
+    #: Payloads by rank, in place of `payload`.
+    each: dict[int, Sealed] | None = None
+
+
+class Settings(NamedTuple):
+    """What every rank needs of the spec."""
+
+    group: str
+    #: Proves membership on connections between ranks.
+    secret: bytes
+    tensor_parallel: int
+    pipeline_parallel: int
+    data_parallel: int
+    device: str
+    dtype: str | None
+    seed: int | None
+    process_group: str
+    custom_all_reduce: str
+    collective_timeout: float
+    heartbeat: float
+    #: A sealed `hook(ctx, step)`, run before each step. The test harness injects faults with it.
+    hook: Sealed = None
+
+
+class Setup(NamedTuple):
+    settings: Settings
+    store: Address
+    hosts: int
+    #: Whether any rank lives in a process that is not ours.
+    any_hosted: bool
+
+
+class Resume(NamedTuple):
+    """Lets ranks go on after a recoverable error."""
+
+    ranks: tuple[int, ...]
+
+
+class Depth(enum.IntEnum):
+    GLANCE = 0  # /proc alone; immediate
+    PROBE = 1  # also asks the rank
+    FULL = 2  # also forces a stack from a silent rank, and adds output and host facts
+
+
+class Inspect(NamedTuple):
+    id: int
+    depth: Depth
+
+
+class Count(NamedTuple):
+    id: int
+
+
+class Kill(NamedTuple):
+    """Ends the group on a host. After a clean close it only sweeps up."""
+
+    grace: float
+    clean: bool
+
+
+ToHost = Launch | Step | Resume | Inspect | Count | Kill
+
+# Agent to rank
+
+
+class Identity(NamedTuple):
+    rank: int
+    local_rank: int
+    world_size: int
+    host_index: int
+    host: str
+    address: str
+    interface: str
+    #: The whole environment for a process of ours; only the additions for a hosted rank.
+    environ: dict[str, str]
+    cwd: str | None
+    path: tuple[str, ...]
+    hosted: str | None
+
+
+# Rank to agent
+
+
+class Hello(NamedTuple):
+    """A rank's first message on its side channel."""
+
+    #: The descriptor that the rank dumps its stack to on a signal, if it does.
+    dump_fd: int | None
+    #: The native id of the thread that runs steps.
+    thread: int
+
+
+# Rank or agent to coordinator
+
+
+class Launched(NamedTuple):
+    host: str
+    pids: dict[int, int]
+    #: From the first host only.
+    store: Address | None
+
+
+class Done(NamedTuple):
+    rank: int
+    step: int
+    #: Sealed for a call; plain data for a built-in phase.
+    value: Sealed = None
+    #: Collectives issued so far, by communicator, where the call may be recovered.
+    issued: dict[str, int] | None = None
+    #: A stream's generator has ended.
+    exhausted: bool = False
+
+
+class Failed(NamedTuple):
+    rank: int
+    #: None for an error outside any step, such as in a peer message's handler.
+    step: int | None
+    error: RankError
+    #: The rank now waits for `Resume`, so that its next collective can't pair with a stale one.
+    recoverable: bool = False
+    issued: dict[str, int] | None = None
+
+
+class Progress(NamedTuple):
+    rank: int
+    message: str
+
+
+class Notice(NamedTuple):
+    """Something for the log that is not progress."""
+
+    rank: int | None
+    message: str
+
+
+class Exited(NamedTuple):
+    rank: int
+    #: Negative for a signal; None where unknown.
+    status: int | None
+    output: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class HostFailed(NamedTuple):
+    """Something of ours on the host broke, and no rank is to blame."""
+
+    kind: str
+    message: str
+    error: RankError | None = None
+    status: int | None = None
+    output: tuple[str, ...] = ()
+
+
+class Beat(NamedTuple):
+    #: Ranks that a signal has stopped.
+    stopped: tuple[int, ...] = ()
+
+
+class Inspected(NamedTuple):
+    id: int
+    evidence: tuple[Evidence, ...]
+
+
+class Counted(NamedTuple):
+    rank: int
+    id: int
+    counters: Counters
+
+
+class Output(NamedTuple):
+    #: None for the template and the store.
+    rank: int | None
+    stream: Literal["stdout", "stderr"]
+    lines: tuple[str, ...]
+    dropped: int = 0
+
+
+class Swept(NamedTuple):
+    survivors: tuple[int, ...] = ()
+
+
+FromHost = (
+    Launched
+    | Done
+    | Failed
+    | Progress
+    | Notice
+    | Exited
+    | HostFailed
+    | Beat
+    | Inspected
+    | Counted
+    | Swept
+)

@@ -1,0 +1,205 @@
+"""What the caller asks for, checked as it is built."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from .errors import SpecError
+from .text import nearest
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..rank.context import RankContext
+
+BUILT_IN_PHASES = (
+    "launch",
+    "preflight",
+    "device",
+    "process_group",
+    "warmup",
+    "model_parallel",
+    "custom_all_reduce",
+    "worker",
+)
+_LATER_STAGES = ("call", "idle", "drain", "close")
+MAX_RANKS = 65536
+_UNSET: Any = None  # Typed loosely because a built spec always has a number here.
+_DTYPES = ("float64", "float32", "float16", "bfloat16")
+_DTYPE_ALIASES = {"double": "float64", "float": "float32", "half": "float16"}
+_OUR_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def check_count(name: str, value: object, low: int = 1, high: int = MAX_RANKS) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise SpecError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+
+
+def check_seconds(name: str, value: object, *, zero: bool = False) -> None:
+    valid = isinstance(value, int | float) and (value >= 0 if zero else value > 0)
+    if not valid or isinstance(value, bool):
+        least = "0 or more" if zero else "above 0, or math.inf"
+        raise SpecError(f"{name} must be a number of seconds, {least}, not {value!r}")
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        known = ", ".join(map(repr, choices))
+        raise SpecError(f"{name} must be one of {known}, not {value!r}{nearest(str(value), choices)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeouts:
+    """Limits in seconds; `math.inf` means none."""
+
+    phase: float = 300
+    phases: Mapping[str, float] = field(default_factory=dict)
+    call: float = 600
+    collective: float = 1800
+    drain: float = 30
+    heartbeat: float = 10
+    grace: float = 0
+    #: How long ranks may wait for one that has finished before that counts as a deadlock.
+    deadlock: float = 3
+
+    def __post_init__(self) -> None:
+        for name in ("phase", "call", "collective", "drain", "heartbeat", "deadlock"):
+            check_seconds(f"timeouts.{name}", getattr(self, name))
+        check_seconds("timeouts.grace", self.grace, zero=True)
+        if math.isinf(self.grace):
+            raise SpecError("timeouts.grace must be finite, or an abort might never end")
+        if not isinstance(self.phases, Mapping):
+            raise SpecError(f"timeouts.phases must map names to seconds, not {self.phases!r}")
+        for name, seconds in self.phases.items():
+            check_seconds(f"timeouts.phases[{name!r}]", seconds)
+        object.__setattr__(self, "phases", {"worker": 1800, **self.phases})
+
+    def for_phase(self, name: str) -> float:
+        return self.phases.get(name, self.phase)
+
+
+@dataclass(frozen=True)
+class GroupSpec:
+    """The shape and settings of a group."""
+
+    #: By default the product of the three sizes below.
+    world_size: int = _UNSET
+    _: KW_ONLY
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    data_parallel: int = 1
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: "str | torch.dtype | None" = None
+    seed: int | None = None
+    process_group: Literal["default", "private", "none"] = "default"
+    custom_all_reduce: Literal["auto", "require", "off"] = "auto"
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    env: Mapping[str, str] | Callable[[int], Mapping[str, str]] | None = None
+    interface: str | None = None
+    driver_rank: int | None = None
+
+    def __post_init__(self) -> None:
+        self._settle_sizes()
+        check_choice("device", self.device, ("auto", "cpu", "cuda"))
+        check_choice("process_group", self.process_group, ("default", "private", "none"))
+        check_choice("custom_all_reduce", self.custom_all_reduce, ("auto", "require", "off"))
+        if self.custom_all_reduce == "require" and self.process_group == "none":
+            raise SpecError('custom_all_reduce="require" needs groups, but process_group is "none"')
+        if self.dtype is not None:
+            check_choice("dtype", dtype_name(self.dtype), _DTYPES)
+        if self.seed is not None:
+            check_count("seed", self.seed, 0, 2**64 - 1)
+        if self.driver_rank is not None:
+            check_count("driver_rank", self.driver_rank, 0, self.world_size - 1)
+        if not isinstance(self.timeouts, Timeouts):
+            raise SpecError(f"timeouts must be a Timeouts, not {self.timeouts!r}")
+        if self.interface is not None and not (isinstance(self.interface, str) and self.interface):
+            raise SpecError(f"interface must be a name such as 'eth0', not {self.interface!r}")
+        if not callable(self.env):
+            env_for(self, 0)
+
+    def _settle_sizes(self) -> None:
+        names = ("tensor_parallel", "pipeline_parallel", "data_parallel")
+        for name in names:
+            check_count(name, getattr(self, name))
+        product = self.tensor_parallel * self.pipeline_parallel * self.data_parallel
+        if self.world_size is _UNSET:
+            check_count(f"world_size ({' * '.join(names)})", product)
+            object.__setattr__(self, "world_size", product)
+        check_count("world_size", self.world_size)
+        if product == 1:
+            object.__setattr__(self, "tensor_parallel", self.world_size)
+        elif product != self.world_size:
+            raise SpecError(
+                f"world_size is {self.world_size}, but {' * '.join(names)} is {product}"
+            )
+
+
+def dtype_name(dtype: object) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def env_for(spec: GroupSpec, rank: int) -> dict[str, str]:
+    """The variables that the spec adds for one rank."""
+    try:
+        env = spec.env(rank) if callable(spec.env) else spec.env
+    except Exception as error:
+        raise SpecError(f"env({rank}) raised {error!r}") from error
+    if env is None:
+        return {}
+    if not isinstance(env, Mapping):
+        raise SpecError(f"env must be a mapping, or a function that returns one, not {env!r}")
+    for name, value in env.items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+            raise SpecError(f"env has {name!r}, which is not a variable's name")
+        if not isinstance(value, str) or "\0" in value:
+            raise SpecError(f"env[{name!r}] must be a string without NUL, not {value!r}")
+        if name in _OUR_VARIABLES:
+            raise SpecError(f"env can't set {name}: the coordinator sets it for each rank")
+    return dict(env)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A start-up step of the caller's: `run(ctx)`, plain or async, on every rank."""
+
+    name: str
+    run: "Callable[[RankContext], Any]"
+    _: KW_ONLY
+    before: str | None = None
+    after: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name and self.name.isprintable()):
+            raise SpecError(f"a phase's name must be printable text, not {self.name!r}")
+        if not callable(self.run):
+            raise SpecError(f"phase {self.name!r}: run must be callable, not {self.run!r}")
+        if self.before is not None and self.after is not None:
+            raise SpecError(f"phase {self.name!r}: give before or after, not both")
+        if self.before == "launch":
+            raise SpecError(f"phase {self.name!r}: no rank exists before 'launch'")
+
+
+def order_phases(phases: Iterable[Phase], timeouts: Timeouts) -> list[str]:
+    """The names of all phases in the order they run. Equal anchors keep the order given."""
+    names: list[str] = list(BUILT_IN_PHASES)
+    last_after: dict[str, str] = {}
+    for phase in phases:
+        if not isinstance(phase, Phase):
+            raise SpecError(f"phases must hold Phase objects, not {phase!r}")
+        if phase.name in names or phase.name in _LATER_STAGES:
+            raise SpecError(f"phases: the name {phase.name!r} is taken")
+        if phase.before is not None:
+            check_choice(f"phase {phase.name!r}: before", phase.before, tuple(names))
+            names.insert(names.index(phase.before), phase.name)
+        elif phase.after is not None:
+            check_choice(f"phase {phase.name!r}: after", phase.after, tuple(names))
+            names.insert(names.index(last_after.get(phase.after, phase.after)) + 1, phase.name)
+            last_after[phase.after] = phase.name
+        else:
+            names.append(phase.name)
+    for name in timeouts.phases:
+        check_choice("a name in timeouts.phases", name, tuple(names))
+    return names

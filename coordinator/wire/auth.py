@@ -1,0 +1,132 @@
+"""Connections on which both ends prove that they know a secret before anything is unpickled.
+
+The listener sends a nonce. The dialler answers with its own nonce and a MAC over both, and the
+listener with another MAC. Traffic after that is neither signed nor encrypted.
+"""
+
+import asyncio
+import hmac
+import os
+import socket
+from collections.abc import Callable
+
+from .channel import hang_up
+
+#: A host and port, or the name of an abstract Unix socket.
+Endpoint = tuple[str, int] | bytes
+_SIZE = 32
+#: Bounds the descriptors that silent strangers can hold; the oldest gives way.
+_MAX_UNPROVEN = 128
+
+
+def listen(host: str | None) -> tuple[socket.socket, Endpoint]:
+    """Listen on a port that the kernel picks, or on an abstract Unix socket when `host` is None."""
+    if host is not None:
+        sock = socket.create_server((host, 0), family=_family((host, 0)), backlog=4096)
+        return sock, (host, sock.getsockname()[1])
+    sock = socket.socket(socket.AF_UNIX)
+    name = b"\0coordinator-" + os.urandom(12).hex().encode()
+    sock.bind(name)
+    sock.listen(4096)
+    return sock, name
+
+
+def _family(endpoint: Endpoint) -> socket.AddressFamily:
+    if isinstance(endpoint, bytes):
+        return socket.AF_UNIX
+    return socket.AF_INET6 if ":" in endpoint[0] else socket.AF_INET
+
+
+def _prepare(sock: socket.socket) -> None:
+    sock.setblocking(False)
+    if sock.family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def _mac(secret: bytes, role: bytes, nonces: bytes) -> bytes:
+    return hmac.digest(secret, role + nonces, "sha256")
+
+
+async def _receive(sock: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        part = await asyncio.get_running_loop().sock_recv(sock, size - len(data))
+        if not part:
+            raise ConnectionError("the other end closed the connection during the handshake")
+        data += part
+    return data
+
+
+async def dial(endpoint: Endpoint, secret: bytes) -> socket.socket:
+    """A proven, non-blocking connection. The caller sets the time limit."""
+    sock = socket.socket(_family(endpoint))
+    try:
+        _prepare(sock)
+        await asyncio.get_running_loop().sock_connect(sock, endpoint)
+        theirs, ours = await _receive(sock, _SIZE), os.urandom(_SIZE)
+        sock.send(ours + _mac(secret, b"dial", theirs + ours), socket.MSG_NOSIGNAL)
+        proof = await _receive(sock, _SIZE)
+        if not hmac.compare_digest(proof, _mac(secret, b"listen", theirs + ours)):
+            raise ConnectionError("the other end does not know the group's secret")
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+class Gate:
+    """Owns a listening socket, and passes on only the connections that prove the secret."""
+
+    def __init__(
+        self, listener: socket.socket, secret: bytes, admit: Callable[[socket.socket], None]
+    ) -> None:
+        listener.setblocking(False)
+        self._listener = listener
+        self._secret = secret
+        self._admit = admit
+        self._unproven: dict[asyncio.Task[None], socket.socket] = {}
+        self._loop = asyncio.get_running_loop()
+        self._listen()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._listener)
+        hang_up(self._listener)
+        for task in self._unproven:
+            task.cancel()
+
+    def _listen(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._loop.add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError:  # Out of descriptors: don't spin on a listener that stays readable.
+            self._loop.remove_reader(self._listener)
+            self._loop.call_later(0.1, self._listen)
+            return
+        if len(self._unproven) >= _MAX_UNPROVEN:
+            next(iter(self._unproven)).cancel()
+        task = self._loop.create_task(self._challenge(sock))
+        self._unproven[task] = sock
+        task.add_done_callback(self._settle)
+
+    def _settle(self, task: asyncio.Task[None]) -> None:
+        sock = self._unproven.pop(task)
+        if task.cancelled() or task.exception() or self._listener.fileno() < 0:
+            sock.close()
+        else:
+            self._admit(sock)
+
+    async def _challenge(self, sock: socket.socket) -> None:
+        # No time limit: a dialler that is stopped or holds its GIL is still one of ours.
+        _prepare(sock)
+        ours = os.urandom(_SIZE)
+        sock.send(ours, socket.MSG_NOSIGNAL)
+        answer = await _receive(sock, 2 * _SIZE)
+        nonces = ours + answer[:_SIZE]
+        if not hmac.compare_digest(answer[_SIZE:], _mac(self._secret, b"dial", nonces)):
+            raise ConnectionError("wrong secret")
+        sock.send(_mac(self._secret, b"listen", nonces), socket.MSG_NOSIGNAL)

@@ -1,0 +1,95 @@
+"""Frames: a pickle, then the large buffers it refers to, which are never copied into it."""
+
+import pickle
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any
+
+_HEAD = struct.Struct("<QI")
+_CHUNK = 1 << 16
+Buffer = bytes | bytearray | memoryview
+
+
+def encode(message: object) -> list[Buffer]:
+    """The pieces of one frame. `pickle.PickleBuffer`s in the message travel beside the pickle."""
+    buffers: list[pickle.PickleBuffer] = []
+    body = pickle.dumps(message, 5, buffer_callback=buffers.append)
+    if not buffers:
+        return [_HEAD.pack(len(body), 0) + body]
+    views = [view.raw() for view in buffers]
+    sizes = struct.pack(f"<{len(views)}Q", *(view.nbytes for view in views))
+    return [_HEAD.pack(len(body), len(views)) + sizes + body, *filter(len, views)]
+
+
+class Reader:
+    """Parses frames from a stream, however it is cut up. It unpickles, so trust the stream first."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+        self._body = b""
+        self._buffers: list[bytearray] = []
+        #: What is left to fill of the current frame's buffers, last first.
+        self._unfilled: list[memoryview] = []
+        self._scratch = memoryview(bytearray(_CHUNK))
+        #: The last read emptied the stream's buffer.
+        self.caught_up = False
+
+    def read(self, recv_into: Callable[[memoryview], int]) -> list[Any]:
+        """Read once and return the messages that this completes. Raises EOFError at the end."""
+        direct = bool(self._unfilled) and len(self._unfilled[-1]) >= _CHUNK
+        target = self._unfilled[-1] if direct else self._scratch
+        count = recv_into(target)
+        if not count:
+            raise EOFError
+        self.caught_up = count < len(target)
+        if direct:
+            self._advance(count)
+        else:
+            self._data += target[:count]
+        messages: list[Any] = []
+        while self._parse(messages):
+            pass
+        return messages
+
+    def _advance(self, count: int) -> None:
+        if rest := self._unfilled.pop()[count:]:
+            self._unfilled.append(rest)
+
+    def _parse(self, messages: list[Any]) -> bool:
+        data = self._data
+        if self._buffers:
+            return self._fill(messages)
+        if len(data) < _HEAD.size:
+            return False
+        length, count = _HEAD.unpack_from(data)
+        start = _HEAD.size + 8 * count
+        if len(data) < start + length:
+            return False
+        body = data[start : start + length]
+        if count:
+            sizes = struct.unpack_from(f"<{count}Q", data, _HEAD.size)
+            self._body, self._buffers = bytes(body), [bytearray(size) for size in sizes]
+            self._unfilled = [memoryview(part) for part in reversed(self._buffers) if part]
+        else:
+            messages.append(pickle.loads(body))
+        del data[: start + length]
+        return True
+
+    def _fill(self, messages: list[Any]) -> bool:
+        while self._unfilled and self._data:
+            count = min(len(self._unfilled[-1]), len(self._data))
+            self._unfilled[-1][:count] = self._data[:count]
+            del self._data[:count]
+            self._advance(count)
+        if self._unfilled:
+            return False
+        messages.append(pickle.loads(self._body, buffers=self._buffers))
+        self._body, self._buffers = b"", []
+        return True
+
+
+def send(sock: socket.socket, message: object) -> None:
+    """Write one frame to a blocking socket."""
+    for piece in encode(message):
+        sock.sendall(piece, socket.MSG_NOSIGNAL)
