@@ -1,0 +1,108 @@
+"""What the coordinator needs from a launcher."""
+
+import abc
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+import anyio
+
+from ..protocol.errors import SpecError
+from ..protocol.spec import GroupSpec, check_choice
+from ..wire.auth import Endpoint
+
+
+@dataclass
+class Host:
+    """An agent that is listening, and the ranks that it is to run."""
+
+    name: str
+    endpoint: Endpoint
+    secret: bytes
+    ranks: tuple[int, ...]
+    #: The base environment, working directory and import path of its ranks.
+    environ: dict[str, str]
+    cwd: str | None
+    path: tuple[str, ...]
+    #: The address that other hosts reach it at. Ignored in a group of one host.
+    address: str | None = None
+
+
+class Lease(abc.ABC):
+    """The hosts of one group, from placement to release. Used on the coordinator's loop."""
+
+    #: Set by `acquire`. The first host runs the store.
+    hosts: Sequence[Host] = ()
+    #: The ranks live in the user's actors, and whether an abort kills those.
+    in_actors = False
+    kill_actors = False
+    #: The ranks share the caller's /proc, so large arguments can be lent to them.
+    local = False
+
+    @abc.abstractmethod
+    async def acquire(self, waiting: Callable[[str], None]) -> None:
+        """Place the group and start its agents, or raise `Diagnosis`.
+
+        Call `waiting` with what is being waited for, whenever that changes. The coordinator cancels
+        this at the launch phase's deadline, and then asks `overdue`.
+        """
+
+    def overdue(self) -> Exception | None:
+        """A `Diagnosis` of why `acquire` or `attach` had not finished, if the lease knows."""
+        return None
+
+    async def attach(self) -> None:  # noqa: B027
+        """Start the ranks that live in actors. Runs once every agent has its `Launch`."""
+
+    @abc.abstractmethod
+    async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:
+        """Give everything back, in bounded time, and return the pids that could not be reaped.
+
+        Runs exactly once, shielded, even if `acquire` failed or was cancelled. `broken` agents did
+        not confirm their sweep, so they must be ended rather than kept warm.
+        """
+
+
+@dataclass(eq=False, kw_only=True)
+class Launcher(abc.ABC):
+    """Where ranks run. While held open, it keeps its agents and templates for the next group."""
+
+    preload: Sequence[str] = ()
+    start_method: Literal["auto", "fork", "spawn"] = "auto"
+    _holders: int = field(default=0, init=False, repr=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_choice("start_method", self.start_method, ("auto", "fork", "spawn"))
+        names = self.preload
+        if not isinstance(names, list | tuple) or not all(isinstance(n, str) and n for n in names):
+            raise SpecError(f"preload must be a list of module names, not {names!r}")
+        self.preload = tuple(names)
+
+    @abc.abstractmethod
+    def _lease(self, spec: GroupSpec) -> Lease:
+        """A lease that has started nothing yet. Runs in the caller; raises `SpecError`."""
+
+    @abc.abstractmethod
+    def _cool(self) -> None:
+        """End whatever is kept warm. Blocks for a bounded time."""
+
+    def __enter__(self) -> Self:
+        with self._lock:
+            self._holders += 1
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            last = not self._holders
+        if last:
+            self._cool()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(self.__exit__)
