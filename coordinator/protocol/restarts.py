@@ -1,0 +1,36 @@
+"""When a failed group is started again."""
+
+import math
+from dataclasses import dataclass
+
+from .errors import SpecError
+from .spec import check_count, check_seconds
+
+
+@dataclass(frozen=True)
+class RestartPolicy:
+    max_restarts: float
+    backoff: float
+    max_backoff: float
+    reset_after: float
+
+    def __post_init__(self) -> None:
+        if self.max_restarts != math.inf:
+            check_count("max_restarts", self.max_restarts, 0, 10**9)
+        check_seconds("reset_after", self.reset_after)
+        for name in ("backoff", "max_backoff"):
+            check_seconds(name, getattr(self, name), zero=True)
+            if math.isinf(getattr(self, name)):
+                raise SpecError(f"{name} must be finite, or a restart might never come")
+
+    def in_a_row(self, before: int, ready_for: float) -> int:
+        """The failures in a row, now that a group has failed after `ready_for` seconds."""
+        return 1 if ready_for >= self.reset_after else before + 1
+
+    def delay(self, in_a_row: int) -> float | None:
+        """Seconds to wait after that many failures in a row, or None to give up."""
+        if in_a_row > self.max_restarts:
+            return None
+        if in_a_row == 1:
+            return 0  # One crash says nothing about the next start, and callers are waiting.
+        return min(self.backoff * 2.0 ** min(in_a_row - 2, 64), self.max_backoff)
