@@ -1,0 +1,30 @@
+"""Tools for testing distributed code: faults to inject, and a simulator of the protocol.
+
+Ranks import this package to strike, and pytest to find the plugin, so names load on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .faults import Fault, InjectedError
+    from .injection import start, start_blocking
+
+__all__ = ["Fault", "InjectedError", "start", "start_blocking"]
+
+_HOMES = {
+    "Fault": "faults",
+    "InjectedError": "faults",
+    "start": "injection",
+    "start_blocking": "injection",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

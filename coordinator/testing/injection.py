@@ -1,0 +1,96 @@
+"""Starts a group with faults planted in it, and learns which of them struck."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..control.group import BlockingGroup
+from ..control.start import Plan, Starting, begin_blocking, prepare
+from ..launchers.base import Launcher
+from ..protocol.errors import SpecError
+from ..protocol.spec import GroupSpec, Phase, check_choice, check_count, order_phases
+from ..protocol.status import Event
+from .faults import PROCESS_KINDS, Fault, Saboteur, announcement
+
+
+class Injection:
+    """The faults of one group."""
+
+    def __init__(self, faults: Iterable[Fault]) -> None:
+        if not isinstance(faults, Iterable) or isinstance(faults, str):
+            raise SpecError(f"faults must be a list of Fault objects, not {faults!r}")
+        self._faults = tuple(faults)
+        for fault in self._faults:
+            if not isinstance(fault, Fault):
+                raise SpecError(f"faults must hold Fault objects, not {fault!r}")
+        self._armed = {announcement(*pair): pair[1] for pair in enumerate(self._faults)}
+
+    def unfired(self) -> list[Fault]:
+        return list(self._armed.values())
+
+    def plan(
+        self,
+        spec: GroupSpec,
+        *,
+        phases: Iterable[Phase] = (),
+        on_event: Callable[[Event], object] | None = None,
+        **options: Any,
+    ) -> Plan:
+        if not self._faults:
+            return prepare(spec, phases=phases, on_event=on_event, **options)
+        phases = tuple(phases)
+
+        def listen(event: Event) -> None:
+            if event.kind == "notice" and (fault := self._armed.pop(event.message, None)):
+                fault.fired = True
+            if on_event is not None:
+                on_event(event)
+
+        hook = Saboteur(self._faults)
+        plan = prepare(spec, phases=phases, on_event=listen, hook=hook, **options)
+        for fault in self._faults:
+            _check_aim(fault, spec, phases)
+            fault.fired = False
+        return plan
+
+
+def _check_aim(fault: Fault, spec: GroupSpec, phases: Iterable[Phase]) -> None:
+    check_count("a fault's rank", fault.rank, 0, spec.world_size - 1)
+    if fault.phase is not None:
+        check_choice(
+            "a fault's phase", fault.phase, (*order_phases(phases, spec.timeouts), "close")
+        )
+    if fault.rank == spec.driver_rank and fault.kind in PROCESS_KINDS:
+        raise SpecError(
+            f"the fault {fault} would strike this very process, which hosts driver_rank; "
+            "use 'raise', 'hang' or 'slow' there"
+        )
+
+
+def start(
+    spec: GroupSpec,
+    *,
+    faults: Iterable[Fault] = (),
+    worker: Callable[..., object] | None = None,
+    phases: Iterable[Phase] = (),
+    launcher: Launcher | None = None,
+    on_event: Callable[[Event], object] | None = None,
+) -> Starting:
+    """`coordinator.start`, with faults. Each sends a `notice` event as it strikes."""
+    plan = Injection(faults).plan
+    return Starting(plan(spec, worker=worker, phases=phases, launcher=launcher, on_event=on_event))
+
+
+def start_blocking(
+    spec: GroupSpec,
+    *,
+    faults: Iterable[Fault] = (),
+    worker: Callable[..., object] | None = None,
+    phases: Iterable[Phase] = (),
+    launcher: Launcher | None = None,
+    on_event: Callable[[Event], object] | None = None,
+) -> BlockingGroup:
+    """`coordinator.start_blocking`, with faults."""
+    plan = Injection(faults).plan
+    return begin_blocking(
+        plan(spec, worker=worker, phases=phases, launcher=launcher, on_event=on_event)
+    )
