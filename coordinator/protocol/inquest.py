@@ -1,0 +1,174 @@
+"""The short, bounded time between the first sign of failure and the kill.
+
+The first report is often a victim's, and ranks that fail for one reason report moments apart. So the
+inquest waits: the weaker the best report, the longer. It ends early when no rank is left to hear
+from, and runs a little longer while a silent rank is runnable but has not had the CPU.
+"""
+
+import math
+from collections.abc import Callable
+
+from . import blame
+from .blame import Report, Scene, Weight
+from .commands import Cause
+from .errors import FailureKind
+from .ledger import Job, Ledger
+from .messages import Depth, Exited, Failed
+from .roster import Roster
+from .rounds import Round, Rounds
+from .text import name_ranks
+from .verdict import Verdict, explain, is_size_abort, size_mismatch
+
+_PATIENCE = {Weight.CAUSE: 0.015, Weight.STATUS: 0.06, Weight.ABORT: 0.5, Weight.VICTIM: 1.0}
+_LONGEST = 1.5
+#: A rank that has run this long without failing is not failing for the same reason.
+_CPU_TO_FAIL = 0.03
+
+
+def silent_host(roster: Roster, host: int, scene: Scene, why: str) -> Cause:
+    name, ranks = roster.host_names[host], roster.host_ranks[host]
+    summary = f"host {name} ({name_ranks(ranks)}) became unreachable {scene.where}: {why}"
+    hint = "Check that the host and its agent are running, and the network in between."
+    return Cause(FailureKind.UNREACHABLE, scene.phase, ranks, summary, hints=(hint,), host=name)
+
+
+class Inquest:
+    def __init__(
+        self,
+        now: float,
+        scene: Scene,
+        roster: Roster,
+        ledger: Ledger,
+        rounds: Rounds,
+        conclude: Callable[[float, Cause], None],
+    ) -> None:
+        self.scene = scene
+        self.wake_at = math.inf
+        self._opened = now
+        self._roster, self._ledger, self._rounds = roster, ledger, rounds
+        self._conclude = conclude
+        self._reports: dict[int, Report] = {}
+        self._scenes: dict[int, Scene] = {}
+        self._weight = Weight.VICTIM
+        self._cpu: dict[int, float] = {}
+        self._asking = False
+        #: Makes the verdict from a full inspection, where the group is stuck rather than broken.
+        self._judge: Callable[[Round], Verdict] | None = None
+        self._unheard = {rank for rank in roster.everyone if ledger.current(rank)}
+
+    def stuck(self, now: float, judge: Callable[[Round], Verdict]) -> None:
+        self._judge = judge
+        self._ask(now, Depth.FULL, self._examined)
+
+    def overdue(self, now: float, job: Job, summary: str, setting: str) -> None:
+        unfinished = frozenset(job.waiting)
+
+        def judge(round: Round) -> Verdict:
+            found = explain(round.evidence, unfinished, self.scene.phase)
+            hint = f"If this is only slow, raise {setting}."
+            return found._replace(
+                details=(f"{summary}; {name_ranks(unfinished)} had not finished", *found.details),
+                hints=(*found.hints, hint),
+            )
+
+        self.stuck(now, judge)
+
+    def hear(self, now: float, report: Report, scene: Scene) -> None:
+        # A rank's exit after its own report adds nothing, and a victim's must not outweigh it.
+        if report.rank not in self._reports:
+            self._reports[report.rank], self._scenes[report.rank] = report, scene
+            self._weight = max(self._weight, blame.weigh(report))
+        self.finished(now, report.rank)
+
+    def finished(self, now: float, rank: int) -> None:
+        if rank in self._reports or not self._ledger.current(rank):
+            self._unheard.discard(rank)
+        if self._reports and not self._asking:
+            # Even an idle rank may be the one that died, so victims alone wait for everyone.
+            all_spoke = len(self._reports) + len(self._roster.left) >= len(self._roster.everyone)
+            heard_all = all_spoke or (not self._unheard and self._weight > Weight.VICTIM)
+            self.wake_at = now if heard_all else self._opened + _PATIENCE[self._weight]
+
+    def tick(self, now: float) -> None:
+        if now < self.wake_at:
+            return
+        if self._weight == Weight.VICTIM or self._size_aborts():
+            self._ask(now, Depth.FULL, self._examined)
+        elif self._unheard and now < self._opened + _LONGEST:
+            self._ask(now, Depth.GLANCE, self._glanced)
+        else:
+            self._conclude(now, self._from_reports())
+
+    def _ask(self, now: float, depth: Depth, then: Callable[[float, Round], None]) -> None:
+        self._asking, self.wake_at = True, math.inf
+        self._rounds.ask(now, depth, then)
+
+    def _glanced(self, now: float, round: Round) -> None:
+        self._asking = False
+        for rank in self._unheard & round.evidence.keys():
+            seen = round.evidence[rank]
+            used = seen.cpu_seconds - self._cpu.setdefault(rank, seen.cpu_seconds)
+            if seen.state in "ZX" or (seen.state in "RD" and used < _CPU_TO_FAIL):
+                self.wake_at = now + 0.005
+                return
+        self._unheard.clear()
+        self.wake_at = now
+
+    def _size_aborts(self) -> dict[int, Exited]:
+        if self._weight > Weight.ABORT:
+            return {}
+        reports = self._reports.items()
+        return {rank: r for rank, r in reports if isinstance(r, Exited) and is_size_abort(r)}
+
+    def _from_reports(self) -> Cause:
+        first = max(self._reports.values(), key=blame.weigh)
+        return blame.from_reports(self._reports, self._scenes[first.rank], self._roster)
+
+    def _examined(self, now: float, round: Round) -> None:
+        self._conclude(now, self._decide(round)._replace(evidence=round.evidence))
+
+    def _decide(self, round: Round) -> Cause:
+        verdict = None
+        if aborts := self._size_aborts():
+            verdict = size_mismatch(aborts, round.evidence)
+        if verdict is None and self._weight > Weight.VICTIM:
+            return self._from_reports()
+        if verdict is None and (cause := self._unrecovered() or self._silence(round)):
+            return cause
+        verdict = verdict or (self._judge(round) if self._judge else self._from_victims(round))
+        if verdict.kind == FailureKind.EXCEPTION and verdict.error and verdict.ranks:
+            unwinding = {rank: Failed(rank, None, verdict.error) for rank in verdict.ranks}
+            return blame.from_reports({**self._reports, **unwinding}, self.scene, self._roster)
+        victims = tuple(sorted(self._reports.keys() - set(verdict.ranks) - aborts.keys()))
+        cause = blame.from_verdict(verdict, self.scene, self._roster, round.evidence, victims)
+        return cause._replace(status=0) if verdict.kind == FailureKind.EXIT else cause
+
+    def _unrecovered(self) -> Cause | None:
+        """A rank that is paused after an error is why the others are stuck."""
+        job = next((job for job in self._ledger.running.values() if job.errors), None)
+        return job and unrecovered(job, self.scene, self._roster)
+
+    def _silence(self, round: Round) -> Cause | None:
+        if not round.silent:
+            return None
+        return silent_host(self._roster, min(round.silent), self.scene, "it did not answer")
+
+    def _from_victims(self, round: Round) -> Verdict:
+        quiet = {
+            rank: evidence
+            for rank, evidence in round.evidence.items()
+            if rank not in self._reports and rank not in self._roster.left
+        }
+        explained = explain(quiet, self._unheard or set(quiet), self.scene.phase) if quiet else None
+        return blame.from_victims(self._reports, explained, next(iter(self._roster.left), None))
+
+
+def unrecovered(job: Job, scene: Scene, roster: Roster) -> Cause:
+    """The cause when a call's errors were recoverable, but the ranks are no longer in step."""
+    reports = {
+        rank: Failed(rank, job.id, error._replace(lost_peer=False))
+        for rank, error in job.errors.items()
+    }
+    cause = blame.from_reports(reports, scene, roster)
+    why = "the call could not be recovered: other ranks went on, and did not end it in step"
+    return cause._replace(details=(*cause.details, why))

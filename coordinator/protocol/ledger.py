@@ -1,0 +1,88 @@
+"""The steps that ranks owe an answer to.
+
+Each rank runs its steps in order, so a step starts on a rank when that rank ends the one before. A
+step's clock runs only once every rank has started it: until then, a rank that waits in it may be
+waiting for a peer that is still busy with an earlier step. The oldest step is always running, so
+some deadline always is.
+"""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+from .evidence import RankError
+from .messages import Action, Sealed, Step
+
+
+class Job:
+    """One step and its answers so far."""
+
+    def __init__(self, step: Step, ranks: Sequence[int], limit: float, now: float) -> None:
+        self.id, self.action, self.name = step.id, step.action, step.name
+        self.ranks = ranks
+        self.limit = limit
+        self.waiting = set(ranks)
+        self.unstarted = len(ranks)
+        self.began = self.progressed = now
+        self.values: dict[int, Sealed] = {}
+        #: Errors that the call may yet recover from.
+        self.errors: dict[int, RankError] = {}
+        self.issued: dict[int, Mapping[str, int]] = {}
+        self.exhausted: tuple[int, ...] = ()
+
+    @property
+    def is_call(self) -> bool:
+        return Action.CALL <= self.action <= Action.SCRIPT
+
+    def half_done(self) -> bool:
+        """Whether two ranks have issued different numbers of collectives on one communicator."""
+        counts: dict[str, int] = {}
+        return any(
+            counts.setdefault(name, count) != count
+            for issued in self.issued.values()
+            for name, count in issued.items()
+        )
+
+
+class Ledger:
+    def __init__(self, world_size: int) -> None:
+        #: Oldest first.
+        self.jobs: dict[int, Job] = {}
+        #: The jobs whose clock runs.
+        self.running: dict[int, Job] = {}
+        #: Ranks that wait for `Resume`, and the job that decides it.
+        self.paused: dict[int, Job] = {}
+        self._queues: list[deque[Job]] = [deque() for _ in range(world_size)]
+
+    def add(self, job: Job, now: float) -> None:
+        self.jobs[job.id] = job
+        for rank in job.ranks:
+            self._queues[rank].append(job)
+            if len(self._queues[rank]) == 1:
+                self._start_next(rank, now)
+
+    def current(self, rank: int) -> Job | None:
+        queue = self._queues[rank]
+        return queue[0] if queue and rank not in self.paused else None
+
+    def answer(self, rank: int, now: float, *, pause: bool = False) -> Job:
+        """The rank has ended its current step."""
+        job = self._queues[rank].popleft()
+        job.waiting.remove(rank)
+        job.progressed = now
+        if pause:
+            self.paused[rank] = job
+        self._start_next(rank, now)
+        return job
+
+    def retire(self, job: Job, now: float) -> None:
+        del self.jobs[job.id], self.running[job.id]
+        for rank in job.errors:
+            del self.paused[rank]
+            self._start_next(rank, now)
+
+    def _start_next(self, rank: int, now: float) -> None:
+        if job := self.current(rank):
+            job.unstarted -= 1
+            if not job.unstarted:
+                job.began = job.progressed = now
+                self.running[job.id] = job

@@ -1,0 +1,86 @@
+"""Watches slow steps: says who is waited for, and looks for deadlocks."""
+
+from collections.abc import Callable
+
+from .commands import Command, Emit
+from .deadlock import Detector
+from .errors import FailureKind
+from .ledger import Job, Ledger
+from .messages import Action, Depth
+from .roster import Roster
+from .rounds import Round, Rounds
+from .text import name_ranks
+from .verdict import Verdict, all_waiting, who_is_awaited
+
+_SLOW = 0.5
+_FIRST_REMINDER, _REMINDER = 2.0, 5.0
+
+
+class Lookout:
+    def __init__(
+        self,
+        grace: float,
+        roster: Roster,
+        ledger: Ledger,
+        rounds: Rounds,
+        out: Callable[[Command], None],
+        found: Callable[[float, Job, Verdict], None],
+    ) -> None:
+        self._grace, self._detector = grace, Detector(grace)
+        self._roster, self._ledger, self._rounds = roster, ledger, rounds
+        self._out, self._found = out, found
+        self._asking = False
+        self._next = 0.0
+        #: The step being watched, when to remind of it, and since when all its ranks have waited.
+        self._watched = -1
+        self._remind_at = 0.0
+        self._stranded_at: float | None = None
+        #: What launch waits for before any rank exists.
+        self.note = ""
+
+    def _oldest(self) -> Job | None:
+        return next(iter(self._ledger.jobs.values()), None)
+
+    def _running(self) -> dict[int, int | None]:
+        current = self._ledger.current
+        return {rank: (job := current(rank)) and job.id for rank in self._roster.everyone}
+
+    def tick(self, now: float) -> None:
+        job = self._oldest()
+        if job is None or self._asking or now < max(job.began + _SLOW, self._next):
+            return
+        if job.id != self._watched:
+            self._watched, self._stranded_at = job.id, None
+            first = _REMINDER if job.action == Action.SETUP else _FIRST_REMINDER
+            self._remind_at = job.began + first
+        if job.action == Action.SETUP:
+            self._remind(now, job, lambda: self.note or f"starting {name_ranks(job.waiting)}")
+            return
+        self._asking, before = True, self._running()
+        self._rounds.ask(now, Depth.PROBE, lambda now, round: self._probed(now, round, job, before))
+
+    def _remind(self, now: float, job: Job, message: Callable[[], str]) -> None:
+        if now >= self._remind_at and not job.is_call:
+            self._remind_at = now + _REMINDER
+            self._out(Emit("waiting", job.name, None, message()))
+
+    def _probed(self, now: float, round: Round, job: Job, before: dict[int, int | None]) -> None:
+        self._asking, self._next = False, now + (_SLOW if now - job.began < 10 else 2 * _SLOW)
+        running = self._running()
+        # Evidence describes a moment during the round. It fits the ledger only if nothing moved.
+        if job is not self._oldest() or running != before or round.silent:
+            return
+        left = self._roster.left
+        evidence = {rank: seen for rank, seen in round.evidence.items() if rank not in left}
+        self._remind(now, job, lambda: who_is_awaited(evidence, job.waiting))
+        jobs = self._ledger.jobs
+        members = {id: jobs[id].ranks for id in set(running.values()) if id is not None}
+        verdict = self._detector.observe(now, evidence, running, members, left)
+        if not (job.errors and all_waiting(evidence, job.waiting)):
+            self._stranded_at = None
+        elif self._stranded_at is None:
+            self._stranded_at = now
+        elif now - self._stranded_at >= self._grace:
+            verdict = Verdict(FailureKind.DEADLOCK, tuple(job.errors), "ranks wait for a failed one")
+        if verdict:
+            self._found(now, job, verdict)

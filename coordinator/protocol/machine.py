@@ -1,0 +1,413 @@
+"""The coordinator's decisions: an event and the time go in, commands come out. No I/O.
+
+Invariants:
+- No rank is sent a phase until every rank has ended the one before.
+- Every rank is sent its steps in one order.
+- Until `Finish`, something that was asked for has a deadline, or nothing is asked for.
+- Failure is final. `Condemn` comes at most once and before `Kill`; nothing heard later is evidence.
+- `Finish` comes exactly once, last.
+
+The driver delivers everything that has arrived before it calls `tick`, and ticks at `wake_at` and
+at least every `TICK` seconds.
+"""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+
+from . import blame, preflight
+from . import messages as m
+from .blame import Report, Scene
+from .commands import Cause, Command, Condemn, Emit, Finish, Resolve, Send
+from .drain import Drain
+from .errors import FailureKind
+from .evidence import RankError
+from .inquest import Inquest, silent_host, unrecovered
+from .ledger import Job, Ledger
+from .lookout import Lookout
+from .messages import Action, Step
+from .roster import Roster
+from .rounds import Rounds
+from .spec import Timeouts
+from .status import State
+from .text import name_ranks, shorten
+from .verdict import Verdict
+
+TICK = 0.1
+#: How long an agent tries to reap what it has killed.
+REAP_LIMIT = 5.0
+_CHECKS = {"preflight": preflight.disagreement, "device": preflight.shared_gpu}
+
+
+class Machine:
+    """`phases` are the names and sealed functions (None if built in) of those after `launch`.
+
+    Tickets are the driver's ids for its requests, from 0 up. Our own steps count down from -1.
+    """
+
+    def __init__(
+        self,
+        world_size: int,
+        timeouts: Timeouts,
+        settings: m.Settings,
+        phases: Sequence[tuple[str, m.Sealed]],
+    ) -> None:
+        self.state: State = "starting"
+        self.timings: dict[str, float] = {}
+        self.roster = Roster(world_size)
+        #: The driver empties this after each input.
+        self.commands: deque[Command] = deque()
+        self.finished = False
+        self._out = out = self.commands.append
+        self._timeouts, self._settings, self._phases = timeouts, settings, deque(phases)
+        self._stage = "launch"
+        self._ids = itertools.count(-1, -1)
+        self._ledger = Ledger(world_size)
+        self._rounds = Rounds(self.roster, out)
+        self._drain = Drain(self.roster, self._ledger, out)
+        self._lookout = Lookout(
+            timeouts.deadlock, self.roster, self._ledger, self._rounds, out, self._deadlocked
+        )
+        self._inquest: Inquest | None = None
+        self._unlaunched: set[int] = set()
+        self._store: m.Address | None = None
+        self._any_hosted = False
+        self._stopped: dict[int, dict[int, float]] = {}
+        self._close_by = math.inf
+        #: Once killing has begun: its deadline, the hosts that have swept, and their survivors.
+        self._sweep_by: float | None = None
+        self._swept: set[int] = set()
+        self._survivors: list[int] = []
+
+    @property
+    def phase(self) -> str:
+        if self._stage != "idle":
+            return self._stage
+        return "drain" if self._drain.active else "call" if self._ledger.jobs else "idle"
+
+    @property
+    def wake_at(self) -> float:
+        if self._sweep_by is not None:
+            return self._sweep_by
+        return min((self._inquest or self._drain).wake_at, self._rounds.wake_at)
+
+    @property
+    def _healthy(self) -> bool:
+        return self._inquest is None and self._sweep_by is None
+
+    # The caller's requests
+
+    def start(self, now: float) -> None:
+        """The launch phase's clock starts here, before there are hosts to send its step to."""
+        self._out(Emit("phase_started", "launch"))
+        step = Step(next(self._ids), Action.SETUP, "launch")
+        self._ledger.add(Job(step, self.roster.everyone, self._limit("launch"), now), now)
+
+    def placing(self, note: str) -> None:
+        """The launcher says what it is waiting for."""
+        self._lookout.note = note
+        if note and self._healthy:
+            self._out(Emit("waiting", "launch", None, note))
+
+    def placed(self, now: float, hosts: Sequence[tuple[str, m.Launch]]) -> None:
+        if not self._healthy:
+            return
+        self._lookout.note = ""
+        self.roster.seat(now, [(name, tuple(s.rank for s in plan.seats)) for name, plan in hosts])
+        self._unlaunched = set(range(len(hosts)))
+        self._any_hosted = any(seat.hosted for _, plan in hosts for seat in plan.seats)
+        for index, (_, plan) in enumerate(hosts):
+            self._out(Send((index,), plan))
+
+    def launch_overdue(self, now: float) -> bool:
+        """Whether the next tick will end the launch, so that the launcher can say why first."""
+        job = self._ledger.jobs.get(-1)
+        return job is not None and self._healthy and now - job.progressed >= job.limit
+
+    def submit(self, now: float, step: Step, limit: float) -> None:
+        """A call, whose id is its ticket. Once closing has begun it is never run."""
+        if self.state == "ready" and self._healthy:
+            self._dispatch(now, step, limit)
+            if self._drain.active:
+                self._drain.restart(now)
+
+    def inspect(self, now: float, ticket: int) -> None:
+        if self._healthy:
+            self._rounds.ask(
+                now, m.Depth.FULL, lambda _, round: self._out(Resolve(ticket, round.evidence, {}))
+            )
+
+    def drain(self, now: float, ticket: int) -> None:
+        if self.state != "starting" and self._healthy:
+            deadline = now + self._timeouts.drain
+            self._drain.wait(now, deadline, lambda _: self._out(Resolve(ticket, {}, {})))
+
+    def close(self, now: float) -> None:
+        if self.state == "starting":
+            self.abort(now, "closed while starting")
+        elif self.state == "ready" and self._healthy:
+            self.state, self._stage = "draining", "drain"
+            self._out(Emit("draining", "drain"))
+            self._drain.wait(now, now + self._timeouts.drain, self._close_workers)
+
+    def abort(self, now: float, reason: str) -> None:
+        """An inquest that has begun goes on: it is short, and knows a better cause."""
+        if self._healthy:
+            scene = self._scene()
+            summary = shorten(f"aborted {scene.where}: {reason}", 500)
+            self._condemn(now, Cause(FailureKind.ABORTED, scene.phase, (), summary))
+
+    def fail(self, now: float, verdict: Verdict) -> None:
+        """The launcher could not place or reach the group."""
+        self._condemn(now, blame.from_verdict(verdict, self._scene(), self.roster))
+
+    def caller_failed(self, now: float, rank: int, error: RankError) -> None:
+        """The caller, which is this rank, lost a peer in a collective of its own."""
+        if self._sweep_by is None:
+            self._hear(now, m.Failed(rank, None, error))
+
+    # What hosts say
+
+    def receive(self, now: float, host: int, message: m.FromHost) -> None:
+        if host not in self.roster.heard or self.finished:
+            return
+        self.roster.heard[host] = now
+        if self._sweep_by is not None:
+            if isinstance(message, m.Swept):
+                self._swept.add(host)
+                self._survivors += message.survivors
+                self._forget(host)
+            return
+        match message:
+            case m.Done():
+                self._done(now, message)
+            case m.Failed() if message.recoverable:
+                self._set_back(now, message)
+            case m.Exited() if message.rank in self.roster.left:
+                pass
+            case m.Exited() if message.status == 0 and self._runs(message.rank, Action.SCRIPT):
+                self._done(now, m.Done(message.rank, 0))
+            case m.Failed() | m.Exited():
+                self._hear(now, message)
+            case m.Progress():
+                self._progress(now, message)
+            case m.Notice():
+                self._out(Emit("notice", self.phase, message.rank, message.message))
+            case m.Beat():
+                since = self._stopped.pop(host, {})
+                if message.stopped:
+                    self._stopped[host] = {rank: since.get(rank, now) for rank in message.stopped}
+            case m.Launched():
+                self._launched(now, host, message)
+            case m.Inspected():
+                self._rounds.receive(now, host, message)
+            case m.Counted() if self._healthy:
+                self._drain.receive(now, message)
+            case m.HostFailed():
+                name = self.roster.host_names[host]
+                self._condemn(now, blame.from_host(message, name, self._scene()))
+
+    def lost(self, now: float, host: int, why: str) -> None:
+        if host in self.roster.heard and not self.finished:
+            if self._sweep_by is None:
+                self._condemn(now, silent_host(self.roster, host, self._scene(), why))
+            self._forget(host)
+
+    def tick(self, now: float) -> None:
+        heartbeat = self._timeouts.heartbeat
+        for host in [host for host, at in self.roster.heard.items() if now - at > heartbeat]:
+            self.lost(now, host, f"silent for {heartbeat:g} s (Timeouts.heartbeat)")
+        if self._sweep_by is None:
+            self._rounds.tick(now)
+        if self._sweep_by is not None:
+            if now >= self._sweep_by:
+                self._finish()
+        elif self._inquest:
+            self._inquest.tick(now)
+        elif not self._judge_deadlines(now):
+            self._drain.tick(now)
+            self._lookout.tick(now)
+
+    # Steps
+
+    def _limit(self, phase: str) -> float:
+        return self._timeouts.for_phase(phase)
+
+    def _runs(self, rank: int, action: Action) -> bool:
+        job = self._ledger.current(rank)
+        return job is not None and job.action == action
+
+    def _dispatch(self, now: float, step: Step, limit: float) -> None:
+        self._ledger.add(Job(step, step.ranks or self.roster.everyone, limit, now), now)
+        self._out(Send(self.roster.hosts_of(step.ranks), step))
+
+    def _launched(self, now: float, host: int, launched: m.Launched) -> None:
+        self.roster.pids.update(launched.pids)
+        self._store = self._store or launched.store
+        self._unlaunched.discard(host)
+        if not self._unlaunched and self._store and self._healthy:
+            hosts = self.roster.hosts_of()
+            setup = m.Setup(self._settings, self._store, len(hosts), self._any_hosted)
+            self._out(Send(hosts, Step(-1, Action.SETUP, "launch", setup)))
+
+    def _progress(self, now: float, progress: m.Progress) -> None:
+        self.roster.progress[progress.rank] = progress.message
+        if job := self._ledger.current(progress.rank):
+            job.progressed = now
+        self._out(Emit("progress", self.phase, progress.rank, progress.message))
+
+    def _done(self, now: float, done: m.Done) -> None:
+        job = self._ledger.answer(done.rank, now)
+        job.values[done.rank] = done.value
+        if done.issued is not None:
+            job.issued[done.rank] = done.issued
+        if done.exhausted:
+            job.exhausted += (done.rank,)
+        if self.state == "starting":
+            self.roster.seconds.setdefault(job.name, {})[done.rank] = now - job.began
+        elif job.action in (Action.SCRIPT, Action.LEAVE):
+            self.roster.left[done.rank] = None
+        self._answered(now, job, done.rank)
+
+    def _set_back(self, now: float, failed: m.Failed) -> None:
+        job = self._ledger.answer(failed.rank, now, pause=True)
+        job.errors[failed.rank] = failed.error
+        if failed.issued is not None:
+            job.issued[failed.rank] = failed.issued
+        self._answered(now, job, failed.rank)
+
+    def _answered(self, now: float, job: Job, rank: int) -> None:
+        if self._inquest:
+            self._inquest.finished(now, rank)
+        if job.waiting:
+            return
+        if job.errors and job.half_done():
+            self._condemn(now, unrecovered(job, self._scene(job), self.roster))
+            return
+        self._ledger.retire(job, now)
+        if job.is_call:
+            if job.errors:
+                self._out(Send(self.roster.hosts_of(job.errors), m.Resume(tuple(job.errors))))
+            self._out(Resolve(job.id, job.values, job.errors, job.exhausted))
+            if self._drain.active and self._healthy:
+                self._drain.restart(now)
+        elif self._healthy:
+            self._pass_barrier(now, job)
+
+    def _pass_barrier(self, now: float, job: Job) -> None:
+        if job.action == Action.CLOSE:
+            # A worker's close may have sent messages of its own.
+            self._drain.wait(now, self._close_by, partial(self._last_step, Action.LEAVE))
+        elif job.action == Action.LEAVE:
+            self._kill(now, clean=True)
+        elif job.name in _CHECKS and (verdict := _CHECKS[job.name](job.values)):
+            self.fail(now, verdict)
+        else:
+            self.roster.results[job.name] = job.values if job.name != "preflight" else {}
+            self.timings[job.name] = took = now - job.began
+            self._out(Emit("phase_finished", job.name, None, f"{took:.3f} s"))
+            self._next_phase(now)
+
+    def _next_phase(self, now: float) -> None:
+        if not self._phases:
+            self.state, self._stage = "ready", "idle"
+            self._out(Emit("ready", "idle"))
+            return
+        self._stage, payload = self._phases.popleft()
+        self._out(Emit("phase_started", self._stage))
+        step = Step(next(self._ids), Action.PHASE, self._stage, payload)
+        self._dispatch(now, step, self._limit(self._stage))
+
+    def _close_workers(self, now: float) -> None:
+        self._stage, self._close_by = "close", now + self._timeouts.drain
+        self._last_step(Action.CLOSE, now)
+
+    def _last_step(self, action: Action, now: float) -> None:
+        if self.roster.left:  # A script's ranks have gone already.
+            self._kill(now, clean=True)
+        else:
+            self._dispatch(now, Step(next(self._ids), action, "close"), math.inf)
+
+    # Failure
+
+    def _scene(self, job: Job | None = None) -> Scene:
+        if self.state == "starting":
+            return Scene(self._stage, f"in phase {self._stage!r}")
+        if job is None and self.phase == "call":
+            job = next(iter(self._ledger.jobs.values()))
+        if job is not None and job.is_call:
+            return Scene("call", f"in call {shorten(job.name, 60)!r}")
+        where = {"idle": "while idle", "drain": "during the drain", "close": "while closing"}
+        return Scene(self.phase, where[self.phase])
+
+    def _open_inquest(self, now: float, scene: Scene) -> Inquest:
+        self._inquest = self._inquest or Inquest(
+            now, scene, self.roster, self._ledger, self._rounds, self._condemn
+        )
+        return self._inquest
+
+    def _hear(self, now: float, report: Report) -> None:
+        scene = self._scene(self._ledger.current(report.rank))
+        self._open_inquest(now, scene).hear(now, report, scene)
+
+    def _stuck(self, now: float, scene: Scene, verdict: Verdict) -> None:
+        if self._healthy:
+            self._open_inquest(now, scene).stuck(now, lambda _: verdict)
+
+    def _deadlocked(self, now: float, job: Job, verdict: Verdict) -> None:
+        self._stuck(now, self._scene(job), verdict)
+
+    def _judge_deadlines(self, now: float) -> bool:
+        """Whether one was missed."""
+        heartbeat, limit = self._timeouts.heartbeat, self._timeouts.drain
+        stopped = [
+            rank
+            for host, ranks in self._stopped.items()
+            for rank, since in ranks.items()
+            if self.roster.heard[host] - since >= heartbeat
+        ]
+        running = self._ledger.running.values()
+        if stopped:
+            summary = f"{name_ranks(stopped)} stopped by a signal for {heartbeat:g} s"
+            hints = ("Timeouts.heartbeat sets how long a rank may stay stopped.",)
+            verdict = Verdict(FailureKind.TIMEOUT, tuple(sorted(stopped)), summary, hints=hints)
+            self._stuck(now, self._scene(), verdict)
+        elif job := next((job for job in running if now - job.progressed >= job.limit), None):
+            setting = "Timeouts.call" if job.is_call else f"Timeouts.phases[{job.name!r}]"
+            summary = f"no progress for {job.limit:g} s"
+            inquest = self._open_inquest(now, self._scene(job))
+            inquest.overdue(now, job, summary, f"{setting} or call ctx.progress()")
+        elif now >= min(self._drain.deadline, self._close_by):
+            if job := next(iter(self._ledger.jobs.values()), None):
+                summary = f"{job.name!r} was still running after {limit:g} s"
+                self._open_inquest(now, self._scene()).overdue(now, job, summary, "Timeouts.drain")
+            else:
+                self._stuck(now, self._scene(), self._drain.unfinished(now, limit))
+        return not self._healthy
+
+    def _condemn(self, now: float, cause: Cause) -> None:
+        if self._sweep_by is None:
+            self.state, self._stage = "failed", cause.phase
+            self._out(Condemn(cause))
+            self._kill(now, clean=False)
+
+    def _kill(self, now: float, *, clean: bool) -> None:
+        grace = 0.0 if clean else self._timeouts.grace
+        self._sweep_by = now + grace + REAP_LIMIT + 2
+        self._out(Send(self.roster.hosts_of(), m.Kill(grace, clean)))
+        if not self.roster.heard:
+            self._finish()
+
+    def _forget(self, host: int) -> None:
+        self.roster.heard.pop(host, None)
+        if not self.roster.heard:
+            self._finish()
+
+    def _finish(self) -> None:
+        if not self.finished:
+            self.finished = True
+            self.state = "failed" if self.state == "failed" else "closed"
+            hosts = range(len(self.roster.host_names))
+            self._out(Finish(tuple(self._survivors), tuple(h for h in hosts if h not in self._swept)))

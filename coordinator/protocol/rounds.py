@@ -1,0 +1,52 @@
+"""Inspections: one question to every host, answered by all of them or by the clock."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .commands import Command, Send
+from .evidence import Evidence
+from .messages import Depth, Inspect, Inspected
+from .roster import Roster
+
+_LIMITS = {Depth.GLANCE: 0.5, Depth.PROBE: 2.0, Depth.FULL: 4.0}
+
+
+@dataclass
+class Round:
+    deadline: float
+    #: The hosts that have not answered.
+    silent: set[int]
+    then: Callable[[float, "Round"], None]
+    evidence: dict[int, Evidence] = field(default_factory=dict)
+
+
+class Rounds:
+    def __init__(self, roster: Roster, out: Callable[[Command], None]) -> None:
+        self._roster = roster
+        self._out = out
+        self._ids = itertools.count()
+        self._open: dict[int, Round] = {}
+
+    def ask(self, now: float, depth: Depth, then: Callable[[float, Round], None]) -> None:
+        """`then` runs later, never from inside this call."""
+        hosts, number = self._roster.hosts_of(), next(self._ids)
+        self._open[number] = Round(now + _LIMITS[depth] if hosts else now, set(hosts), then)
+        self._out(Send(hosts, Inspect(number, depth)))
+
+    def receive(self, now: float, host: int, answer: Inspected) -> None:
+        if round := self._open.get(answer.id):
+            round.evidence.update({evidence.rank: evidence for evidence in answer.evidence})
+            round.silent.discard(host)
+            if not round.silent:
+                self._open.pop(answer.id).then(now, round)
+
+    def tick(self, now: float) -> None:
+        for number, round in list(self._open.items()):
+            if now >= round.deadline:
+                self._open.pop(number).then(now, round)
+
+    @property
+    def wake_at(self) -> float:
+        return min((round.deadline for round in self._open.values()), default=math.inf)
