@@ -1,0 +1,122 @@
+"""A barrier between processes, made of POSIX semaphores in shared memory.
+
+Members never poll shared data. Whatever one member writes before a post, another reads only after
+the matching wait, and POSIX makes both calls synchronise memory, so weakly ordered processors such
+as Arm need no fence of ours.
+"""
+
+import ctypes
+import errno
+import mmap
+import os
+import time
+from collections.abc import Callable
+
+from coordinator.allreduce.segment import ABANDONED, Layout
+from coordinator.protocol.errors import PeerLost
+
+# Calls that cannot block keep the GIL: giving it up could cost a whole switch interval.
+_quick = ctypes.PyDLL(None, use_errno=True)
+_post, _try_wait, _init = _quick.sem_post, _quick.sem_trywait, _quick.sem_init
+_timed_wait = ctypes.CDLL(None, use_errno=True).sem_timedwait
+
+#: About 50 microseconds: several times what sleeping and waking cost.
+_SPINS = 250
+#: `sem_timedwait` follows the wall clock, so the real deadline is checked between short naps.
+_NAP_NS = 200_000_000
+_Timespec = ctypes.c_long * 2
+
+
+def _semaphores(memory: mmap.mmap, layout: Layout) -> list[object]:
+    """Pointers that keep `memory` mapped."""
+    offsets = map(layout.semaphore, range(layout.members))
+    return [ctypes.byref(ctypes.c_char.from_buffer(memory, offset)) for offset in offsets]
+
+
+def initialise(memory: mmap.mmap, layout: Layout) -> None:
+    """Done once, by the owner, before any peer attaches."""
+    for semaphore in _semaphores(memory, layout):
+        if _init(semaphore, 1, 0):
+            raise OSError(ctypes.get_errno(), "cannot share a semaphore between processes")
+
+
+class Barrier:
+    """Each member waits on its own semaphore only. Member 0 is the leader."""
+
+    def __init__(self, memory: mmap.mmap, layout: Layout, member: int, timeout: float) -> None:
+        self.timeout = timeout
+        self._memory = memory
+        self._others = _semaphores(memory, layout)
+        self._leader = self._others[0]
+        self._own = self._others.pop(member)
+        self._leads = member == 0
+        self._direct = layout.direct
+        self._interrupted = False
+        # With too few cores, the peer that we would spin for needs the core that we spin on.
+        self._spins = range(_SPINS if layout.members <= len(os.sched_getaffinity(0)) else 1)
+
+    def meet(self) -> None:
+        """Returns once every member has arrived."""
+        if not self._direct:
+            return self.meet_at_leader(None)
+        # A quick peer's post for the next barrier may be taken in place of a slow peer's for this
+        # one. That is sound: the quick peer has passed this barrier, so everyone has arrived.
+        for semaphore in self._others:
+            _post(semaphore)
+        self.wait_for_peers(len(self._others))
+
+    def meet_at_leader(self, action: Callable[[], object] | None) -> None:
+        """The same, and the leader runs `action` after all have arrived and before any leaves."""
+        if self._direct:
+            self.meet()
+            if self._leads and action is not None:
+                action()
+            self.meet()
+        elif self._leads:
+            self.wait_for_peers(len(self._others))
+            if action is not None:
+                action()
+            for semaphore in self._others:
+                _post(semaphore)
+        else:
+            _post(self._leader)
+            self.wait_for_peers(1)
+
+    def wait_for_peers(self, posts: int) -> None:
+        own = self._own
+        for _ in range(posts):
+            for _ in self._spins:
+                if not _try_wait(own):
+                    break
+            else:
+                self._sleep()
+            # The post may have been a wake-up call rather than an arrival.
+            if self._interrupted:
+                raise PeerLost("The all-reduce was interrupted")
+            if self._memory[ABANDONED]:
+                raise PeerLost("A peer gave up in the middle of an all-reduce")
+
+    def _sleep(self) -> None:
+        # Naps are counted, not timed, so time spent stopped or suspended is not held against peers.
+        left = self.timeout
+        while left > 0:
+            nap = int(min(_NAP_NS, left * 1e9)) + 1
+            began = time.monotonic()
+            if not _timed_wait(self._own, _Timespec(*divmod(time.time_ns() + nap, 10**9))):
+                return
+            code = ctypes.get_errno()
+            if code not in (errno.ETIMEDOUT, errno.EINTR):
+                raise OSError(code, f"sem_timedwait: {os.strerror(code)}")
+            left -= min(time.monotonic() - began, nap / 1e9)
+        raise PeerLost(f"Timed out after {self.timeout:g} s waiting for peers in an all-reduce")
+
+    def interrupt(self) -> None:
+        """From any thread: ends this member's wait."""
+        self._interrupted = True
+        _post(self._own)
+
+    def abandon(self) -> None:
+        """Ends every member's wait, now and later."""
+        self._memory[ABANDONED] = 1
+        for semaphore in [self._own, *self._others]:
+            _post(semaphore)

@@ -1,0 +1,128 @@
+"""What every path has in common: counting, tensors of any layout, and failure."""
+
+import abc
+import threading
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from coordinator.allreduce import signature
+from coordinator.allreduce.arena import HALVES, Arena
+from coordinator.allreduce.team import Team
+from coordinator.protocol.errors import Diagnosis, PeerLost
+
+DTYPES = (
+    *(torch.float32, torch.float64, *HALVES),
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+)
+#: torch cannot add these, and in two's complement their signed twins have the same sums.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class Reducer(abc.ABC):
+    """Sums tensors over a team. One thread at a time may reduce; any may look or interrupt."""
+
+    def __init__(self, team: Team, arena: Arena) -> None:
+        self.team = team
+        #: All-reduces entered so far: equal on all members when none is half done.
+        self.issued = 0
+        #: The size and dtype of the tensor, while inside an all-reduce.
+        self.pending: tuple[int, str] | None = None
+        self._arena: Arena | None = arena
+        self._busy = threading.Lock()
+        self._broken: str | None = None
+
+    def reduce(self, tensor: Tensor) -> Tensor:
+        """Sums `tensor` over the team, in place, and returns it."""
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"all_reduce takes a tensor, not {type(tensor).__name__}")
+        arena = self._arena
+        if self._broken or arena is None:
+            raise PeerLost(self._broken)
+        if not self._busy.acquire(False):
+            raise RuntimeError(f"Two threads are in {self.team.name}.all_reduce at once")
+        try:
+            numel, dtype = tensor.numel(), tensor.dtype
+            self.issued += 1
+            self.pending = (numel, signature.NAMES[dtype])
+            dense = type(tensor) in _PLAIN and tensor.layout is torch.strided and self._owns(tensor)
+            signed = signature.encode(numel, dtype, dense)
+            if dense and numel and self._takes(tensor):
+                self._reduce_dense(arena, tensor, signed)
+            else:
+                self._guarded(arena, None, signed)
+                if numel:
+                    dist.all_reduce(tensor, group=self._group_for(tensor))
+        finally:
+            self.pending = None
+            self._busy.release()
+        return tensor
+
+    def interrupt(self) -> None:
+        """From any thread: the present wait and all later ones raise `PeerLost`."""
+        self._broken = self._broken or "The all-reduce was interrupted"
+        if arena := self._arena:
+            arena.barrier.interrupt()
+
+    def close(self) -> None:
+        """Lets go of the memory. A thread that is still inside keeps it mapped until it leaves."""
+        self._broken = self._broken or "The all-reduce is closed"
+        self.interrupt()
+        self._arena = None
+
+    def _reduce_dense(self, arena: Arena, tensor: Tensor, signed: bytes) -> None:
+        # As with the process group, autograd does not see the sum and any tensor may be written.
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            with torch.inference_mode():
+                return self._reduce_dense(arena, tensor, signed)
+        if tensor.requires_grad:
+            tensor = tensor.data
+        if tensor.dtype in _SIGNED:
+            tensor = tensor.view(_SIGNED[tensor.dtype])
+        packed = tensor.contiguous()
+        self._guarded(arena, packed, signed)
+        if packed is not tensor:
+            tensor.copy_(packed)
+
+    def _guarded(self, arena: Arena, tensor: Tensor | None, signed: bytes) -> None:
+        try:
+            if tensor is None:
+                self._compare(arena, signed)
+            else:
+                self._sum(arena, tensor, signed)
+        except Diagnosis:
+            raise  # Every member raises it at the same point, so they are still in step.
+        except BaseException as error:
+            # Out of step for good: another turn could pair this tensor with a peer's earlier one.
+            self._broken = self._broken or f"An earlier all-reduce was cut short by {error!r}"
+            raise
+
+    def _group_for(self, tensor: Tensor) -> dist.ProcessGroup:
+        return self.team.cpu_group if tensor.is_cpu else self.team.group
+
+    def _owns(self, tensor: Tensor) -> bool:
+        """Whether the tensor is on the team's device."""
+        return tensor.is_cpu
+
+    def _takes(self, tensor: Tensor) -> bool:
+        """Whether this path sums it. May depend on nothing but its size and dtype."""
+        return tensor.dtype in DTYPES or tensor.dtype in _SIGNED
+
+    def _compare(self, arena: Arena, signed: bytes) -> None:
+        """Raises a `Diagnosis` unless every member has the same signature."""
+        if table := arena.compare(signed):
+            raise signature.mismatch(self.team, range(self.team.size), table)
+
+    @abc.abstractmethod
+    def _sum(self, arena: Arena, tensor: Tensor, signed: bytes) -> None:
+        """Compares signatures, then sums a contiguous tensor in place."""
+
+
+class SharedMemoryReducer(Reducer):
+    """For a team on one host."""
+
+    def _sum(self, arena: Arena, tensor: Tensor, signed: bytes) -> None:
+        if table := arena.sum(tensor, signed):
+            raise signature.mismatch(self.team, range(self.team.size), table)

@@ -1,0 +1,79 @@
+"""Agreement on whether a step worked on every member."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from coordinator.allreduce.team import Team
+from coordinator.protocol.errors import PeerLost
+from coordinator.protocol.text import group_ranks, name_ranks, printable, shorten
+
+_BALLOT_BYTES = 512
+_REASONS_SHOWN = 3
+
+
+class Refusal(Exception):
+    """A step's own explanation of why this member cannot go on."""
+
+
+class VoteLost(Exception):
+    """Raised on every member, with the same text and the same global `ranks`."""
+
+    def __init__(self, reason: str, ranks: tuple[int, ...]) -> None:
+        super().__init__(reason)
+        self.ranks = ranks
+
+
+@dataclass(frozen=True)
+class _Ballot:
+    #: "yes", "no", or "victim" for a member that only lost a peer.
+    verdict: str
+    text: str
+
+    def encode(self) -> bytes:
+        text = self.text
+        while len(data := json.dumps([self.verdict, text]).encode()) > _BALLOT_BYTES:
+            text = shorten(text, len(text) * 3 // 4)
+        return data.ljust(_BALLOT_BYTES)
+
+
+def vote(team: Team, doing: str, step: Callable[[], str | None]) -> list[str]:
+    """Runs `step` on every member. Returns the short text that each returned, or raises on all."""
+    ballots = _collect(team, _attempt(step))
+    for verdict in ("no", "victim"):
+        against = {team.ranks[i]: b.text for i, b in enumerate(ballots) if b.verdict == verdict}
+        if against:
+            camps = list(group_ranks(against, str).items())
+            reasons = [f"{name_ranks(ranks)} {doing}: {why}" for why, ranks in camps]
+            if others := [rank for _, ranks in camps[_REASONS_SHOWN:] for rank in ranks]:
+                reasons[_REASONS_SHOWN:] = [f"so did {name_ranks(others)}"]
+            raise VoteLost("; ".join(reasons), tuple(against) if verdict == "no" else ())
+    return [ballot.text for ballot in ballots]
+
+
+def _attempt(step: Callable[[], str | None]) -> _Ballot:
+    try:
+        return _Ballot("yes", step() or "")
+    except PeerLost as error:
+        return _Ballot("victim", printable(str(error)))
+    except Refusal as error:
+        return _Ballot("no", printable(str(error)))
+    except Exception as error:
+        return _Ballot("no", printable(f"{type(error).__name__}: {error}"))
+
+
+def _collect(team: Team, ballot: _Ballot) -> list[_Ballot]:
+    # Through member 0: gloo's all_gather is a ring, whose messages grow with the team's square.
+    own = torch.frombuffer(bytearray(ballot.encode()), dtype=torch.uint8)
+    data = bytearray(team.size * _BALLOT_BYTES)
+    box = torch.frombuffer(data, dtype=torch.uint8)
+    places = [list(box.view(team.size, -1))] if team.rank == 0 else []
+    gather, broadcast = dist.GatherOptions(), dist.BroadcastOptions()
+    gather.rootRank = broadcast.rootRank = 0
+    team.cpu_group.gather(places, [own], gather).wait()
+    team.cpu_group.broadcast([box], broadcast).wait()
+    starts = range(0, len(data), _BALLOT_BYTES)
+    return [_Ballot(*json.loads(data[start : start + _BALLOT_BYTES])) for start in starts]
