@@ -51,8 +51,22 @@ class Collective(NamedTuple):
 class Communicator(NamedTuple):
     label: str
     members: tuple[int, ...]
-    #: The sequence number of the last collective this rank issued; None where unknown.
+    #: The sequence number of the last collective this rank issued, or more; None where unknown.
     issued: int | None
+    #: torch's name for the group. Its backends are separate communicators that share it.
+    name: str = ""
+    #: This rank has used send or recv on it, which torch does not record.
+    p2p: bool = False
+
+
+class Wait(NamedTuple):
+    """What the main thread is blocked in, where its live frames say more than its stack does."""
+
+    op: str
+    #: For send, recv and the making of a group: the global ranks at the other end, if known.
+    peers: tuple[int, ...] = ()
+    #: torch's name for the group being made.
+    name: str = ""
 
 
 class Inside(NamedTuple):
@@ -70,6 +84,13 @@ class Inside(NamedTuple):
     collectives: tuple[Collective, ...]
     #: The exception that the main thread is unwinding from, as in a slow `finally`.
     unwinding: RankError | None = None
+    wait: Wait | None = None
+    #: Changes whenever the rank issues or finishes any communication.
+    activity: int = 0
+    #: False when the flight recorder was not read, so that `collectives` proves nothing.
+    recorded: bool = True
+    #: Bytes that its TCP connections have carried. Counted only while it may be in a transfer.
+    traffic: int = 0
 
 
 class Evidence(NamedTuple):
@@ -87,10 +108,25 @@ class Evidence(NamedTuple):
     output: tuple[str, ...] = ()
     #: Facts about the host, such as a full /dev/shm.
     notes: tuple[str, ...] = ()
+    #: Its last `ctx.progress` message, which the coordinator adds.
+    progress: str | None = None
 
     @property
     def stack(self) -> Stack:
         return self.inside.stack if self.inside else self.forced_stack
+
+
+class Verdict(NamedTuple):
+    """What the evidence shows."""
+
+    kind: FailureKind
+    #: The culprits; empty when the evidence names nobody.
+    ranks: tuple[int, ...]
+    #: A clause, to which the report adds the phase and the host.
+    summary: str
+    details: tuple[str, ...] = ()
+    hints: tuple[str, ...] = ()
+    error: RankError | None = None
 
 
 class Counters(NamedTuple):
@@ -102,3 +138,5 @@ class Counters(NamedTuple):
     handled: dict[int, int]
     #: The names of running handlers and open holds.
     running: tuple[str, ...] = ()
+    #: The names of handlers that only wait for a reply. They are not in `running`.
+    waiting: tuple[str, ...] = ()

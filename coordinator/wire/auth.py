@@ -57,11 +57,26 @@ async def _receive(sock: socket.socket, size: int) -> bytes:
     return data
 
 
-async def dial(endpoint: Endpoint, secret: bytes) -> socket.socket:
-    """A proven, non-blocking connection. The caller sets the time limit."""
+def _notice_silence(sock: socket.socket, seconds: float) -> None:
+    """Have the kernel break a TCP connection on which the other kernel stops answering."""
+    seconds = min(max(seconds, 1), 3600)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, int(seconds))
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
+
+
+async def dial(endpoint: Endpoint, secret: bytes, silence: float | None = None) -> socket.socket:
+    """A proven, non-blocking connection. The caller sets the time limit.
+
+    `silence` limits how long the other *host* may stay silent over TCP, now and later. It does not
+    limit a listener that is slow to answer.
+    """
     sock = socket.socket(_family(endpoint))
     try:
         _prepare(sock)
+        if silence is not None:
+            _notice_silence(sock, silence)
         await asyncio.get_running_loop().sock_connect(sock, endpoint)
         theirs, ours = await _receive(sock, _SIZE), os.urandom(_SIZE)
         sock.send(ours + _mac(secret, b"dial", theirs + ours), socket.MSG_NOSIGNAL)
@@ -107,8 +122,10 @@ class Gate:
             self._loop.remove_reader(self._listener)
             self._loop.call_later(0.1, self._listen)
             return
-        if len(self._unproven) >= _MAX_UNPROVEN:
-            next(iter(self._unproven)).cancel()
+        # A cancelled task stays listed for a few turns of the loop, while more strangers arrive.
+        waiting = [task for task in self._unproven if not task.cancelling()]
+        if len(waiting) >= _MAX_UNPROVEN:
+            waiting[0].cancel()
         task = self._loop.create_task(self._challenge(sock))
         self._unproven[task] = sock
         task.add_done_callback(self._settle)

@@ -1,0 +1,17 @@
+"""The limits that docs/messages.md states."""
+
+#: Bytes in one message or reply, pickled.
+MESSAGE = 2 << 30
+#: What a message counts for beyond its bytes, so that empty ones are bounded too.
+OVERHEAD = 1 << 10
+#: Bytes sent to one rank and not yet started there, from which a sender outside handlers waits.
+WINDOW = 32 << 20
+#: The same, from which a handler's send is refused. Handlers never wait, or a cycle could deadlock.
+OVERDRAFT = 4 << 30
+
+#: Plain handlers that run at once on a rank, not counting those that wait for a reply.
+RUNNING = 64
+#: Plain handlers that wait for a reply on a rank. Each keeps a thread.
+BLOCKED = 4096
+#: Unfinished handlers on a rank, async ones included.
+OPEN = 65536

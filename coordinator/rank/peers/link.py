@@ -1,0 +1,187 @@
+"""The sending end for one peer: dials on first use, and again after a drop."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from ...protocol.delivery import Outbox
+from ...protocol.errors import PeerLost
+from ...protocol.messages import Address, Settings
+from ...wire.auth import dial
+from ...wire.channel import hang_up
+from ...wire.frames import Buffer, Reader, encode
+from .credit import Credit
+from .letters import Letter
+
+#: A peer is given up only after this many tries, in case it was we who were held up.
+_TRIES = 3
+
+
+class Origin(NamedTuple):
+    """What all of a rank's links share."""
+
+    loop: asyncio.AbstractEventLoop
+    rank: int
+    settings: Settings
+    lookup: Callable[[int], Address]
+    fail: Callable[[BaseException], None]
+
+
+def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    """From any thread. A closed loop means that whoever would care has gone."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback)
+
+
+class Link:
+    """`send` works on any thread, and writes there to save a thread switch. The rest is the loop's.
+
+    No call under the lock blocks: the socket is non-blocking.
+    """
+
+    def __init__(self, origin: Origin, peer: int, credit: Credit) -> None:
+        self._origin = origin
+        self._loop = origin.loop
+        self._peer = peer
+        self._credit = credit
+        self._lock = threading.Lock()
+        self._outbox: Outbox[list[Buffer]] = Outbox()
+        self._unsent: deque[Buffer] = deque()
+        self._sock: socket.socket | None = None
+        self._address: Address | None = None
+        self._dialling = False
+        self._task: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def send(self, letter: Letter) -> None:
+        with self._lock:
+            frame = encode((self._outbox.next_number, letter))
+            self._outbox.keep(frame)
+            if self._sock is None:
+                self._want_connection()
+                return
+            idle = not self._unsent
+            self._unsent.extend(frame)
+            if idle and not self._write(self._sock):
+                call_soon(self._loop, self._flush)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._outbox.kept.clear()
+            self._disconnect()
+        if self._task is not None:
+            self._task.cancel()
+
+    def _want_connection(self) -> None:
+        if not self._dialling:
+            self._dialling = True
+            call_soon(self._loop, self._start_dialling)
+
+    def _start_dialling(self) -> None:
+        if not self._closed:
+            self._task = self._loop.create_task(self._connect())
+
+    async def _connect(self) -> None:
+        try:
+            self._address = self._address or await self._look_up()
+            sock = await self._dial(self._address)
+        except Exception as error:
+            self._origin.fail(error)
+            return
+        with self._lock:
+            self._sock, self._dialling = sock, False
+            self._unsent.extend(encode(self._origin.rank))
+            for frame in self._outbox.kept:
+                self._unsent.extend(frame)
+        self._loop.add_reader(sock, self._read, sock, Reader())
+        self._flush()
+
+    async def _look_up(self) -> Address:
+        found: Future[Address] = Future()
+        found.set_running_or_notify_cancel()
+
+        def ask() -> None:
+            try:
+                found.set_result(self._origin.lookup(self._peer))
+            except Exception as error:
+                found.set_exception(error)
+
+        # Not the loop's executor, whose threads would hold up the process's exit.
+        threading.Thread(target=ask, name="coordinator-peer-lookup", daemon=True).start()
+        return await asyncio.wrap_future(found)
+
+    async def _dial(self, address: Address) -> socket.socket:
+        """The handshake has no limit: a peer that holds its GIL is slow, not unreachable."""
+        settings, began, tries = self._origin.settings, self._loop.time(), 0
+        while True:
+            try:
+                return await dial(address, settings.secret, settings.heartbeat / _TRIES)
+            except OSError as error:
+                tries += 1
+                if tries >= _TRIES and self._loop.time() - began >= settings.heartbeat:
+                    raise PeerLost(
+                        f"rank {self._origin.rank} could not reach rank {self._peer} at "
+                        f"{address[0]} port {address[1]} for {settings.heartbeat:g} s "
+                        f"(timeouts.heartbeat): {error}"
+                    ) from error
+            await asyncio.sleep(min(0.002 * tries**2, 0.25))
+
+    def _read(self, sock: socket.socket, reader: Reader) -> None:
+        try:
+            acknowledgements = reader.read(sock.recv_into)
+        except BlockingIOError:
+            return
+        except (EOFError, OSError):
+            with self._lock:
+                self._disconnect()
+                if self._outbox.kept or self._credit.owed:
+                    self._want_connection()
+            return
+        if acknowledgements:
+            received, freed = acknowledgements[-1]
+            with self._lock:
+                self._outbox.acknowledge(received)
+            self._credit.restore(freed)
+
+    def _disconnect(self) -> None:
+        if self._sock is not None:
+            self._loop.remove_reader(self._sock)
+            self._loop.remove_writer(self._sock)
+            hang_up(self._sock)
+            self._sock = None
+            self._unsent.clear()
+
+    def _flush(self) -> None:
+        with self._lock:
+            if self._sock is None:
+                return
+            if self._write(self._sock):
+                self._loop.remove_writer(self._sock)
+            else:
+                self._loop.add_writer(self._sock, self._flush)
+
+    def _write(self, sock: socket.socket) -> bool:
+        """Whether there is nothing more to write."""
+        unsent = self._unsent
+        while unsent:
+            try:
+                count = sock.send(unsent[0], socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                return False
+            except OSError:
+                # Nothing may follow half a frame. The reader sees the end, and dials again.
+                with contextlib.suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+                unsent.clear()
+                break
+            if count < len(unsent[0]):
+                unsent[0] = memoryview(unsent[0])[count:]
+                return False
+            unsent.popleft()
+        return True

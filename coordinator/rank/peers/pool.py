@@ -1,0 +1,206 @@
+"""Starts handlers in order, and lets them overlap when one blocks or takes long.
+
+One thread at a time, the leader, takes jobs and runs them one after another. It loses that role
+when its handler waits for a reply or is seen to be under way, and another thread takes over.
+
+Past the caps, a lane still moves if it holds a call deeper than every unfinished handler here.
+So the caps can't deadlock nested calls: the deepest queued call of the group either starts, or
+waits for a handler at least as deep, whose own calls are deeper still and so are not queued.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Iterator
+
+from ...protocol.errors import CallError
+from . import limits
+from .jobs import Depths, Job, Lanes
+from .link import call_soon
+from .pace import TICK, Observation, ThreadClock
+
+_MAX_IDLE = 16
+
+
+def too_deep(limit: int, what: str) -> CallError:
+    return CallError(
+        f"peer calls are nested too deeply: {limit} handlers on this rank are {what}, which is the "
+        "limit. Look for a recursion that never ends, or chain the work with peers.send."
+    )
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.job: Job | None = None
+        self.wake = threading.Lock()
+        self.wake.acquire()
+
+
+class _Here(threading.local):
+    worker: _Worker | None = None
+    clock: ThreadClock | None = None
+
+
+class Pool:
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        enter_thread: Callable[[], None],
+        fail: Callable[[BaseException], None],
+    ) -> None:
+        self._loop = loop
+        self._enter_thread = enter_thread
+        self._fail = fail
+        self._lock = threading.Lock()
+        self._queue = Lanes()
+        self._open: set[Job] = set()
+        self._depths = Depths()
+        self._leader: _Worker | None = None
+        self._idle: list[_Worker] = []
+        self._threads: dict[_Worker, threading.Thread] = {}
+        self._running = 0
+        self._blocked = 0
+        self._watching = False
+        self._observed: tuple[Job, Observation] | None = None
+        self._closed = False
+        self.here = _Here()
+
+    def submit(self, job: Job) -> None:
+        with self._lock:
+            if not self._closed:
+                self._queue.add(job)
+                self._advance()
+
+    def end(self, job: Job) -> None:
+        """An async handler ends after its `run` has returned, so every job says when it does."""
+        with self._lock:
+            self._open.remove(job)
+            self._depths.remove(job.depth)
+            if self.here.worker is None:
+                self._advance()
+
+    def unfinished(self) -> list[Job]:
+        with self._lock:
+            return list(self._open)
+
+    def load(self) -> int:
+        return len(self._open)
+
+    def busy(self) -> bool:
+        with self._lock:
+            return bool(self._open or self._queue)
+
+    @contextlib.contextmanager
+    def blocked(self) -> Iterator[None]:
+        """Around a wait for a reply, on any thread."""
+        worker = self.here.worker
+        if worker is None:
+            yield
+            return
+        with self._lock:
+            if self._blocked >= limits.BLOCKED:
+                raise too_deep(limits.BLOCKED, "blocked on replies")
+            self._running -= 1
+            self._blocked += 1
+            self._step_down(worker)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._running += 1
+                self._blocked -= 1
+                self._advance()
+
+    def close(self) -> list[threading.Thread]:
+        """Drops what is queued. Returns the threads, each of which ends when its handler does."""
+        with self._lock:
+            self._closed = True
+            self._queue = Lanes()
+            while self._idle:
+                self._idle.pop().wake.release()
+            return list(self._threads.values())
+
+    def _step_down(self, worker: _Worker) -> None:
+        if self._leader is worker:
+            self._leader = None
+        self._advance()
+
+    def _advance(self) -> None:
+        if self._leader is None and self._queue and (job := self._take()):
+            self._open.add(job)
+            self._depths.add(job.depth)
+            self._running += 1
+            self._leader = worker = self._idle.pop() if self._idle else self._hire()
+            worker.job = job
+            worker.wake.release()
+        if self._queue and self._leader is not None and not self._watching:
+            self._watching = True
+            call_soon(self._loop, self._watch)
+
+    def _take(self) -> Job | None:
+        # New work stops at half of the limit, to leave room for the calls that it waits for.
+        roomy = self._blocked < limits.BLOCKED // 2 and len(self._open) < limits.OPEN // 2
+        if roomy and self._running < limits.RUNNING:
+            return self._queue.take()
+        return self._queue.take_toward(deeper_than=self._depths.deepest())
+
+    def _hire(self) -> _Worker:
+        """A worker that gets no thread stays the leader for good, while the group aborts."""
+        worker = _Worker()
+        thread = threading.Thread(
+            target=self._work, args=(worker,), name="coordinator-peer-handler", daemon=True
+        )
+        try:
+            if self._running > limits.BLOCKED:  # They wait in some way that `blocked` can't see.
+                raise too_deep(limits.BLOCKED, "holding threads")
+            thread.start()
+        except (CallError, RuntimeError) as error:
+            failure = error
+            call_soon(self._loop, lambda: self._fail(failure))
+        else:
+            self._threads[worker] = thread
+        return worker
+
+    def _work(self, worker: _Worker) -> None:
+        try:
+            self.here.worker, self.here.clock = worker, ThreadClock()
+            self._enter_thread()
+            while worker.wake.acquire() and worker.job is not None:
+                contextvars.Context().run(worker.job.run, worker.job)
+                if not self._rest(worker):
+                    return
+        except BaseException as error:
+            self._fail(error)
+
+    def _rest(self, worker: _Worker) -> bool:
+        """Whether the thread is still wanted. It is the first choice for the next job."""
+        with self._lock:
+            worker.job = None
+            self._running -= 1
+            self._idle.append(worker)
+            self._step_down(worker)
+            if worker.job is None and (self._closed or len(self._idle) > _MAX_IDLE):
+                del self._threads[self._idle.pop()]
+                return False
+        return True
+
+    def _watch(self) -> None:
+        with self._lock:
+            leader = self._leader
+            if leader is None or not self._queue:
+                self._watching, self._observed = False, None
+                return
+            job = leader.job
+        if job is not None and self._under_way(job):
+            with self._lock:
+                if leader.job is job:
+                    self._step_down(leader)
+        self._loop.call_later(TICK, self._watch)
+
+    def _under_way(self, job: Job) -> bool:
+        clock = job.clock
+        if self._observed and self._observed[0] is job and self._observed[1].clock is clock:
+            return self._observed[1].under_way() and job.clock is clock
+        self._observed = None if clock is None else (job, Observation(clock))
+        return False

@@ -1,0 +1,222 @@
+"""One rank's messages: counts them, routes them, and pairs replies with calls."""
+
+import asyncio
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+from ...protocol.errors import PeerLost
+from ...protocol.evidence import Counters
+from ...protocol.messages import Address, Identity, Sealed, Settings
+from ...protocol.quiet import Tally, summarize
+from ...wire import auth
+from .credit import Credit
+from .front import Peers, Target
+from .handlers import Handlers
+from .intake import Intake
+from .jobs import current
+from .letters import CALL, ERROR, SEND, Letter, cost, name_of, pack
+from .link import Link, Origin, call_soon
+from .pool import Pool
+from .reply import Reply
+
+#: How long `close` waits for the loop, and then for handlers that are still running.
+_CLOSE_SOCKETS, _CLOSE_THREADS = 2.0, 0.2
+
+
+class Post:
+    """Starts no thread and dials nobody until it is used. Only `listen` needs the loop's thread."""
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        identity: Identity,
+        settings: Settings,
+        *,
+        lookup: Callable[[int], Address],
+        resolve: Callable[[Any], Callable[..., Any]],
+        enter_thread: Callable[[], None],
+        fail: Callable[[BaseException], None],
+    ) -> None:
+        self.rank = identity.rank
+        self.peers = Peers(self, identity.world_size)
+        self._loop = loop
+        self._host = identity.address
+        self._settings = settings
+        self._abort = fail
+        self._origin = Origin(loop, self.rank, settings, lookup, self.fail)
+        self._pool = Pool(loop, enter_thread, self.fail)
+        self._handlers = Handlers(self, self._pool, resolve, enter_thread)
+        self._intake: Intake | None = None
+        self._tickets = itertools.count(1)
+        # Guards everything below. Nothing else is locked, and no user code runs, while it is held.
+        self._lock = threading.Lock()
+        self._tally = Tally()
+        self._credits: dict[int, Credit] = {}
+        self._links: dict[int, Link] = {}
+        self._pending: dict[int, Reply] = {}
+        self._holds: dict[int, str] = {}
+        self._freed_here = 0
+        self._closed = False
+
+    async def listen(self) -> Address:
+        listener, address = auth.listen(self._host)
+        self._intake = Intake(listener, self._settings.secret, self._deliver)
+        return cast(Address, address)
+
+    def counters(self) -> Counters:
+        with self._lock:
+            counters, holds = self._tally.snapshot(), list(self._holds.values())
+        running, waiting = holds, list[str]()
+        for job in self._pool.unfinished():
+            (waiting if job.waits else running).append(f"{job.name} from rank {job.sender}")
+        return counters._replace(running=summarize(running), waiting=summarize(waiting))
+
+    def busy(self) -> bool:
+        with self._lock:
+            unanswered = self._pending or any(credit.owed for credit in self._credits.values())
+            outstanding = bool(unanswered or self._holds)
+        return outstanding or self._pool.busy()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            pending, self._pending = self._pending, {}
+        threads = self._handlers.close()
+        for credit in self._credits.values():
+            credit.close()
+        settled = [reply._settle(ERROR, self._ended()) for reply in pending.values()]
+        if callbacks := list(filter(None, settled)):
+            threads.append(_run_last_callbacks(callbacks))
+        if self._close_sockets():
+            deadline = time.monotonic() + _CLOSE_THREADS
+            for thread in set(threads) - {threading.current_thread()}:
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    # For `Peers`
+
+    def send(self, receiver: int, target: Target, args: tuple[Any, ...]) -> None:
+        name = name_of(target)
+        self.dispatch(receiver, (SEND, 0, 0, name, self._pack(receiver, name, target, args)))
+
+    def call(self, receiver: int, target: Target, args: tuple[Any, ...]) -> Reply:
+        name, ticket, job = name_of(target), next(self._tickets), current.get()
+        body = self._pack(receiver, name, target, args)
+        reply = Reply(self._handlers, name)
+        with self._lock:
+            self._check_open()
+            self._pending[ticket] = reply
+        self.dispatch(receiver, (CALL, ticket, job.depth + 1 if job else 1, name, body))
+        return reply
+
+    def hold(self, name: str) -> Callable[[], None]:
+        ticket = next(self._tickets)
+        with self._lock:
+            self._check_open()
+            self._tally.sending(self.rank)
+            self._holds[ticket] = name
+
+        def release() -> None:
+            with self._lock:
+                if self._holds.pop(ticket, None) is not None:
+                    self._tally.finished(self.rank)
+
+        return release
+
+    # For `Handlers`
+
+    def dispatch(self, receiver: int, letter: Letter) -> None:
+        with self._lock:
+            self._check_open()
+            self._tally.sending(receiver)
+            if receiver not in self._credits:
+                self._credits[receiver] = Credit(receiver)
+                if receiver != self.rank:
+                    self._links[receiver] = Link(self._origin, receiver, self._credits[receiver])
+        self._credits[receiver].charge(cost(letter[-1]))
+        if receiver == self.rank:
+            self._deliver(receiver, letter)
+        else:
+            self._links[receiver].send(letter)
+
+    def free(self, sender: int, amount: int) -> None:
+        if sender == self.rank:
+            with self._lock:
+                self._freed_here = freed = self._freed_here + amount
+            self._credits[sender].restore(freed)
+        elif self._intake is not None:
+            self._intake.free(sender, amount)
+
+    def finished(self, sender: int) -> None:
+        with self._lock:
+            self._tally.finished(sender)
+
+    def fail(self, error: BaseException) -> None:
+        if not self._closed:
+            self._abort(error)
+
+    def _pack(self, receiver: int, name: str, target: Target, args: tuple[Any, ...]) -> Sealed:
+        if credit := self._credits.get(receiver):
+            if current.get() is None:
+                credit.wait_for_credit(self._settings.collective_timeout)
+            else:
+                credit.check_overdraft()
+        return pack((target, args), "arguments", name)
+
+    def _deliver(self, sender: int, letter: Letter) -> None:
+        kind, ticket, _, _, body = letter
+        if kind in (SEND, CALL):
+            self._handlers.submit(sender, letter)
+            return
+        self.free(sender, cost(body))
+        with self._lock:
+            reply = self._pending.pop(ticket, None)
+        if reply is not None and (callbacks := reply._settle(kind, body)):
+            self._handlers.submit_callbacks(sender, letter, callbacks)
+        else:
+            self.finished(sender)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise self._ended()
+
+    def _ended(self) -> PeerLost:
+        return PeerLost(f"rank {self.rank} has left its group, which has closed or failed")
+
+    def _close_sockets(self) -> bool:
+        """Whether this thread is free to wait, that is, not the loop's."""
+        done = threading.Event()
+
+        def close() -> None:
+            for part in (*self._links.values(), self._intake):
+                if part is not None:
+                    with contextlib.suppress(RuntimeError):  # The loop has closed.
+                        part.close()
+            done.set()
+
+        with contextlib.suppress(RuntimeError):
+            if asyncio.get_running_loop() is self._loop:
+                close()
+                return False
+        if self._loop.is_running():
+            call_soon(self._loop, close)
+            done.wait(_CLOSE_SOCKETS)
+        else:
+            close()
+        return True
+
+
+def _run_last_callbacks(callbacks: list[Callable[[], None]]) -> threading.Thread:
+    def run() -> None:
+        for callback in callbacks:
+            with contextlib.suppress(Exception):  # The group has already ended.
+                callback()
+
+    thread = threading.Thread(target=run, name="coordinator-peer-callbacks", daemon=True)
+    thread.start()
+    return thread

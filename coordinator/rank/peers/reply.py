@@ -1,0 +1,110 @@
+"""The future that `peers.call` returns."""
+
+import asyncio
+import pickle
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from typing import Any
+
+from ...protocol.errors import CallError
+from ...protocol.messages import Sealed
+from ...wire.exceptions import rebuild
+from .handlers import Handlers
+from .jobs import current
+from .letters import RESULT, unpack
+from .link import call_soon
+
+
+class _Unopened(Exception):
+    """A handler's exception as it arrived."""
+
+
+class Reply(Future[Any]):
+    """A `concurrent.futures.Future` that can also be awaited. It can't be cancelled.
+
+    An exception in a done-callback aborts the group, like one in the handler of a `send`.
+    """
+
+    # It is settled on the side loop, where none of the user's code may run. So whoever asks first
+    # unpickles the outcome, and the user's callbacks are kept apart from the base class's.
+
+    def __init__(self, handlers: Handlers, name: str) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self._handlers = handlers
+        self._name = name
+        self._settling = threading.Lock()
+        self._opening = threading.Lock()
+        self._callbacks: list[Callable[[Future[Any]], object]] | None = []
+        self._outcome: tuple[Any, BaseException | None, Sealed] | None = None
+
+    def result(self, timeout: float | None = None) -> Any:
+        value, error = self._open(timeout)
+        if error is not None:
+            raise error
+        return value
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        return self._open(timeout)[1]
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        with self._settling:
+            if self._callbacks is not None:
+                self._callbacks.append(fn)
+                return
+        fn(self)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        if not self.done():
+            loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+            with self._handlers.awaiting():
+                super().add_done_callback(lambda _: call_soon(loop, arrived.set))
+                yield from arrived.wait().__await__()
+        return self.result()
+
+    def _settle(self, kind: int, body: Sealed) -> Callable[[], None] | None:
+        """Returns what runs the callbacks, if there are any. `body` may be a local exception."""
+        with self._settling:
+            callbacks, self._callbacks = self._callbacks or [], None
+            if kind == RESULT:
+                self.set_result(body)
+            else:
+                self.set_exception(body if isinstance(body, Exception) else _Unopened(body))
+
+        def run() -> None:
+            for callback in callbacks:
+                callback(self)
+
+        return run if callbacks else None
+
+    def _open(self, timeout: float | None) -> tuple[Any, BaseException | None]:
+        if not self.done():
+            wait_for_reply(self, self._handlers, timeout)
+        with self._opening:
+            if self._outcome is None:
+                self._outcome = self._unpack()
+        value, error, body = self._outcome
+        if error is not None and body is not None and (job := current.get()):
+            job.received_error = error, body
+        return value, error
+
+    def _unpack(self) -> tuple[Any, BaseException | None, Sealed]:
+        error = super().exception()
+        if isinstance(error, _Unopened):
+            rank, name, captured = pickle.loads(error.args[0])
+            rebuilt = rebuild(captured)
+            rebuilt.add_note(f"raised on rank {rank}, in {name}")
+            return None, rebuilt, error.args[0]
+        if error is not None:
+            return None, error, None
+        try:
+            return unpack(super().result(), "result", self._name), None, None
+        except CallError as failure:
+            return None, failure, None
+
+
+def wait_for_reply(reply: Reply, handlers: Handlers, timeout: float | None) -> None:
+    """Reports know a thread that waits for a peer by this function's name."""
+    with handlers.blocking():
+        Future.exception(reply, None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
