@@ -19,9 +19,12 @@ from coordinator.allreduce.barrier import Barrier
 from coordinator.allreduce.segment import SIGNATURE_BYTES, Layout
 
 HALVES = (torch.float16, torch.bfloat16)
-#: Up to here a second barrier costs more than sharing the additions saves.
-ONE_SHOT_BYTES = 128 << 10
 _CACHED_SHAPES = 256
+
+
+def one_shot_bytes(layout: Layout) -> int:
+    """Up to this size, a second barrier costs more than sharing the additions saves."""
+    return layout.slot_bytes if layout.direct else min(128 << 10, layout.slot_bytes // 2)
 
 
 def add_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
@@ -104,12 +107,9 @@ class Arena:
         return self._memory[place]
 
     def _chunks(self, tensor: Tensor) -> Sequence[Tensor]:
-        return tensor.view(-1).split_with_sizes(self._chunk_sizes(tensor))
-
-    def _chunk_sizes(self, tensor: Tensor) -> list[int]:
         step = self.slot_bytes // tensor.element_size()
         whole, rest = divmod(tensor.numel(), step)
-        return [step] * whole + [rest] * bool(rest)
+        return tensor.view(-1).split_with_sizes([step] * whole + [rest] * bool(rest))
 
     def _sign(self, signature: bytes) -> None:
         """Begins a turn."""
@@ -170,7 +170,7 @@ class Arena:
         )
         rows = flat.view(layout.slots, -1)[:, :numel]
         terms = tuple(rows[i].view(chunk.shape) for i in range(members if self._direct else 1))
-        two_shot = not self._direct and chunk.nbytes > min(ONE_SHOT_BYTES, self.slot_bytes // 2)
+        two_shot = chunk.nbytes > one_shot_bytes(layout)
         share = None
         if two_shot:
             columns = slice(numel * self._member // members, numel * (self._member + 1) // members)

@@ -4,7 +4,7 @@ The leaders use the team's own gloo group, point to point, so no further group h
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import torch
@@ -22,8 +22,8 @@ from coordinator.protocol.errors import PeerLost
 _TAG = 0x636F6F72
 #: Up to here, three or more leaders send each other whole tensors rather than take a second round.
 SWAP_BYTES = 128 << 10
-#: Bounds a leader's receive buffers.
-_PIECE_BYTES = 4 << 20
+#: Beyond this, gloo's ring measured faster: it overlaps sending with adding, on every rank.
+RING_BYTES = 2 << 20
 
 
 class HierarchicalReducer(Reducer):
@@ -57,13 +57,15 @@ class HierarchicalReducer(Reducer):
         self._compare(arena, signed)
         # A host's partial sum must not be rounded to half precision.
         work = tensor.float() if tensor.dtype in HALVES else tensor
+        if work.nbytes > RING_BYTES and work.dtype is not torch.int16:  # gloo has no int16.
+            self._wait(lambda: [self.team.cpu_group.allreduce([work])])
+            tensor.copy_(work)
+            return
         if not self._alone:
             arena.sum(work, signed)
         if self._leads:
-            for piece in work.view(-1).split(_PIECE_BYTES // work.element_size()):
-                self._sum_between_hosts(piece)
-            if work is not tensor:
-                tensor.copy_(work)
+            self._sum_between_hosts(work.view(-1))
+            tensor.copy_(work)  # Nothing to do where they are the same tensor.
         if not self._alone:
             arena.broadcast(tensor)
 
@@ -84,10 +86,16 @@ class HierarchicalReducer(Reducer):
         """Sends each other leader its tensor, and receives one from each."""
         group = self.team.cpu_group
         peers = [(i, peer) for i, peer in enumerate(self._leaders) if peer != self.team.rank]
+        self._wait(
+            lambda: [
+                *(group.recv([incoming[i]], peer, _TAG) for i, peer in peers),
+                *(group.send([outgoing[i]], peer, _TAG) for i, peer in peers),
+            ]
+        )
+
+    def _wait(self, begin: Callable[[], Sequence[dist.Work]]) -> None:
         try:
-            works = [group.recv([incoming[i]], peer, _TAG) for i, peer in peers]
-            works += [group.send([outgoing[i]], peer, _TAG) for i, peer in peers]
-            self.wait_for_peers(works)
+            self.wait_for_peers(begin())
         except RuntimeError as error:
             what = "Timed out waiting for" if "Timed out" in str(error) else "Lost"
             raise PeerLost(f"{what} another host in an all-reduce: {error}") from error

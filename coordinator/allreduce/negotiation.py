@@ -7,11 +7,18 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from coordinator.allreduce import barrier, segment, signature
+from coordinator.allreduce import barrier, segment, signature, symmetric
 from coordinator.allreduce.arena import Arena
 from coordinator.allreduce.hierarchical import SWAP_BYTES, HierarchicalReducer
 from coordinator.allreduce.reducer import Reducer, SharedMemoryReducer
-from coordinator.allreduce.selftest import Answers, SelfTest, refuse_if, shared_memory_rounds
+from coordinator.allreduce.selftest import (
+    SMALL,
+    Factors,
+    Round,
+    SelfTest,
+    refuse_if,
+    shared_memory_rounds,
+)
 from coordinator.allreduce.team import Team
 from coordinator.allreduce.vote import Refusal, VoteLost, vote
 from coordinator.protocol.errors import Diagnosis, FailureKind
@@ -40,7 +47,7 @@ def negotiate(team: Team, mode: Mode) -> Choice:
     if reason := reason_not_to_try(mode, team.device.type, team.hosts):
         return Choice(None, fallback, reason)
     try:
-        return _set_up(team)
+        return set_up_gpus(team) if team.device.type == "cuda" else _set_up_cpus(team)
     except VoteLost as lost:
         reason, culprits = str(lost), lost.ranks
     if mode == "require":
@@ -52,6 +59,8 @@ def negotiate(team: Team, mode: Mode) -> Choice:
 def reason_not_to_try(mode: Mode, device_type: str, hosts: tuple[int, ...]) -> str | None:
     if mode == "off":
         return 'custom_all_reduce is "off"'
+    if device_type == "cuda" and len(set(hosts)) > 1:
+        return "symmetric memory does not reach across hosts"
     if mode == "require":
         return None
     if device_type == "cuda":
@@ -61,17 +70,30 @@ def reason_not_to_try(mode: Mode, device_type: str, hosts: tuple[int, ...]) -> s
     return None
 
 
-def _set_up(team: Team) -> Choice:
-    arena = _share_memory(team)
-    answers = Answers(team)
-    vote(team, _FAILED, lambda: _test_arena(arena, answers))
-    arena.barrier.timeout = team.timeout
+def _set_up_cpus(team: Team) -> Choice:
+    arena, factors = _tested_arena(team)
     if len(team.leaders) == 1:
         return Choice(SharedMemoryReducer(team, arena), "shared_memory")
     reducer = HierarchicalReducer(team, arena)
-    sizes = (67, 67, SWAP_BYTES // 4 + 67)
-    _test_reducer(reducer, [(torch.bfloat16, 67), *((torch.int32, n) for n in sizes)], answers)
+    rounds = [(torch.bfloat16, SMALL), (torch.int32, SMALL), (torch.int32, SWAP_BYTES // 4 + SMALL)]
+    _test_reducer(reducer, rounds, factors)
     return Choice(reducer, "hierarchical")
+
+
+def set_up_gpus(team: Team) -> Choice:
+    kernels = symmetric.connect(team)
+    arena, factors = _tested_arena(team)
+    reducer = symmetric.SymmetricReducer(team, arena, kernels)
+    _test_reducer(reducer, symmetric.symmetric_rounds(), factors)
+    return Choice(reducer, "symmetric_memory")
+
+
+def _tested_arena(team: Team) -> tuple[Arena, Factors]:
+    arena = _share_memory(team)
+    factors = Factors(team)
+    vote(team, _FAILED, lambda: _test_arena(arena, factors))
+    arena.barrier.timeout = team.timeout
+    return arena, factors
 
 
 def _share_memory(team: Team) -> Arena:
@@ -102,7 +124,7 @@ def _share_memory(team: Team) -> Arena:
     return arenas.pop()
 
 
-def _test_arena(arena: Arena, answers: Answers) -> None:
+def _test_arena(arena: Arena, factors: Factors) -> None:
     def reduce(tensor: Tensor) -> None:
         if arena.sum(tensor, signature.encode(tensor.numel(), tensor.dtype, True)):
             raise Refusal("a peer's signature was read wrongly")
@@ -111,20 +133,18 @@ def _test_arena(arena: Arena, answers: Answers) -> None:
         return
     try:
         test = SelfTest(shared_memory_rounds(arena.layout), _CPU)
-        fault = test.run(reduce, answers.own, answers.host)
+        fault = test.run(reduce, factors.own, factors.host)
     except Exception:
         arena.barrier.abandon()  # Peers are waiting for us; bring them to the vote.
         raise
     refuse_if(fault)
 
 
-def _test_reducer(
-    reducer: Reducer, rounds: list[tuple[torch.dtype, int]], answers: Answers
-) -> None:
+def _test_reducer(reducer: Reducer, rounds: list[Round], factors: Factors) -> None:
     team = reducer.team
     tests: list[SelfTest] = []
     vote(team, _FAILED, lambda: tests.append(SelfTest(rounds, team.device)))
     # An exception from here leaves the transport half used, with no falling back to it.
-    fault = tests[0].run(reducer.reduce, answers.own, answers.team)
+    fault = tests[0].run(reducer.reduce, factors.own, factors.team)
     vote(team, _FAILED, lambda: refuse_if(fault))
     reducer.issued = 0

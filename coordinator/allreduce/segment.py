@@ -35,9 +35,7 @@ class Layout:
     @property
     def slot_bytes(self) -> int:
         """Larger slots mean fewer barriers, and more memory to self-test at every start."""
-        if self.direct:
-            return 1 << 20
-        return max((2 << 20) >> (self.members - 1).bit_length(), 32 << 10)
+        return max((2 << 20) >> (max(self.members, 2) - 1).bit_length(), 32 << 10)
 
     @property
     def slots(self) -> int:

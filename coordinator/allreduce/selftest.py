@@ -1,9 +1,9 @@
 """Checks a path against the process group before anyone relies on it.
 
-In each round a member contributes `slope * ramp + offset`, with a slope and an offset of its own.
-The process group sums the slopes and offsets, in one small all-reduce, and that gives its answer
-for every element of every round. Values differ by position, member and round, so data that is
-misplaced, missing or stale shows, and all are integers whose sum does not depend on the order.
+In each round a member contributes a ramp times a factor of its own. The process group sums the
+factors, in one small collective, and that gives its answer for every element of every round. Values
+differ by position, member and round, so data that is misplaced, missing or stale shows, and all
+are integers whose sum does not depend on the order of the additions.
 """
 
 import random
@@ -13,49 +13,63 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from coordinator.allreduce.arena import HALVES, ONE_SHOT_BYTES
+from coordinator.allreduce.arena import HALVES, one_shot_bytes
 from coordinator.allreduce.reducer import DTYPES
 from coordinator.allreduce.segment import Layout
 from coordinator.allreduce.signature import NAMES
 from coordinator.allreduce.team import Team
-from coordinator.allreduce.vote import Refusal
+from coordinator.allreduce.vote import Refusal, gather_everywhere
 
 Round = tuple[torch.dtype, int]
-#: Rounds reuse coefficients after this many.
-_VARIANTS = 32
+#: Long enough for vector loops, with a remainder that no team size up to 64 divides.
+SMALL = 67
+_MOST_ROUNDS = 32
+#: gloo's all-reduce is a ring, whose messages grow with the square of the team.
+_LARGEST_RING = 8
 
 
 def shared_memory_rounds(layout: Layout) -> list[Round]:
-    """Both sets of slots in full, twice; each algorithm at its limit; chunks; every dtype."""
+    """Both sets of slots in full, twice; chunks; each algorithm at its limit; every dtype."""
     full = layout.slot_bytes // 4
-    one_shot = min(ONE_SHOT_BYTES // 4, full // 2)
-    sizes = [full, full, full, full + 67, one_shot, one_shot]
-    return [(torch.int32, size) for size in sizes] + [(dtype, 67) for dtype in DTYPES]
+    sizes = [full, full, full, full + SMALL]
+    if not layout.direct:
+        sizes += [one_shot_bytes(layout) // 4] * 2
+    return [(torch.int32, size) for size in sizes] + [(dtype, SMALL) for dtype in DTYPES]
 
 
-class Answers:
-    """This member's coefficients, and their sums by the process group. A collective."""
+class Factors:
+    """This member's factors for each round, and their sums over its host and its team.
+
+    Making one is a collective.
+    """
 
     def __init__(self, team: Team) -> None:
         draw = random.Random(team.rank)
-        self.own = [[draw.randrange(1 << 16) for _ in range(_VARIANTS)] for _ in range(2)]
-        # Small enough for any float: eight members' terms add up to less than 256.
-        self.own += [[draw.randint(1, top) for _ in range(_VARIANTS)] for top in (3, 10)]
-        hosts = sorted(set(team.hosts))
-        sums = torch.zeros(len(hosts), 4, _VARIANTS, dtype=torch.int64, device="cpu")
-        host = hosts.index(team.hosts[team.rank])
-        sums[host] = torch.tensor(self.own, device="cpu")
-        sums = sums.to(team.device)
-        dist.all_reduce(sums, group=team.group)
-        self.host: list[list[int]] = sums[host].tolist()
-        self.team: list[list[int]] = sums.sum(0).tolist()
+        # For integers: odd, so that no bit of the ramp is lost. For floats: small enough that the
+        # terms of eight members add up exactly even in bfloat16.
+        self.own = [
+            [draw.randrange(1, 1 << 20, 2) for _ in range(_MOST_ROUNDS)],
+            [draw.randint(1, 4) for _ in range(_MOST_ROUNDS)],
+        ]
+        own = torch.tensor(self.own, dtype=torch.int64, device="cpu")
+        if team.size > _LARGEST_RING:
+            terms = gather_everywhere(team, own)
+            on_host, overall = terms[team.neighbours].sum(0), terms.sum(0)
+        else:
+            sums = own.new_zeros(team.size, *own.shape)
+            sums[team.neighbours[0]] = own
+            sums = sums.to(team.device)
+            dist.all_reduce(sums, group=team.group)
+            on_host, overall = sums[team.neighbours[0]], sums.sum(0)
+        self.host: list[list[int]] = on_host.tolist()
+        self.team: list[list[int]] = overall.tolist()
 
 
 class SelfTest:
     def __init__(self, rounds: Sequence[Round], device: torch.device) -> None:
         self._rounds = rounds
         longest = max(numel for _, numel in rounds)
-        self._ramp = torch.arange(longest, dtype=torch.int32, device=device)
+        self._ramp = torch.arange(1, longest + 1, dtype=torch.int32, device=device)
         self._given, self._expected = torch.empty_like(self._ramp), torch.empty_like(self._ramp)
 
     def run(
@@ -75,20 +89,19 @@ class SelfTest:
                 )
         return fault
 
-    def _fill(self, space: Tensor, coefficients: list[list[int]], index: int) -> Tensor:
+    def _fill(self, space: Tensor, factors: list[list[int]], index: int) -> Tensor:
         dtype, numel = self._rounds[index]
-        slope, offset, small_slope, small_offset = (row[index % _VARIANTS] for row in coefficients)
         ramp = self._ramp[:numel]
         if dtype.is_floating_point:
-            ramp = ramp % (7 if dtype in HALVES else 1021)
-            slope, offset = small_slope, small_offset
+            ramp = ramp % (7 if dtype in HALVES else 1021) + 1
         # Integers wrap around, the same way in the terms and in their sum.
-        return torch.mul(ramp, slope, out=space[:numel]).add_(offset).to(dtype)
+        factor = factors[dtype.is_floating_point][index]
+        return torch.mul(ramp, factor, out=space[:numel]).to(dtype)
 
 
 def _same(left: Tensor, right: Tensor) -> bool:
-    if left.is_cpu:  # numpy compares several times faster than `torch.equal`.
-        return bool((left.view(torch.uint8).numpy() == right.view(torch.uint8).numpy()).all())
+    if left.is_cpu and left.dtype is torch.int32:  # numpy is several times faster at this.
+        return bool((left.numpy() == right.numpy()).all())
     return torch.equal(left, right)
 
 

@@ -66,14 +66,15 @@ def _attempt(step: Callable[[], str | None]) -> _Ballot:
 
 
 def _collect(team: Team, ballot: _Ballot) -> list[_Ballot]:
-    # Through member 0: gloo's all_gather is a ring, whose messages grow with the team's square.
     own = torch.frombuffer(bytearray(ballot.encode()), dtype=torch.uint8)
-    data = bytearray(team.size * _BALLOT_BYTES)
-    box = torch.frombuffer(data, dtype=torch.uint8)
-    places = [list(box.view(team.size, -1))] if team.rank == 0 else []
+    return [_Ballot(*json.loads(row.tobytes())) for row in gather_everywhere(team, own).numpy()]
+
+
+def gather_everywhere(team: Team, own: torch.Tensor) -> torch.Tensor:
+    """Every member's tensor, stacked. Through member 0, as gloo's all_gather is a slow ring."""
+    stack = own.new_empty(team.size, *own.shape)
     gather, broadcast = dist.GatherOptions(), dist.BroadcastOptions()
     gather.rootRank = broadcast.rootRank = 0
-    team.cpu_group.gather(places, [own], gather).wait()
-    team.cpu_group.broadcast([box], broadcast).wait()
-    starts = range(0, len(data), _BALLOT_BYTES)
-    return [_Ballot(*json.loads(data[start : start + _BALLOT_BYTES])) for start in starts]
+    team.cpu_group.gather([list(stack)] if team.rank == 0 else [], [own], gather).wait()
+    team.cpu_group.broadcast([stack], broadcast).wait()
+    return stack
