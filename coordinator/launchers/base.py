@@ -55,6 +55,9 @@ class Lease(abc.ABC):
     async def attach(self) -> None:  # noqa: B027
         """Start the ranks that live in actors. Runs once every agent has its `Launch`."""
 
+    async def watch(self) -> None:  # noqa: B027
+        """Runs from `acquire`'s end to the group's. Raises `Diagnosis` if the hosts are doomed."""
+
     @abc.abstractmethod
     async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:
         """Give everything back, in bounded time, and return the pids that could not be reaped.

@@ -1,0 +1,124 @@
+"""Addresses: the cluster's, and the one at which a node can be reached."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+import time
+from collections.abc import Iterator, Sequence
+
+from ...protocol.errors import SpecError
+
+_GREETING_LIMIT = 3.0
+_RESOLVE_LIMIT = 30.0
+#: How an HTTP/2 client opens, and the type of the frame that a server must answer with.
+_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_SETTINGS = b"\x04"
+
+
+def check_address(address: object) -> None:
+    if address in (None, "auto", "local"):
+        return
+    if isinstance(address, str) and address.startswith("ray://"):
+        raise SpecError(
+            f"address is {address!r}, but Ray Client is not supported: the caller dials each node "
+            "itself, so run it on a node of the cluster, for example with `ray job submit`"
+        )
+    try:
+        split_address(address if isinstance(address, str) else "")
+    except ValueError:
+        raise SpecError(
+            f"address must be 'host:port', 'auto' or 'local', not {address!r}"
+        ) from None
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    host = host.removeprefix("[").removesuffix("]")
+    plain = host.isprintable() and not set(host) & set("/ ")
+    if not (host.encode("idna") and plain and 0 < int(port) < 65536):
+        raise ValueError(address)
+    return host, int(port)
+
+
+def why_no_head(address: str) -> str | None:
+    """What is wrong at `address`, if anything. Ray would retry for minutes instead of saying."""
+    try:
+        with socket.create_connection(split_address(address), _GREETING_LIMIT) as sock:
+            if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+                return None
+            sock.sendall(_PREFACE, socket.MSG_NOSIGNAL)
+            with sock.makefile("rb") as answer:
+                is_grpc = answer.read(4)[3:] == _SETTINGS
+    except OSError as error:
+        return explain(error)
+    return None if is_grpc else "what listens there is not Ray's head (its usual port is 6379)"
+
+
+def explain(error: OSError) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer"
+    return (os.strerror(error.errno) if (error.errno or 0) > 0 else str(error)).lower()
+
+
+def same_endpoint(first: str, second: str) -> bool:
+    """Whether two addresses name one server. Ray takes loopback to mean this host."""
+    (host, port), (other, other_port) = split_address(first), split_address(second)
+    ours, theirs = set(_resolve(host)), set(_resolve(other))
+    both_here = any(map(_is_ours, ours)) and any(map(_is_ours, theirs))
+    return port == other_port and (both_here or bool(ours & theirs))
+
+
+def routable_address(own: str, others: Sequence[str]) -> str:
+    """The address of this node that `others` can reach. `own` is what Ray calls the node.
+
+    Ray's traffic proves a literal address. A name may resolve late, or to loopback, and then the
+    routing table knows better.
+    """
+    deadline = time.monotonic() + _RESOLVE_LIMIT
+    while True:
+        mine = [address for address in _resolve(own) if _is_ours(address)]
+        for address in _candidates(mine, others):
+            if not _is_loopback(address):
+                return address
+        if mine and all(map(_resolve, others)):
+            return mine[0]  # The whole cluster is on loopback.
+        if time.monotonic() > deadline:
+            names = ", ".join(dict.fromkeys([own, *others]))
+            raise OSError(f"none of {names} led to an address of this node in {_RESOLVE_LIMIT:g} s")
+        time.sleep(0.2)
+
+
+def _candidates(mine: list[str], others: Sequence[str]) -> Iterator[str]:
+    yield from mine
+    for other in others:
+        for target in _resolve(other):
+            # Connecting a datagram socket only consults the routing table.
+            with contextlib.suppress(OSError), _datagrams(target) as sock:
+                sock.connect((target, 9))
+                yield sock.getsockname()[0]
+
+
+def _resolve(name: str) -> list[str]:
+    try:
+        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    except OSError:
+        return []
+    return [str(entry[4][0]) for entry in found]
+
+
+def _datagrams(address: str) -> socket.socket:
+    return socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM)
+
+
+def _is_ours(address: str) -> bool:
+    try:
+        with _datagrams(address) as sock:
+            sock.bind((address, 0))
+    except OSError:
+        return False
+    return True
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback

@@ -1,0 +1,180 @@
+"""This process's one connection to Ray: the caller's own, or one made for as long as we need it."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
+
+import ray
+from ray._private import ray_constants, services
+
+from ...protocol.errors import Diagnosis, FailureKind, SpecError
+from ...protocol.text import printable
+from .address import same_endpoint, why_no_head
+from .embedded import EmbeddedCluster
+from .placement import Node, Resources, name_nodes
+
+#: Held while connecting or disconnecting, which takes seconds.
+_turn = threading.Lock()
+#: Held for an instant, around counts of users.
+_counts = threading.Lock()
+_ours: "Connection | None" = None
+
+
+class Connection:
+    """Counts its users. When the last has gone it undoes whatever we did to connect."""
+
+    def __init__(self, embedded: EmbeddedCluster | None = None) -> None:
+        self.embedded = embedded
+        self.identity = _identity()
+        self.head, self.node, _ = self.identity
+        self._users = 1
+
+    @property
+    def is_current(self) -> bool:
+        """Check before using Ray: after a `ray.shutdown()`, any call would start a new cluster."""
+        return bool(ray.is_initialized()) and _identity() == self.identity
+
+    def share(self) -> "Connection":
+        with _counts:
+            self._users += 1
+        return self
+
+    def release(self) -> None:
+        global _ours
+        with _turn:
+            with _counts:
+                self._users -= 1
+                if self._users or self is not _ours:
+                    return
+            try:
+                if self.is_current:
+                    ray.shutdown()
+            finally:
+                _ours = None
+                if self.embedded:
+                    self.embedded.stop()
+
+
+def check_usable(address: str | None) -> None:
+    """The mistakes that show before anything is started."""
+    if ray.util.client.ray.is_connected():
+        raise SpecError(
+            "this process is connected through Ray Client, which is not supported: run it on a "
+            "node of the cluster, for example with `ray job submit`"
+        )
+    if address is None and not ray.is_initialized():
+        raise SpecError(
+            "this process is not connected to Ray: call ray.init() first, or give Ray() the "
+            "address 'host:port', 'auto', or 'local' for an embedded cluster"
+        )
+    # A connection of ours may be coming or going, so `connect` judges that case in its turn.
+    if _turn.acquire(blocking=False):
+        try:
+            if _ours is None and ray.is_initialized():
+                _check_same_cluster(address, embedded=False)
+        finally:
+            _turn.release()
+
+
+def connect(address: str | None, check_wanted: Callable[[], None]) -> Connection:
+    """`check_wanted` is called during waits, and raises to give up."""
+    global _ours
+    with _turn:
+        check_wanted()
+        if _ours is not None and not _ours.is_current:  # The caller has shut it down.
+            if _ours.embedded:
+                _ours.embedded.stop()
+            _ours = None
+        if ray.is_initialized():
+            _check_same_cluster(address, embedded=bool(_ours and _ours.embedded))
+            return _ours.share() if _ours else Connection()
+        if address is None:
+            raise Diagnosis("this process has been disconnected from Ray", FailureKind.UNREACHABLE)
+        _ours = _embed(check_wanted) if address == "local" else _join(address)
+        return _ours
+
+
+def live_nodes() -> dict[str, Node]:
+    fields = ("NodeID", "NodeManagerHostname", "NodeManagerAddress", "Resources")
+    return name_nodes([tuple(map(node.get, fields)) for node in ray.nodes() if node["Alive"]])
+
+
+def free_resources() -> dict[str, Resources]:
+    return dict(ray._private.state.available_resources_per_node())
+
+
+def _identity() -> tuple[str, str, str]:
+    context = ray.get_runtime_context()
+    return context.gcs_address, context.get_node_id(), context.get_worker_id()
+
+
+def _check_same_cluster(address: str | None, *, embedded: bool) -> None:
+    head = _identity()[0]
+    if address is None or address == "auto":
+        return
+    if not (embedded if address == "local" else same_endpoint(address, head)):
+        raise SpecError(
+            f"address is {address!r}, but this process is connected to the Ray cluster at {head}, "
+            "and Ray allows one connection: leave the address out, or call ray.shutdown() first"
+        )
+
+
+def _join(address: str) -> Connection:
+    try:
+        head = services.canonicalize_bootstrap_address(address) or address
+    except ConnectionError:
+        raise Diagnosis(
+            "no Ray cluster was found on this host or in RAY_ADDRESS", FailureKind.UNREACHABLE
+        ) from None
+    if "://" in head or (reason := why_no_head(head)):
+        reason = "Ray Client is not supported" if "://" in head else reason
+        where = address if head == address else f"{address} ({head})"
+        raise Diagnosis(f"no Ray cluster at {where}: {reason}", FailureKind.UNREACHABLE)
+    try:
+        _init(head)
+    except Exception as error:
+        ray.shutdown()
+        raise Diagnosis(
+            f"could not join the Ray cluster at {address}: {printable(str(error))}. The caller "
+            "must run on one of its nodes, with the same versions of Ray and Python",
+            FailureKind.UNREACHABLE,
+        ) from error
+    return Connection()
+
+
+def _embed(check_wanted: Callable[[], None]) -> Connection:
+    with contextlib.ExitStack() as on_error:
+        cluster = EmbeddedCluster()
+        on_error.callback(cluster.stop)
+        address = cluster.wait_until_up(check_wanted)
+        on_error.callback(ray.shutdown)
+        with _loopback_means_loopback():
+            _init(address)
+        connection = Connection(cluster)
+        on_error.pop_all()
+    return connection
+
+
+@contextlib.contextmanager
+def _loopback_means_loopback() -> Iterator[None]:
+    """Ray would swap 127.0.0.1 for this host's outside address, where nothing listens."""
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def _init(address: str) -> None:
+    """Never on the main thread, where Ray would install a SIGTERM handler."""
+    logger, thread = logging.getLogger("ray._private.worker"), threading.get_ident()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.levelno >= logging.ERROR
+
+    logger.addFilter(is_news)
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.getLogger("ray").level)
+    finally:
+        logger.removeFilter(is_news)

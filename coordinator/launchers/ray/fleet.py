@@ -1,0 +1,107 @@
+"""A launcher's actors, one for each node of each group, kept warm while the launcher is held."""
+
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError
+from ray.runtime_env import RuntimeEnv
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ...protocol.errors import SpecError
+from .connection import Connection
+from .errands import Errands
+from .remote import NodeActor
+
+STOP_LIMIT = 5.0
+_COOL_LIMIT = 20.0
+# No resources: the ranks' are held by the placement group. No retries: they would hide a crash.
+_Actor: Any = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(NodeActor)
+
+
+class Outpost(NamedTuple):
+    node: str
+    actor: Any
+    warm: bool = False
+
+
+class Fleet:
+    def __init__(self, runtime_env: Mapping[str, Any] | None, is_held: Callable[[], bool]) -> None:
+        try:
+            self.runtime_env = RuntimeEnv(**runtime_env).to_dict() if runtime_env else None
+        except (TypeError, ValueError) as error:
+            raise SpecError(f"runtime_env: {error}") from error
+        self._is_held = is_held
+        self._lock = threading.Lock()
+        self._idle: list[Outpost] = []
+        #: What the idle actors were made through. Holding it keeps an embedded cluster up.
+        self._connection: Connection | None = None
+
+    def use(self, connection: Connection) -> None:
+        """Called by each lease before it takes anything."""
+        with self._lock:
+            stale = self._connection
+            if stale is not None and stale.identity == connection.identity:
+                return
+            self._idle = []
+            self._connection = connection.share() if self._is_held() else None
+        if stale is not None:
+            stale.release()
+
+    def take(self, node: str) -> Outpost:
+        with self._lock:
+            for index, outpost in enumerate(self._idle):
+                if outpost.node == node:
+                    return self._idle.pop(index)
+        return self.make(node)
+
+    def make(self, node: str) -> Outpost:
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        options = _Actor.options(scheduling_strategy=there, runtime_env=self.runtime_env)
+        return Outpost(node, options.remote())
+
+    def keep(self, outpost: Outpost) -> bool:
+        """Whether it was kept. The holder lets go before `cool` runs, so nothing slips past it."""
+        with self._lock:
+            kept = self._is_held() and self._connection is not None
+            if kept:
+                self._idle.append(outpost._replace(warm=True))
+            return kept
+
+    def cool(self) -> None:
+        with self._lock:
+            idle, connection = self._idle, self._connection
+            self._idle, self._connection = [], None
+        if connection is None:
+            return
+
+        def end() -> None:
+            try:
+                if connection.is_current:
+                    dismiss(idle, STOP_LIMIT)
+            finally:
+                connection.release()
+
+        concurrent.futures.wait([Errands().submit(end, last=True)], _COOL_LIMIT)
+
+
+def dismiss(outposts: Sequence[Outpost], limit: float) -> list[int]:
+    """End the actors, and return the pids that their agents could not reap.
+
+    An actor that does not answer within `limit` is killed anyway, and its keeper then sweeps up.
+    """
+    if not outposts:
+        return []
+    survivors: list[int] = []
+    try:
+        stops = [outpost.actor.stop.remote() for outpost in outposts]
+        for stop in ray.wait(stops, num_returns=len(stops), timeout=limit)[0]:
+            with contextlib.suppress(RayError):
+                survivors += ray.get(stop)
+    finally:
+        for outpost in outposts:
+            ray.kill(outpost.actor)
+    return survivors

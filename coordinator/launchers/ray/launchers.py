@@ -1,0 +1,143 @@
+"""The two launchers that use Ray, and the checks on their arguments."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ...protocol.errors import SpecError
+from ...protocol.spec import GroupSpec, check_count
+from ..base import Launcher, Lease
+from .address import check_address
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+    from ray.util.placement_group import PlacementGroup
+
+    from .fleet import Fleet
+
+_LEAST_AMOUNT = 0.0001  # Ray's resolution.
+
+
+@dataclass(eq=False, kw_only=True)
+class _OnRay(Launcher):
+    #: Ray's runtime environment for the agents, and so for the ranks that they start.
+    runtime_env: Mapping[str, Any] | None = None
+    _fleet: "Fleet | None" = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.runtime_env is not None and not isinstance(self.runtime_env, Mapping):
+            raise SpecError(f"runtime_env must be a mapping, not {self.runtime_env!r}")
+
+    def _agents(self) -> "Fleet":
+        from .fleet import Fleet
+
+        with self._lock:
+            if self._fleet is None:
+                self._fleet = Fleet(self.runtime_env, is_held=lambda: self._holders > 0)
+            return self._fleet
+
+    def _cool(self) -> None:
+        if self._fleet is not None:
+            self._fleet.cool()
+
+
+@dataclass(eq=False)
+class Ray(_OnRay):
+    """Runs ranks on the Ray cluster that the caller is connected to, or the one at `address`.
+
+    `address` is "host:port", "auto", or "local" for an embedded cluster.
+    """
+
+    address: str | None = None
+    _: KW_ONLY
+    #: The caller's own reservation: rank i runs in bundle i. It is never removed.
+    placement_group: "PlacementGroup | None" = None
+    ranks_per_node: int | None = None
+    #: Reserved for each rank, over the default of one GPU, or one CPU for CPU ranks.
+    resources_per_rank: Mapping[str, float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_address(self.address)
+        if self.ranks_per_node is not None:
+            check_count("ranks_per_node", self.ranks_per_node)
+        if self.resources_per_rank is not None:
+            _check_resources(self.resources_per_rank)
+        if self.placement_group is None:
+            return
+        if not _is_instance(self.placement_group, "ray.util.placement_group", "PlacementGroup"):
+            raise SpecError(
+                f"placement_group must be a Ray placement group, not {self.placement_group!r}"
+            )
+        for name in ("ranks_per_node", "resources_per_rank"):
+            if getattr(self, name) is not None:
+                raise SpecError(f"give {name} or placement_group, not both: its bundles decide")
+
+    def _lease(self, spec: GroupSpec) -> Lease:
+        from .bundles import BundleLease
+
+        return BundleLease(
+            spec,
+            self._agents(),
+            self.address,
+            given=self.placement_group,
+            ranks_per_node=self.ranks_per_node,
+            resources=self.resources_per_rank or {},
+        )
+
+
+@dataclass(eq=False)
+class RayActors(_OnRay):
+    """Runs ranks inside the caller's own actors, in rank order, leaving out `driver_rank`."""
+
+    handles: "Sequence[ActorHandle[Any]]"
+    _: KW_ONLY
+    #: Whether an abort kills the actors that had become ranks. A clean close never does.
+    kill: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.handles, list | tuple):
+            raise SpecError(f"handles must be a list of Ray actor handles, not {self.handles!r}")
+        if not isinstance(self.kill, bool):
+            raise SpecError(f"kill must be True or False, not {self.kill!r}")
+        if self.preload:
+            raise SpecError("preload has no effect on actors: import the modules in the actor")
+        self.handles = tuple(self.handles)
+        seen: dict[object, int] = {}
+        for index, handle in enumerate(self.handles):
+            if not _is_instance(handle, "ray.actor", "ActorHandle"):
+                raise SpecError(f"handles[{index}] must be a Ray actor handle, not {handle!r}")
+            if (first := seen.setdefault(handle, index)) != index:
+                raise SpecError(
+                    f"handles[{first}] and handles[{index}] are one actor, which can host one rank"
+                )
+
+    def _lease(self, spec: GroupSpec) -> Lease:
+        from .actors import ActorLease
+
+        return ActorLease(spec, self._agents(), self.handles, kill=self.kill)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Without importing Ray: nobody has one of its objects unless it is imported already."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _check_resources(resources: object) -> None:
+    if not isinstance(resources, Mapping):
+        raise SpecError(f"resources_per_rank must map names to amounts, not {resources!r}")
+    for name, amount in resources.items():
+        if not isinstance(name, str) or not name or name == "bundle":
+            raise SpecError(f"resources_per_rank has {name!r}, which is not a resource's name")
+        number = isinstance(amount, int | float) and not isinstance(amount, bool)
+        if not number or not (amount == 0 or _LEAST_AMOUNT <= amount < math.inf):
+            raise SpecError(
+                f"resources_per_rank[{name!r}] must be 0, or a number from {_LEAST_AMOUNT} up, "
+                f"not {amount!r}"
+            )
+    if resources.get("GPU", 1) not in (0, 1):
+        raise SpecError("resources_per_rank['GPU'] must be 0 or 1: a rank has one whole GPU")

@@ -1,0 +1,261 @@
+"""What both Ray launchers do for a group: connect, open an agent on each node, and give all back."""
+
+import abc
+import asyncio
+import contextlib
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import anyio
+import ray
+from ray.exceptions import RayError
+
+from ...protocol.errors import Diagnosis, FailureKind
+from ...protocol.spec import GroupSpec
+from ...protocol.text import name_ranks, printable, shorten
+from ...protocol.version import VERSION
+from ..base import Host, Lease
+from . import connection
+from .address import split_address
+from .errands import Errands
+from .fleet import STOP_LIMIT, Fleet, Outpost, dismiss
+from .head import watch_head
+from .placement import Node
+from .remote import Station, whereabouts
+
+K = TypeVar("K")
+_TICK = 0.05
+#: How often a wait looks again at what it is waiting for.
+_REVIEW = 1.0
+#: A wait is announced after this long. Ray takes seconds to start a worker on a busy node.
+_USUAL_WAIT = 5.0
+#: How long a release waits when some host, or Ray's head, is known not to answer.
+_HASTY_LIMIT = 0.3
+_RELEASE_LIMIT = 20.0
+
+
+class _Unwanted(Exception):
+    """The group was given up while an errand was waiting."""
+
+
+class RayLease(Lease):
+    """Methods that are not coroutines run as errands, so they may block and share state freely."""
+
+    _connection: connection.Connection
+    _errands: Errands
+
+    def __init__(self, spec: GroupSpec, fleet: Fleet, address: str | None) -> None:
+        connection.check_usable(address)
+        self._spec = spec
+        self._fleet = fleet
+        self._address = address
+        self._import_path = _own_import_path()
+        self._unwanted = threading.Event()
+        self._overdue: Diagnosis | None = None
+        self._announce: Callable[[str], None] | None = None
+        self._nodes: dict[str, Node] = {}
+        self._outposts: dict[str, Outpost] = {}
+        #: The node of each host whose agent may serve another group.
+        self._reusable: dict[str, str] = {}
+        self._undo = contextlib.ExitStack()
+        self._connected = self._head_lost = False
+
+    @abc.abstractmethod
+    def _place(self) -> Mapping[int, str]:
+        """The node of each rank."""
+
+    @abc.abstractmethod
+    def _environ(self, ranks: Sequence[int], environ: dict[str, str]) -> dict[str, str]:
+        """The environment for these ranks of one node, from that of our actor there."""
+
+    @abc.abstractmethod
+    def _unplace(self, failed: bool) -> None:
+        """Undo as much of `_place` as was done."""
+
+    async def acquire(self, waiting: Callable[[str], None]) -> None:
+        loop = asyncio.get_running_loop()
+
+        def announce(text: str) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(lambda: self._unwanted.is_set() or waiting(text))
+
+        self._announce, self._errands = announce, Errands()
+        self.hosts = await asyncio.wrap_future(self._errands.submit(self._acquire))
+        self.local = all(isinstance(host.endpoint, bytes) for host in self.hosts)
+
+    def overdue(self) -> Exception | None:
+        return self._overdue
+
+    async def watch(self) -> None:
+        try:
+            await watch_head(self._connection.head, self._spec.timeouts.heartbeat)
+        except Diagnosis:
+            self._head_lost = True
+            raise
+
+    async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:
+        self._unwanted.set()
+        if self._announce is None:
+            return ()
+        names = {host.name for host in broken}
+        released = self._errands.submit(lambda: self._release(failed, names), last=True)
+        # An errand that is stuck inside Ray must not hold up the error. It cleans up when it can.
+        stuck = self._head_lost or not (self._connected or self._address == "local")
+        with anyio.move_on_after(2 * _HASTY_LIMIT if stuck else _RELEASE_LIMIT):
+            return await asyncio.wrap_future(released)
+        return ()
+
+    def _acquire(self) -> list[Host]:
+        where = self._address or "its head"
+        self._overdue = Diagnosis(
+            f"Ray ({where}) has not answered. The caller must run on a node of the cluster",
+            FailureKind.UNREACHABLE,
+        )
+        self._connection = connection.connect(self._address, self._check_wanted)
+        self._undo.callback(self._connection.release)
+        self._fleet.use(self._connection)
+        self._nodes = connection.live_nodes()
+        self._connected = True
+        ranks: dict[str, list[int]] = {}
+        for rank, node in sorted(self._place().items()):
+            ranks.setdefault(node, []).append(rank)
+        if not ranks.keys() <= self._nodes.keys():  # An autoscaler has added some.
+            self._nodes = connection.live_nodes()
+        for node in ranks.keys() - self._nodes.keys():
+            raise Diagnosis(f"Ray has lost node {node}", FailureKind.UNREACHABLE, ranks[node])
+        stations = self._open(ranks)
+        self._overdue = None
+        return [self._host(node, ranks[node], stations[node]) for node in ranks]
+
+    def _open(self, ranks: Mapping[str, Sequence[int]]) -> dict[str, Station]:
+        def overdue(nodes: Collection[str]) -> Diagnosis:
+            names = shorten(", ".join(self._nodes[node].name for node in nodes))
+            return Diagnosis(
+                f"Ray has not started our actor on {names}. A node may be frozen or cut off, or "
+                "still installing the runtime_env",
+                FailureKind.UNREACHABLE,
+                [rank for node in nodes for rank in ranks[node]],
+            )
+
+        for node in ranks:
+            self._outposts[node] = self._fleet.take(node)
+        for node, version in self._results(self._ask_versions(ranks), overdue):
+            if isinstance(version, RayError) and self._outposts[node].warm:  # It died while idle.
+                self._outposts[node] = self._fleet.make(node)
+                _, version = next(self._results(self._ask_versions([node]), overdue))
+            self._check_answer(node, ranks[node], version)
+        head, caller = split_address(self._connection.head)[0], whereabouts()
+        known = [head, *(self._nodes[node].address for node in list(ranks)[:4])]
+        opening = {
+            node: outpost.actor.open.remote(caller, self._nodes[node].address, known)
+            for node, outpost in self._outposts.items()
+        }
+        stations = {}
+        for node, station in self._results(opening, overdue):
+            self._check_answer(node, ranks[node], station)
+            stations[node], self._reusable[self._nodes[node].name] = station, node
+        return stations
+
+    def _ask_versions(self, nodes: Collection[str]) -> dict[str, Any]:
+        """Asked first, because a string is the one answer that any version can read."""
+        return {node: self._outposts[node].actor.version.remote() for node in nodes}
+
+    def _check_answer(self, node: str, ranks: Sequence[int], answer: object) -> None:
+        name = self._nodes[node].name
+        if isinstance(answer, RayError):
+            raise Diagnosis(
+                f"our actor for {name_ranks(ranks)} did not start on {name}: {last_line(answer)}. "
+                "Every node needs rank-coordinator, installed or from the runtime_env",
+                FailureKind.PLACEMENT,
+                ranks,
+            ) from answer
+        if isinstance(answer, str) and answer != VERSION:
+            raise Diagnosis(
+                f"rank-coordinator's version is {printable(answer)} on {name}, "
+                f"but {VERSION} in the caller",
+                FailureKind.MISMATCH,
+                ranks,
+            )
+
+    def _host(self, node: str, ranks: Sequence[int], station: Station) -> Host:
+        environ = dict(station.environ)
+        if self._connection.embedded:
+            self._connection.embedded.restore(environ)
+        return Host(
+            self._nodes[node].name,
+            station.endpoint,
+            station.secret,
+            tuple(ranks),
+            self._environ(ranks, environ),
+            station.cwd,
+            tuple(dict.fromkeys([*station.path, *self._import_path])),
+            station.address,
+        )
+
+    def _release(self, failed: bool, broken: Collection[str]) -> list[int]:
+        with self._undo:
+            if not (self._connected and self._connection.is_current):
+                return []
+            sound = {node for name, node in self._reusable.items() if name not in broken}
+            try:
+                self._unplace(failed)
+            finally:
+                doubtful = [post for post in self._outposts.values() if post.node not in sound]
+                spare = [self._outposts[node] for node in sound]
+                survivors = dismiss([p for p in spare if not self._fleet.keep(p)], STOP_LIMIT)
+                survivors += dismiss(doubtful, _HASTY_LIMIT)
+            return survivors
+
+    def _check_wanted(self) -> None:
+        if self._unwanted.is_set():
+            raise _Unwanted
+
+    def _results(
+        self,
+        refs: Mapping[K, Any],
+        overdue: Callable[[Collection[K]], Diagnosis],
+        usual: float = _USUAL_WAIT,
+    ) -> Iterator[tuple[K, Any]]:
+        """Each result or `RayError` as it comes. `overdue` describes a wait for the rest."""
+        keys = {ref: key for key, ref in refs.items()}
+        began, reviewed, told = time.monotonic(), -math.inf, ""
+        while keys:
+            self._check_wanted()
+            if not self._connection.is_current:
+                raise Diagnosis("ray.shutdown() was called", FailureKind.UNREACHABLE)
+            for ref in ray.wait(list(keys), timeout=_TICK)[0]:
+                key, reviewed = keys.pop(ref), -math.inf
+                yield key, result_of(ref)
+                break
+            else:
+                if (now := time.monotonic()) - reviewed >= _REVIEW:
+                    self._overdue, reviewed = overdue(list(keys.values())), now
+                    if self._announce and now - began >= usual and str(self._overdue) != told:
+                        self._announce(told := str(self._overdue))
+
+
+def result_of(ref: Any) -> Any:
+    try:
+        return ray.get(ref)
+    except RayError as error:
+        return error
+
+
+def last_line(error: RayError) -> str:
+    """Ray's errors end with their cause."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return shorten(printable(lines[-1].rstrip("."))) if lines else type(error).__name__
+
+
+def _own_import_path() -> list[str]:
+    """The caller's own folders, which help on a shared disk. Each node has its own Python."""
+    pythons = (f"{sys.prefix}/lib", f"{sys.base_prefix}/lib")
+    return [
+        entry
+        for entry in sys.path
+        if isinstance(entry, str) and entry.startswith("/") and not entry.startswith(pythons)
+    ]

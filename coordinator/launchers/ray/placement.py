@@ -1,0 +1,154 @@
+"""Decides which bundles to ask Ray for and which ranks go in them. No I/O."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ...protocol.spec import GroupSpec
+from ...protocol.text import printable
+
+Resources = Mapping[str, float]
+_NODES_SHOWN = 8
+#: Ray refuses an empty bundle, and every node has memory.
+_TOKEN = {"memory": 1.0}
+
+
+class Node(NamedTuple):
+    id: str
+    #: Unique in the cluster.
+    name: str
+    #: An IP address or a host name: whatever the node was started with.
+    address: str
+    total: Resources
+
+
+class Bundle(NamedTuple):
+    """Ranks that must share a node."""
+
+    ranks: tuple[int, ...]
+    resources: Resources
+    #: It has the driver rank, so it belongs on the caller's node.
+    pinned: bool = False
+
+
+def name_nodes(records: Sequence[tuple[str, str, str, Resources]]) -> dict[str, Node]:
+    """From (id, host name, address, resources). A host name is used where it tells nodes apart."""
+    hosts = Counter(host for _, host, _, _ in records)
+    addresses = Counter(address for _, _, address, _ in records)
+    nodes = {}
+    for id, host, address, total in records:
+        other = address if addresses[address] == 1 else f"{host}/{id[:8]}"
+        nodes[id] = Node(id, printable(host if hosts[host] == 1 else other), address, total)
+    return nodes
+
+
+def resources_per_rank(
+    spec: GroupSpec, nodes: Sequence[Node], given: Resources, *, embedded: bool
+) -> Resources:
+    any_gpu = any(node.total.get("GPU") for node in nodes)
+    if given.get("GPU", spec.device == "cuda" or (spec.device == "auto" and any_gpu)):
+        default = {"GPU": 1.0}
+    else:
+        # Nobody shares an embedded cluster, so like `Local` it takes more ranks than cores.
+        default = {} if embedded else {"CPU": 1.0}
+    return {name: amount for name, amount in {**default, **given}.items() if amount}
+
+
+def plan(
+    spec: GroupSpec, each: Resources, nodes: Sequence[Node], here: str, ranks_per_node: int | None
+) -> list[Bundle]:
+    """The largest bundles that the cluster has room for, up to a tensor-parallel group each.
+
+    Room is judged by what nodes have, not by what is free: waiting for a node, and saying so, is
+    better than quietly splitting a group whose traffic is the heaviest.
+    """
+    if ranks_per_node is not None:
+        return _bundles(spec, each, ranks_per_node)
+    whole = spec.tensor_parallel
+    sizes = [size for size in range(whole, 0, -1) if whole % size == 0]
+    for size in sizes:
+        if fits(bundles := _bundles(spec, each, size), nodes, here):
+            return bundles
+    # Too small a cluster. An autoscaler may add nodes like the largest that it has.
+    most = max((_copies(each, node.total) for node in nodes), default=0)
+    return _bundles(spec, each, next((size for size in sizes if size <= most), 1))
+
+
+def _bundles(spec: GroupSpec, each: Resources, size: int) -> list[Bundle]:
+    bundles = []
+    for first in range(0, spec.world_size, size):
+        ranks = tuple(range(first, min(first + size, spec.world_size)))
+        pinned = spec.driver_rank in ranks
+        # The caller is running already, often on a head that offers no CPU. It needs only its GPU.
+        counts = {name: len(ranks) - (pinned and name != "GPU") for name in each}
+        resources = {name: each[name] * count for name, count in counts.items() if count}
+        bundles.append(Bundle(ranks, _whole_above_one(resources) or _TOKEN, pinned))
+    return bundles
+
+
+def _whole_above_one(resources: Resources) -> Resources:
+    """Ray takes fractions only below 1."""
+    return {name: math.ceil(round(x, 4)) if x > 1 else x for name, x in resources.items()}
+
+
+def _copies(asked: Resources, has: Resources) -> float:
+    return min((round(has.get(name, 0) / x, 6) // 1 for name, x in asked.items()), default=math.inf)
+
+
+def fits(bundles: Sequence[Bundle], nodes: Sequence[Node], here: str, spread: bool = False) -> bool:
+    """Whether an idle cluster has room. With `spread`, each bundle needs a node of its own."""
+    if spread and len(bundles) > len(nodes):
+        return False
+    room = {node.id: dict(node.total) for node in nodes}
+    for bundle in bundles:
+        if bundle.pinned:
+            if _copies(bundle.resources, room.get(here, {})) < 1:
+                return False
+            for name, amount in bundle.resources.items():
+                room[here][name] -= amount
+    rest = [bundle for bundle in bundles if not bundle.pinned]
+    return not rest or sum(_copies(rest[0].resources, has) for has in room.values()) >= len(rest)
+
+
+def seat(bundles: Sequence[Bundle], nodes: Sequence[str]) -> list[tuple[int, ...]]:
+    """The ranks for each bundle, given where Ray put it, so that neighbours share a node.
+
+    Only bundles of equal size trade places, and the pinned one stays.
+    """
+    size = len(bundles[0].ranks)
+    free = [i for i, b in enumerate(bundles) if not b.pinned and len(b.ranks) == size]
+    pinned = [nodes[i] for i, bundle in enumerate(bundles) if bundle.pinned]
+    order = {node: place for place, node in enumerate(dict.fromkeys([*pinned, *nodes]))}
+    seats = [bundle.ranks for bundle in bundles]
+    for index, source in zip(sorted(free, key=lambda i: order[nodes[i]]), free, strict=True):
+        seats[index] = bundles[source].ranks
+    return seats
+
+
+def describe_shortage(
+    asked: Sequence[Resources], nodes: Sequence[Node], free: Mapping[str, Resources]
+) -> str:
+    """What was asked for, against what each node has free."""
+    kinds = Counter(_amounts(bundle) for bundle in asked)
+    wanted = " and ".join(f"{count} x ({text})" for text, count in kinds.items())
+    names = list(dict.fromkeys(name for bundle in asked for name in bundle))
+
+    def amounts_free(node: Node) -> list[float]:
+        return [free.get(node.id, {}).get(name, 0) for name in names]
+
+    def line(node: Node) -> str:
+        parts = (
+            f"{amount:g} of {node.total.get(name, 0):g} {printable(name)}"
+            for name, amount in zip(names, amounts_free(node), strict=True)
+        )
+        return f"{node.name} has {', '.join(parts)}"
+
+    lines = [line(node) for node in sorted(nodes, key=amounts_free, reverse=True)[:_NODES_SHOWN]]
+    if len(nodes) > _NODES_SHOWN:
+        lines.append(f"{len(nodes) - _NODES_SHOWN} more nodes have no more")
+    return f"asked for {wanted}; free: {'; '.join(lines)}"
+
+
+def _amounts(resources: Resources) -> str:
+    return ", ".join(f"{amount:g} {printable(name)}" for name, amount in resources.items())

@@ -1,0 +1,113 @@
+"""What runs on the cluster's nodes: our actor, and the functions sent into the user's actors."""
+
+import contextlib
+import os
+import select
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+
+from ...protocol.version import VERSION
+from ...wire.auth import Endpoint
+from ..agents import AgentProcess
+from .address import routable_address
+
+
+class Whereabouts(NamedTuple):
+    pid: int
+    #: Equal for processes that share sockets on loopback, pids and the right to read /proc.
+    realm: tuple[object, ...]
+
+
+def whereabouts() -> Whereabouts:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    spaces = (os.readlink(f"/proc/thread-self/ns/{kind}") for kind in ("net", "pid"))
+    return Whereabouts(os.getpid(), (boot, os.geteuid(), *spaces))
+
+
+class Station(NamedTuple):
+    """A listening agent, and what its ranks inherit."""
+
+    endpoint: Endpoint
+    secret: bytes
+    address: str
+    environ: dict[str, str]
+    cwd: str
+    path: tuple[str, ...]
+
+
+class NodeActor:
+    """Holds one node's agent. Ray carries it there; all traffic then goes to the agent directly."""
+
+    def __init__(self) -> None:
+        self._agent: AgentProcess | None = None
+        self._watching = False
+
+    def version(self) -> str:
+        return VERSION
+
+    def open(self, caller: Whereabouts, own: str, others: Sequence[str]) -> Station:
+        address = routable_address(own, others)
+        beside_caller = whereabouts().realm == caller.realm
+        if beside_caller and not self._watching:
+            self._watching, pidfd = True, os.pidfd_open(caller.pid)
+            threading.Thread(target=_exit_with, args=(pidfd,), daemon=True).start()
+        if self._agent is None or not self._agent.alive:
+            self.stop()
+            self._agent = AgentProcess(None if beside_caller else address)
+        agent, path = self._agent, tuple(sys.path)
+        return Station(agent.endpoint, agent.secret, address, dict(os.environ), os.getcwd(), path)
+
+    def stop(self) -> tuple[int, ...]:
+        agent, self._agent = self._agent, None
+        return agent.stop() if agent else ()
+
+
+def _exit_with(pidfd: int) -> None:
+    """Ray learns of an owner's death from a socket, which a child that it forked may keep open."""
+    poll = select.poll()
+    poll.register(pidfd, select.POLLIN)
+    poll.poll()
+    os._exit(0)
+
+
+def assigned_gpus() -> list[str]:
+    """Entries for CUDA_VISIBLE_DEVICES: indices or UUIDs, as the node was started with."""
+    return list(ray.get_runtime_context().get_accelerator_ids()["GPU"])
+
+
+class Tenancy(NamedTuple):
+    """What decides whether and where an actor can be a rank."""
+
+    node: str
+    pid: int
+    hosts_a_rank: bool
+    #: The size of torch's default group in the actor, if it has one.
+    default_group: int | None
+
+
+def look_around(_actor: object) -> Tenancy:
+    hosted = sys.modules.get("coordinator.rank.hosted")
+    taken = hosted is not None and not hosted.is_vacant()
+    dist = sys.modules.get("torch.distributed")
+    size = None
+    with contextlib.suppress(AttributeError):  # Not imported, or still being imported.
+        size = dist.get_world_size() if dist and dist.is_initialized() else None
+    return Tenancy(ray.get_runtime_context().get_node_id(), os.getpid(), taken, size)
+
+
+def become_rank(actor: Any, endpoint: Endpoint, secret: bytes, rank: int) -> None:
+    from ...rank.hosted import attach
+
+    attach(endpoint, secret, rank, worker=actor)
+
+
+def settle(_actor: object) -> None:
+    """Returns once an ending rank has given the actor back."""
+    from ...rank.hosted import is_vacant
+
+    is_vacant()

@@ -1,0 +1,165 @@
+"""A rank on a thread of someone else's process: the caller's, or a Ray actor's.
+
+Nobody may kill such a process to end its rank. So a second thread, the warden, waits for the rank
+to leave or lose its agent, frees it if it is blocked, and puts back what it changed. The warden is
+the only one to clean up, and no exception is ever thrown into it.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from ..protocol.errors import Diagnosis, FailureKind
+from ..wire import frames
+from ..wire.auth import Endpoint, dial
+from .runtime import Runtime
+from .tethers import Tethers
+from .torch_private import group_count, set_group_count
+
+_DIAL_LIMIT = 10.0
+#: gloo can block for five times this when a peer dies while they connect.
+_SETUP_TIMEOUT = 30.0
+#: How long an aborted rank's thread has to unwind before it is interrupted, and then abandoned.
+_INTERRUPT_AFTER = 0.1
+_ABANDON_AFTER = 1.0
+#: How long a new rank waits for an ending one to make room.
+_HANDOVER_LIMIT = 5.0
+_NEWS_LIMIT = 0.5
+
+_lock = threading.Lock()
+_current: "Hosted | None" = None
+
+
+class GroupEnded(BaseException):
+    """Thrown into a hosted rank that runs on after its group has ended."""
+
+
+class Hosted:
+    """The rank that this process hosts."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._pid = os.getpid()
+        self._tethers = Tethers()
+        self._ending = threading.Event()
+        self._released = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="coordinator-rank", daemon=True)
+        runtime.on_lost = self._ending.set
+        runtime.around_phase = self._around_phase
+        runtime.groups.setup_timeout = _SETUP_TIMEOUT
+
+    def wait_released(self, timeout: float) -> bool:
+        """Whether the process is as we found it, and free to host another rank."""
+        return self._released.wait(timeout)
+
+    def _start(self) -> None:
+        self._thread.start()
+        threading.Thread(target=self._guard, name="coordinator-warden", daemon=True).start()
+
+    def _run(self) -> None:
+        with contextlib.suppress(GroupEnded):
+            try:
+                self.runtime.run()
+            finally:
+                self._ending.set()
+
+    @contextlib.contextmanager
+    def _around_phase(self, name: str) -> Iterator[None]:
+        if name == "process_group":
+            self.runtime.undo.enter_context(_torch_globals_restored())
+        with self._tethers.window():
+            yield
+
+    def _guard(self) -> None:
+        self._ending.wait()
+        try:
+            self._free()
+            with self.runtime.undo:
+                self.runtime.groups.destroy()
+        finally:
+            self._released.set()
+
+    def _free(self) -> None:
+        """Wake whoever waits on the group: the rank's thread, or the owner's in an inline call."""
+        began = time.monotonic()
+        self.runtime.groups.interrupt()
+        while True:
+            self._tethers.cut()  # Again each time: a rank that is connecting makes new ones.
+            self._thread.join(_INTERRUPT_AFTER)
+            if not self._thread.is_alive():
+                return
+            # In native code this stays pending, so an abandoned thread ends when it comes back.
+            _throw(self._thread, GroupEnded)
+            if time.monotonic() - began > _ABANDON_AFTER:
+                return
+
+
+def attach(endpoint: Endpoint, secret: bytes, rank: int, worker: object = None) -> Hosted:
+    """Become `rank` of the group that the agent at `endpoint` is launching."""
+    global _current
+    with _lock:
+        if not is_vacant():
+            raise Diagnosis(
+                f"process {os.getpid()} can't be rank {rank}: it is a rank of another group, "
+                "and a process hosts one rank at a time",
+                FailureKind.PLACEMENT,
+                (rank,),
+            )
+        with contextlib.ExitStack() as on_error:
+            steps = on_error.enter_context(_connect(endpoint, secret, "steps", rank))
+            side = on_error.enter_context(_connect(endpoint, secret, "side", rank))
+            hosted = Hosted(Runtime(steps, side, worker=worker))
+            hosted._start()
+            on_error.pop_all()
+        _current = hosted
+        return hosted
+
+
+def is_vacant() -> bool:
+    """Whether this process could host a rank. Waits for one that is ending."""
+    hosted = _current
+    if hosted is None or hosted._pid != os.getpid():
+        return True
+    # A group's end reaches its coordinator and its ranks by separate ways, in either order.
+    return hosted._ending.wait(_NEWS_LIMIT) and hosted.wait_released(_HANDOVER_LIMIT)
+
+
+def _connect(endpoint: Endpoint, secret: bytes, role: str, rank: int) -> socket.socket:
+    # On a thread of its own, because this one may be running a loop, as in an async actor.
+    with ThreadPoolExecutor(1, "coordinator-dial") as pool:
+        sock = pool.submit(
+            lambda: asyncio.run(asyncio.wait_for(dial(endpoint, secret), _DIAL_LIMIT))
+        ).result()
+    try:
+        sock.setblocking(True)
+        frames.send(sock, (role, rank, os.getpid()))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+@contextlib.contextmanager
+def _torch_globals_restored() -> Iterator[None]:
+    """An `init_process_group` that fails leaves a count that would misname every later group."""
+    import torch.distributed as dist
+
+    hook, count = sys.excepthook, group_count()
+    try:
+        yield
+    finally:
+        if not dist.is_initialized():
+            set_group_count(count)
+            sys.excepthook = hook
+
+
+def _throw(thread: threading.Thread, exception: type[BaseException]) -> None:
+    ident = ctypes.c_ulong(thread.ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(exception))
