@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from .errors import FailureKind
 
+#: Makes a rank write its stack. It is SIGRTMAX - 3; applications mostly count up from SIGRTMIN.
+DUMP_SIGNAL = 61
+
 
 class Frame(NamedTuple):
     file: str

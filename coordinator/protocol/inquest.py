@@ -64,7 +64,7 @@ class Inquest:
         unfinished = frozenset(job.waiting)
 
         def judge(round: Round) -> Verdict:
-            found = explain(round.evidence, unfinished, self.scene.phase)
+            found = explain(round.evidence, unfinished, self.scene.phase, overdue=True)
             hint = f"If this is only slow, raise {setting}."
             return found._replace(
                 details=(f"{summary}; {name_ranks(unfinished)} had not finished", *found.details),

@@ -36,8 +36,6 @@ from .text import name_ranks, shorten
 from .verdict import Verdict
 
 TICK = 0.1
-#: How long an agent tries to reap what it has killed.
-REAP_LIMIT = 5.0
 _CHECKS = {"preflight": preflight.disagreement, "device": preflight.shared_gpu}
 
 
@@ -136,7 +134,7 @@ class Machine:
     def inspect(self, now: float, ticket: int) -> None:
         if self._healthy:
             self._rounds.ask(
-                now, m.Depth.FULL, lambda _, round: self._out(Resolve(ticket, round.evidence, {}))
+                now, m.Depth.LIVE, lambda _, round: self._out(Resolve(ticket, round.evidence, {}))
             )
 
     def drain(self, now: float, ticket: int) -> None:
@@ -395,7 +393,7 @@ class Machine:
 
     def _kill(self, now: float, *, clean: bool) -> None:
         grace = 0.0 if clean else self._timeouts.grace
-        self._sweep_by = now + grace + REAP_LIMIT + 2
+        self._sweep_by = now + grace + m.REAP_LIMIT + 2
         self._out(Send(self.roster.hosts_of(), m.Kill(grace, clean)))
         if not self.roster.heard:
             self._finish()

@@ -7,11 +7,13 @@ out to its ranks and sends their answers up in batches (lists).
 import enum
 from typing import Any, Literal, NamedTuple
 
-from .evidence import Counters, Evidence, RankError
+from .evidence import Counters, Evidence, Inside, RankError
 
 #: The user's data, pickled. Only the two ends open it.
 Sealed = Any
 Address = tuple[str, int]
+#: How long an agent tries to reap what it has killed, in seconds.
+REAP_LIMIT = 5.0
 
 # Coordinator to agent
 
@@ -110,7 +112,8 @@ class Resume(NamedTuple):
 class Depth(enum.IntEnum):
     GLANCE = 0  # /proc alone; immediate
     PROBE = 1  # also asks the rank
-    FULL = 2  # also forces a stack from a silent rank, and adds output and host facts
+    LIVE = 2  # adds output and host facts, and forces a stack from a silent rank if that is safe
+    FULL = 3  # forces it even if the signal may cut a native sleep short; for a group that ends
 
 
 class Inspect(NamedTuple):
@@ -142,8 +145,8 @@ class Identity(NamedTuple):
     host: str
     address: str
     interface: str
-    #: The whole environment for a process of ours; only the additions for a hosted rank.
-    environ: dict[str, str]
+    #: Changes to the process's environment; None removes a variable.
+    environ: dict[str, str | None]
     cwd: str | None
     path: tuple[str, ...]
     hosted: str | None
@@ -159,6 +162,13 @@ class Hello(NamedTuple):
     dump_fd: int | None
     #: The native id of the thread that runs steps.
     thread: int
+
+
+class Looked(NamedTuple):
+    """Answers `Inspect`."""
+
+    id: int
+    inside: Inside
 
 
 # Rank or agent to coordinator

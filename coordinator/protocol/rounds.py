@@ -10,7 +10,7 @@ from .evidence import Evidence
 from .messages import Depth, Inspect, Inspected
 from .roster import Roster
 
-_LIMITS = {Depth.GLANCE: 0.5, Depth.PROBE: 2.0, Depth.FULL: 4.0}
+_LIMITS = {Depth.GLANCE: 0.5, Depth.PROBE: 2.0, Depth.LIVE: 4.0, Depth.FULL: 4.0}
 
 
 @dataclass

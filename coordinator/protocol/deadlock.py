@@ -1,0 +1,152 @@
+"""Ends a group early when its ranks can never go on.
+
+A false alarm is worse than a miss, which the deadline still catches. So a rank counts as blocked
+only after it has stood still through several probes: same step, same stack, no communication begun
+or ended. That also makes probes of different hosts, taken moments apart, one consistent picture.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from . import stacks, waits
+from .clash import find_clash
+from .errors import FailureKind
+from .evidence import Evidence, Verdict
+from .text import group_ranks, minority
+from .waits import Needs
+from .wording import contrast, describe, describe_handling, describe_needs, doing
+
+#: How long ranks stand still before a proof is believed. A judgement takes the whole grace period.
+_SETTLE = 1.0
+#: More than this between two probes is a transfer under way, not chatter.
+_QUIET_BYTES = 32 << 10
+#: A thread in `backward` may be computing. It is waiting if its process uses less of a core.
+_IDLE_CPU = 0.05
+_SKIPPED = (
+    "A rank skipped an operation that the others entered, or returned early. If it is meant to "
+    "join in a later call, raise Timeouts.deadlock; math.inf turns this check off."
+)
+_CYCLE = "Ranks that share several groups must enter their operations in the same order."
+
+
+class _Sighting(NamedTuple):
+    pose: object
+    since: float
+    at: float
+    seen: Evidence
+
+
+def _pose(seen: Evidence, step: int | None) -> object:
+    """What must not change. None for a rank that is not where the coordinator believes."""
+    inside = seen.inside
+    if inside is None or (step is not None and inside.step != step):
+        return None
+    stack = [frame[:3] for frame in inside.stack] if step is not None else None
+    # Our own all-reduce polls, so its innermost frames move while it waits.
+    if stack and stacks.waits_in(seen):
+        stack = [frame[:3] for frame in stacks.visible(inside.stack)]
+    return step, stack, stacks.waits_in(seen), inside.activity, inside.background
+
+
+def _stirred(before: _Sighting, seen: Evidence, now: float) -> bool:
+    if not (before.seen.inside and seen.inside):
+        return True
+    if abs(seen.inside.traffic - before.seen.inside.traffic) > _QUIET_BYTES:
+        return True
+    used = seen.cpu_seconds - before.seen.cpu_seconds
+    return stacks.waits_in(seen) == stacks.BACKWARD and used > _IDLE_CPU * (now - before.at)
+
+
+def cycle_verdict(
+    evidence: Mapping[int, Evidence], needs: Needs, stuck: Collection[int]
+) -> Verdict:
+    """Blames the smaller side of the cycle; on a tie the whole cycle, unless that is everyone."""
+    core = waits.core(needs, stuck)
+    camps = group_ranks({rank: evidence[rank] for rank in core}, doing)
+    whole = group_ranks({rank: evidence[rank] for rank in stuck}, doing)
+    culprits = minority(camps.values()) if len(camps) < len(core) else ()
+    if not culprits and len(core) < len(evidence):
+        culprits = tuple(sorted(core))
+    summary = f"ranks wait for each other: {describe(evidence, stuck if len(whole) < 4 else core)}"
+    details = describe_needs(evidence, {rank: needs[rank] for rank in core})
+    details += describe_handling(evidence, core)
+    return Verdict(FailureKind.DEADLOCK, culprits, summary, tuple(details), (_CYCLE,))
+
+
+class Detector:
+    def __init__(self, grace: float) -> None:
+        self._grace = grace
+        self._sightings: dict[int, _Sighting] = {}
+
+    def observe(
+        self,
+        now: float,
+        evidence: Mapping[int, Evidence],
+        running: Mapping[int, int | None],
+        members: Mapping[int, Collection[int]],
+        left: Collection[int],
+    ) -> Verdict | None:
+        """Takes one probe of every rank.
+
+        `running` has each rank's current step, `members` the ranks of each such step, and `left`
+        the ranks of a script that have exited.
+        """
+        if math.isinf(self._grace):
+            return None
+        self._track(now, evidence, running)
+        settled = self._still_for(min(_SETTLE, self._grace), now)
+        if not any(running.get(rank) is not None for rank in settled):
+            return None
+        patient = self._still_for(self._grace, now)
+        clash = find_clash(evidence, settled)
+        # Ranks yet to come may show which side is the odd one, so wait a little for them.
+        if clash and (clash.ranks or find_clash(evidence, patient)):
+            return clash
+        if clash:
+            return None
+        needs = {
+            rank: found
+            for rank, found in waits.needs(evidence).items()
+            if running.get(rank) is not None
+            and rank
+            in (settled if stacks.waits_in(evidence[rank]) in stacks.COLLECTIVES else patient)
+        }
+        helpers = {r for r, seen in evidence.items() if not seen.inside or seen.inside.background}
+        if stuck := waits.doomed(needs, (), helpers):
+            return cycle_verdict(evidence, needs, stuck)
+        finished = {rank for rank in patient - helpers if running.get(rank) is None} | set(left)
+        for step, ranks in members.items():
+            # A rank outside the step may be given its part by a call that is yet to be made.
+            waiting = {r: found for r, found in needs.items() if r in patient}
+            absent = finished.intersection(ranks)
+            stuck = waits.doomed(waiting, absent, helpers)
+            if blamed := absent & waits.awaited(
+                {r: waiting[r] for r in stuck if running[r] == step}, stuck
+            ):
+                return _abandoned(evidence, {rank: waiting[rank] for rank in stuck}, blamed)
+        return None
+
+    def _track(
+        self, now: float, evidence: Mapping[int, Evidence], running: Mapping[int, int | None]
+    ) -> None:
+        earlier, self._sightings = self._sightings, {}
+        for rank, seen in evidence.items():
+            if (pose := _pose(seen, running.get(rank))) is not None:
+                before = earlier.get(rank)
+                same = before and before.pose == pose and not _stirred(before, seen, now)
+                since = before.since if before and same else now
+                self._sightings[rank] = _Sighting(pose, since, now, seen)
+
+    def _still_for(self, seconds: float, now: float) -> set[int]:
+        return {
+            rank
+            for rank, (_, since, _, seen) in self._sightings.items()
+            if now - since >= seconds and seen.inside and seen.inside.recorded
+        }
+
+
+def _abandoned(evidence: Mapping[int, Evidence], needs: Needs, blamed: set[int]) -> Verdict:
+    summary = contrast(evidence, blamed, needs.keys())
+    details = tuple(describe_needs(evidence, needs))
+    return Verdict(FailureKind.DEADLOCK, tuple(sorted(blamed)), summary, details, (_SKIPPED,))

@@ -1,0 +1,116 @@
+"""Reads a Python stack: whose code each frame is, and whether the thread waits for other ranks."""
+
+import itertools
+import re
+
+from .evidence import Evidence, Frame, Stack
+from .text import printable, shorten
+
+#: Functions of torch.distributed that block until a recorded collective ends.
+COLLECTIVES = frozenset(
+    {
+        "all_gather",
+        "all_gather_coalesced",
+        "all_gather_into_tensor",
+        "all_gather_single",
+        "all_reduce",
+        "all_reduce_coalesced",
+        "all_to_all",
+        "all_to_all_single",
+        "barrier",
+        "broadcast",
+        "gather",
+        "reduce",
+        "reduce_scatter",
+        "reduce_scatter_single",
+        "reduce_scatter_tensor",
+        "scatter",
+    }
+)
+TRANSFERS = frozenset({"send", "recv"})
+MAKING_A_GROUP = frozenset({"init_process_group", "new_group", "split_group"})
+#: Waits that are not in a function of torch.distributed.
+RENDEZVOUS, REPLY, WORK, BACKWARD = "a rendezvous", "peers.call", "wait()", "backward"
+
+_OURS = re.compile(r"/coordinator/(allreduce|control|host|launchers|protocol|rank|service|wire)/")
+_STANDARD = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!site-packages/|dist-packages/)")
+_TORCH = re.compile(r"-packages/torch/|/torch/(distributed|autograd)/")
+_STORE_WAIT = re.compile(r"(?i)store(\(\))?\.(wait|get|multi_get)\(")
+_OUR_RENDEZVOUS = re.compile(r"\b(ProcessGroup(Gloo|NCCL)|TCPStore)\(")
+
+
+def is_ours(frame: Frame) -> bool:
+    return bool(_OURS.search(frame.file))
+
+
+def is_standard(frame: Frame) -> bool:
+    return bool(_STANDARD.search(frame.file))
+
+
+def is_torch(frame: Frame) -> bool:
+    return bool(_TORCH.search(frame.file))
+
+
+def is_c10d(frame: Frame) -> bool:
+    return frame.file.endswith("/torch/distributed/distributed_c10d.py")
+
+
+def _plumbing(frame: Frame) -> bool:
+    return is_ours(frame) or is_standard(frame)
+
+
+def visible(stack: Stack) -> Stack:
+    """Without our frames, the standard library's next to them, and torch's logging wrappers."""
+    runs = (list(run) for _, run in itertools.groupby(stack, _plumbing))
+    kept = (frame for run in runs if not any(map(is_ours, run)) for frame in run)
+    return tuple(frame for frame in kept if not frame.file.endswith("/c10d_logger.py"))
+
+
+def place(stack: Stack) -> str:
+    """`load (model.py:10)`: the innermost frame that is most likely the user's own."""
+    theirs = [frame for frame in stack if not _plumbing(frame) and not is_torch(frame)]
+    own = [frame for frame in theirs if "-packages/" not in frame.file]
+    frames = own or theirs or visible(stack) or [f for f in stack if is_ours(f)] or stack
+    if not frames:
+        return "native code"
+    frame = frames[-1]
+    return printable(
+        shorten(f"{frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})", 100)
+    )
+
+
+def blocked_in(stack: Stack) -> str | None:
+    """The operation in which this stack waits for other ranks, if it shows one."""
+    if not stack:
+        return None
+    top = stack[-1]
+    if is_c10d(top) and top.function in COLLECTIVES | TRANSFERS | {"monitored_barrier"}:
+        return top.function
+    if "/torch/distributed/" in top.file:
+        inner = itertools.takewhile(is_torch, reversed(stack))
+        return next((f.function for f in inner if f.function in MAKING_A_GROUP), None)
+    inner = itertools.takewhile(_plumbing, reversed(stack))
+    functions = {frame.function for frame in inner if is_ours(frame)}
+    if "wait_for_peers" in functions:
+        return "all_reduce"
+    if "wait_for_reply" in functions:
+        return REPLY
+    if _STORE_WAIT.search(top.source) or (is_ours(top) and _OUR_RENDEZVOUS.search(top.source)):
+        return RENDEZVOUS
+    return WORK if is_ours(top) and ".wait()" in top.source else None
+
+
+def is_halted(seen: Evidence) -> bool:
+    """Stopped by a signal or a debugger."""
+    return seen.state in ("T", "t")
+
+
+def is_gone(seen: Evidence) -> bool:
+    return seen.state in ("X", "Z")
+
+
+def waits_in(seen: Evidence) -> str | None:
+    """The operation in which this rank waits for others. A stopped rank waits for nobody."""
+    if is_halted(seen) or is_gone(seen):
+        return None
+    return seen.inside.wait.op if seen.inside and seen.inside.wait else blocked_in(seen.stack)

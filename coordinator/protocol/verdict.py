@@ -1,0 +1,126 @@
+"""Explains a step that does not end. Pure functions of the evidence.
+
+Ranks that wait in a rendezvous or a collective are victims. The culprit is whoever is elsewhere.
+"""
+
+from collections.abc import Collection, Mapping
+
+from . import stacks, waits
+from .clash import find_clash, is_size_abort, size_mismatch
+from .deadlock import cycle_verdict
+from .errors import FailureKind
+from .evidence import Evidence, RankError, Verdict
+from .hints import culprit_hints, hints_for, transport_hints
+from .text import name_ranks
+from .wording import contrast, describe, describe_handling, describe_needs
+
+__all__ = [
+    "Verdict",
+    "all_waiting",
+    "explain",
+    "hints_for",
+    "is_size_abort",
+    "size_mismatch",
+    "who_is_awaited",
+]
+
+
+def all_waiting(evidence: Mapping[int, Evidence], ranks: Collection[int]) -> bool:
+    """Whether each of `ranks` is blocked in a collective, a transfer or a rendezvous."""
+    ops = (stacks.waits_in(evidence[rank]) if rank in evidence else None for rank in ranks)
+    return all(op not in (None, stacks.REPLY, stacks.BACKWARD) for op in ops)
+
+
+def _in_handlers(evidence: Mapping[int, Evidence]) -> set[int]:
+    """Ranks with a peer message's handler that is not itself waiting for a reply."""
+    return {
+        rank
+        for rank, seen in evidence.items()
+        for name, stack in (seen.inside.threads.items() if seen.inside else ())
+        if name.startswith("coordinator-") and stacks.blocked_in(stack) != stacks.REPLY
+    }
+
+
+def _sides(
+    evidence: Mapping[int, Evidence], unfinished: Collection[int]
+) -> tuple[set[int], set[int]]:
+    """The ranks that hold the step up, and those of `unfinished` that wait."""
+    ops = {rank: stacks.waits_in(seen) for rank, seen in evidence.items()}
+    waiting = {rank for rank in unfinished if ops.get(rank)}
+    if elsewhere := {rank for rank in unfinished if rank in evidence} - waiting:
+        return elsewhere, waiting
+    # The holdup may have finished this step, and be idle or in a later one.
+    awaited = waits.awaited(waits.needs(evidence), waiting)
+    holdups = {rank for rank in awaited if rank in evidence and not ops[rank]}
+    holdups = holdups or {rank for rank, seen in evidence.items() if stacks.is_halted(seen)}
+    if not holdups and any(ops[rank] == stacks.REPLY for rank in waiting):
+        holdups = _in_handlers(evidence)
+    return holdups, waiting - holdups
+
+
+def who_is_awaited(evidence: Mapping[int, Evidence], unfinished: Collection[int]) -> str:
+    """One line on a step that is slow."""
+    holdups, waiting = _sides(evidence, unfinished)
+    if holdups:
+        return f"waiting for {name_ranks(holdups)}: {contrast(evidence, holdups, waiting)}"
+    return describe(evidence, waiting) if waiting else f"waiting for {name_ranks(unfinished)}"
+
+
+def _unwinding(evidence: Mapping[int, Evidence], overdue: bool) -> dict[int, RankError]:
+    """The ranks that have failed, but can't say so because their clean-up is slow or stuck.
+
+    With no victim to show that something broke, a rank may just be retrying in an `except` block.
+    Then only one that is stuck tearing down counts.
+    """
+    found = {}
+    for rank, seen in sorted(evidence.items()):
+        error = seen.inside.unwinding if seen.inside else None
+        leaving = any(frame.function == "destroy_process_group" for frame in seen.stack)
+        if error and not error.lost_peer and error.exit_code != 0 and (leaving or not overdue):
+            found[rank] = error
+    return found
+
+
+def _all_wait(evidence: Mapping[int, Evidence], waiting: set[int], phase: str) -> Verdict:
+    needs = waits.needs(evidence)
+    stuck = waits.doomed(needs, (), ())
+    if knot := find_clash(evidence, evidence) or (stuck and cycle_verdict(evidence, needs, stuck)):
+        return knot._replace(kind=FailureKind.TIMEOUT)
+    summary = describe(evidence, waiting)
+    hints = culprit_hints(evidence, ())
+    ops = {stacks.waits_in(evidence[rank]) for rank in waiting}
+    if ops & {stacks.REPLY, *stacks.TRANSFERS} or (ops == {stacks.RENDEZVOUS} and phase == "call"):
+        return Verdict(FailureKind.TIMEOUT, (), f"no culprit is known: {summary}", hints=hints)
+    summary = f"no culprit: every rank entered and none left; {summary}"
+    return Verdict(FailureKind.TIMEOUT, (), summary, hints=(*hints, *transport_hints(evidence)))
+
+
+def explain(
+    evidence: Mapping[int, Evidence],
+    unfinished: Collection[int],
+    phase: str,
+    *,
+    overdue: bool = False,
+) -> Verdict:
+    """Why `unfinished` have not ended their step.
+
+    Either the step is `overdue`, or some ranks lost a peer and are left out of `evidence`.
+    """
+    if failed := _unwinding(evidence, overdue):
+        error = next(iter(failed.values()))
+        alike = tuple(rank for rank, theirs in failed.items() if theirs.type == error.type)
+        summary = f"{name_ranks(alike)} raised {error.type}: {error.message}"
+        return Verdict(FailureKind.EXCEPTION, alike, summary, (), hints_for(error), error)
+    holdups, waiting = _sides(evidence, unfinished)
+    if not holdups and not waiting:
+        return Verdict(FailureKind.TIMEOUT, (), f"there is no evidence on {name_ranks(unfinished)}")
+    # A silent rank inside a collective has a problem of its own, such as a thread with the GIL.
+    silent = {rank for rank in waiting if evidence[rank].inside is None}
+    if not holdups and silent != waiting:
+        holdups, waiting = silent, waiting - silent
+    if not holdups:
+        return _all_wait(evidence, waiting, phase)
+    needs = {rank: found for rank, found in waits.needs(evidence).items() if rank in waiting}
+    details = (*describe_needs(evidence, needs), *describe_handling(evidence, holdups))
+    summary, hints = contrast(evidence, holdups, waiting), culprit_hints(evidence, holdups)
+    return Verdict(FailureKind.TIMEOUT, tuple(sorted(holdups)), summary, details, hints)

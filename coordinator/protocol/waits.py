@@ -1,0 +1,132 @@
+"""Who waits for whom, and which of those waits can never end.
+
+Every doubt is settled toward "it can end": a wait that the evidence does not pin down has no
+`Need`, and a rank without one counts as free to help the others.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from . import stacks
+from .evidence import Collective, Evidence, Inside
+
+
+class Need(NamedTuple):
+    """One thing that a rank may be blocked on."""
+
+    #: The ranks that have yet to act. Empty when all have, and the operation is under way.
+    absent: frozenset[int]
+    #: One of them is enough, as for a recv from any source.
+    any_one: bool = False
+    collective: Collective | None = None
+
+    def hopeless(self, lost: Collection[int]) -> bool:
+        gone = [rank in lost for rank in self.absent]
+        return bool(gone) and (all(gone) if self.any_one else any(gone))
+
+
+#: By rank. A rank is blocked on one of its needs; with several, we don't know which.
+Needs = Mapping[int, tuple[Need, ...]]
+
+
+def pending(seen: Evidence) -> list[Collective]:
+    return [entry for entry in seen.inside.collectives if not entry.done] if seen.inside else []
+
+
+def name_collective(entry: Collective, inside: Inside | None) -> str:
+    """`#3 of group 'tp'`."""
+    communicator = inside.communicators.get(entry.group) if inside else None
+    return f"#{entry.sequence} of group {communicator.label if communicator else entry.group!r}"
+
+
+def _may_be_absent(seen: Evidence | None, entry: Collective) -> bool:
+    if seen is None or seen.inside is None or not seen.inside.recorded:
+        return True
+    theirs = seen.inside.communicators.get(entry.group)
+    return theirs is not None and theirs.issued is not None and theirs.issued < entry.sequence
+
+
+def _for_collective(
+    rank: int, inside: Inside, entry: Collective, evidence: Mapping[int, Evidence]
+) -> Need:
+    communicator = inside.communicators.get(entry.group)
+    others = (other for other in communicator.members if other != rank) if communicator else ()
+    absent = frozenset(other for other in others if _may_be_absent(evidence.get(other), entry))
+    return Need(absent, collective=entry)
+
+
+def _for_transfer(rank: int, inside: Inside, evidence: Mapping[int, Evidence]) -> Need:
+    assert inside.wait
+    for peer in inside.wait.peers:
+        seen = evidence.get(peer)
+        theirs = seen.inside.wait if seen and seen.inside else None
+        if theirs and {theirs.op, inside.wait.op} == stacks.TRANSFERS and rank in theirs.peers:
+            return Need(frozenset())
+    return Need(frozenset(inside.wait.peers), any_one=True)
+
+
+def _came_to_make(seen: Evidence | None, name: str) -> bool:
+    if seen is None or seen.inside is None:
+        return False
+    if stacks.waits_in(seen) in stacks.MAKING_A_GROUP:
+        return True
+    return any(made.name == name or not name for made in seen.inside.communicators.values())
+
+
+def _needs_of(rank: int, evidence: Mapping[int, Evidence]) -> Iterator[Need]:
+    seen = evidence[rank]
+    inside, op = seen.inside, stacks.waits_in(seen)
+    if inside is None or not inside.recorded:
+        return
+    if op in stacks.COLLECTIVES:
+        if inside.collectives and not (last := inside.collectives[-1]).done:
+            yield _for_collective(rank, inside, last, evidence)
+    elif op in (stacks.WORK, stacks.BACKWARD) and pending(seen):
+        for entry in pending(seen):
+            yield _for_collective(rank, inside, entry, evidence)
+        # The handle may as well be that of an isend or irecv.
+        for used in inside.communicators.values():
+            if used.p2p:
+                yield Need(frozenset(used.members) - {rank}, any_one=True)
+    elif inside.wait and op in stacks.TRANSFERS:
+        yield _for_transfer(rank, inside, evidence)
+    elif inside.wait and op in stacks.MAKING_A_GROUP:
+        name, peers = inside.wait.name, inside.wait.peers
+        yield Need(frozenset(p for p in peers if not _came_to_make(evidence.get(p), name)))
+
+
+def needs(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
+    return {rank: found for rank in evidence if (found := tuple(_needs_of(rank, evidence)))}
+
+
+def doomed(waits: Needs, finished: Collection[int], helpers: Collection[int]) -> set[int]:
+    """The largest set of ranks that wait only for each other or for `finished` ranks.
+
+    `helpers` may be blocked themselves, but have other threads that could free the rest.
+    """
+    stuck = set(waits)
+    while True:
+        lost = (stuck - set(helpers)) | set(finished)
+        still = {rank for rank in stuck if all(need.hopeless(lost) for need in waits[rank])}
+        if still == stuck:
+            return stuck
+        stuck = still
+
+
+def awaited(waits: Needs, starts: Collection[int]) -> set[int]:
+    """Everyone that `starts` wait for, directly or through others."""
+    found: set[int] = set()
+    edge = set(starts)
+    while edge:
+        absent = {need.absent for rank in edge for need in waits.get(rank, ())}
+        edge = set().union(*absent) - found
+        found |= edge
+    return found
+
+
+def core(waits: Needs, stuck: Collection[int]) -> set[int]:
+    """The ranks of a cycle, without those that merely wait for it."""
+    ranks = set(stuck)
+    while (kept := {r for w in ranks for n in waits[w] for r in n.absent & ranks}) != ranks:
+        ranks = kept
+    return ranks

@@ -1,0 +1,85 @@
+"""Says in a few words what each rank is doing."""
+
+from collections.abc import Collection, Mapping
+
+from . import stacks
+from .evidence import Evidence
+from .text import group_ranks, name_ranks, printable, shorten
+from .waits import Needs, name_collective, pending
+
+_MOST_CLAUSES = 3
+
+
+def conjugate(ranks: Collection[int], predicate: str) -> str:
+    """`predicate` is written for one rank."""
+    verb, _, rest = predicate.partition(" ")
+    if len(ranks) != 1:
+        verb = {"is": "are", "has": "have", "does": "do"}.get(verb, verb.removesuffix("s"))
+    return f"{name_ranks(ranks)} {verb} {rest}".rstrip()
+
+
+def clauses(predicates: Mapping[int, str]) -> str:
+    """One clause for each camp, smallest first, and one for whatever does not fit."""
+    camps = list(group_ranks(predicates, str).items())
+    if len(camps) > _MOST_CLAUSES:
+        *small, largest = camps
+        rest = [rank for _, ranks in small[_MOST_CLAUSES - 2 :] for rank in ranks]
+        camps = [*small[: _MOST_CLAUSES - 2], largest, ("is elsewhere", rest)]
+    return ", ".join(conjugate(ranks, predicate) for predicate, ranks in camps)
+
+
+def _waiting(seen: Evidence, op: str) -> str:
+    entries, wait = pending(seen), seen.inside and seen.inside.wait
+    if wait and op in stacks.TRANSFERS and len(wait.peers) == 1:
+        return f"waits in {op} {'to' if op == 'send' else 'from'} rank {wait.peers[0]}"
+    if entries and op in stacks.COLLECTIVES:
+        return f"waits in {op} {name_collective(entries[-1], seen.inside)}"
+    if entries and op in (stacks.WORK, stacks.BACKWARD):
+        return f"waits for {entries[0].op} {name_collective(entries[0], seen.inside)}"
+    return f"waits in {op}"
+
+
+def doing(seen: Evidence | None) -> str:
+    """A predicate, such as `is in load (model.py:10)`."""
+    if seen is None or stacks.is_gone(seen):
+        return "has exited"
+    if stacks.is_halted(seen):
+        return f"is stopped by {'a signal (SIGSTOP)' if seen.state == 'T' else 'a debugger'}"
+    if op := stacks.waits_in(seen):
+        return printable(_waiting(seen, op))
+    if seen.inside is None:
+        return f"is stuck in {stacks.place(seen.stack)}" if seen.stack else "does not answer"
+    return "has finished" if seen.inside.step is None else f"is in {stacks.place(seen.stack)}"
+
+
+def describe(evidence: Mapping[int, Evidence], ranks: Collection[int]) -> str:
+    return clauses({rank: doing(evidence.get(rank)) for rank in ranks})
+
+
+def contrast(
+    evidence: Mapping[int, Evidence], culprits: Collection[int], waiters: Collection[int]
+) -> str:
+    sides = (describe(evidence, ranks) for ranks in (culprits, waiters) if ranks)
+    return " while ".join(sides)
+
+
+def describe_needs(evidence: Mapping[int, Evidence], waits: Needs) -> list[str]:
+    """For each collective that ranks wait in, who has not come."""
+    missed = {
+        (need.collective.op, name_collective(need.collective, evidence[rank].inside), need.absent)
+        for rank, alternatives in waits.items()
+        for need in alternatives
+        if need.collective and need.absent
+    }
+    lines = (conjugate(absent, f"has not entered {op} {name}") for op, name, absent in missed)
+    return sorted(map(printable, lines))[:4]
+
+
+def describe_handling(evidence: Mapping[int, Evidence], ranks: Collection[int]) -> list[str]:
+    """An exception in flight is often why a rank took another path."""
+    handled = {
+        rank: printable(shorten(f"is handling {error.type}: {error.message}", 200))
+        for rank in ranks
+        if (seen := evidence.get(rank)) and seen.inside and (error := seen.inside.unwinding)
+    }
+    return [clauses(handled)] if handled else []

@@ -1,0 +1,149 @@
+"""Reads the frames of other threads, without disturbing them."""
+
+import dis
+import linecache
+import threading
+from collections.abc import Collection, Mapping
+from types import FrameType
+
+from ..protocol import stacks
+from ..protocol.evidence import Frame, Stack, Wait
+from ..protocol.text import shorten
+from . import torch_private
+
+_DEEPEST = 80
+#: Libraries whose own threads never enter a collective.
+_HOUSEKEEPERS = tuple(
+    f"/{package}/"
+    for package in (
+        *("tqdm", "rich", "ray", "wandb", "sentry_sdk", "huggingface_hub", "tensorboard"),
+        *("debugpy", "ipykernel", "torch/_inductor/compile_worker", "torch/utils/data/_utils"),
+    )
+)
+#: The standard library's threads that do nothing until the rank gives them work.
+_SERVANTS = (
+    ("/concurrent/futures/thread.py", "_worker"),
+    ("/multiprocessing/queues.py", "_feed"),
+    ("/logging/handlers.py", "dequeue"),
+)
+#: Native methods that block until a GPU stream, and so any collective on it, is done.
+_SYNCHRONISING = frozenset({"item", "tolist", "cpu", "_cuda_synchronize", "synchronize"})
+_CALLING = frozenset({"CALL", "PRECALL", "CACHE", "PUSH_NULL"})
+
+
+def stack_of(frame: FrameType | None, *, sources: bool) -> Stack:
+    """The innermost frame always has its source, which tells what native code it called."""
+    found: list[Frame] = []
+    while frame is not None and len(found) < _DEEPEST:
+        code, line = frame.f_code, frame.f_lineno or 0
+        source = linecache.getline(code.co_filename, line) if sources or not found else ""
+        found.append(Frame(code.co_filename, line, code.co_name, shorten(source.strip(), 200)))
+        frame = frame.f_back
+    return tuple(reversed(found))
+
+
+def _is_housekeeping(stack: Stack) -> bool:
+    foreign = [frame for frame in stack if not stacks.is_standard(frame)]
+    if foreign:
+        return all(any(name in frame.file for name in _HOUSEKEEPERS) for frame in foreign)
+    inner = [frame for frame in stack if not frame.file.endswith(("/threading.py", "/queue.py"))]
+    return bool(inner) and any(
+        inner[-1].file.endswith(file) and inner[-1].function == function
+        for file, function in _SERVANTS
+    )
+
+
+def other_threads(
+    frames: Mapping[int, FrameType], inherited: Collection[threading.Thread], *, sources: bool
+) -> dict[str, Stack]:
+    """The threads among `frames` that run the user's code, or may come to.
+
+    A timer that has not fired is one. The `inherited` threads belong to whoever hosts the rank,
+    and count only while they communicate.
+    """
+    threads = {thread.ident: thread for thread in threading.enumerate()}
+    found: dict[str, Stack] = {}
+    for ident, frame in frames.items():
+        thread, stack = threads.get(ident), stack_of(frame, sources=sources)
+        name = thread.name if thread else f"native-{ident}"
+        if thread in inherited:
+            counts = any(map(stacks.is_c10d, stack))
+        elif name.startswith("coordinator-"):
+            counts = not all(stacks.is_ours(f) or stacks.is_standard(f) for f in stack)
+        else:
+            counts = not _is_housekeeping(stack)
+        if counts:
+            found[f"{name}-{ident}" if name in found else name] = stack
+    return found
+
+
+def _method_being_called(frame: FrameType) -> str | None:
+    """The `m` of an `x.m()` in progress. Read from bytecode: a notebook's source is not here."""
+    offset = frame.f_lasti
+    before = [i for i in dis.get_instructions(frame.f_code) if i.offset <= offset]
+    if not before or before[-1].opname not in _CALLING or before[-1].arg:
+        return None
+    load = next((i for i in reversed(before) if i.opname not in _CALLING), None)
+    return load.argval if load and load.opname in ("LOAD_METHOD", "LOAD_ATTR") else None
+
+
+def _arguments(frame: FrameType | None, *functions: str) -> Mapping[str, object]:
+    """Only for torch's frames: reading a frame's locals keeps them alive until it returns."""
+    while frame is not None and "/torch/" in frame.f_code.co_filename:
+        if frame.f_code.co_name in functions:
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    return {}
+
+
+def _transfer(frame: FrameType, op: str, rank: int, world: tuple[int, ...]) -> Wait:
+    arguments = _arguments(frame, op)
+    group, end = arguments.get("group"), "dst" if op == "send" else "src"
+    members = world if group is None else torch_private.registered_groups().get(group, ())
+    if members and isinstance(peer := arguments.get(end), int):
+        return Wait(op, (peer,))
+    if isinstance(index := arguments.get(f"group_{end}"), int):
+        return Wait(op, members[index : index + 1])
+    anyone = arguments.get(end) is None and "group" in arguments
+    return Wait(op, tuple(member for member in members if member != rank) if anyone else ())
+
+
+def _making(frame: FrameType, op: str, rank: int, world_size: int) -> Wait:
+    """The members, provided that the group numbers its ranks as we do."""
+    helper = _arguments(frame, "_new_process_group_helper")
+    name = str(helper.get("group_name", ""))
+    if op == "init_process_group":
+        given = _arguments(frame, op)
+        ours = given.get("rank") in (rank, -1) and given.get("world_size") in (world_size, -1)
+        return Wait(op, tuple(range(world_size)) if ours else (), name)
+    members = helper.get("global_ranks_in_group")
+    if torch_private.default_place() == (rank, world_size) and isinstance(members, list):
+        return Wait(op, tuple(members), name)
+    return Wait(op)
+
+
+def known_wait(frame: FrameType, stack: Stack, rank: int, world_size: int) -> Wait | None:
+    """The other end of a transfer or a rendezvous."""
+    op = stacks.blocked_in(stack)
+    if op in stacks.TRANSFERS and torch_private.default_place() == (rank, world_size):
+        return _transfer(frame, op, rank, tuple(range(world_size)))
+    return _making(frame, op, rank, world_size) if op in stacks.MAKING_A_GROUP else None
+
+
+def possible_wait(frame: FrameType, stack: Stack) -> Wait | None:
+    """A native call that waits for a collective, if one is unfinished."""
+    top = stack[-1]
+    if _method_being_called(frame) == "wait":
+        return Wait(stacks.WORK)
+    if stacks.is_torch(top):
+        inner = "".join(outer.file for outer in stack[-4:])
+        if top.function == "_engine_run_backward":
+            return Wait(stacks.BACKWARD)
+        if "/_functional_collectives.py" in inner and any("wait" in f.function for f in stack[-4:]):
+            return Wait(stacks.WORK)
+    return None
+
+
+def synchronises(frame: FrameType) -> bool:
+    """Whether it is in a call that waits for the GPU."""
+    return _method_being_called(frame) in _SYNCHRONISING

@@ -1,0 +1,186 @@
+"""A rank's collectives, from torch's flight recorder and from our own all-reduce."""
+
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
+
+from ..protocol.evidence import Collective, Communicator
+from ..protocol.text import ranges
+from . import torch_private
+
+_FINISHED_SHOWN = 4
+_UNFINISHED_SHOWN = 32
+
+
+class Team(Protocol):
+    """The part of `Communicators` that is read here."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def ranks(self) -> Iterable[int]: ...
+
+
+class _Source(NamedTuple):
+    """One backend of one live group."""
+
+    label: str
+    members: tuple[int, ...]
+    backend: torch_private.Backend
+
+
+class Pulse(NamedTuple):
+    """Counters that are cheap to read. While they stay the same, so does the record."""
+
+    sources: dict[str, _Source]
+    #: By backend and the recorder's id for a group: the last operation begun, and the last ended.
+    marks: dict[tuple[str, str], tuple[int, int]]
+
+    @property
+    def unfinished(self) -> bool:
+        return any(begun != ended for begun, ended in self.marks.values())
+
+
+class Record(NamedTuple):
+    communicators: dict[str, Communicator]
+    collectives: tuple[Collective, ...]
+    #: The communicators whose `issued` is only an upper bound.
+    vague: frozenset[str] = frozenset()
+
+
+def _key(kind: str, name: str, members: tuple[int, ...]) -> str:
+    """Equal on all members, and different for groups that share a name but not their members."""
+    return f"{kind}:{name[:16]}:{zlib.crc32(repr(members).encode()):08x}"
+
+
+def _collective(key: str, entry: dict[str, Any]) -> Collective:
+    return Collective(
+        key,
+        entry["collective_seq_id"],
+        entry["profiling_name"].partition(":")[2],
+        tuple(map(tuple, entry["input_sizes"][:64])),
+        tuple(entry["input_dtypes"][:64]),
+        entry["retired"] or entry.get("state") == "completed",
+    )
+
+
+def _trim(collectives: list[Collective]) -> tuple[Collective, ...]:
+    finished = [i for i, entry in enumerate(collectives) if entry.done][-_FINISHED_SHOWN:]
+    unfinished = [i for i, entry in enumerate(collectives) if not entry.done]
+    shown = {*finished, *unfinished[:_UNFINISHED_SHOWN], *unfinished[-1:]}
+    return tuple(collectives[index] for index in sorted(shown))
+
+
+class Recorder:
+    """Safe from two threads: each attribute is replaced whole, by a value that is true alone."""
+
+    def __init__(self, teams: Callable[[], Iterable[Team]], ours: Callable[[], bool]) -> None:
+        """`ours` tells whether torch's default group numbers its ranks as we do."""
+        self._teams, self._ours = teams, ours
+        # A hosted rank's process may have had earlier groups of the same names.
+        self._since = time.time_ns()
+        self._cached: tuple[Pulse, Record] | None = None
+        #: Each communicator's last entry, which the recorder may since have overwritten.
+        self._lasts: dict[str, dict[str, Any]] = {}
+
+    def _groups(self) -> Iterable[tuple[str, tuple[int, ...], Any]]:
+        for team in self._teams():
+            for attribute in ("group", "cpu_group"):
+                try:
+                    yield team.name, tuple(team.ranks), getattr(team, attribute)
+                except Exception:
+                    continue  # With process_group="none", teams have no groups.
+        if self._ours():
+            for group, members in torch_private.registered_groups().items():
+                label = {"default_pg": "world", "undefined": f"ranks {ranges(members)}"}
+                yield label.get(group.group_desc, group.group_desc), members, group
+
+    def pulse(self) -> Pulse:
+        sources: dict[str, _Source] = {}
+        read = set()
+        for label, members, group in self._groups():
+            if group is not None and id(group) not in read:
+                read.add(id(group))
+                for backend in torch_private.backends(group):
+                    key = _key(backend.kind, backend.name, members)
+                    sources.setdefault(key, _Source(label, members, backend))
+        marks = {
+            (kind, str(number)): (at["last_enqueued_collective"], at["last_completed_collective"])
+            for kind, record in torch_private.flight_records(entries=False).items()
+            for number, at in record.get("pg_status", {}).items()
+        }
+        return Pulse(sources, marks)
+
+    def cached(self, pulse: Pulse) -> Record | None:
+        cached = self._cached
+        return cached[1] if cached and cached[0] == pulse else None
+
+    def read(self, pulse: Pulse, *, keep: bool) -> Record:
+        """Takes milliseconds. `keep` only a record at rest: entries retire after the marks move."""
+        records = torch_private.flight_records(entries=True)
+        entries = [
+            (kind, entry) for kind, record in records.items() for entry in record.get("entries", ())
+        ]
+        entries.sort(key=lambda item: item[1]["time_created_ns"])
+        names = [source.backend[:2] for source in pulse.sources.values()]
+        keys = dict(zip(names, pulse.sources, strict=True))
+        for name in names:
+            if names.count(name) > 1:
+                keys.pop(name, None)  # Their entries can't be told apart.
+        collectives, lasts = [], {}
+        for kind, entry in entries:
+            if entry["time_created_ns"] >= self._since:
+                key = keys.get((kind, entry["process_group"][0]))
+                if entry["is_p2p"] or not key:
+                    key = f"{kind}:other"
+                lasts[key] = entry
+                collectives.append(_collective(key, entry))
+        self._lasts = {**self._lasts, **lasts}
+        whole = bool(entries) and entries[0][1]["record_id"] == 0
+        whole = whole and entries[0][1]["time_created_ns"] >= self._since
+        counts = {
+            key: self._count(key, pulse, whole and source.backend[:2] in keys, key in lasts)
+            for key, source in pulse.sources.items()
+        }
+        record = Record(
+            {key: _communicator(source, counts[key]) for key, source in pulse.sources.items()},
+            _trim(collectives),
+            frozenset(key for key, count in counts.items() if count is None),
+        )
+        if keep:
+            self._cached = pulse, record
+        return record
+
+    def _count(self, key: str, pulse: Pulse, whole: bool, fresh: bool) -> int | None:
+        """The collectives issued. `whole`: the recorder has lost nothing."""
+        kind, _, operations = pulse.sources[key].backend
+        if kind == "nccl" or operations == 0:
+            return operations
+        last = self._lasts.get(key)
+        if last is None:
+            return 0 if whole else None
+        begun, _ = pulse.marks.get((kind, str(last["pg_id"])), (None, None))
+        current = last["op_id"] <= operations and (fresh or begun == last["op_id"])
+        return last["collective_seq_id"] if current else None
+
+    def reducers(self) -> Record:
+        """Our own all-reduces, as communicators beside torch's."""
+        communicators, collectives = {}, []
+        for team in self._teams():
+            if (reducer := getattr(team, "_reducer", None)) is not None:
+                members, issued, pending = tuple(team.ranks), reducer.issued, reducer.pending
+                # Teams with the same members may share one.
+                key = _key("custom", reducer.team.name, members)
+                if key not in communicators and pending:
+                    sizes, dtypes = ((pending[0],),), (pending[1],)
+                    collectives.append(Collective(key, issued, "all_reduce", sizes, dtypes, False))
+                communicators.setdefault(key, Communicator(team.name, members, issued, key))
+        return Record(communicators, tuple(collectives))
+
+
+def _communicator(source: _Source, count: int | None) -> Communicator:
+    _, name, operations = source.backend
+    issued = operations if count is None else count
+    p2p = count is None or operations > count
+    return Communicator(source.label, source.members, issued, name, p2p)

@@ -1,0 +1,93 @@
+"""Every private interface of torch that this package uses, each with a fallback.
+
+Nothing here imports torch. These functions also run beside the main thread, perhaps while that is
+halfway through the import.
+"""
+
+import contextlib
+import os
+import pickle
+import sys
+from typing import Any, NamedTuple
+
+_RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")
+_RECORDER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+
+
+def _c10d() -> Any:
+    return sys.modules.get("torch.distributed.distributed_c10d")
+
+
+def _native(name: str) -> Any:
+    return getattr(sys.modules.get("torch._C._distributed_c10d"), name, None)
+
+
+def group_count() -> int | None:
+    """The counter from which torch names its next process group."""
+    return getattr(getattr(_c10d(), "_world", None), "group_count", None)
+
+
+def set_group_count(count: int | None) -> None:
+    if count is not None and group_count() is not None:
+        _c10d()._world.group_count = count
+
+
+def registered_groups() -> dict[Any, tuple[int, ...]]:
+    """The process groups in torch's registry, with their ranks in the default group."""
+    try:
+        table = dict(_c10d()._world.pg_group_ranks)
+        return {group: tuple(ranks) for group, ranks in table.items()}
+    except (AttributeError, TypeError):
+        return {}
+
+
+def default_place() -> tuple[int, int] | None:
+    """This process's rank in the default group, and that group's size."""
+    group = getattr(getattr(_c10d(), "_world", None), "default_pg", None)
+    return None if group is None else (group.rank(), group.size())
+
+
+class Backend(NamedTuple):
+    kind: str
+    #: The name under which the flight recorder lists it.
+    name: str
+    #: Operations issued so far. gloo counts send and recv as well, and NCCL does not.
+    operations: int
+
+
+def backends(group: Any) -> list[Backend]:
+    """The gloo and NCCL backends of a process group. Others keep no record that we can read."""
+    try:
+        parts = [group._get_backend(device) for device in group._device_types]
+    except (AttributeError, RuntimeError):
+        parts = [group]
+    found = {}
+    for part in parts:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            if (kind := part.name()) in ("gloo", "nccl") and kind not in found:
+                count = part._get_sequence_number_for_group()
+                found[kind] = Backend(kind, part.options.group_name, count)
+    return list(found.values())
+
+
+def flight_records(*, entries: bool) -> dict[str, dict[str, Any]]:
+    """What the flight recorders hold, by backend. Without `entries`, only their counters."""
+    records = {}
+    for kind, function in zip(("gloo", "nccl"), _RECORDERS, strict=True):
+        with contextlib.suppress(TypeError, RuntimeError, pickle.UnpicklingError):
+            # With stack traces, the first dump takes seconds.
+            records[kind] = pickle.loads(_native(function)(entries, False, False))
+    return records
+
+
+def limit_gloo_recorder(entries: int) -> None:
+    """Makes dumps cheap, unless the user has chosen a size. Works only before the first use."""
+    dump = _native(_RECORDERS[0])
+    if dump is None or any(name in os.environ for name in _RECORDER_SIZE):
+        return
+    os.environ[_RECORDER_SIZE[0]] = str(entries)
+    try:
+        with contextlib.suppress(TypeError, RuntimeError):
+            dump(False, False, False)  # The recorder reads its size now, and never again.
+    finally:
+        del os.environ[_RECORDER_SIZE[0]]

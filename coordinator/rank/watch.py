@@ -1,0 +1,128 @@
+"""A rank's view of itself, taken from its side thread while the main thread runs on."""
+
+import contextlib
+import faulthandler
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from types import FrameType
+
+from ..protocol import stacks
+from ..protocol.evidence import DUMP_SIGNAL, Inside, RankError, Stack, Wait
+from ..protocol.messages import Depth
+from ..wire.exceptions import capture
+from . import frames, torch_private
+from .recorder import Pulse, Record, Recorder, Team
+from .traffic import tcp_bytes
+
+_RECORDER_ENTRIES = 128
+
+
+def enable_stack_dump(undo: contextlib.ExitStack) -> int:
+    """Makes a thread write its stack to the returned file on `DUMP_SIGNAL`, GIL or no GIL."""
+    fd = os.memfd_create("coordinator-stack")
+    undo.callback(os.close, fd)
+    # Other threads keep running during the dump, so walking their frames could crash.
+    faulthandler.register(DUMP_SIGNAL, fd, all_threads=False)
+    undo.callback(faulthandler.unregister, DUMP_SIGNAL)
+    return fd
+
+
+def _unwinding(ident: int) -> RankError | None:
+    current: object = sys._current_exceptions().get(ident)
+    error = current[1] if isinstance(current, tuple) else current
+    return capture(error) if isinstance(error, BaseException) else None
+
+
+class Watch:
+    def __init__(
+        self,
+        main_thread_ident: int,
+        teams: Callable[[], Iterable[Team]],
+        busy: Callable[[], bool],
+        hosted: bool,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> None:
+        self._main, self._busy = main_thread_ident, busy
+        self._place = rank, world_size
+        self._inherited = frozenset(threading.enumerate() if hosted else ())
+        self._recorder = Recorder(teams, lambda: torch_private.default_place() == self._place)
+        self._pulse: Pulse | None = None
+        self._issued: tuple[object, dict[str, int]] = None, {}
+        if not hosted:
+            torch_private.limit_gloo_recorder(_RECORDER_ENTRIES)
+
+    def issued(self) -> dict[str, int]:
+        """Collectives issued so far, by communicator. Leaves out any that can't be counted."""
+        pulse = self._recorder.pulse()
+        if pulse.sources != self._issued[0]:
+            record = self._recorder.read(pulse, keep=False)
+            self._issued = pulse.sources, _counts(record)
+        return {**self._issued[1], **_counts(self._recorder.reducers())}
+
+    def look(self, step: int | None, depth: Depth) -> Inside:
+        deep = depth >= Depth.LIVE
+        # Before the threads are listed: work that ends in between may have started one.
+        busy = self._busy()
+        others = sys._current_frames()
+        del others[threading.get_ident()]
+        frame = others.pop(self._main, None)
+        stack = frames.stack_of(frame, sources=deep)
+        threads = frames.other_threads(others, self._inherited, sources=deep)
+        inside = Inside(step, stack, threads, busy or bool(threads), {}, (), recorded=False)
+        # The main thread may destroy a group under us, and torch may change what it records.
+        with contextlib.suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            inside = self._with_collectives(inside, frame, deep)
+        if deep or (inside.recorded and step is not None):
+            inside = inside._replace(unwinding=_unwinding(self._main))
+        return inside
+
+    def _record(self, pulse: Pulse, wanted: bool, deep: bool) -> Record | None:
+        """A dump costs milliseconds, which only a rank that stands still can spare."""
+        at_rest, self._pulse = pulse == self._pulse, pulse
+        if record := self._recorder.cached(pulse):
+            return record
+        return self._recorder.read(pulse, keep=at_rest) if deep or (at_rest and wanted) else None
+
+    def _with_collectives(self, inside: Inside, frame: FrameType | None, deep: bool) -> Inside:
+        pulse, custom = self._recorder.pulse(), self._recorder.reducers()
+        activity = sum(source.backend.operations for source in pulse.sources.values())
+        activity += sum(map(sum, pulse.marks.values())) + sum(_counts(custom).values())
+        op = stacks.blocked_in(inside.stack)
+        record = self._record(pulse, inside.step is None or bool(op) or pulse.unfinished, deep)
+        wait = self._wait(frame, inside.stack, record) if frame else None
+        if wait and wait.op not in stacks.MAKING_A_GROUP:
+            inside = inside._replace(traffic=tcp_bytes())
+        inside = inside._replace(activity=activity, wait=wait)
+        if record is None:
+            return inside
+        # The last one is what a blocking call waits for, and ours may fall back on torch's.
+        in_torch = bool(inside.stack) and stacks.is_c10d(inside.stack[-1])
+        first, last = (custom, record) if in_torch else (record, custom)
+        return inside._replace(
+            communicators={**record.communicators, **custom.communicators},
+            collectives=first.collectives + last.collectives,
+            recorded=True,
+        )
+
+    def _wait(self, frame: FrameType, stack: Stack, record: Record | None) -> Wait | None:
+        if stacks.blocked_in(stack) not in (None, stacks.WORK):
+            return frames.known_wait(frame, stack, *self._place)
+        if record is None:
+            return None
+        unfinished = {entry.group for entry in record.collectives if not entry.done}
+        if any(group.startswith("nccl") for group in unfinished) and frames.synchronises(frame):
+            return Wait(stacks.WORK)
+        wait = frames.possible_wait(frame, stack)
+        transfers = any(communicator.p2p for communicator in record.communicators.values())
+        return wait if unfinished or (transfers and wait and wait.op == stacks.WORK) else None
+
+
+def _counts(record: Record) -> dict[str, int]:
+    return {
+        key: communicator.issued
+        for key, communicator in record.communicators.items()
+        if communicator.issued is not None and key not in record.vague
+    }
