@@ -1,1 +1,76 @@
-"""Start a group of torch.distributed ranks, and never hang."""
+"""Start a group of torch.distributed ranks, and never hang.
+
+The names load on first use: every agent, and every pytest run, imports this package too.
+"""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING
+
+from .protocol.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from .control.group import BlockingGroup, Group
+    from .control.start import start, start_blocking
+    from .control.supervisor import Supervisor
+    from .launchers.local import Local
+    from .launchers.ray import Ray, RayActors
+    from .protocol.errors import CallError, CoordinatorError, FailureKind, GroupError, SpecError
+    from .protocol.report import Inspection
+    from .protocol.spec import GroupSpec, Phase, Timeouts
+    from .protocol.status import Event, RankStatus, Status
+    from .rank.context import RankContext
+
+__all__ = [
+    "BlockingGroup",
+    "CallError",
+    "CoordinatorError",
+    "Event",
+    "FailureKind",
+    "Group",
+    "GroupError",
+    "GroupSpec",
+    "Inspection",
+    "Local",
+    "Phase",
+    "RankContext",
+    "RankStatus",
+    "Ray",
+    "RayActors",
+    "SpecError",
+    "Status",
+    "Supervisor",
+    "Timeouts",
+    "__version__",
+    "start",
+    "start_blocking",
+]
+
+_HOMES = {
+    "control.group": ("BlockingGroup", "Group"),
+    "control.start": ("start", "start_blocking"),
+    "control.supervisor": ("Supervisor",),
+    "launchers.local": ("Local",),
+    "launchers.ray": ("Ray", "RayActors"),
+    "protocol.errors": ("CallError", "CoordinatorError", "FailureKind", "GroupError", "SpecError"),
+    "protocol.report": ("Inspection",),
+    "protocol.spec": ("GroupSpec", "Phase", "Timeouts"),
+    "protocol.status": ("Event", "RankStatus", "Status"),
+    "rank.context": ("RankContext",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        home = next((home for home, names in _HOMES.items() if name in names), None)
+        if home is None:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if sys.platform != "linux" and home.startswith(("control", "launchers")):
+            raise __getattr__("CoordinatorError")(
+                f"rank-coordinator needs Linux, not {sys.platform}"
+            )
+        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+        return value
+
+    def __dir__():
+        return __all__

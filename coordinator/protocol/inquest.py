@@ -95,7 +95,9 @@ class Inquest:
         if self._weight == Weight.VICTIM or self._size_aborts():
             self._ask(now, Depth.FULL, self._examined)
         elif self._unheard and now < self._opened + _LONGEST:
-            self._ask(now, Depth.GLANCE, self._glanced)
+            # An exit may be a victim's, and its culprit still in a `finally`: only a probe shows it.
+            depth = Depth.GLANCE if self._weight == Weight.CAUSE else Depth.PROBE
+            self._ask(now, depth, self._glanced)
         else:
             self._conclude(now, self._from_reports())
 
@@ -108,7 +110,10 @@ class Inquest:
         for rank in self._unheard & round.evidence.keys():
             seen = round.evidence[rank]
             used = seen.cpu_seconds - self._cpu.setdefault(rank, seen.cpu_seconds)
-            if seen.state in "ZX" or (seen.state in "RD" and used < _CPU_TO_FAIL):
+            unwinding = (
+                seen.inside and seen.inside.unwinding and not seen.inside.unwinding.lost_peer
+            )
+            if unwinding or seen.state in "ZX" or (seen.state in "RD" and used < _CPU_TO_FAIL):
                 self.wake_at = now + 0.005
                 return
         self._unheard.clear()

@@ -81,6 +81,8 @@ class Lookout:
         elif self._stranded_at is None:
             self._stranded_at = now
         elif now - self._stranded_at >= self._grace:
-            verdict = Verdict(FailureKind.DEADLOCK, tuple(job.errors), "ranks wait for a failed one")
+            verdict = Verdict(
+                FailureKind.DEADLOCK, tuple(job.errors), "ranks wait for a failed one"
+            )
         if verdict:
             self._found(now, job, verdict)

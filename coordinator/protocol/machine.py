@@ -408,4 +408,6 @@ class Machine:
             self.finished = True
             self.state = "failed" if self.state == "failed" else "closed"
             hosts = range(len(self.roster.host_names))
-            self._out(Finish(tuple(self._survivors), tuple(h for h in hosts if h not in self._swept)))
+            self._out(
+                Finish(tuple(self._survivors), tuple(h for h in hosts if h not in self._swept))
+            )

@@ -30,6 +30,10 @@ class Roster:
             self.host_of.update(dict.fromkeys(ranks, index))
             self.heard[index] = now
 
+    def hear(self, now: float, host: int) -> None:
+        if host in self.heard:
+            self.heard[host] = now
+
     def hosts_of(self, ranks: Iterable[int] | None = None) -> tuple[int, ...]:
         if ranks is None:
             return tuple(self.heard)

@@ -28,7 +28,14 @@ MAX_RANKS = 65536
 _UNSET: Any = None  # Typed loosely because a built spec always has a number here.
 _DTYPES = ("float64", "float32", "float16", "bfloat16")
 _DTYPE_ALIASES = {"double": "float64", "float": "float32", "half": "float16"}
-_OUR_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_OUR_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+)
 
 
 def check_count(name: str, value: object, low: int = 1, high: int = MAX_RANKS) -> None:
@@ -46,7 +53,9 @@ def check_seconds(name: str, value: object, *, zero: bool = False) -> None:
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         known = ", ".join(map(repr, choices))
-        raise SpecError(f"{name} must be one of {known}, not {value!r}{nearest(str(value), choices)}")
+        raise SpecError(
+            f"{name} must be one of {known}, not {value!r}{nearest(str(value), choices)}"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ import contextlib
 import os
 import pickle
 import sys
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 _RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")
@@ -91,3 +92,42 @@ def limit_gloo_recorder(entries: int) -> None:
             dump(False, False, False)  # The recorder reads its size now, and never again.
     finally:
         del os.environ[_RECORDER_SIZE[0]]
+
+
+def set_group_timeout(group: Any, timeout: timedelta) -> None:
+    """The limit on this group's later collectives."""
+    if hasattr(group, "set_timeout"):
+        group.set_timeout(timeout)
+    else:
+        _c10d()._set_pg_timeout(timeout, group)
+
+
+def private_group(
+    backend: str,
+    store: Any,
+    rank: int,
+    ranks: tuple[int, ...],
+    timeout: timedelta,
+    name: str,
+    interface: str,
+) -> Any:
+    """A process group that torch's registry does not know. torch has no public way to make one."""
+    torch = sys.modules["torch"]
+    try:
+        group = _native("ProcessGroup")(store, rank, len(ranks))
+        if backend == "gloo":
+            maker, device, kind = _native("ProcessGroupGloo"), "cpu", group.BackendType.GLOO
+            options = maker._Options()
+            options._devices = [maker.create_device(interface=interface)]
+        else:
+            maker, device, kind = _native("ProcessGroupNCCL"), "cuda", group.BackendType.NCCL
+            options = maker.Options()
+        options._timeout, options.group_name = timeout, name
+        options.global_ranks_in_group = list(ranks)
+        group._set_default_backend(kind)
+        group._register_backend(torch.device(device), kind, maker(store, rank, len(ranks), options))
+        group._set_group_name(name)
+    except (AttributeError, TypeError) as error:
+        message = f'process_group="private" does not work with torch {torch.__version__}: {error}'
+        raise RuntimeError(message) from error
+    return group

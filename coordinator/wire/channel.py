@@ -26,8 +26,8 @@ class Channel:
         sock.setblocking(False)
         self._sock = sock
         self._fd = sock.fileno()
-        self._on_message = on_message
-        self._on_close = on_close
+        self.on_message = on_message
+        self.on_close = on_close
         self._reader = Reader()
         self._unsent: deque[Buffer] = deque()
         self._loop = asyncio.get_running_loop()
@@ -71,11 +71,11 @@ class Channel:
             return False
         except (EOFError, OSError):
             self.close()
-            self._on_close()
+            self.on_close()
             return False
         for message in messages:
             if not self.closed:
-                self._on_message(message)
+                self.on_message(message)
         return True
 
     def _writable(self) -> None:

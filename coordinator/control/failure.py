@@ -1,0 +1,37 @@
+"""Turns the state machine's `Cause` into the `GroupError` that the caller gets."""
+
+import signal
+
+from ..protocol.commands import Cause
+from ..protocol.errors import GroupError
+from ..protocol.report import evidence_to_dict
+from ..protocol.text import printable
+from ..wire.exceptions import stand_in
+
+_SIGNALS = {int(number): number for number in signal.Signals}
+
+
+def group_error(cause: Cause, group: str) -> GroupError:
+    """With a stand-in as its `__cause__`: rebuilding the real one may import, and so block."""
+    status, remote = cause.status, cause.error
+    error = GroupError(
+        printable(cause.summary),
+        cause.kind,
+        cause.phase,
+        cause.ranks,
+        host=cause.host,
+        exit_code=status if status is not None and status >= 0 else None,
+        signal=_SIGNALS.get(-status, -status) if status is not None and status < 0 else None,
+        details=[printable(line) for line in cause.details],
+        hints=[printable(hint) for hint in cause.hints],
+        evidence={
+            "group": group,
+            "victims": list(cause.victims),
+            "exception": remote
+            and {"type": remote.type, "message": remote.message, "traceback": remote.traceback},
+            "evidence": evidence_to_dict(cause.evidence or {}),
+        },
+    )
+    if remote:
+        error.__cause__ = stand_in(remote)
+    return error

@@ -1,0 +1,105 @@
+"""Checks and seals everything that a start needs, before any process exists."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ..launchers.base import Host, Launcher, Lease
+from ..launchers.local import Local
+from ..protocol.errors import CoordinatorError, SpecError
+from ..protocol.messages import Launch, Sealed, Seat, Settings
+from ..protocol.spec import GroupSpec, Phase, dtype_name, env_for, order_phases
+from ..protocol.status import Event
+from ..wire.payload import seal
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: GroupSpec
+    settings: Settings
+    #: Every phase after `launch`, with the user's function if it has one.
+    phases: tuple[tuple[str, Sealed], ...]
+    envs: tuple[dict[str, str], ...]
+    launcher: Launcher
+    lease: Lease
+    on_event: Callable[[Event], object] | None
+
+    def launch(self, index: int, host: Host) -> Launch:
+        lease, spec = self.lease, self.spec
+        return Launch(
+            tuple(self._seat(rank) for rank in host.ranks),
+            spec.world_size,
+            index,
+            host.address if len(lease.hosts) > 1 else None,
+            spec.interface,
+            host.environ,
+            host.cwd,
+            host.path,
+            tuple(self.launcher.preload),
+            self.launcher.start_method,
+            spec.timeouts.heartbeat,
+            lease.kill_actors,
+        )
+
+    def _seat(self, rank: int) -> Seat:
+        if rank == self.spec.driver_rank:
+            return Seat(rank, self.envs[rank], "driver")
+        return Seat(rank, self.envs[rank], "actor" if self.lease.in_actors else None)
+
+
+def _sealed(field: str, function: object) -> Sealed:
+    if function is None:
+        return None
+    if not callable(function):
+        raise SpecError(f"{field} must be a class or function that takes ctx, not {function!r}")
+    try:
+        return seal(function)
+    except Exception as error:
+        raise SpecError(f"{field} can't be pickled: {error}") from error
+
+
+def prepare(
+    spec: GroupSpec,
+    *,
+    worker: Callable[..., Any] | None = None,
+    phases: Iterable[Phase] = (),
+    launcher: Launcher | None = None,
+    on_event: Callable[[Event], object] | None = None,
+    hook: Callable[..., None] | None = None,
+) -> Plan:
+    if sys.platform != "linux" or not hasattr(os, "pidfd_open"):
+        raise CoordinatorError(f"rank-coordinator needs Linux 5.3 or newer, not {sys.platform}")
+    if not isinstance(spec, GroupSpec):
+        raise SpecError(f"spec must be a GroupSpec, not {spec!r}")
+    launcher = Local() if launcher is None else launcher
+    if not isinstance(launcher, Launcher):
+        raise SpecError(f"launcher must be Local(), Ray() or RayActors(), not {launcher!r}")
+    if on_event is not None and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
+        raise SpecError(f"on_event must be a plain function, not {on_event!r}")
+    if not isinstance(phases, Iterable):
+        raise SpecError(f"phases must be a list of Phase objects, not {phases!r}")
+    phases = tuple(phases)
+    names = order_phases(phases, spec.timeouts)
+    functions = {phase.name: _sealed(f"phase {phase.name!r}", phase.run) for phase in phases}
+    functions["worker"] = _sealed("worker", worker)
+    settings = Settings(
+        os.urandom(4).hex(),
+        os.urandom(32),
+        spec.tensor_parallel,
+        spec.pipeline_parallel,
+        spec.data_parallel,
+        spec.device,
+        None if spec.dtype is None else dtype_name(spec.dtype),
+        spec.seed,
+        spec.process_group,
+        spec.custom_all_reduce,
+        spec.timeouts.collective,
+        spec.timeouts.heartbeat,
+        _sealed("hook", hook),
+    )
+    steps = tuple((name, functions.get(name)) for name in names[1:])
+    envs = tuple(env_for(spec, rank) for rank in range(spec.world_size))
+    return Plan(spec, settings, steps, envs, launcher, launcher._lease(spec), on_event)

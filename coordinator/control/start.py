@@ -1,0 +1,92 @@
+"""The two ways to start a group."""
+
+import asyncio
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+from ..launchers.base import Launcher
+from ..protocol.errors import SpecError
+from ..protocol.spec import GroupSpec, Phase
+from ..protocol.status import Event, Status
+from .driver import Driver
+from .group import BlockingGroup, Group
+from .plan import Plan, prepare
+from .requests import raise_ended
+from .waiting import answer, answer_blocking, asking_abort, despite_cancellation
+
+__all__ = ["Plan", "Starting", "begin_blocking", "prepare", "start", "start_blocking"]
+
+
+class Starting:
+    """Await it or enter it, once. No process starts until then."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._driver = Driver(plan)
+        self._group = Group(self._driver)
+        self._used = False
+
+    def status(self) -> Status:
+        return self._driver.status()
+
+    async def __aenter__(self) -> Group:
+        if self._used:
+            raise SpecError("this start has been awaited already; call start() again")
+        self._used, driver = True, self._driver
+        try:
+            ready = await answer(driver, driver.begin)
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            await despite_cancellation(driver, asking_abort(driver, "the start was cancelled"))
+            raise
+        if ready is None:
+            raise_ended(driver)
+        return self._group
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await self._group.__aexit__(kind, error, trace)
+
+    def __await__(self) -> Generator[Any, None, Group]:
+        return self.__aenter__().__await__()
+
+
+def begin_blocking(plan: Plan) -> BlockingGroup:
+    driver = Driver(plan)
+    try:
+        ready = answer_blocking(driver, driver.begin)
+    except BaseException:
+        if driver.running:
+            answer_blocking(driver, asking_abort(driver, "the start was interrupted"))
+        raise
+    if ready is None:
+        raise_ended(driver)
+    return BlockingGroup(driver)
+
+
+def start(
+    spec: GroupSpec,
+    *,
+    worker: Callable[..., Any] | None = None,
+    phases: Iterable[Phase] = (),
+    launcher: Launcher | None = None,
+    on_event: Callable[[Event], object] | None = None,
+) -> Starting:
+    """Start a group: it ends with every rank ready, or with one `GroupError`.
+
+    `worker(ctx)` is built once on each rank. `on_event` gets each `Event` in order, on a thread of
+    its own. Cancelling the start kills and reaps.
+    """
+    return Starting(
+        prepare(spec, worker=worker, phases=phases, launcher=launcher, on_event=on_event)
+    )
+
+
+def start_blocking(
+    spec: GroupSpec,
+    *,
+    worker: Callable[..., Any] | None = None,
+    phases: Iterable[Phase] = (),
+    launcher: Launcher | None = None,
+    on_event: Callable[[Event], object] | None = None,
+) -> BlockingGroup:
+    """`start` for code without a loop. Use the result with `with`, or call its `close()`."""
+    plan = prepare(spec, worker=worker, phases=phases, launcher=launcher, on_event=on_event)
+    return begin_blocking(plan)

@@ -1,0 +1,113 @@
+"""Iterating over a generator that runs on the ranks.
+
+Each item is a step of its own, asked for when the caller wants it. So a slow consumer holds the
+generator back, other calls run between items, and closing falls at the same yield on every rank.
+"""
+
+import contextlib
+from typing import Any, Self
+
+from ..protocol.commands import Resolve
+from ..protocol.errors import CallError, CoordinatorError
+from ..protocol.messages import Action
+from ..protocol.text import name_ranks
+from .driver import Sink
+from .requests import Request
+from .waiting import answer, answer_blocking
+
+_END = object()
+
+
+class _Cursor:
+    def __init__(self, opening: Request) -> None:
+        self._opening, self._driver = opening, opening.options.driver
+        self._id: int | None = None
+        self._closed = False
+
+    def _about(self, action: Action) -> Request:
+        return Request(self._opening.options, action, self._opening.name, self._id)
+
+    def _open(self, sink: Sink) -> int:
+        self._id = self._opening.send(sink)
+        return self._id
+
+    def _item(self, reply: Resolve | None) -> Any:
+        item = self._opening.open(reply)
+        if not reply or not reply.exhausted:
+            return item
+        if len(reply.exhausted) < len(self._opening.options.callees):
+            who = name_ranks(reply.exhausted)
+            raise CallError(f"{self._opening.name!r} ended on {who} while other ranks went on")
+        return _END
+
+    def _shut(self, sink: Sink | None = None) -> int | None:
+        was_open, self._closed = self._id is not None and not self._closed, True
+        if was_open:
+            with contextlib.suppress(CoordinatorError):  # A closing group shuts it by itself.
+                return self._about(Action.SHUT).send(sink)
+        if sink:
+            sink(None)
+        return None
+
+    def __del__(self) -> None:
+        self._shut()
+
+
+class Stream(_Cursor):
+    """Closed by `aclose()`, by `async with`, or when the last reference goes."""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        item = _END
+        try:
+            if self._id is None and not self._closed:
+                self._opening.open(await answer(self._driver, self._open))
+            if not self._closed:
+                item = self._item(await answer(self._driver, self._about(Action.NEXT).send))
+        finally:
+            if item is _END:
+                self._shut()
+        if item is _END:
+            raise StopAsyncIteration
+        return item
+
+    async def aclose(self) -> None:
+        await answer(self._driver, self._shut)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+
+class BlockingStream(_Cursor):
+    """Closed by `close()`, by `with`, or when the last reference goes."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        item = _END
+        try:
+            if self._id is None and not self._closed:
+                self._opening.open(answer_blocking(self._driver, self._open))
+            if not self._closed:
+                item = self._item(answer_blocking(self._driver, self._about(Action.NEXT).send))
+        finally:
+            if item is _END:
+                self._shut()
+        if item is _END:
+            raise StopIteration
+        return item
+
+    def close(self) -> None:
+        answer_blocking(self._driver, self._shut)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

@@ -1,0 +1,56 @@
+"""The two ways to wait for the coordinator: on the caller's loop, or by blocking its thread."""
+
+import asyncio
+import queue
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+
+from ..protocol.commands import Resolve
+from .courier import wake
+from .driver import Driver, Sink
+
+#: Hands a sink to the driver, and returns its ticket.
+Ask = Callable[[Sink], int | None]
+
+
+async def answer(driver: Driver, ask: Ask) -> Resolve | None:
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[Resolve | None] = loop.create_future()
+    ticket = ask(partial(wake, loop, future))
+    try:
+        return await future
+    except BaseException:
+        if ticket is not None:
+            driver.forget(ticket)
+        raise
+
+
+def answer_blocking(driver: Driver, ask: Ask) -> Resolve | None:
+    box: queue.SimpleQueue[Resolve | None] = queue.SimpleQueue()
+    ticket = ask(box.put)
+    try:
+        return box.get()
+    except BaseException:
+        if ticket is not None:
+            driver.forget(ticket)
+        raise
+
+
+def asking_abort(driver: Driver, reason: str) -> Ask:
+    return partial(driver.request, lambda machine, now, _: machine.abort(now, reason))
+
+
+async def despite_cancellation(driver: Driver, ask: Ask) -> None:
+    """Wait for the group's end, which `ask` brings about in bounded time. Then let a cancel in."""
+    cancelled: BaseException | None = None
+    with anyio.CancelScope(shield=True):
+        while True:
+            try:
+                await answer(driver, ask)
+                break
+            except asyncio.CancelledError as error:
+                cancelled = error
+    if cancelled:
+        raise cancelled

@@ -1,0 +1,106 @@
+"""The agent: one for each host, without torch. It serves one group at a time."""
+
+import asyncio
+import contextlib
+import math
+import os
+import signal
+import socket
+from typing import Any
+
+from ..protocol.messages import HostFailed, Kill
+from ..wire.auth import Gate
+from ..wire.channel import Channel
+from . import linux
+from .children import Children
+from .session import Session, failure_of
+from .templates import Templates
+
+
+def _keep_alive(sock: socket.socket, heartbeat: float) -> None:
+    """Fail this silent connection when the other *kernel* stops answering.
+
+    A heartbeat from the caller would not do: a caller that is stopped or busy is no fault.
+    """
+    if math.isfinite(heartbeat):
+        interval = min(max(1, math.ceil(heartbeat / 3)), 32767)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
+
+
+class Agent:
+    def __init__(self) -> None:
+        self._children = Children()
+        self._templates = Templates(self._children)
+        self._session: Session | None = None
+        #: Hosted ranks may dial in before the `Launch` that announces them has been read.
+        self._early: list[tuple[str, int, int, Channel]] = []
+        self._loop = asyncio.get_running_loop()
+
+    async def run(self, listener: socket.socket, secret: bytes, keeper: int, owner: int) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            self._loop.add_signal_handler(number, lambda: None)  # See `keeper.keep`.
+        self._loop.set_exception_handler(self._broke)
+        orphaned = asyncio.Event()
+        pidfds = [os.pidfd_open(pid) for pid in (keeper, owner)]
+        for pidfd in pidfds:
+            self._loop.add_reader(pidfd, orphaned.set)
+        gate = Gate(listener, secret, self._admit)
+        if os.getppid() == keeper:
+            await orphaned.wait()
+        for pidfd in pidfds:
+            self._loop.remove_reader(pidfd)
+        gate.close()
+        if session := self._session:
+            session.uplink.send(HostFailed("exit", "the keeper process died"))
+            session.end(Kill(0, clean=False))
+            assert session.sweeping
+            await session.sweeping
+        await self._children.sweep()
+
+    def _broke(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """A bug of ours must end the group rather than leave it waiting."""
+        if self._session:
+            error = context.get("exception") or RuntimeError(context["message"])
+            self._session.uplink.send(failure_of(error))
+
+    def _admit(self, sock: socket.socket) -> None:
+        def greet(greeting: tuple[Any, ...]) -> None:
+            match greeting:
+                case ("group", group):
+                    self._begin(group, channel)
+                case ("lifeline", group, heartbeat):
+                    _keep_alive(sock, heartbeat)
+                    channel.on_close = lambda: self._cut_off(group)
+                case (name, rank, pid):
+                    self._attach(name, rank, pid, channel)
+
+        channel = Channel(sock, greet, lambda: None)
+
+    def _begin(self, group: str, channel: Channel) -> None:
+        if self._session and not (self._session.sweeping and self._session.sweeping.done()):
+            channel.close()
+            return
+        self._session = Session(group, channel, self._children, self._templates, self._early)
+
+    def _cut_off(self, group: str) -> None:
+        if self._session and self._session.group == group:
+            self._session.abandon()
+
+    def _attach(self, name: str, rank: int, pid: int, channel: Channel) -> None:
+        channel.on_message = lambda _: None
+        self._early.append((name, rank, pid, channel))
+        if self._session:
+            self._session.seat_arrivals()
+
+
+def serve(listener: int, secret: bytes, keeper: int, owner: int) -> None:
+    linux.set_name("coord-agent")
+
+    async def main() -> None:
+        await Agent().run(socket.socket(fileno=listener), secret, keeper, owner)
+
+    with contextlib.suppress(ProcessLookupError):  # The keeper or the owner is already gone.
+        asyncio.new_event_loop().run_until_complete(main())

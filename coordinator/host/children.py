@@ -1,0 +1,74 @@
+"""The agent's children: the exact status of each death, and a kill that leaves none."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Callable, Collection, Iterator
+
+from ..protocol.messages import REAP_LIMIT
+from . import linux
+
+
+class Children:
+    """SIGCHLD rather than a pidfd for each, because orphans that we never knew need reaping too."""
+
+    def __init__(self) -> None:
+        linux.become_subreaper()
+        self._watchers: dict[int, Callable[[int], None]] = {}
+        self._early: dict[int, int] | None = None
+        self._death = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_signal_handler(signal.SIGCHLD, self.reap)
+
+    @contextlib.contextmanager
+    def expecting(self) -> Iterator[None]:
+        """A forked rank may die before we learn its pid. Keep such deaths for `watch`."""
+        self._early = {}
+        try:
+            yield
+        finally:
+            self._early = None
+
+    def watch(self, pid: int, on_exit: Callable[[int], None]) -> None:
+        if self._early and pid in self._early:
+            self._loop.call_soon(on_exit, self._early.pop(pid))
+        else:
+            self._watchers[pid] = on_exit
+
+    def signal(self, pid: int, number: int) -> None:
+        if pid in self._watchers:
+            linux.kill(pid, number)
+
+    def reap(self) -> None:
+        for pid, status in linux.reap():
+            self._death.set()
+            if on_exit := self._watchers.pop(pid, None):
+                on_exit(status)
+            elif self._early is not None:
+                self._early[pid] = status
+
+    async def _next_death(self) -> None:
+        self._death.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.05):
+                await self._death.wait()
+
+    async def terminate(self, pids: Collection[int], grace: float) -> None:
+        """SIGTERM, then wait for up to `grace` seconds."""
+        deadline = self._loop.time() + grace
+        for pid in pids:
+            self.signal(pid, signal.SIGTERM)
+            self.signal(pid, signal.SIGCONT)
+        while self._watchers.keys() & pids and self._loop.time() < deadline:
+            await self._next_death()
+
+    async def sweep(self, spare: Collection[int] = ()) -> tuple[int, ...]:
+        """Kill and reap every descendant but `spare` and theirs. Returns what would not die."""
+        deadline = self._loop.time() + REAP_LIMIT
+        while left := (linux.children() | self._watchers.keys()) - set(spare):
+            if self._loop.time() >= deadline:
+                break
+            for pid in left:
+                linux.kill(pid)
+            await self._next_death()
+        return tuple(sorted(left))

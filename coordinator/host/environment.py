@@ -1,0 +1,67 @@
+"""The variables that a rank starts with."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..protocol.messages import Launch
+
+
+def _quotas(root: Path, membership: str) -> Iterator[float]:
+    """The CPU quota of our cgroup and of each one above it, for cgroups v2 and v1."""
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):
+                text = " ".join((root / controllers / group / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield quota / period
+
+
+def usable_cpus(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int:
+    limits: list[float] = [len(os.sched_getaffinity(0))]
+    with contextlib.suppress(OSError):
+        limits += _quotas(Path(root), Path(membership).read_text())
+    return math.ceil(min(limits))
+
+
+def for_ranks(launch: Launch, interface: str) -> list[dict[str, str]]:
+    """For each seat: the whole environment of a process of ours, or a hosted rank's additions."""
+    network = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    inherited = {name: launch.environ.get(name, value) for name, value in network.items()}
+    threads = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // len(launch.seats)))}
+    return [
+        {
+            **({} if seat.hosted else {**threads, **launch.environ}),
+            **(network if launch.interface else inherited),
+            **({} if seat.hosted else _RESTARTS),
+            **seat.env,
+            **torchrun_variables(launch, seat.rank, local_rank),
+        }
+        for local_rank, seat in enumerate(launch.seats)
+    ]
+
+
+_RESTARTS = {"TORCHELASTIC_RESTART_COUNT": "0", "TORCHELASTIC_MAX_RESTARTS": "0"}
+
+
+def torchrun_variables(launch: Launch, rank: int, local_rank: int) -> dict[str, str]:
+    """Those that the host knows. The rank adds the store's address when it learns it."""
+    values = {
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "WORLD_SIZE": launch.world_size,
+        "LOCAL_WORLD_SIZE": len(launch.seats),
+        "GROUP_RANK": launch.host_index,
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": launch.world_size,
+        "ROLE_NAME": "default",
+    }
+    return {name: str(value) for name, value in values.items()}

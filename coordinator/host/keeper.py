@@ -1,0 +1,95 @@
+"""The keeper: the agent's parent, which sweeps up when the agent or its owner dies."""
+
+import contextlib
+import os
+import resource
+import select
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from . import linux
+
+_WATCHED = {signal.SIGCHLD, signal.SIGTERM}
+SWEEP_LIMIT = 2.0
+
+
+def keep(owner: int, main: Callable[[], None]) -> set[int]:
+    """Run `main` in a child until it or `owner`, our parent, ends. Returns what would not die.
+
+    SIGTERM counts only from the owner. A service manager signals every process at once, and the
+    owner still needs its ranks to finish what is in flight.
+    """
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE}:
+        signal.signal(number, signal.SIG_DFL)  # Whatever the owner ignored, we inherited.
+    signal.pthread_sigmask(signal.SIG_SETMASK, _WATCHED)
+    linux.become_subreaper()
+    try:
+        owner_fd = os.pidfd_open(owner)
+    except ProcessLookupError:
+        return set()
+    if os.getppid() != owner:
+        return set()
+    child = os.fork()
+    if not child:
+        os.close(owner_fd)
+        _run_child(main)
+    with contextlib.suppress(RuntimeError):  # Out of threads: the agent watches the owner too.
+        threading.Thread(target=_watch, args=(owner_fd,), daemon=True).start()
+    while child not in dict(linux.reap()):
+        info = signal.sigwaitinfo(_WATCHED)
+        if info.si_signo == signal.SIGTERM and info.si_pid in (owner, os.getpid()):
+            break
+    return _sweep()
+
+
+def _run_child(main: Callable[[], None]) -> None:
+    try:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        main()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _watch(owner_fd: int) -> None:
+    poller = select.poll()
+    poller.register(owner_fd, select.POLLIN)
+    poller.poll()
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _sweep() -> set[int]:
+    """Kill one generation at a time: each death hands us the next."""
+    deadline = time.monotonic() + SWEEP_LIMIT
+    while (left := linux.children()) and time.monotonic() < deadline:
+        for pid in left:
+            linux.kill(pid)
+        if not linux.reap():
+            signal.sigtimedwait({signal.SIGCHLD}, 0.05)
+    return left
+
+
+def main(owner: str, listener: str, tether: str) -> None:
+    """The tether brings the secret and takes back survivors. It closes when we are both gone."""
+    linux.set_name("coord-keeper")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    for fd in (listener, tether):
+        os.set_inheritable(int(fd), False)
+    secret, keeper = os.read(int(tether), 32), os.getpid()
+
+    def run_agent() -> None:
+        from .agent import serve
+
+        serve(int(listener), secret, keeper, int(owner))
+
+    survivors = keep(int(owner), run_agent)
+    with contextlib.suppress(OSError):
+        os.write(int(tether), " ".join(map(str, survivors)).encode())
+    os._exit(0)

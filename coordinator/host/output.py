@@ -1,0 +1,80 @@
+"""Reads a process's output as it comes, so that writing never blocks it."""
+
+import asyncio
+import codecs
+import os
+import re
+from collections import deque
+from collections.abc import Callable
+
+_LONGEST_LINE = 8192
+_PARTIAL_LINE_WAIT = 0.5
+_LINE_END = re.compile(r"\r\n|\n|\r")
+
+
+class OutputPipe:
+    """Owns a pipe's read end. Whoever makes the child closes `write_end`."""
+
+    def __init__(self, emit: Callable[[tuple[str, ...]], None]) -> None:
+        self._fd, self.write_end = os.pipe()
+        os.set_blocking(self._fd, False)
+        self.emit = emit
+        self.tail: deque[str] = deque(maxlen=120)
+        self._partial = ""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._timer: asyncio.TimerHandle | None = None
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._fd, self._read)
+
+    def catch_up(self) -> None:
+        """Take what has been written so far. Bounded, since a grandchild may go on writing."""
+        for _ in range(32):
+            if self._fd < 0 or not self._read():
+                break
+        self._flush()
+
+    def close(self) -> None:
+        self.catch_up()
+        if self._fd >= 0:
+            self._loop.remove_reader(self._fd)
+            os.close(self._fd)
+            self._fd = -1
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._fd, 1 << 16)
+        except BlockingIOError:
+            return False
+        if not data:
+            self._loop.remove_reader(self._fd)
+            return False
+        *lines, self._partial = _LINE_END.split(self._partial + self._decoder.decode(data))
+        if len(self._partial) >= _LONGEST_LINE:
+            lines.append(self._partial)
+            self._partial = ""
+        if lines:
+            self._stop_timer()
+            self._send(lines)
+        if self._partial and not self._timer:
+            self._timer = self._loop.call_later(_PARTIAL_LINE_WAIT, self._flush)
+        return True
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _flush(self) -> None:
+        self._stop_timer()
+        if self._partial:
+            partial, self._partial = self._partial, ""
+            self._send([partial])
+
+    def _send(self, lines: list[str]) -> None:
+        cut = tuple(
+            line[start : start + _LONGEST_LINE]
+            for line in lines
+            for start in range(0, len(line) or 1, _LONGEST_LINE)
+        )
+        self.tail.extend(line[:400] for line in cut[-120:])
+        self.emit(cut)

@@ -1,0 +1,204 @@
+"""One group's life on one host, from `Launch` to `Swept`."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Coroutine, Iterable
+from typing import Any
+
+from ..protocol import messages as m
+from ..protocol.errors import Diagnosis
+from ..protocol.evidence import RankError
+from ..wire.auth import listen
+from ..wire.channel import Channel
+from ..wire.frames import encode
+from ..wire.limits import notes_for
+from . import environment, inspection, network
+from .children import Children
+from .link import Link
+from .spawner import Spawner, Wanted
+from .templates import HostTrouble, Templates
+from .uplink import Uplink
+
+
+class Session:
+    def __init__(
+        self,
+        group: str,
+        channel: Channel,
+        children: Children,
+        templates: Templates,
+        arrivals: list[tuple[str, int, int, Channel]],
+    ) -> None:
+        self.group = group
+        self.uplink = Uplink(channel)
+        self._arrivals = arrivals
+        self.sweeping: asyncio.Task[None] | None = None
+        self._children, self._templates = children, templates
+        self._links: dict[int, Link] = {}
+        self._spawner: Spawner | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._attached = asyncio.Event()
+        self._kill_actors = False
+        self._oom_kills: int | None = None
+        channel.on_message, channel.on_close = self._obey, self.abandon
+
+    def abandon(self) -> None:
+        """The coordinator is gone for good."""
+        self.uplink.channel.close()
+        self.end(m.Kill(0, clean=False))
+
+    def end(self, kill: m.Kill) -> None:
+        self.sweeping = self.sweeping or asyncio.create_task(self._sweep(kill))
+
+    def seat_arrivals(self) -> None:
+        """Adopt the hosted ranks that have dialled in, once the seats are known."""
+        while self._arrivals and (self._links or self.sweeping):
+            name, rank, pid, channel = self._arrivals.pop(0)
+            link = self._links.get(rank)
+            if (
+                self.sweeping
+                or channel.closed
+                or not link
+                or not link.hosted
+                or name in link.channels
+            ):
+                channel.close()
+            else:
+                link.adopt(name, channel, pid)
+                self._attached.set()
+
+    def _obey(self, message: Any) -> None:
+        if self.sweeping:
+            return
+        match message:
+            case m.Step():
+                self._fan_out(message)
+            case m.Launch():
+                self._kill_actors = message.kill_actors
+                self._links = {s.rank: Link(s, self.uplink, self._exited) for s in message.seats}
+                self.seat_arrivals()
+                self._run(self._beat(min(message.heartbeat / 4, 1.0)))
+                self._run(self._launch(message))
+            case m.Resume() | m.Count():
+                for link in self._among(getattr(message, "ranks", None)):
+                    link.channels["side"].send(message)
+            case m.Inspect():
+                self._run(self._inspect(message))
+            case m.Kill():
+                self.end(message)
+
+    def _among(self, ranks: Iterable[int] | None) -> list[Link]:
+        links = self._links
+        return list(links.values()) if ranks is None else [links[r] for r in ranks if r in links]
+
+    def _fan_out(self, step: m.Step) -> None:
+        links = self._among(step.ranks)
+        self.uplink.expect(step.id, len(links))
+        frame = encode(step) if step.each is None else []
+        for link in links:
+            if step.each is not None:
+                frame = encode(step._replace(payload=step.each[link.rank], each=None))
+            link.channels["steps"].send_frame(frame)
+
+    def _run(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, HostTrouble):
+            self.uplink.send(error.report)
+        elif isinstance(error, Diagnosis):
+            self.uplink.send(m.HostFailed(error.kind, str(error)))
+        elif error:
+            self.uplink.send(failure_of(error))
+
+    async def _launch(self, launch: m.Launch) -> None:
+        address, interface = network.choose(launch)
+        links, envs = list(self._links.values()), environment.for_ranks(launch, interface)
+        wanted = [
+            Wanted(link, env) for link, env in zip(links, envs, strict=True) if not link.hosted
+        ]
+        self._oom_kills = inspection.oom_kills()
+        self._spawner = Spawner(launch, self._children, self._templates, self.uplink)
+        store = None
+        with contextlib.ExitStack() as closing:
+            if launch.host_index == 0:
+                listener = closing.enter_context(listen(address)[0])
+                store = (address, listener.getsockname()[1])
+                wanted.insert(0, Wanted(listener, wanted[0].env if wanted else launch.environ))
+            await self._spawner.make(wanted)
+        while any(len(link.channels) < 2 for link in links):
+            self._attached.clear()
+            await self._attached.wait()
+        host = socket.gethostname()
+        for local_rank, (link, env) in enumerate(zip(links, envs, strict=True)):
+            had = self._spawner.born_with.get(link.rank, {})
+            changes = {
+                name: env.get(name) for name in {*env, *had} if env.get(name) != had.get(name)
+            }
+            link.channels["steps"].send(
+                m.Identity(
+                    *(link.rank, local_rank, launch.world_size, launch.host_index),
+                    *(host, address, interface, changes, launch.cwd, launch.path, link.hosted),
+                )
+            )
+        self.uplink.send(m.Launched(host, {link.rank: link.pid for link in links}, store))
+
+    async def _beat(self, interval: float) -> None:
+        while True:
+            # A stopped caller is no fault, even when it is a rank.
+            watched = [
+                link for link in self._links.values() if link.alive and link.hosted != "driver"
+            ]
+            stopped = tuple(link.rank for link in watched if inspection.is_stopped(link.pid))
+            self.uplink.send(m.Beat(stopped))
+            await asyncio.sleep(interval)
+
+    async def _inspect(self, request: m.Inspect) -> None:
+        links = [link for link in self._links.values() if link.pid]
+        subjects = [link.subject(request.depth) for link in links]
+        evidence = await inspection.examine(subjects, request.depth)
+        # Whatever happened before this look must reach the coordinator ahead of it.
+        self._children.reap()
+        for link in links:
+            link.catch_up()
+        self.uplink.send(m.Inspected(request.id, evidence))
+
+    def _exited(self, link: Link, status: int | None) -> None:
+        if not self.sweeping:
+            notes = inspection.exit_notes(status, self._oom_kills)
+            self.uplink.send(m.Exited(link.rank, status, link.last_stderr, notes))
+
+    async def _sweep(self, kill: m.Kill) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        doomed = self._kill_actors and not kill.clean
+        links = self._links.values()
+        actors = [
+            link.kill_actor(kill.grace) for link in links if doomed and link.hosted == "actor"
+        ]
+        survivors = await asyncio.gather(self._kill_ours(kill.grace), *actors)
+        for link in links:
+            link.close()
+        self.seat_arrivals()
+        self.uplink.send(m.Swept(tuple(pid for some in survivors for pid in some)))
+
+    async def _kill_ours(self, grace: float) -> tuple[int, ...]:
+        if grace:
+            ours = [link.pid for link in self._links.values() if link.alive and not link.hosted]
+            await self._children.terminate(ours, grace)
+        if self._spawner:
+            self._spawner.close()
+        return await self._children.sweep(spare=self._templates.pids)
+
+
+def failure_of(error: BaseException) -> m.HostFailed:
+    """A report of the agent's own error. It imports nothing, since descriptors may have run out."""
+    text = str(error)
+    report = RankError(type(error).__name__, text, repr(error), notes=notes_for(text))
+    return m.HostFailed("exception", "the agent failed", report)

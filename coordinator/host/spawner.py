@@ -1,0 +1,115 @@
+"""Makes one group's processes on this host: by forking where that is safe, else by spawning."""
+
+import contextlib
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ..protocol.messages import HostFailed, Launch, Notice
+from ..protocol.text import describe_exit
+from .children import Children
+from .link import Link
+from .template import BATCH, Make, Recipe
+from .templates import HostTrouble, Template, Templates
+from .uplink import Uplink
+
+
+class Wanted(NamedTuple):
+    """A process to make: a rank's, or the store's on its listening socket."""
+
+    owner: Link | socket.socket
+    env: Mapping[str, str]
+
+
+class Spawner:
+    def __init__(
+        self, launch: Launch, children: Children, templates: Templates, uplink: Uplink
+    ) -> None:
+        self._launch, self._children, self._templates = launch, children, templates
+        self._uplink = uplink
+        self._recipe = Recipe(launch.cwd, launch.path, launch.preload)
+        #: Discarded at the end of the group, unlike the one that is kept warm.
+        self._transient: list[Template] = []
+        self._warm: Template | None = None
+        #: The environment that each rank's process began with.
+        self.born_with: dict[int, Mapping[str, str]] = {}
+
+    async def make(self, wanted: Sequence[Wanted]) -> None:
+        if not wanted:
+            return
+        if self._launch.start_method != "spawn":
+            template = await self._template(wanted)
+            obstacle = self._obstacle(template, wanted)
+            if obstacle is None:
+                for start in range(0, len(wanted), BATCH):
+                    await self._order(template, wanted[start : start + BATCH], fork=True)
+            self._keep(template)
+            if obstacle is None:
+                return
+            if self._launch.start_method == "fork":
+                message = f'start_method is "fork", but {obstacle}'
+                raise HostTrouble(HostFailed("exception", message))
+            self._uplink.send(Notice(None, f"spawning ranks instead of forking them: {obstacle}"))
+        for each, template in [(each, self._start(each.env)) for each in wanted]:
+            await template.loaded()
+            await self._order(template, [each], fork=False)
+
+    def close(self) -> None:
+        for template in self._transient:
+            template.discard()
+        if self._warm:
+            self._warm.output.catch_up()
+            self._warm.on_death = self._warm.output.emit = lambda _: None
+
+    def _start(self, env: Mapping[str, str]) -> Template:
+        return self._use(Template(self._children, self._recipe, env))
+
+    def _use(self, template: Template) -> Template:
+        template.output.emit = partial(self._uplink.output, None, "stderr")
+        self._transient.append(template)
+        return template
+
+    async def _template(self, wanted: Sequence[Wanted]) -> Template:
+        shared = {
+            name: value
+            for name, value in wanted[0].env.items()
+            if all(each.env.get(name) == value for each in wanted)
+        }
+        if template := self._templates.take(self._recipe, shared):
+            return self._use(template)
+        template = self._start(shared)
+        await template.loaded()
+        return template
+
+    def _keep(self, template: Template) -> None:
+        if template.death:
+            raise HostTrouble(template.death)
+        self._transient.remove(template)
+        self._templates.keep(template)
+        self._warm, template.on_death = template, self._uplink.send
+
+    @staticmethod
+    def _obstacle(template: Template, wanted: Sequence[Wanted]) -> str | None:
+        name = next(filter(None, (template.misfit(each.env) for each in wanted)), None)
+        differs = name and f"{name} differs between ranks, and an import depends on it"
+        return template.ready.hazard or differs
+
+    async def _order(self, template: Template, batch: Sequence[Wanted], *, fork: bool) -> None:
+        with self._children.expecting(), contextlib.ExitStack() as closing:
+            fds: list[int] = []
+            for owner, _ in batch:
+                fds += owner.wire_up(closing) if isinstance(owner, Link) else [owner.fileno()]
+            roles = tuple(owner.rank if isinstance(owner, Link) else None for owner, _ in batch)
+            for (owner, _), pid in zip(
+                batch, await template.make(Make(roles, fork), fds), strict=True
+            ):
+                on_exit: Callable[[int], None] = self._store_died
+                if isinstance(owner, Link):
+                    owner.pid, owner.alive, on_exit = pid, True, owner.exited
+                    self.born_with[owner.rank] = template.env
+                self._children.watch(pid, on_exit)
+
+    def _store_died(self, status: int) -> None:
+        message = f"the store's process {describe_exit(status)}"
+        self._uplink.send(HostFailed("exit", message, None, status))

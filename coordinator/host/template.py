@@ -1,0 +1,171 @@
+"""The template process: imports torch once, then forks ranks and stores, or becomes one.
+
+It talks to the agent in pickled datagrams on descriptor 3. A spawned rank is a template that turns
+into the rank itself, so both kinds come about through the same code.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import pickle
+import signal
+import socket
+import sys
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from . import linux
+
+CONTROL_FD = 3
+DATAGRAM = 1 << 18
+#: The kernel passes at most 253 descriptors in one message.
+BATCH = 48
+
+
+class Recipe(NamedTuple):
+    cwd: str | None
+    path: tuple[str, ...]
+    preload: tuple[str, ...]
+
+
+class Ready(NamedTuple):
+    #: Why forking is unsafe, if it is.
+    hazard: str | None
+    #: The variables that the imports looked at.
+    read: frozenset[str]
+
+
+class Make(NamedTuple):
+    #: A rank's number, or None for the store. The descriptors are four for each rank (stdout,
+    #: stderr, steps, side) and one for the store (its listening socket).
+    roles: tuple[int | None, ...]
+    fork: bool
+
+
+@contextlib.contextmanager
+def _noting_reads() -> Iterator[set[str]]:
+    """Collects the variables that are looked up by name. A copy of them all does not count."""
+    read: set[str] = set()
+    copying: deque[str] = deque()
+    plain: Any = type(os.environ)
+
+    class Noting(plain):  # type: ignore[misc]
+        def __iter__(self) -> Iterator[str]:
+            copying.clear()
+            copying.extend(plain.__iter__(self))
+            return iter(list(copying))
+
+        def __getitem__(self, name: str) -> Any:
+            if copying and copying[0] is name:
+                copying.popleft()
+            else:
+                read.add(name)
+            return plain.__getitem__(self, name)
+
+    os.environ.__class__ = Noting
+    try:
+        yield read
+    finally:
+        os.environ.__class__ = plain
+
+
+def _load(recipe: Recipe) -> Ready:
+    if recipe.cwd:
+        os.chdir(recipe.cwd)
+    sys.path[:] = recipe.path
+    sys.argv[:] = [""]
+    gc.disable()  # Imports make much and free little.
+    with _noting_reads() as read:
+        from ..rank import process
+
+        for module in recipe.preload:
+            importlib.import_module(module)
+    gc.freeze()  # A collection in a rank would write to, and so copy, every shared page.
+    gc.enable()
+    return Ready(process.fork_hazard(), frozenset(read))
+
+
+def _become(role: int | None, fds: Sequence[int], others: Sequence[int], sigterm: Any) -> NoReturn:
+    from ..rank import process
+
+    try:
+        for fd in others:
+            os.close(fd)
+        os.setpgid(0, 0)
+        if role is None:
+            linux.set_name("coord-store")
+            process.serve_store(fds[0])
+        linux.set_name(f"coord-rank{role}")
+        signal.signal(signal.SIGTERM, sigterm)
+        for target, fd in enumerate(fds[:2], 1):
+            os.dup2(fd, target)
+            os.close(fd)
+        process.serve_rank(*fds[2:])
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _make(control: socket.socket, order: Make, fds: list[int], sigterm: Any) -> None:
+    """Fork each role, or become the only one. Returns only in the process that forked."""
+    pids, rest = [], fds
+    for role in order.roles:
+        count = 1 if role is None else 4
+        own, rest = rest[:count], rest[count:]
+        if not order.fork or not (pid := _fork()):
+            others = [control.detach(), *(fd for fd in fds if fd not in own)]
+            _become(role, own, others, sigterm)
+        pids.append(pid)
+    control.send(pickle.dumps(pids))
+
+
+def _fork() -> int:
+    with warnings.catch_warnings():  # Python 3.12 warns of native threads; fork_hazard has judged.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def _serve(control: socket.socket) -> None:
+    ready = _load(pickle.loads(control.recv(DATAGRAM)))
+    sigterm = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    control.send(pickle.dumps(ready))
+    while True:
+        data, fds, flags, _ = socket.recv_fds(control, DATAGRAM, 4 * BATCH)
+        if not data:
+            return
+        if flags & socket.MSG_CTRUNC:
+            raise OSError(24, "Too many open files")
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        order = pickle.loads(data)
+        # The go-between forks the batch and exits, which hands the ranks to the agent.
+        if not order.fork or not (between := _fork()):
+            _make(control, order, fds, sigterm)
+            os._exit(0)
+        for fd in fds:
+            os.close(fd)
+        if os.waitpid(between, 0)[1]:
+            raise ChildProcessError("the process that forks the ranks died")
+
+
+def main() -> None:
+    linux.set_name("coord-template")
+    os.set_inheritable(CONTROL_FD, False)
+    control = socket.socket(fileno=CONTROL_FD)
+    try:
+        _serve(control)
+    except BaseException as error:
+        from ..wire.exceptions import capture
+
+        report = capture(error)
+        if len(report.pickled or b"") > DATAGRAM // 4:
+            report = report._replace(pickled=None)
+        with contextlib.suppress(OSError):
+            control.send(pickle.dumps(report))
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,62 @@
+"""An agent's messages to the coordinator, in order and in batches."""
+
+import asyncio
+from typing import Literal
+
+from ..protocol.messages import Done, FromHost, Output
+from ..wire.channel import Channel
+
+_BATCH_WAIT = 0.005
+#: Output is dropped past this, so that it can't bury a report of a failure.
+_MAX_BACKLOG = 4 << 20
+
+
+class Uplink:
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self._batch: list[FromHost | Output] = []
+        self._owed: dict[int, int] = {}
+        self._dropped: dict[int | None, int] = {}
+        self._timer_set = False
+
+    def expect(self, step: int, answers: int) -> None:
+        self._owed[step] = answers
+
+    def done(self, done: Done) -> None:
+        """Held back briefly, so that a host's answers to one step wake the coordinator once."""
+        self._batch.append(done)
+        if self.settle(done.step):
+            self._flush()
+        elif not self._timer_set:
+            self._timer_set = True
+            asyncio.get_running_loop().call_later(_BATCH_WAIT, self._expire)
+
+    def settle(self, step: int) -> bool:
+        """Count one answer. Whether it was the last."""
+        if owed := self._owed.pop(step, 1) - 1:
+            self._owed[step] = owed
+        return not owed
+
+    def send(self, message: FromHost | Output) -> None:
+        self._batch.append(message)
+        self._flush()
+
+    def output(
+        self, rank: int | None, stream: Literal["stdout", "stderr"], lines: tuple[str, ...]
+    ) -> None:
+        if self.channel.backlog > _MAX_BACKLOG:
+            self._dropped[rank] = self._dropped.get(rank, 0) + len(lines)
+        else:
+            self.send(Output(rank, stream, lines))
+
+    def _expire(self) -> None:
+        self._timer_set = False
+        self._flush()
+
+    def _flush(self) -> None:
+        batch, self._batch = self._batch, []
+        if self._dropped:
+            batch[:0] = [Output(rank, "stderr", (), n) for rank, n in self._dropped.items()]
+            self._dropped.clear()
+        if batch:
+            self.channel.send(batch)

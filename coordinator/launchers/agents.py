@@ -1,0 +1,77 @@
+"""Starts and stops a keeper and its agent on this machine."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+from ..host.boot import command
+from ..host.keeper import SWEEP_LIMIT
+from ..protocol.messages import REAP_LIMIT
+from ..wire.auth import listen
+from .base import Host
+
+
+class AgentProcess:
+    """Listens at once, on TCP at `host` or else on a Unix socket. Ends when this process does."""
+
+    def __init__(self, host: str | None = None) -> None:
+        self.secret = os.urandom(32)
+        with contextlib.ExitStack() as closing, contextlib.ExitStack() as on_error:
+            listener, self.endpoint = listen(host)
+            closing.enter_context(listener)
+            self._tether, theirs = socket.socketpair()
+            on_error.enter_context(self._tether)
+            closing.enter_context(theirs)
+            self._tether.send(self.secret)
+            fds = []
+            for sock in (listener, theirs):  # A caller may have closed descriptors 0 to 2.
+                fds.append(fcntl.fcntl(sock, fcntl.F_DUPFD_CLOEXEC, 3))
+                closing.callback(os.close, fds[-1])
+            self._process = subprocess.Popen(
+                command("coordinator.host.keeper", os.getpid(), *fds),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL if sys.__stderr__ is None else None,
+                pass_fds=fds,
+                start_new_session=True,
+            )
+            on_error.pop_all()
+        self.pid = self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def stop(self) -> tuple[int, ...]:
+        """Sweep everything away, in bounded time. Returns the pids that would not die."""
+        if self._tether.fileno() < 0:
+            return ()
+        self._process.terminate()
+        with contextlib.suppress(OSError):
+            os.killpg(self.pid, signal.SIGCONT)
+        report = b""
+        with self._tether, contextlib.suppress(OSError):
+            self._tether.settimeout(REAP_LIMIT + SWEEP_LIMIT)
+            while part := self._tether.recv(1 << 16):
+                report += part
+        try:
+            self._process.wait(1)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            report += b" %d" % self.pid
+        return tuple(map(int, report.split()))
+
+
+def local_host(agent: AgentProcess, ranks: tuple[int, ...], address: str | None = None) -> Host:
+    """A host whose ranks inherit this process's environment, directory and import path."""
+    try:
+        cwd = os.getcwd()
+    except FileNotFoundError:
+        cwd = None
+    path = tuple(entry for entry in sys.path if isinstance(entry, str))
+    name = socket.gethostname()
+    return Host(name, agent.endpoint, agent.secret, ranks, dict(os.environ), cwd, path, address)

@@ -1,0 +1,58 @@
+"""Runs every rank on this host."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ..host.linux import is_dumpable
+from ..protocol.spec import GroupSpec
+from .agents import AgentProcess, local_host
+from .base import Host, Launcher, Lease
+
+
+@dataclass(eq=False, kw_only=True)
+class Local(Launcher):
+    """Ranks on this host, forked from a template that has imported torch and `preload`."""
+
+    #: An agent serves one group at a time, so that every orphan it inherits is that group's.
+    _idle: list[AgentProcess] = field(default_factory=list, init=False, repr=False)
+
+    def _lease(self, spec: GroupSpec) -> Lease:
+        return _LocalLease(self, spec.world_size)
+
+    def _cool(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for agent in idle:
+            agent.stop()
+
+    def _take(self) -> AgentProcess:
+        while True:
+            with self._lock:
+                agent = self._idle.pop() if self._idle else None
+            if agent is None:
+                return AgentProcess()
+            if agent.alive:
+                return agent
+            agent.stop()
+
+    def _keep(self, agent: AgentProcess) -> bool:
+        with self._lock:
+            if self._holders:
+                self._idle.append(agent)
+            return bool(self._holders)
+
+
+class _LocalLease(Lease):
+    def __init__(self, launcher: Local, world_size: int) -> None:
+        self.local = is_dumpable()
+        self._launcher, self._ranks = launcher, tuple(range(world_size))
+        self._agent: AgentProcess | None = None
+
+    async def acquire(self, waiting: Callable[[str], None]) -> None:
+        self._agent = self._launcher._take()
+        self.hosts = [local_host(self._agent, self._ranks)]
+
+    async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:
+        if self._agent is None or (not broken and self._launcher._keep(self._agent)):
+            return ()
+        return self._agent.stop()  # Bounded, and the loop has nothing else left to do.

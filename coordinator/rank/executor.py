@@ -1,0 +1,121 @@
+"""Runs the user's code, plain or async, on a rank's main thread."""
+
+import asyncio
+import inspect
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from typing import Any
+
+from ..protocol.errors import Diagnosis
+from ..protocol.messages import Action, Done, Failed, Step
+from ..protocol.text import nearest
+from ..wire.exceptions import capture, lost_peer
+from ..wire.payload import seal, unseal
+from .context import RankContext
+
+Recover = tuple[type[BaseException], ...]
+_END = object()
+
+
+class Executor:
+    def __init__(self, ctx: RankContext, issued: Callable[[], dict[str, int]]) -> None:
+        self._ctx, self._issued = ctx, issued
+        #: Made for the first coroutine and then kept, since the worker's objects are bound to it.
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._streams: dict[int, tuple[Any, Recover]] = {}
+
+    def finish(self, result: Any) -> Any:
+        """`result`, awaited if it has to be."""
+        if result is None or not inspect.isawaitable(result):
+            return result
+        if self._loop is None:
+            self._loop = asyncio.SelectorEventLoop()
+        return self._loop.run_until_complete(result)
+
+    def idle_until_readable(self, sock: socket.socket) -> None:
+        """Keeps the worker's background tasks running between steps."""
+        if loop := self._loop:
+            readable = loop.create_future()
+            loop.add_reader(sock, lambda: readable.done() or readable.set_result(None))
+            try:
+                loop.run_until_complete(readable)
+            finally:
+                loop.remove_reader(sock)
+
+    def has_tasks(self) -> bool:
+        return self._loop is not None and bool(asyncio.all_tasks(self._loop))
+
+    def resolve(self, target: str | Callable[..., Any]) -> Callable[..., Any]:
+        if not isinstance(target, str):
+            return partial(target, self._ctx)
+        worker = self._ctx.worker
+        if worker is None:
+            raise AttributeError(f"there is no method {target!r}: this group has no worker")
+        method: Callable[..., Any] | None = getattr(worker, target, None)
+        if not callable(method):
+            hint = nearest(target, (name for name in dir(worker) if not name.startswith("_")))
+            raise AttributeError(f"{type(worker).__name__} has no method {target!r}{hint}")
+        return method
+
+    def call(self, step: Step) -> Done | Failed:
+        """Raises whatever the group can't survive."""
+        rank = self._ctx.rank
+        try:
+            work, recover = self._prepare(step)
+        except Exception as error:
+            return Failed(rank, step.id, capture(error), recoverable=True)
+        try:
+            value = self.finish(work())
+        except recover as error:
+            if lost_peer(error) or isinstance(error, Diagnosis):
+                raise
+            return Failed(rank, step.id, capture(error), True, self._issued())
+        issued = self._issued() if recover else None
+        try:
+            if step.action == Action.OPEN:
+                self._open(step, value, recover)
+            elif value is _END:
+                return Done(rank, step.id, None, issued, exhausted=True)
+            elif value is not None and (step.reply is None or rank in step.reply):
+                return Done(rank, step.id, seal(value, "borrow"), issued)
+        except Exception as error:
+            if step.action != Action.OPEN:
+                error.add_note(f"The result of {step.name!r} can't be pickled.")
+            return Failed(rank, step.id, capture(error), True, issued)
+        return Done(rank, step.id, None, issued)
+
+    def _prepare(self, step: Step) -> tuple[Callable[[], Any], Recover]:
+        if step.action == Action.SHUT:
+            return partial(self._shut, step.payload), ()
+        if step.action == Action.NEXT:
+            items, recover = self._streams[step.payload]
+            advance = anext if isinstance(items, AsyncIterator) else next
+            return partial(advance, items, _END), recover
+        target, args, kwargs, recover = unseal(step.payload)
+        return partial(self.resolve(target), *args, **kwargs), recover
+
+    def _open(self, step: Step, value: object, recover: Recover) -> None:
+        if not isinstance(value, Iterator | AsyncIterator):
+            raise TypeError(f"{step.name!r} returned a {type(value).__name__}, not a generator")
+        self._streams[step.id] = value, recover
+
+    def _shut(self, stream: int) -> None:
+        items, _ = self._streams.pop(stream, (None, ()))
+        if close := getattr(items, "aclose", None) or getattr(items, "close", None):
+            self.finish(close())
+
+    def close_worker(self, *, ours: bool) -> None:
+        for stream in list(self._streams):
+            self._shut(stream)
+        if ours and callable(close := getattr(self._ctx.worker, "close", None)):
+            self.finish(close())
+
+    def close(self) -> None:
+        loop, self._loop = self._loop, None
+        if loop and not loop.is_running():
+            if tasks := asyncio.all_tasks(loop):
+                for task in tasks:
+                    task.cancel()
+                loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+            loop.close()

@@ -1,0 +1,124 @@
+"""Makes and destroys a rank's process groups."""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from ..protocol.errors import Diagnosis, FailureKind
+from .context import Communicators, RankContext
+from .torch_private import private_group, set_group_timeout
+
+#: torch has no "never", and overflows on much more than this.
+_LONGEST = 20 * 86400.0
+
+
+def as_timeout(seconds: float) -> timedelta:
+    return timedelta(seconds=min(seconds, _LONGEST))
+
+
+class Groups:
+    """In "default" mode torch's registry knows the groups. In "private" mode only we do."""
+
+    def __init__(self, ctx: RankContext) -> None:
+        self._ctx = ctx
+        #: Limits the connecting of each group, on a rank that nobody can kill.
+        self.setup_timeout: float | None = None
+        #: The group is closing cleanly, so nothing needs to be aborted.
+        self.leaving = False
+        self._private = self._owns_default = self._meet_first = False
+        self._timeout, self._name, self._interface = 0.0, "", ""
+        self._made: list[dist.ProcessGroup] = []
+        self._teams: dict[tuple[int, ...], Communicators] = {}
+
+    def configure(
+        self, *, name: str, private: bool, timeout: float, interface: str, meet_first: bool
+    ) -> None:
+        self._name, self._private, self._timeout = name, private, timeout
+        self._interface, self._meet_first = interface, meet_first
+
+    def teams(self) -> list[Communicators]:
+        """One for each distinct set of ranks."""
+        return list(self._teams.values())
+
+    def aliases(self, team: Communicators) -> Iterator[Communicators]:
+        ctx = self._ctx
+        return (each for each in (ctx.world, ctx.tp, ctx.pp, ctx.dp) if each.ranks == team.ranks)
+
+    def make(self, team: Communicators) -> None:
+        """Give `team` its two communicators, or those of a team with the same ranks."""
+        if twin := self._teams.get(team.ranks):
+            team.group, team.cpu_group = twin.group, twin.cpu_group
+            return
+        on_gpu = self._ctx.device.type == "cuda"
+        group = self._connect(team, "nccl" if on_gpu else "gloo", team.name)
+        alone = team.size == 1 and not on_gpu
+        team.cpu_group = group if alone else self._connect(team, "gloo", f"{team.name}_cpu")
+        team.group = group
+        self._teams[team.ranks] = team
+
+    def _connect(self, team: Communicators, backend: str, label: str) -> dist.ProcessGroup:
+        ctx = self._ctx
+        first = not self._made and not self._private
+        if first and dist.is_initialized():
+            raise Diagnosis(
+                f"this process already has a default process group, of world size "
+                f"{dist.get_world_size()}, and this group's is {ctx.world_size}. "
+                'Use process_group="private" to open one beside it.',
+                FailureKind.MISMATCH,
+                (ctx.rank,),
+            )
+        store = dist.PrefixStore(f"coordinator/{label}/{team.ranks[0]}", ctx.store)
+        if self._meet_first:  # So that a short set-up timeout never has to cover a slow peer.
+            if store.add("arrived", 1) == team.size:
+                store.set("met", "")
+            store.wait(["met"])
+        timeout = as_timeout(min(self.setup_timeout or self._timeout, self._timeout))
+        if self._private:
+            name = f"{self._name}/{label}/{team.ranks[0]}"
+            group = private_group(
+                backend, store, team.rank, team.ranks, timeout, name, self._interface
+            )
+        elif first:
+            dist.init_process_group(
+                backend, store=store, rank=ctx.rank, world_size=ctx.world_size, timeout=timeout
+            )
+            self._owns_default, group = True, dist.group.WORLD
+        else:
+            group = dist.new_group(
+                list(team.ranks), timeout, backend, use_local_synchronization=True, group_desc=label
+            )
+        assert isinstance(group, dist.ProcessGroup)
+        self._made.append(group)
+        if self.setup_timeout:
+            set_group_timeout(group, as_timeout(self._timeout))
+        return group
+
+    def interrupt(self) -> None:
+        """Wake threads that wait in our all-reduce or in NCCL. gloo wakes only as sockets close."""
+        for team in self.teams():
+            if team._reducer:
+                team._reducer.interrupt()
+        for group in list(self._made):
+            if not self.leaving and group.name() == "nccl":
+                with contextlib.suppress(Exception):
+                    group.abort()
+
+    def destroy(self) -> None:
+        """Subgroups first, in the same order on every rank."""
+        teams, self._teams = self.teams(), {}
+        for team in teams:
+            if team._reducer:
+                team._reducer.close()
+            for alias in self.aliases(team):
+                alias._reducer = None
+                vars(alias).pop("group", None)
+                vars(alias).pop("cpu_group", None)
+        made, self._made = self._made, []
+        if self._private:
+            for group in reversed(made):
+                group.shutdown()
+        owned, self._owns_default = self._owns_default, False
+        if owned and dist.is_initialized() and dist.group.WORLD is made[0]:
+            dist.destroy_process_group()

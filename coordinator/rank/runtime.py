@@ -1,0 +1,211 @@
+"""A rank: runs steps in order on its main thread, and reports how each one ended."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from ..protocol import messages as m
+from ..protocol.layout import teams_of
+from ..protocol.messages import Action, Done, Failed, Step
+from ..protocol.spec import BUILT_IN_PHASES
+from ..wire import frames
+from ..wire.channel import hang_up
+from ..wire.exceptions import capture
+from ..wire.payload import unseal
+from . import surroundings
+from .context import Communicators, RankContext
+from .executor import Executor
+from .groups import Groups
+from .peers import Post
+from .phases import Phases
+from .side import Side
+from .watch import Watch, enable_stack_dump
+
+
+class Runtime:
+    identity: m.Identity
+
+    def __init__(self, steps: socket.socket, side: socket.socket, *, worker: object = None) -> None:
+        self.ctx = RankContext(self._send, worker)
+        self.groups = Groups(self.ctx)
+        #: Puts back what the rank changed in its process. For whoever hosts the rank to close.
+        self.undo = contextlib.ExitStack()
+        #: Called on the side thread when the agent hangs up.
+        self.on_lost: Callable[[], None] | None = None
+        self.around_phase: Callable[[str], contextlib.AbstractContextManager[Any]] = (
+            contextlib.nullcontext
+        )
+        #: Runs when a process of ours is about to exit, as the last part of its last step.
+        self.wind_down: Callable[[Action], None] = lambda _: None
+        self._steps = steps
+        self._reader, self._inbox = frames.Reader(), deque[Any]()
+        self._send_lock = threading.RLock()
+        self._side = Side(side, self._answer, self._lost, self._fail)
+        self._executor = Executor(self.ctx, lambda: self._watch.issued())
+        self._resumed = threading.Semaphore(0)
+        self._step: int | None = None
+        self._post: Post | None = None
+        self._hook: Callable[[RankContext, Step], None] | None = None
+        self._built_worker = self._cut_off = False
+        self.undo.callback(hang_up, steps)
+        self.undo.callback(self._side.stop)
+
+    def run(self) -> None:
+        """Returns after the last step, or when the agent hangs up."""
+        try:
+            self.identity = self._receive()
+        except (EOFError, OSError):
+            self._side.start(None)
+            return
+        self._introduce()
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while self._take(self._receive()):
+                    pass
+        finally:
+            self._executor.close()
+
+    def _introduce(self) -> None:
+        ctx, identity = self.ctx, self.identity
+        ctx.rank, ctx.local_rank, ctx.world_size = identity[:3]
+        self._watch = Watch(
+            threading.get_ident(), self.groups.teams, self._busy, bool(identity.hosted)
+        )
+        # A caller that holds the GIL stops the coordinator too, so nobody would ask for a dump.
+        dump_fd = None if identity.hosted == "driver" else enable_stack_dump(self.undo)
+        self._side.start(m.Hello(dump_fd, threading.get_native_id()))
+
+    def _receive(self) -> Any:
+        while not self._inbox:
+            self._executor.idle_until_readable(self._steps)
+            self._inbox.extend(self._reader.read(self._steps.recv_into))
+        return self._inbox.popleft()
+
+    def _send(self, message: object) -> None:
+        with self._send_lock:
+            try:  # noqa: SIM105  This is the hot path, where `suppress` costs.
+                frames.send(self._steps, message)
+            except OSError:
+                pass  # The agent has hung up, which the side thread sees too.
+
+    def _fail(self, error: BaseException) -> None:
+        self._send(Failed(self.identity.rank, None, capture(error)))
+
+    def _take(self, step: Step) -> bool:
+        """Run one step. Whether more may follow."""
+        if self._cut_off:
+            return False
+        self._step = step.id
+        try:
+            answer = self._perform(step)
+        except BaseException as error:
+            answer = Failed(self.ctx.rank, step.id, capture(error))
+        self._step = None
+        last = step.action in (Action.SCRIPT, Action.LEAVE)
+        if step.action != Action.SCRIPT or type(answer) is Failed:  # A script answers by exiting.
+            self._send(answer)
+        if type(answer) is Failed:
+            # After a fatal error this lasts until the kill. Exiting would only make victims.
+            self._resumed.acquire()
+            return True
+        return not last
+
+    def _perform(self, step: Step) -> Done | Failed:
+        action, value = step.action, None
+        if action == Action.SETUP:
+            self._set_up(step.payload)
+        if self._hook:
+            self._hook(self.ctx, step)
+        if Action.CALL <= action <= Action.SHUT:
+            return self._executor.call(step)
+        if action == Action.PHASE:
+            value = self._phase(step)
+        elif action == Action.CLOSE:
+            self._executor.close_worker(ours=self._built_worker)
+        elif action == Action.SCRIPT:
+            self._script(step)
+        elif action == Action.LEAVE:
+            self.groups.leaving = True
+            self.groups.destroy()
+            self.wind_down(Action.LEAVE)
+        return Done(self.ctx.rank, step.id, value)
+
+    def _set_up(self, setup: m.Setup) -> None:
+        ctx, identity, settings = self.ctx, self.identity, setup.settings
+        surroundings.settle(identity, setup, self.undo)
+        sizes = settings.tensor_parallel, settings.pipeline_parallel, settings.data_parallel
+        teams = {"world": tuple(range(ctx.world_size)), **teams_of(ctx.rank, *sizes)}
+        for name, ranks in teams.items():
+            setattr(ctx, name, Communicators(name, ranks, ctx.rank))
+        self.groups.configure(
+            name=settings.group,
+            private=settings.process_group == "private",
+            timeout=settings.collective_timeout,
+            interface=identity.interface,
+            meet_first=setup.any_hosted,
+        )
+
+        def listen() -> m.Address:
+            return asyncio.run_coroutine_threadsafe(post.listen(), self._side.loop).result()
+
+        self._phases = phases = Phases(ctx, identity, setup, self.groups, self.undo, listen)
+        self._post = post = Post(
+            self._side.loop,
+            identity,
+            settings,
+            lookup=phases.lookup,
+            resolve=self._executor.resolve,
+            enter_thread=phases.enter_thread,
+            fail=self._fail,
+        )
+        ctx.peers = post.peers
+        self.undo.callback(phases.forget_store)
+        self.undo.callback(post.close)
+        self._hook = settings.hook and unseal(settings.hook)
+
+    def _phase(self, step: Step) -> object:
+        value = None
+        if step.name in BUILT_IN_PHASES:
+            with self.around_phase(step.name):
+                value = getattr(self._phases, step.name)()
+        if step.payload is not None:
+            result = unseal(step.payload)(self.ctx)
+            if step.name == "worker":
+                # A worker that merely defines __await__ is not waiting to be built.
+                built = self._executor.finish(result) if asyncio.iscoroutine(result) else result
+                self.ctx.worker, self._built_worker = built, True
+            else:
+                self._executor.finish(result)
+        return value
+
+    def _script(self, step: Step) -> None:
+        try:
+            self._executor.finish(unseal(step.payload)(self.ctx))
+        except SystemExit as error:
+            if error.code not in (None, 0):
+                raise
+        self.wind_down(Action.SCRIPT)
+
+    # On the side thread
+
+    def _busy(self) -> bool:
+        return bool(self._post and self._post.busy()) or self._executor.has_tasks()
+
+    def _answer(self, message: m.Inspect | m.Count | m.Resume) -> object:
+        if isinstance(message, m.Inspect):
+            return m.Looked(message.id, self._watch.look(self._step, message.depth))
+        if isinstance(message, m.Count):
+            assert self._post
+            return m.Counted(self.ctx.rank, message.id, self._post.counters())
+        self._resumed.release()
+        return None
+
+    def _lost(self) -> None:
+        self._cut_off = True
+        self._resumed.release()
+        if self.on_lost:
+            self.on_lost()

@@ -1,0 +1,43 @@
+"""Gives a rank the environment, directory and import path that it should have been born with."""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+
+from ..protocol.messages import Identity, Setup
+
+
+def _apply(changes: Mapping[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def settle(identity: Identity, setup: Setup, undo: contextlib.ExitStack) -> None:
+    changes = {
+        **identity.environ,
+        "MASTER_ADDR": setup.store[0],
+        "MASTER_PORT": str(setup.store[1]),
+        "GROUP_WORLD_SIZE": str(setup.hosts),
+        "TORCHELASTIC_RUN_ID": setup.settings.group,
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # So that rank 0 does not start a second store.
+    }
+    if identity.hosted and setup.settings.process_group == "private":
+        # The process may be a rank of another group, which these variables describe.
+        changes = {name: value for name, value in changes.items() if not _describes_group(name)}
+    undo.callback(_apply, {name: os.environ.get(name) for name in changes})
+    _apply(changes)
+    if not identity.hosted:
+        if identity.cwd:
+            os.chdir(identity.cwd)
+        sys.path[:] = identity.path
+        importlib.invalidate_caches()
+
+
+def _describes_group(name: str) -> bool:
+    prefixes = ("MASTER_", "TORCHELASTIC_", "ROLE_", "GROUP_")
+    return name.startswith(prefixes) or name.removeprefix("LOCAL_") in ("RANK", "WORLD_SIZE")

@@ -1,0 +1,26 @@
+import pytest
+
+from coordinator import Local
+
+pytest_plugins = ["pytester", "tests.ray_fixtures"]
+
+
+@pytest.fixture(scope="session")
+def local():
+    """A warm launcher. Ranks import test modules, so it has pytest loaded."""
+    with Local(preload=("pytest",)) as launcher:
+        yield launcher
+
+
+@pytest.fixture(params=["local", "ray", "actors"])
+def launcher_kind(request):
+    return request.param
+
+
+@pytest.fixture
+def launcher(request, launcher_kind):
+    """`launcher(world_size)` gives a launcher of each kind in turn."""
+    if launcher_kind == "actors":
+        return request.getfixturevalue("ray_actors")
+    warm = request.getfixturevalue("local" if launcher_kind == "local" else "ray_launcher")
+    return lambda world_size: warm
