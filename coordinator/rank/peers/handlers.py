@@ -9,11 +9,10 @@ from typing import Any, Protocol
 
 from ...protocol.errors import CallError, PeerLost
 from ...wire.exceptions import capture
-from . import limits
 from .coroutines import Coroutines
 from .jobs import Job, current
 from .letters import ERROR, RESULT, Letter, cost, pack, unpack
-from .pool import Pool, too_deep
+from .pool import Pool
 
 
 class Office(Protocol):
@@ -70,14 +69,19 @@ class Handlers:
                 "an async handler must await a reply: result() would block the event loop that "
                 "all async handlers on this rank share"
             )
-        with self._pool.blocked(), self._waiting(current.get()):
+        with self._pool.blocked(), self.waiting():
             yield
 
-    def awaiting(self) -> contextlib.AbstractContextManager[None]:
-        job = current.get()
-        if job is not None and self._pool.load() > limits.OPEN:
-            raise too_deep(limits.OPEN, "unfinished")
-        return self._waiting(job)
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Marks the current handler, so that a report does not blame it for another's delay."""
+        if job := current.get():
+            job.waits += 1
+        try:
+            yield
+        finally:
+            if job:
+                job.waits -= 1
 
     def close(self) -> list[threading.Thread]:
         with self._lock:
@@ -87,16 +91,6 @@ class Handlers:
             self._coroutines.close()
             threads.append(self._coroutines.thread)
         return threads
-
-    @contextlib.contextmanager
-    def _waiting(self, job: Job | None) -> Iterator[None]:
-        if job is not None:
-            job.waits += 1
-        try:
-            yield
-        finally:
-            if job is not None:
-                job.waits -= 1
 
     def _handle(self, job: Job) -> None:
         current.set(job)

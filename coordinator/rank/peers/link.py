@@ -55,6 +55,8 @@ class Link:
         self._sock: socket.socket | None = None
         self._address: Address | None = None
         self._dialling = False
+        #: The peer has said, on this connection, where to go on from.
+        self._resumed = False
         self._task: asyncio.Task[None] | None = None
         self._closed = False
 
@@ -64,11 +66,11 @@ class Link:
             self._outbox.keep(frame)
             if self._sock is None:
                 self._want_connection()
-                return
-            idle = not self._unsent
-            self._unsent.extend(frame)
-            if idle and not self._write(self._sock):
-                call_soon(self._loop, self._flush)
+            elif self._resumed:
+                idle = not self._unsent
+                self._unsent.extend(frame)
+                if idle and not self._write(self._sock):
+                    call_soon(self._loop, self._flush)
 
     def close(self) -> None:
         with self._lock:
@@ -95,10 +97,8 @@ class Link:
             self._origin.fail(error)
             return
         with self._lock:
-            self._sock, self._dialling = sock, False
+            self._sock, self._dialling, self._resumed = sock, False, False
             self._unsent.extend(encode(self._origin.rank))
-            for frame in self._outbox.kept:
-                self._unsent.extend(frame)
         self._loop.add_reader(sock, self._read, sock, Reader())
         self._flush()
 
@@ -148,6 +148,16 @@ class Link:
             with self._lock:
                 self._outbox.acknowledge(received)
             self._credit.restore(freed)
+            if not self._resumed:
+                self._resume()
+
+    def _resume(self) -> None:
+        """Only now, so that even short-lived connections carry something new."""
+        with self._lock:
+            self._resumed = True
+            for frame in self._outbox.kept:
+                self._unsent.extend(frame)
+        self._flush()
 
     def _disconnect(self) -> None:
         if self._sock is not None:

@@ -23,7 +23,7 @@ from .pace import TICK, Observation, ThreadClock
 _MAX_IDLE = 16
 
 
-def too_deep(limit: int, what: str) -> CallError:
+def _too_deep(limit: int, what: str) -> CallError:
     return CallError(
         f"peer calls are nested too deeply: {limit} handlers on this rank are {what}, which is the "
         "limit. Look for a recursion that never ends, or chain the work with peers.send."
@@ -84,8 +84,12 @@ class Pool:
         with self._lock:
             return list(self._open)
 
-    def load(self) -> int:
-        return len(self._open)
+    def check_nesting(self) -> None:
+        """Before a handler's call. Refusing its wait instead would leave the recursion running."""
+        if self._blocked >= limits.BLOCKED:
+            raise _too_deep(limits.BLOCKED, "blocked on replies")
+        if len(self._open) > limits.OPEN:
+            raise _too_deep(limits.OPEN, "unfinished")
 
     def busy(self) -> bool:
         with self._lock:
@@ -99,8 +103,6 @@ class Pool:
             yield
             return
         with self._lock:
-            if self._blocked >= limits.BLOCKED:
-                raise too_deep(limits.BLOCKED, "blocked on replies")
             self._running -= 1
             self._blocked += 1
             self._step_down(worker)
@@ -153,7 +155,7 @@ class Pool:
         )
         try:
             if self._running > limits.BLOCKED:  # They wait in some way that `blocked` can't see.
-                raise too_deep(limits.BLOCKED, "holding threads")
+                raise _too_deep(limits.BLOCKED, "holding threads")
             thread.start()
         except (CallError, RuntimeError) as error:
             failure = error

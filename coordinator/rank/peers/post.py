@@ -106,6 +106,8 @@ class Post:
 
     def call(self, receiver: int, target: Target, args: tuple[Any, ...]) -> Reply:
         name, ticket, job = name_of(target), next(self._tickets), current.get()
+        if job is not None:
+            self._pool.check_nesting()
         body = self._pack(receiver, name, target, args)
         reply = Reply(self._handlers, name)
         with self._lock:

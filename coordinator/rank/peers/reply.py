@@ -58,7 +58,7 @@ class Reply(Future[Any]):
     def __await__(self) -> Generator[Any, None, Any]:
         if not self.done():
             loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-            with self._handlers.awaiting():
+            with self._handlers.waiting():
                 super().add_done_callback(lambda _: call_soon(loop, arrived.set))
                 yield from arrived.wait().__await__()
         return self.result()
