@@ -184,6 +184,7 @@ class Driver:
             if plan.spec.driver_rank is not None:
                 await self._host_rank(plan.spec.driver_rank)
             await lease.attach()
+            await lease.watch()
         except Exception as error:
             self._fail(error)
 

@@ -46,7 +46,7 @@ class Plan:
 
     def _seat(self, rank: int) -> Seat:
         if rank == self.spec.driver_rank:
-            return Seat(rank, self.envs[rank], "driver")
+            return Seat(rank, self.envs[rank], "driver", self.lease.driver_gpu)
         return Seat(rank, self.envs[rank], "actor" if self.lease.in_actors else None)
 
 

@@ -144,6 +144,7 @@ class Session:
                 m.Identity(
                     *(link.rank, local_rank, launch.world_size, launch.host_index),
                     *(host, address, interface, changes, launch.cwd, launch.path, link.hosted),
+                    gpu=launch.seats[local_rank].gpu,
                 )
             )
         self.uplink.send(m.Launched(host, {link.rank: link.pid for link in links}, store))

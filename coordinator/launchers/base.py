@@ -39,6 +39,8 @@ class Lease(abc.ABC):
     kill_actors = False
     #: The ranks share the caller's /proc, so large arguments can be lent to them.
     local = False
+    #: Which of the GPUs that the caller sees is the driver rank's. By default, its local rank.
+    driver_gpu: int | None = None
 
     @abc.abstractmethod
     async def acquire(self, waiting: Callable[[str], None]) -> None:

@@ -25,6 +25,8 @@ class Seat(NamedTuple):
     env: dict[str, str]
     #: None for a process of ours. Others attach themselves to the agent.
     hosted: Literal["driver", "actor"] | None = None
+    #: The index of a hosted rank's GPU among those its process sees, where not its local rank.
+    gpu: int | None = None
 
 
 class Launch(NamedTuple):
@@ -150,6 +152,7 @@ class Identity(NamedTuple):
     cwd: str | None
     path: tuple[str, ...]
     hosted: str | None
+    gpu: int | None = None
 
 
 # Rank to agent

@@ -20,6 +20,8 @@ def gpu_index(identity: Identity) -> int:
     count = torch.cuda.device_count()
     # A Ray actor sees only the GPU that it was given.
     index = 0 if identity.hosted == "actor" and count == 1 else identity.local_rank
+    if identity.gpu is not None:
+        index = identity.gpu
     if index >= count:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         raise Diagnosis(

@@ -2,8 +2,8 @@
 
 gloo's `abort()` does not wake a blocked thread, but the end of its connection does. torch offers no
 way to reach those sockets, so they are recognised by two marks together: they appeared while the
-rank was making its groups, and they carry a kernel timeout, which gloo and the store set and Python,
-asyncio and gRPC do not.
+rank was making its groups, and they carry a kernel timeout, which gloo and the store set and
+Python, asyncio and gRPC do not.
 """
 
 import contextlib

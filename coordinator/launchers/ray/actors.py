@@ -20,6 +20,7 @@ _SETTLE_LIMIT = 1.5
 
 class ActorLease(RayLease):
     in_actors = True
+    driver_gpu = 0  # Like an actor, the caller is expected to see its own GPU first.
 
     def __init__(
         self, spec: GroupSpec, fleet: Fleet, handles: Sequence[Any], *, kill: bool
@@ -34,9 +35,9 @@ class ActorLease(RayLease):
             )
         super().__init__(spec, fleet, None)
         context = ray.get_runtime_context()
-        if context.worker.mode == ray.WORKER_MODE and context.get_actor_id():
-            if context.current_actor in handles:
-                raise SpecError("handles has the calling actor: make it the driver_rank instead")
+        in_actor = context.worker.mode == ray.WORKER_MODE and context.get_actor_id()
+        if in_actor and context.current_actor in handles:
+            raise SpecError("handles has the calling actor: make it the driver_rank instead")
         self.kill_actors = kill
         self._handles = dict(zip(ranks, handles, strict=True))
         self._attaching: dict[int, Any] = {}

@@ -1,5 +1,6 @@
 """The lease of the `Ray` launcher: a placement group decides the nodes and the GPUs."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -43,7 +44,11 @@ class BundleLease(RayLease):
         self._resources = resources
         self._bundles = [] if given is None else _given_bundles(spec, given)
         self._ours: PlacementGroup | None = None
-        self._gpus: dict[int, str] = {}
+        #: A caller that is itself an actor or task with a GPU brings that GPU to its rank.
+        self._brought: dict[int, str] = {}
+        if spec.driver_rank is not None and spec.device != "cpu" and ray.is_initialized():
+            self._brought = dict(zip([spec.driver_rank], assigned_gpus(), strict=False))
+        self._gpus = dict(self._brought)
         self._cpus: dict[int, float] = {}
 
     def _place(self) -> Mapping[int, str]:
@@ -63,15 +68,19 @@ class BundleLease(RayLease):
             )
         for bundle, ranks in zip(self._bundles, seats, strict=True):
             self._cpus |= dict.fromkeys(ranks, bundle.resources.get("CPU", 0) / len(ranks))
-        self._learn_gpus(group, seats)
+        self._learn_gpus(group, [tuple(r for r in s if r not in self._brought) for s in seats])
         self._refuse_shared_gpus(by_rank)
+        if driver is not None and driver in self._gpus:
+            self.driver_gpu = _index_in_caller(self._gpus[driver], driver)
         return by_rank
 
     def _reserve(self) -> PlacementGroup:
         nodes, here = list(self._nodes.values()), self._connection.node
         embedded = self._connection.embedded is not None
         each = placement.resources_per_rank(self._spec, nodes, self._resources, embedded=embedded)
-        self._bundles = placement.plan(self._spec, each, nodes, here, self._ranks_per_node)
+        self._bundles = placement.plan(
+            self._spec, each, nodes, here, self._ranks_per_node, caller_has_gpu=bool(self._brought)
+        )
         self._ours = ray.util.placement_group(
             [dict(bundle.resources) for bundle in self._bundles],
             "STRICT_SPREAD" if self._ranks_per_node else "PACK",
@@ -124,7 +133,9 @@ class BundleLease(RayLease):
                 runtime_env=self._fleet.runtime_env,
             ).remote()
             for index, bundle in enumerate(self._bundles)
-            if (amount := bundle.resources.get("GPU")) and self._spec.device != "cpu"
+            if (amount := bundle.resources.get("GPU"))
+            and seats[index]
+            and self._spec.device != "cpu"
         }
         for index, gpus in self._results(asking, overdue):
             if isinstance(gpus, RayError):
@@ -163,6 +174,19 @@ class BundleLease(RayLease):
     def _unplace(self, failed: bool) -> None:
         if self._ours is not None:
             ray.util.remove_placement_group(self._ours)
+
+
+def _index_in_caller(gpu: str, rank: int) -> int:
+    """The caller may have initialised CUDA, so what it sees can't be changed."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if (index := placement.index_of_gpu(gpu, visible)) is None:
+        raise Diagnosis(
+            f"Ray reserved GPU {printable(gpu)} for the driver rank, but the caller's "
+            f"CUDA_VISIBLE_DEVICES is {visible!r}: give it the value that its node's Ray has",
+            FailureKind.PLACEMENT,
+            (rank,),
+        )
+    return index
 
 
 def _given_bundles(spec: GroupSpec, group: PlacementGroup) -> list[Bundle]:

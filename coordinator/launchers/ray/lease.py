@@ -1,4 +1,4 @@
-"""What both Ray launchers do for a group: connect, open an agent on each node, and give all back."""
+"""What both Ray launchers do for a group: connect, open an agent on each node, give it back."""
 
 import abc
 import asyncio
@@ -56,6 +56,11 @@ class RayLease(Lease):
         self._import_path = _own_import_path()
         self._unwanted = threading.Event()
         self._overdue: Diagnosis | None = None
+        self._silence = Diagnosis(
+            f"Ray ({address or 'its head'}) has not answered. It must be up, and the caller must "
+            "run on one of its nodes",
+            FailureKind.UNREACHABLE,
+        )
         self._announce: Callable[[str], None] | None = None
         self._nodes: dict[str, Node] = {}
         self._outposts: dict[str, Outpost] = {}
@@ -110,11 +115,7 @@ class RayLease(Lease):
         return ()
 
     def _acquire(self) -> list[Host]:
-        where = self._address or "its head"
-        self._overdue = Diagnosis(
-            f"Ray ({where}) has not answered. The caller must run on a node of the cluster",
-            FailureKind.UNREACHABLE,
-        )
+        self._overdue = self._silence
         self._connection = connection.connect(self._address, self._check_wanted)
         self._undo.callback(self._connection.release)
         self._fleet.use(self._connection)
@@ -229,6 +230,7 @@ class RayLease(Lease):
                 raise Diagnosis("ray.shutdown() was called", FailureKind.UNREACHABLE)
             for ref in ray.wait(list(keys), timeout=_TICK)[0]:
                 key, reviewed = keys.pop(ref), -math.inf
+                self._overdue = self._overdue if keys else self._silence
                 yield key, result_of(ref)
                 break
             else:

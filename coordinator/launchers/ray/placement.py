@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ...protocol.spec import GroupSpec
@@ -56,32 +57,42 @@ def resources_per_rank(
 
 
 def plan(
-    spec: GroupSpec, each: Resources, nodes: Sequence[Node], here: str, ranks_per_node: int | None
+    spec: GroupSpec,
+    each: Resources,
+    nodes: Sequence[Node],
+    here: str,
+    ranks_per_node: int | None,
+    *,
+    caller_has_gpu: bool = False,
 ) -> list[Bundle]:
     """The largest bundles that the cluster has room for, up to a tensor-parallel group each.
 
     Room is judged by what nodes have, not by what is free: waiting for a node, and saying so, is
     better than quietly splitting a group whose traffic is the heaviest.
     """
+    # The caller is running already, often on a head that offers no CPU. At most it needs a GPU.
+    for_driver = () if caller_has_gpu else ("GPU",)
+    bundles_of = partial(_bundles, spec, each, for_driver)
     if ranks_per_node is not None:
-        return _bundles(spec, each, ranks_per_node)
+        return bundles_of(ranks_per_node)
     whole = spec.tensor_parallel
     sizes = [size for size in range(whole, 0, -1) if whole % size == 0]
     for size in sizes:
-        if fits(bundles := _bundles(spec, each, size), nodes, here):
+        if fits(bundles := bundles_of(size), nodes, here):
             return bundles
     # Too small a cluster. An autoscaler may add nodes like the largest that it has.
     most = max((_copies(each, node.total) for node in nodes), default=0)
-    return _bundles(spec, each, next((size for size in sizes if size <= most), 1))
+    return bundles_of(next((size for size in sizes if size <= most), 1))
 
 
-def _bundles(spec: GroupSpec, each: Resources, size: int) -> list[Bundle]:
+def _bundles(
+    spec: GroupSpec, each: Resources, for_driver: Sequence[str], size: int
+) -> list[Bundle]:
     bundles = []
     for first in range(0, spec.world_size, size):
         ranks = tuple(range(first, min(first + size, spec.world_size)))
         pinned = spec.driver_rank in ranks
-        # The caller is running already, often on a head that offers no CPU. It needs only its GPU.
-        counts = {name: len(ranks) - (pinned and name != "GPU") for name in each}
+        counts = {name: len(ranks) - (pinned and name not in for_driver) for name in each}
         resources = {name: each[name] * count for name, count in counts.items() if count}
         bundles.append(Bundle(ranks, _whole_above_one(resources) or _TOKEN, pinned))
     return bundles
@@ -124,6 +135,14 @@ def seat(bundles: Sequence[Bundle], nodes: Sequence[str]) -> list[tuple[int, ...
     for index, source in zip(sorted(free, key=lambda i: order[nodes[i]]), free, strict=True):
         seats[index] = bundles[source].ranks
     return seats
+
+
+def index_of_gpu(gpu: str, visible: str | None) -> int | None:
+    """Where a process with this CUDA_VISIBLE_DEVICES finds `gpu`, if it does."""
+    if visible is None:
+        return int(gpu) if gpu.isdecimal() else None
+    entries = [entry.strip() for entry in visible.split(",")]
+    return entries.index(gpu) if gpu in entries else None
 
 
 def describe_shortage(
