@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -73,7 +74,11 @@ class Supervisor:
 
     def status(self) -> Status:
         """That of the latest group. Its state is `failed` during a back-off."""
-        return self._starting.status()
+        handed_over = self._group is not None
+        status = self._starting.status()
+        if status.state == "ready" and not handed_over:  # `group` would still raise.
+            return dataclasses.replace(status, state="starting", phase=status.phases[-1])
+        return status
 
     async def ready(self) -> Group:
         """Wait for a ready group. Raises the last `GroupError` if restarts run out first."""

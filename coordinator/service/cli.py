@@ -1,0 +1,216 @@
+"""The `coordinator` command. Each subcommand imports what it needs when it runs."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from ..protocol.errors import SpecError
+from ..protocol.version import VERSION
+from .ending import INTERRUPTED, MISUSED, complain
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Exit status: 0 success, 1 the group failed, 2 wrong usage, 130 interrupted.",
+)
+
+Ranks = Annotated[int | None, Option("-n", "--ranks", metavar="N", help="Ranks in all.")]
+RayAddress = Annotated[
+    str | None,
+    Option("--ray", metavar="ADDRESS", help="Run on this Ray cluster: HOST:PORT, auto or local."),
+]
+Interface = Annotated[
+    str | None, Option(metavar="NAME", help="The network interface between hosts, such as eth0.")
+]
+
+
+def _seconds(help: str) -> Any:
+    return Option(metavar="TIME", help=help)
+
+
+def _ignored(name: str) -> Any:
+    """An option of torchrun's that sets up a rendezvous, which we do ourselves."""
+    return Option(f"--{name}", f"--{name.replace('-', '_')}", hidden=True)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"coordinator {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Start a group of torch.distributed ranks, or say exactly why not."""
+
+
+@app.command()
+def check(
+    ranks: Ranks = None,
+    tp: Annotated[int, Option(metavar="N", help="Tensor-parallel size.")] = 1,
+    pp: Annotated[int, Option(metavar="N", help="Pipeline-parallel size.")] = 1,
+    dp: Annotated[int, Option(metavar="N", help="Data-parallel size.")] = 1,
+    device: Annotated[str, Option(metavar="KIND", help="auto, cpu or cuda.")] = "auto",
+    dtype: Annotated[str | None, Option(metavar="NAME", help="A dtype to try on it.")] = None,
+    custom_all_reduce: Annotated[
+        str, Option(metavar="MODE", help="auto, require or off.")
+    ] = "auto",
+    ray: RayAddress = None,
+    ranks_per_node: Annotated[int | None, Option(metavar="N", help="With --ray.")] = None,
+    interface: Interface = None,
+    timeout: Annotated[
+        str | None, _seconds("For each phase. [default: 2m, or 5s for an injected hang]")
+    ] = None,
+    inject: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KIND:RANK:PHASE",
+            help="Make a rank fail, to see the report. "
+            "KIND is raise, exit, kill, segfault, hang, stop or slow.",
+        ),
+    ] = None,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the start's timeline, for Perfetto.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object at the end.")] = False,
+) -> None:
+    """Start a group, prove its collectives, and close it."""
+    from ..protocol.spec import GroupSpec
+    from .check import check_group, limits, read_faults
+    from .launchers import choose_launcher
+
+    faults = read_faults(inject or ())
+    shape: dict[str, Any] = {"tensor_parallel": tp, "pipeline_parallel": pp, "data_parallel": dp}
+    if ranks is not None or (tp, pp, dp) == (1, 1, 1):
+        shape["world_size"] = 2 if ranks is None else ranks
+    choices: dict[str, Any] = {"device": device, "custom_all_reduce": custom_all_reduce}
+    spec = GroupSpec(
+        **shape, **choices, dtype=dtype, interface=interface, timeouts=limits(timeout, faults)
+    )
+    launcher = choose_launcher(ray, ranks_per_node)
+    raise typer.Exit(check_group(spec, launcher, faults, trace=trace, as_json=as_json))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
+    args: Annotated[list[str] | None, Argument(metavar="[ARGS]...", help="Passed to it.")] = None,
+    ranks: Ranks = None,
+    per_node: Annotated[
+        str | None,
+        Option(
+            "--nproc-per-node",
+            "--nproc_per_node",
+            metavar="N",
+            help="Ranks on each host: a number, gpu, cpu or auto.",
+        ),
+    ] = None,
+    nnodes: Annotated[int | None, Option(metavar="N", help="Hosts; above 1 needs --ray.")] = None,
+    module: Annotated[bool, Option("-m", "--module", help="SCRIPT names a module.")] = False,
+    ray: RayAddress = None,
+    device: Annotated[
+        str | None,
+        Option(metavar="KIND", help="cuda reserves and checks a GPU per rank; cpu does not."),
+    ] = None,
+    interface: Interface = None,
+    max_restarts: Annotated[
+        int,
+        Option("--max-restarts", "--max_restarts", metavar="N", help="Runs after a failure."),
+    ] = 0,
+    timeout: Annotated[str, _seconds("For each run of the script.")] = "inf",
+    deadlock: Annotated[str | None, _seconds("Before a deadlock is called; inf: never.")] = None,
+    grace: Annotated[str, _seconds("Between SIGTERM and SIGKILL, when ending ranks.")] = "30s",
+    preload: Annotated[
+        list[str] | None, Option(metavar="MODULE", help="Import it once for all ranks.")
+    ] = None,
+    standalone: Annotated[bool, Option("--standalone", help="Accepted, as by torchrun.")] = False,
+    master_addr: Annotated[str | None, _ignored("master-addr")] = None,
+    master_port: Annotated[str | None, _ignored("master-port")] = None,
+    rdzv_backend: Annotated[str | None, _ignored("rdzv-backend")] = None,
+    rdzv_endpoint: Annotated[str | None, _ignored("rdzv-endpoint")] = None,
+    rdzv_id: Annotated[str | None, _ignored("rdzv-id")] = None,
+    node_rank: Annotated[int, _ignored("node-rank")] = 0,
+) -> None:
+    """Run a script written for torchrun, under supervision."""
+    from .launchers import choose_launcher
+    from .run import count_ranks, limits, run_script
+    from .script import Script
+
+    if node_rank:
+        raise SpecError("--node-rank must be 0: one command starts the ranks of all hosts")
+    found = Script.find(script, args or (), module=module)
+    world_size, ranks_per_node = count_ranks(ranks, per_node, nnodes, on_ray=ray is not None)
+    status = run_script(
+        found,
+        choose_launcher(ray, ranks_per_node, preload or ()),
+        max_restarts=max_restarts,
+        world_size=world_size,
+        # As under torchrun, it is the script that picks a device; but Ray must reserve it.
+        device=device or ("cpu" if ray is None else "auto"),
+        interface=interface,
+        timeouts=limits(timeout, deadlock, grace),
+    )
+    raise typer.Exit(status)
+
+
+@app.command()
+def serve(
+    config: Annotated[Path, Argument(metavar="CONFIG", help="A TOML file.")],
+    only_check: Annotated[bool, Option("--check", help="Validate it and start nothing.")] = False,
+    host: Annotated[str | None, Option(metavar="ADDRESS", help="In place of http.host.")] = None,
+    port: Annotated[int | None, Option(metavar="N", help="In place of http.port.")] = None,
+    token_file: Annotated[
+        Path | None, Option(metavar="FILE", help="In place of http.token_file.")
+    ] = None,
+    ray: RayAddress = None,
+    json_logs: Annotated[bool, Option("--json-logs", help="Log a JSON object a line.")] = False,
+) -> None:
+    """Keep a group running, and take calls to it over HTTP."""
+    from .settings import load
+
+    overrides: dict[str, dict[str, Any]] = {
+        "http": {"host": host, "port": port, "token_file": token_file and token_file.absolute()},
+        "launcher": {"kind": None if ray is None else "ray", "address": ray},
+        "log": {"format": "json" if json_logs else None},
+    }
+    settings = load(config, overrides)
+    if only_check:
+        print(settings.describe())
+        return
+    from .serve import serve_group
+
+    raise typer.Exit(serve_group(settings))
+
+
+def main() -> None:
+    try:
+        app(prog_name="coordinator")
+    except SpecError as error:
+        complain(str(error))
+        sys.exit(MISUSED)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    finally:
+        _drop_unread_output()
+
+
+def _drop_unread_output() -> None:
+    """Keeps a reader that left early, such as `head`, from changing our exit status."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

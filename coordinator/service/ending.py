@@ -1,0 +1,69 @@
+"""How commands end: exit statuses, last words and signals."""
+
+import contextlib
+import os
+import re
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any
+
+from ..protocol.errors import GroupError
+from ..protocol.text import printable
+
+FAILED = 1
+MISUSED = 2
+INTERRUPTED = 130
+_OPTIONS = {
+    r"Timeouts\.(call|phases\['\w+'\]) or call ctx\.progress\(\)": "--timeout",
+    r"Timeouts\.deadlock; math\.inf": "--deadlock; inf",
+}
+
+
+def plain(text: str) -> str:
+    """Lines that a terminal shows rather than obeys."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def complain(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"coordinator: {plain(text)}", file=sys.stderr, flush=True)
+
+
+def report(error: GroupError) -> None:
+    """Print it, with the command's options in place of the library's settings."""
+    text = str(error)
+    for setting, option in _OPTIONS.items():
+        text = re.sub(setting, option, text)
+    complain(text)
+
+
+def leave_now(status: int) -> None:
+    """Exit without waiting. Each host's keeper sees us go, and kills what we started."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, RuntimeError):
+            stream.flush()
+    os._exit(status)
+
+
+def until_signalled(work: Coroutine[Any, Any, int]) -> int:
+    """The status that `work` returns; or, if a signal cancels it, 128 plus the signal's number."""
+    import asyncio
+
+    async def watch() -> int:
+        task = asyncio.create_task(work)
+        received: list[int] = []
+
+        def stop(number: int) -> None:
+            if not received:
+                task.cancel()
+            elif number == signal.SIGINT:
+                leave_now(INTERRUPTED)
+            received.append(number)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        await asyncio.wait([task])
+        return 128 + received[0] if task.cancelled() else task.result()
+
+    return asyncio.run(watch())

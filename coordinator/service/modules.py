@@ -1,0 +1,96 @@
+"""Looks for the user's code without running any of it, since that would import torch."""
+
+import importlib.util
+import pkgutil
+import symtable
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+
+from ..protocol.errors import SpecError
+from ..protocol.text import nearest
+
+#: Signs that a module makes names which its source does not show.
+_DYNAMIC = (b"import *", b"__getattr__", b"globals(", b"exec(", b"sys.modules")
+
+
+def search_first(folders: Sequence[str]) -> None:
+    sys.path[:] = dict.fromkeys([*folders, *sys.path])
+
+
+def find_module(name: str, folders: Sequence[str]) -> ModuleSpec:
+    """Where `import name` would look, with `folders` first on the path. Raises `SpecError`."""
+    top, *rest = parts = name.split(".")
+    if not all(parts):
+        raise SpecError(f"{name!r} is not a module's name")
+    spec = _look_in(folders, top)
+    if spec is None or spec.origin is None:  # A bare folder gives way to an installed package.
+        installed = None if top == "__main__" else importlib.util.find_spec(top)
+        spec = installed if installed and (installed.origin or spec is None) else spec
+    if spec is None:
+        raise SpecError(
+            f"there is no module {top!r}{_similar(top, folders)} in {', '.join(folders)} "
+            f"or among the packages of {sys.executable}"
+        )
+    for part in rest:
+        parent, inside = spec.name, list(spec.submodule_search_locations or ())
+        if (spec := _look_in(inside, f"{parent}.{part}")) is None:
+            raise SpecError(f"{parent!r} has no module {part!r}{_similar(part, inside)}")
+    return spec
+
+
+def require_name(spec: ModuleSpec, name: str) -> None:
+    """Raise `SpecError` if the module's source shows that it can't have this name."""
+    if not (spec.origin and spec.origin.endswith(".py")):
+        return
+    try:
+        source = Path(spec.origin).read_bytes()
+        with warnings.catch_warnings(action="ignore"):
+            table = symtable.symtable(importlib.util.decode_source(source), spec.origin, "exec")
+    except (OSError, SyntaxError, ValueError) as error:
+        raise SpecError(f"{spec.origin} can't be imported: {error}") from None
+    names = table.get_identifiers()
+    if name not in names and not any(sign in source for sign in _DYNAMIC):
+        raise SpecError(f"{spec.origin} defines no {name!r}{nearest(name, names)}")
+
+
+def _look_in(folders: Sequence[str], name: str) -> ModuleSpec | None:
+    finders = filter(None, map(pkgutil.get_importer, folders))
+    found = [spec for finder in finders if (spec := finder.find_spec(name))]
+    if real := [spec for spec in found if spec.loader is not None]:
+        return real[0]
+    if not found:
+        return None
+    namespace = ModuleSpec(name, None)
+    namespace.submodule_search_locations = [
+        place for spec in found for place in spec.submodule_search_locations or ()
+    ]
+    return namespace
+
+
+def _similar(name: str, folders: Sequence[str]) -> str:
+    return nearest(name, (module.name for module in pkgutil.iter_modules(folders)))
+
+
+class _Refuser(Loader):
+    def __init__(self, packages: Sequence[str]) -> None:
+        self._packages = set(packages) - {__name__.partition(".")[0]}
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name.partition(".")[0] in self._packages else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        raise ImportError(f"only ranks import {module.__name__}")
+
+
+def refuse_imports(*packages: str) -> None:
+    """Keep these out of this process.
+
+    Unpickling a rank's exception imports its class's module, which would stall the service and
+    load torch into it. A refusal makes the exception arrive as its type and text instead.
+    """
+    sys.meta_path.insert(0, _Refuser(packages))

@@ -1,0 +1,145 @@
+"""The HTTP routes."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+from prometheus_client.exposition import choose_encoder
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ..protocol.errors import CallError, GroupError
+from .desk import Desk, Ticket
+from .guard import Guard
+from .page import page
+from .replies import Refusal, join_results, json_reply
+from .targets import Call, Stream
+
+_EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
+
+
+def build_app(desk: Desk) -> ASGIApp:
+    async def home(request: Request) -> Response:
+        return page()
+
+    async def livez(request: Request) -> Response:
+        return json_reply({"alive": True})
+
+    async def readyz(request: Request) -> Response:
+        # Open to anyone, so it says nothing of why.
+        status = desk.status()
+        ready = status.state == "ready"
+        data = {"ready": ready, "state": status.state, "phase": status.phase}
+        return json_reply(data, 200 if ready else 503)
+
+    async def status(request: Request) -> Response:
+        last_error = desk.supervisor.last_error
+        extras = {
+            "worker": desk.settings.worker.reference,
+            "restarts": desk.supervisor.restarts,
+            "in_flight": len(desk.in_flight()),
+            "last_error": last_error and last_error.to_dict(),
+        }
+        return json_reply(desk.status().to_dict() | extras)
+
+    async def metrics(request: Request) -> Response:
+        encode, kind = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(desk.metrics.registry), headers={"Content-Type": kind})
+
+    routes = [
+        Route("/call/{name}", _Calls(desk), methods=["POST"]),
+        Route("/stream/{name}", _Streams(desk), methods=["POST"]),
+        Route("/", home),
+        *(Route(f"/{view.__name__}", view) for view in (livez, readyz, status, metrics)),
+    ]
+    app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
+    app.router.redirect_slashes = False
+    return Guard(app, token=desk.settings.token, host=desk.settings.config.http.host)
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    routes = "GET /, /livez, /readyz, /status, /metrics; POST /call/NAME, /stream/NAME"
+    reply = Refusal(error.status_code, f"{error.detail}. The routes are {routes}").reply()
+    reply.headers.update(error.headers or {})
+    return reply
+
+
+class _Calls:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._desk.ticket() as ticket:
+            try:
+                reply = await self._answer(ticket, Request(scope, receive), send)
+            except (Refusal, CallError, GroupError) as error:
+                reply = _refuse(ticket, error).reply()
+        if reply is not None:
+            await reply(scope, receive, send)
+
+    async def _answer(self, ticket: Ticket, request: Request, send: Send) -> Response | None:
+        # A client that leaves keeps its place in the queue, since the ranks still have the work.
+        view, args, kwargs = await self._desk.admit(ticket, request, streaming=False)
+        results = await view.call(Call(ticket.method), args, kwargs)
+        return Response(join_results(results), media_type="application/json")
+
+
+class _Streams(_Calls):
+    async def _answer(self, ticket: Ticket, request: Request, send: Send) -> None:
+        view, args, kwargs = await self._desk.admit(ticket, request, streaming=True)
+        items = view.stream(Stream(ticket.method), args, kwargs)
+        left = asyncio.ensure_future(request.receive())  # Only a disconnect follows the body.
+        try:
+            async with contextlib.aclosing(_events(ticket, items)) as events:
+                # The status waits for the first item, so that a rejected request gets its 4xx.
+                event: bytes | None = await anext(events)
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS}
+                )
+                while event and await self._deliver(event, send) and not left.done():
+                    event = await anext(events, None)
+        finally:
+            left.cancel()
+            with contextlib.suppress(CallError, GroupError):
+                await items.aclose()
+        if event is None:
+            await send({"type": "http.response.body"})
+
+    async def _deliver(self, event: bytes, send: Send) -> bool:
+        """False if the client has stopped reading."""
+        try:
+            async with asyncio.timeout(self._desk.settings.config.http.client_timeout):
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+        except (TimeoutError, OSError):
+            return False
+        return True
+
+
+async def _events(ticket: Ticket, items: AsyncIterator[Any]) -> AsyncGenerator[bytes, None]:
+    """Raises what comes before the first item; after it, an error is the last event."""
+    begun = False
+    try:
+        async for results in items:
+            yield b"data: %b\n\n" % join_results(results)
+            begun = True
+    except (Refusal, CallError, GroupError) as error:
+        if not begun:
+            raise
+        refusal = _refuse(ticket, error)
+        data = json.dumps({**refusal.data, "status": refusal.status})
+        yield b"event: error\ndata: %b\n\n" % data.encode()
+    else:
+        yield b"event: end\ndata: {}\n\n"
+
+
+def _refuse(ticket: Ticket, error: Refusal | CallError | GroupError) -> Refusal:
+    refusal = error if isinstance(error, Refusal) else Refusal.of(error)
+    ticket.status = refusal.status
+    return refusal

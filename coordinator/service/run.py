@@ -1,0 +1,106 @@
+"""`coordinator run`: a torchrun script on a group of ours."""
+
+import functools
+import os
+import subprocess
+import sys
+from typing import Any
+
+from ..control.start import start
+from ..launchers.base import Launcher
+from ..protocol.errors import GroupError, SpecError
+from ..protocol.spec import GroupSpec, Timeouts, check_count, check_seconds
+from ..protocol.status import Event
+from ..protocol.text import printable
+from .durations import option_seconds
+from .ending import FAILED, complain, report, until_signalled
+from .modules import search_first
+from .script import Script
+
+
+def count_ranks(
+    ranks: int | None, per_node: str | None, nodes: int | None, *, on_ray: bool
+) -> tuple[int, int | None]:
+    """The ranks in all, and on each node of a cluster if the options say."""
+    for option, value in (("-n", ranks), ("--nnodes", nodes)):
+        if value is not None:
+            check_count(option, value)
+    if not on_ray and nodes not in (None, 1):
+        raise SpecError("--nnodes above 1 needs --ray ADDRESS, which starts the other hosts' ranks")
+    each = None if per_node is None else _per_node(per_node, on_ray=on_ray)
+    if ranks is None:
+        ranks = (each or 1) * (nodes or 1)
+    if nodes is None and on_ray:
+        return ranks, each
+    nodes = nodes or 1
+    if ranks != (each or ranks // nodes) * nodes:
+        raise SpecError(f"-n is {ranks}, which is not --nnodes ({nodes}) times --nproc-per-node")
+    return ranks, ranks // nodes if on_ray else None
+
+
+def _per_node(text: str, *, on_ray: bool) -> int:
+    if text not in ("auto", "cpu", "gpu"):
+        check_count("--nproc-per-node", int(text) if text.isdecimal() else text)
+        return int(text)
+    if on_ray:
+        raise SpecError(f"--nproc-per-node {text} counts this host's devices; with --ray, give N")
+    gpus = 0 if text == "cpu" else _count_gpus()
+    if text == "gpu" and not gpus:
+        raise SpecError("--nproc-per-node is gpu, but torch sees no GPU on this host")
+    return gpus or len(os.sched_getaffinity(0))
+
+
+def _count_gpus() -> int:
+    ask = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+    try:
+        return int(subprocess.check_output(ask, timeout=300).split()[-1])
+    except subprocess.SubprocessError as error:
+        raise SpecError(f"torch could not count this host's GPUs: {error}") from None
+
+
+def limits(timeout: str, deadlock: str | None, grace: str) -> Timeouts:
+    chosen: dict[str, Any] = {
+        "call": option_seconds("--timeout", timeout),
+        "grace": option_seconds("--grace", grace),
+    }
+    check_seconds("--timeout", chosen["call"])
+    if deadlock is not None:
+        chosen["deadlock"] = option_seconds("--deadlock", deadlock)
+    return Timeouts(**chosen)
+
+
+def run_script(script: Script, launcher: Launcher, *, max_restarts: int, **shape: Any) -> int:
+    """`shape` has fields of `GroupSpec`. Returns the exit status."""
+    check_count("--max-restarts", max_restarts, 0, 10**9)
+    variables = {"TORCHELASTIC_MAX_RESTARTS": str(max_restarts)}
+    spec = functools.partial(GroupSpec, process_group="none", custom_all_reduce="off", **shape)
+    if launcher.preload:
+        search_first([script.folder])
+
+    async def attempts() -> int:
+        async with launcher:
+            for restart in range(max_restarts + 1):
+                if restart:
+                    complain(f"restart {restart} of {max_restarts}")
+                env = {**variables, "TORCHELASTIC_RESTART_COUNT": str(restart)}
+                if await _run_once(script, spec(env=env), launcher):
+                    return 0
+        return FAILED
+
+    return until_signalled(attempts())
+
+
+async def _run_once(script: Script, spec: GroupSpec, launcher: Launcher) -> bool:
+    try:
+        async with start(spec, launcher=launcher, on_event=_tell) as group:
+            await group._run_script(script)
+    except GroupError:
+        return False
+    return True
+
+
+def _tell(event: Event) -> None:
+    if event.error is not None:  # Now, since the error is raised only after the grace.
+        report(event.error)
+    elif event.kind == "notice" or (event.kind == "waiting" and event.phase == "launch"):
+        complain(printable(event.message))

@@ -1,0 +1,136 @@
+"""The service's side on a rank: builds the configured worker, and lists its methods."""
+
+import builtins
+import functools
+import importlib
+import inspect
+import os
+import signal
+from collections.abc import Awaitable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..protocol.errors import SpecError
+from ..protocol.spec import Phase
+from ..protocol.text import nearest
+from .modules import search_first
+from .targets import RECOVER, Rejected
+
+if TYPE_CHECKING:
+    from ..rank.context import RankContext
+
+_METHOD_KINDS = (classmethod, functools.partialmethod, functools.singledispatchmethod)
+
+
+class Misconfigured(SpecError):
+    """A mistake in the configuration that only a rank could find. A restart won't cure it."""
+
+
+class Method(NamedTuple):
+    #: Without annotations or default values; None where Python can't tell.
+    signature: inspect.Signature | None
+    generator: bool
+
+
+def outlast_sigterm(ctx: "RankContext") -> None:
+    """Leave SIGTERM to the service, which drains first; systemd sends it to every process.
+
+    Not SIG_IGN, which the worker's own children would inherit, so that it couldn't end them.
+    """
+
+    def stay(number: int, frame: object) -> None:
+        pass
+
+    def reset() -> None:
+        if signal.getsignal(signal.SIGTERM) is stay:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    signal.signal(signal.SIGTERM, stay)
+    signal.siginterrupt(signal.SIGTERM, False)
+    os.register_at_fork(after_in_child=reset)
+
+
+PHASES = (Phase("signals", outlast_sigterm, after="launch"),)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The `worker` that the group is started with."""
+
+    reference: str
+    arguments: Mapping[str, Any]
+    folders: tuple[str, ...]
+    recover: tuple[str, ...]
+    #: The methods to serve; None for all public ones.
+    methods: tuple[str, ...] | None
+
+    def __call__(self, ctx: "RankContext") -> Any:
+        search_first(self.folders)
+        ctx.state[RECOVER] = tuple(_exception(name) for name in self.recover if ":" in name)
+        factory = _resolve(self.reference)
+        try:
+            inspect.signature(factory).bind(ctx, **self.arguments)
+        except TypeError as error:
+            raise Misconfigured(
+                f"{self.reference} can't be called with ctx and [worker_args]: {error}"
+            ) from None
+        worker = factory(ctx, **self.arguments)
+        return self._checked_later(worker) if inspect.isawaitable(worker) else self._checked(worker)
+
+    def recoverable(self) -> tuple[type[Exception], ...]:
+        return (Rejected, *(getattr(builtins, name) for name in self.recover if ":" not in name))
+
+    def list_methods(self, ctx: "RankContext") -> dict[str, Method]:
+        names = _public_methods(ctx.worker) if self.methods is None else self.methods
+        return {name: _describe(getattr(ctx.worker, name)) for name in names}
+
+    def _checked(self, worker: object) -> object:
+        public = _public_methods(worker)
+        for name in self.methods or ():
+            if name not in public:
+                raise Misconfigured(
+                    f"http.methods: the worker has no public method {name!r}{nearest(name, public)}"
+                )
+        return worker
+
+    async def _checked_later(self, worker: Awaitable[object]) -> object:
+        return self._checked(await worker)
+
+
+def _resolve(reference: str) -> Any:
+    module, _, names = reference.partition(":")
+    found = importlib.import_module(module)
+    try:
+        return functools.reduce(getattr, names.split("."), found)
+    except AttributeError as error:
+        raise Misconfigured(f"{reference} does not exist: {error}") from None
+
+
+def _exception(reference: str) -> type[Exception]:
+    found = _resolve(reference)
+    if not (isinstance(found, type) and issubclass(found, Exception)):
+        raise Misconfigured(f"http.recover: {reference} is not an exception class")
+    return found
+
+
+def _public_methods(worker: object) -> list[str]:
+    def is_method(name: str) -> bool:
+        found = inspect.getattr_static(type(worker), name, None)  # Runs no property.
+        binds = callable(found) and hasattr(type(found), "__get__")
+        return binds or isinstance(found, _METHOD_KINDS)
+
+    names = [name for name in dir(type(worker)) if not name.startswith("_") and name != "close"]
+    return list(filter(is_method, names))
+
+
+def _describe(method: Any) -> Method:
+    generator = inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)
+    try:
+        parameters = inspect.signature(method, follow_wrapped=False).parameters.values()
+    except ValueError:
+        return Method(None, generator)
+    bare = [
+        inspect.Parameter(p.name, p.kind, default=p.empty if p.default is p.empty else ...)
+        for p in parameters
+    ]
+    return Method(inspect.Signature(bare), generator)
