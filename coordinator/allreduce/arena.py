@@ -8,6 +8,7 @@ barrier.
 Every member gets the same bits: either one member makes each sum, or all add in the same order.
 """
 
+import functools
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from coordinator.allreduce.barrier import Barrier
 from coordinator.allreduce.segment import SIGNATURE_BYTES, Layout
 
 HALVES = (torch.float16, torch.bfloat16)
-_CACHED_SHAPES = 256
+CACHED_SHAPES = 256
 
 
 def one_shot_bytes(layout: Layout) -> int:
@@ -47,12 +48,16 @@ class _Views:
     """One set of slots, seen as tensors of one dtype and shape."""
 
     own: Tensor
-    #: The leader's slot, or in a direct layout each member's.
+    #: Each member's slot, where every member adds them all.
     terms: tuple[Tensor, ...]
-    total: Tensor
-    #: The columns that this member adds, if any, and where their sums go.
+    #: Otherwise: the columns that this member adds, if any, and where their sums go.
     share: tuple[Tensor, Tensor] | None
+    total: Tensor
     two_shot: bool
+
+
+#: All that a turn needs to know about a dtype and shape, for each set of slots.
+Plan = tuple[_Views, _Views]
 
 
 class Arena:
@@ -64,33 +69,66 @@ class Arena:
         self._member = member
         self._members = layout.members
         self._direct = layout.direct
-        self._tables = (layout.table(0), layout.table(1))
         self._turn = 0
-        self._views: dict[tuple[int, torch.dtype, torch.Size], _Views] = {}
+        self._plans: dict[tuple[torch.dtype, torch.Size], Plan] = {}
+        starts = (layout.table(0), layout.table(1))
+        self._tables = [slice(at, at + layout.table_bytes) for at in starts]
+        self._signatures = [slice(at, at + layout.members * SIGNATURE_BYTES) for at in starts]
+        own = [at + member * SIGNATURE_BYTES for at in starts]
+        self._own_signature = [slice(at, at + SIGNATURE_BYTES) for at in own]
 
     def sum(self, tensor: Tensor, signature: bytes) -> bytes | None:
         """Sums a contiguous tensor in place.
 
         If the members' signatures differ, leaves it alone and returns them all.
         """
-        if tensor.nbytes <= self.slot_bytes:
-            return self._sum_chunk(tensor, signature)
         for chunk in self._chunks(tensor):
-            if table := self._sum_chunk(chunk, signature):
+            if table := self.sum_chunk(self.plan(chunk), chunk, signature):
                 return table
+        return None
+
+    def sum_chunk(self, plan: Plan, chunk: Tensor, signature: bytes) -> bytes | None:
+        """The same for a tensor that fits a slot. Flat, as calls are most of the cost."""
+        # Whatever its tensor, a member's turn begins with the same barrier and ends there if the
+        # signatures differ. So members that chose different algorithms still stay in step.
+        turn = self._turn = self._turn ^ 1
+        views = plan[turn]
+        self._memory[self._own_signature[turn]] = signature
+        views.own.copy_(chunk)
+        if self._direct or views.two_shot:
+            self.barrier.meet()
+        else:
+            self.barrier.meet(functools.partial(_add_share, views))
+        if (table := self._memory[self._signatures[turn]]) != signature * self._members:
+            return table
+        if self._members == 2:
+            # The chunk stands in for its own slot: one stream less through the cache.
+            if self._member:
+                torch.add(views.terms[0], chunk, out=chunk)
+            else:
+                chunk.add_(views.terms[1])
+        elif self._direct:
+            add_in_order(views.terms, chunk)
+        else:
+            if views.two_shot:
+                _add_share(views)
+                self.barrier.meet()
+            chunk.copy_(views.total)
         return None
 
     def compare(self, signature: bytes) -> bytes | None:
         """A turn without data. Returns the members' signatures if they differ."""
-        self._sign(signature)
+        self._turn ^= 1
+        self._memory[self._own_signature[self._turn]] = signature
         self.barrier.meet()
-        return self._differences(signature)
+        table = self._memory[self._signatures[self._turn]]
+        return None if table == signature * self._members else table
 
     def broadcast(self, tensor: Tensor) -> None:
         """Gives every member the leader's contiguous tensor."""
         for chunk in self._chunks(tensor):
             self._turn ^= 1
-            slot = self._views_for(chunk).terms[0]
+            slot = self.plan(chunk)[self._turn].total
             if self._member == 0:
                 slot.copy_(chunk)
             self.barrier.meet()
@@ -100,76 +138,38 @@ class Arena:
     def announce(self, table: bytes) -> bytes:
         """Gives every member the leader's table of the whole team's signatures."""
         self._turn ^= 1
-        place = slice(self._tables[self._turn], self._tables[self._turn] + self.layout.table_bytes)
         if self._member == 0:
-            self._memory[place] = table
+            self._memory[self._tables[self._turn]] = table
         self.barrier.meet()
-        return self._memory[place]
+        return self._memory[self._tables[self._turn]]
+
+    def plan(self, chunk: Tensor) -> Plan:
+        key = (chunk.dtype, chunk.shape)
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) >= CACHED_SHAPES:
+                self._plans.clear()
+            # Made in inference mode, the views could never be written outside it.
+            with torch.inference_mode(False):
+                plan = self._plans[key] = (self._views(chunk, 0), self._views(chunk, 1))
+        return plan
 
     def _chunks(self, tensor: Tensor) -> Sequence[Tensor]:
+        if tensor.nbytes <= self.slot_bytes:
+            return (tensor,)
         step = self.slot_bytes // tensor.element_size()
         whole, rest = divmod(tensor.numel(), step)
         return tensor.view(-1).split_with_sizes([step] * whole + [rest] * bool(rest))
 
-    def _sign(self, signature: bytes) -> None:
-        """Begins a turn."""
-        self._turn ^= 1
-        start = self._tables[self._turn] + self._member * SIGNATURE_BYTES
-        self._memory[start : start + SIGNATURE_BYTES] = signature
-
-    def _differences(self, signature: bytes) -> bytes | None:
-        start = self._tables[self._turn]
-        table = self._memory[start : start + self._members * SIGNATURE_BYTES]
-        return None if table == signature * self._members else table
-
-    def _sum_chunk(self, chunk: Tensor, signature: bytes) -> bytes | None:
-        # Whatever its tensor, a member's turn begins with the same barrier and ends there if the
-        # signatures differ. So members that chose different algorithms still stay in step.
-        self._sign(signature)
-        views = self._views_for(chunk)
-        views.own.copy_(chunk)
-        if self._direct or views.two_shot:
-            self.barrier.meet()
-        else:
-            self.barrier.meet_at_leader(lambda: _add_share(views))
-        if table := self._differences(signature):
-            return table
-        if self._direct:
-            self._one_shot(views, chunk)
-            return None
-        if views.two_shot:
-            _add_share(views)
-            self.barrier.meet()
-        chunk.copy_(views.total)
-        return None
-
-    def _one_shot(self, views: _Views, chunk: Tensor) -> None:
-        terms = list(views.terms)
-        if self._member < 2:
-            terms[self._member] = chunk  # Equal to its slot, and one stream less through the cache.
-        add_in_order(terms, chunk)
-
-    def _views_for(self, chunk: Tensor) -> _Views:
-        key = (self._turn, chunk.dtype, chunk.shape)
-        views = self._views.get(key)
-        if views is None:
-            if len(self._views) >= _CACHED_SHAPES:
-                self._views.clear()
-            # Made in inference mode, they could never be written outside it.
-            with torch.inference_mode(False):
-                views = self._views[key] = self._make_views(chunk)
-        return views
-
-    def _make_views(self, chunk: Tensor) -> _Views:
+    def _views(self, chunk: Tensor, turn: int) -> _Views:
         layout, numel, members = self.layout, chunk.numel(), self._members
         flat = torch.frombuffer(
             self._memory,
             dtype=chunk.dtype,
-            offset=layout.slot_set(self._turn),
+            offset=layout.slot_set(turn),
             count=layout.slots * self.slot_bytes // chunk.element_size(),
         )
         rows = flat.view(layout.slots, -1)[:, :numel]
-        terms = tuple(rows[i].view(chunk.shape) for i in range(members if self._direct else 1))
+        terms = rows.view(members, *chunk.shape).unbind() if self._direct else ()
         two_shot = chunk.nbytes > one_shot_bytes(layout)
         share = None
         if two_shot:
@@ -178,7 +178,7 @@ class Arena:
         elif self._member == 0 and not self._direct:
             share = (rows[:members], rows[-1])
         own, total = rows[self._member].view(chunk.shape), rows[-1].view(chunk.shape)
-        return _Views(own, terms, total, share, two_shot)
+        return _Views(own, terms, share, total, two_shot)
 
 
 def _add_share(views: _Views) -> None:

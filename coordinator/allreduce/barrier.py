@@ -55,23 +55,17 @@ class Barrier:
         # With too few cores, the peer that we would spin for needs the core that we spin on.
         self._spins = range(_SPINS if layout.members <= len(os.sched_getaffinity(0)) else 1)
 
-    def meet(self) -> None:
-        """Returns once every member has arrived."""
-        if not self._direct:
-            return self.meet_at_leader(None)
-        # A quick peer's post for the next barrier may be taken in place of a slow peer's for this
-        # one. That is sound: the quick peer has passed this barrier, so everyone has arrived.
-        for semaphore in self._others:
-            _post(semaphore)
-        self.wait_for_peers(len(self._others))
+    def meet(self, action: Callable[[], object] | None = None) -> None:
+        """Returns once every member has arrived.
 
-    def meet_at_leader(self, action: Callable[[], object] | None) -> None:
-        """The same, and the leader runs `action` after all have arrived and before any leaves."""
+        Where the layout is not direct, the leader runs `action` then, before anyone leaves.
+        """
         if self._direct:
-            self.meet()
-            if self._leads and action is not None:
-                action()
-            self.meet()
+            # A quick peer's post for the next barrier may be taken in place of a slow peer's for
+            # this one. That is sound: the quick peer has passed this one, so everyone has arrived.
+            for semaphore in self._others:
+                _post(semaphore)
+            self.wait_for_peers(len(self._others))
         elif self._leads:
             self.wait_for_peers(len(self._others))
             if action is not None:

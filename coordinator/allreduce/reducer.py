@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from coordinator.allreduce import signature
-from coordinator.allreduce.arena import HALVES, Arena
+from coordinator.allreduce.arena import CACHED_SHAPES, HALVES, Arena, Plan
 from coordinator.allreduce.team import Team
 from coordinator.protocol.errors import Diagnosis, PeerLost
 
@@ -54,7 +54,7 @@ class Reducer(abc.ABC):
             else:
                 self._guarded(arena, None, signed)
                 if numel:
-                    dist.all_reduce(tensor, group=self._group_for(tensor))
+                    self._leave_to_process_group(tensor, dense)
         finally:
             self.pending = None
             self._busy.release()
@@ -95,12 +95,19 @@ class Reducer(abc.ABC):
         except Diagnosis:
             raise  # Every member raises it at the same point, so they are still in step.
         except BaseException as error:
-            # Out of step for good: another turn could pair this tensor with a peer's earlier one.
-            self._broken = self._broken or f"An earlier all-reduce was cut short by {error!r}"
+            self._break(error)
             raise
 
-    def _group_for(self, tensor: Tensor) -> dist.ProcessGroup:
-        return self.team.cpu_group if tensor.is_cpu else self.team.group
+    def _break(self, error: BaseException) -> None:
+        # Out of step for good: another turn could pair this tensor with a peer's earlier one.
+        self._broken = self._broken or f"An earlier all-reduce was cut short by {error!r}"
+
+    def _leave_to_process_group(self, tensor: Tensor, dense: bool) -> None:
+        packed = tensor.contiguous() if dense else tensor
+        dist.all_reduce(packed, group=self.team.cpu_group if tensor.is_cpu else self.team.group)
+        if packed is not tensor:
+            with torch.inference_mode():
+                tensor.detach().copy_(packed)
 
     def _owns(self, tensor: Tensor) -> bool:
         """Whether the tensor is on the team's device."""
@@ -123,6 +130,51 @@ class Reducer(abc.ABC):
 class SharedMemoryReducer(Reducer):
     """For a team on one host."""
 
+    def __init__(self, team: Team, arena: Arena) -> None:
+        super().__init__(team, arena)
+        self._familiar: dict[tuple[torch.dtype, torch.Size], tuple[Plan, bytes, tuple[int, str]]]
+        self._familiar = {}
+
+    def reduce(self, tensor: Tensor) -> Tensor:
+        # A model repeats a few small shapes, for which deciding costs as much as adding. This
+        # takes the same turn as the general route, so members need not agree on taking it.
+        ordinary = (
+            type(tensor) is Tensor
+            and tensor.is_cpu
+            and tensor.layout is torch.strided
+            and tensor.is_contiguous()
+            and not tensor.requires_grad
+            and (torch.is_inference_mode_enabled() or not tensor.is_inference())
+        )
+        known = self._familiar.get((tensor.dtype, tensor.shape)) if ordinary else None
+        arena = self._arena
+        if known is None or arena is None or self._broken or not self._busy.acquire(False):
+            return super().reduce(tensor)
+        try:
+            self.issued += 1
+            plan, signed, self.pending = known
+            table = arena.sum_chunk(plan, tensor, signed)
+        except BaseException as error:
+            self._break(error)
+            raise
+        finally:
+            self.pending = None
+            self._busy.release()
+        if table:
+            raise signature.mismatch(self.team, range(self.team.size), table)
+        return tensor
+
+    def close(self) -> None:
+        super().close()
+        self._familiar = {}
+
     def _sum(self, arena: Arena, tensor: Tensor, signed: bytes) -> None:
         if table := arena.sum(tensor, signed):
             raise signature.mismatch(self.team, range(self.team.size), table)
+        numel, dtype = tensor.numel(), tensor.dtype
+        # The signature is another if the caller's tensor was unsigned, and this is a view of it.
+        if tensor.nbytes <= arena.slot_bytes and signed == signature.encode(numel, dtype, True):
+            if len(self._familiar) >= CACHED_SHAPES:
+                self._familiar.clear()
+            pending = (numel, signature.NAMES[dtype])
+            self._familiar[dtype, tensor.shape] = (arena.plan(tensor), signed, pending)

@@ -1,0 +1,145 @@
+"""Mismatches, waiting, interruption and clean-up."""
+
+import math
+import os
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from coordinator.allreduce import negotiate
+from coordinator.protocol.errors import Diagnosis, FailureKind, PeerLost
+from tests.allreduce.teams import Teams
+
+ODD_ONES = [
+    (9, torch.float32, "9 elements of float32"),
+    (0, torch.float32, "0 elements of float32"),
+    (1 << 20, torch.float32, "1048576 elements of float32"),
+    (8, torch.int32, "8 elements of int32"),
+    (8, torch.complex64, "8 elements of complex64"),
+]
+
+
+def until_asleep(function="_sleep"):
+    """Returns the names in the stack of another thread, once it is in `function`."""
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        for thread, frame in sys._current_frames().items():
+            names = [entry.f_code.co_name for entry, _ in traceback.walk_stack(frame)]
+            if thread != threading.get_ident() and function in names:
+                return names
+        time.sleep(0.001)
+    raise TimeoutError(f"no thread reached {function}")
+
+
+@pytest.mark.parametrize("hosts", [(0, 0, 0), (0,) * 5, (0, 1, 0, 1), (0, 0, 1)], ids=str)
+def test_a_different_tensor_is_a_mismatch_on_every_rank_and_harms_nothing(teams, hosts):
+    def body(team):
+        reducer = negotiate(team, "auto").reducer
+        odd = team.rank == 2
+        for numel, dtype, words in ODD_ONES:
+            tensor = torch.ones(numel, dtype=dtype) if odd else torch.ones(8)
+            with pytest.raises(Diagnosis, match=f"rank 12 passed {words}; ranks 10-11") as caught:
+                reducer.reduce(tensor)
+            assert (caught.value.kind, caught.value.ranks) == (FailureKind.MISMATCH, (12,))
+            assert tensor.eq(1).all()
+            assert reducer.reduce(torch.ones(8)).eq(team.size).all()
+        return reducer.issued, reducer.pending
+
+    assert set(teams(len(hosts)).run(body, hosts=hosts)) == {(2 * len(ODD_ONES), None)}
+
+
+def test_two_ranks_that_differ_blame_nobody(teams):
+    errors = teams(2).attempt(
+        lambda team: negotiate(team, "auto").reducer.reduce(torch.ones(1 + team.rank))
+    )
+    assert [(error.kind, error.ranks) for error in errors] == [(FailureKind.MISMATCH, ())] * 2
+
+
+def test_something_other_than_a_tensor_is_refused_before_it_counts(teams):
+    def body(team):
+        reducer = negotiate(team, "auto").reducer
+        with pytest.raises(TypeError, match="takes a tensor, not list"):
+            reducer.reduce([1.0])
+        return reducer.issued
+
+    assert teams(2).run(body) == [0, 0]
+
+
+@pytest.mark.parametrize(("size", "waiter"), [(2, 0), (4, 0), (4, 3)])
+@pytest.mark.parametrize("stop", ["interrupt", "close"])
+def test_a_waiting_rank_sleeps_is_visible_and_gives_way_to_an_abort(teams, size, waiter, stop):
+    def body(team):
+        reducer = negotiate(team, "auto").reducer
+        reducer.reduce(torch.ones(6))
+        if team.rank != waiter:
+            return
+        with ThreadPoolExecutor(1) as pool:
+            thread = pool.submit(threading.get_native_id).result()
+            waiting = pool.submit(reducer.reduce, torch.ones(6))
+            try:
+                assert "wait_for_peers" in until_asleep()
+                deadline = time.monotonic() + 30
+                while psutil.Process(thread).status() != psutil.STATUS_SLEEPING:
+                    assert time.monotonic() < deadline
+                assert (reducer.issued, reducer.pending) == (2, (6, "float32"))
+                with pytest.raises(RuntimeError, match="Two threads"):
+                    reducer.reduce(torch.ones(6))
+            finally:
+                getattr(reducer, stop)()
+            assert isinstance(waiting.exception(30), PeerLost)
+        with pytest.raises(PeerLost):
+            reducer.reduce(torch.ones(6))
+
+    teams(size).run(body, timeout=math.inf)
+
+
+def test_a_wait_ends_at_the_timeout_and_the_reducer_stays_broken(teams):
+    def body(team):
+        reducer = negotiate(team, "auto").reducer
+        assert reducer._arena.barrier.timeout == team.timeout
+        reducer._arena.barrier.timeout = 0.05  # Too short for the self-test on a busy machine.
+        if team.rank == 0:
+            with pytest.raises(PeerLost, match=r"Timed out after 0\.05 s"):
+                reducer.reduce(torch.ones(1))
+            with pytest.raises(PeerLost, match="earlier all-reduce was cut short"):
+                reducer.reduce(torch.ones(1))
+
+    teams(2).run(body)
+
+
+def test_a_leader_whose_peer_host_dies_is_a_victim():
+    def body(team):
+        reducer = negotiate(team, "require").reducer
+        if team.rank == 1:
+            threading.Timer(0.2, os._exit, [0]).start()  # After this reply has left.
+            return
+        with pytest.raises(PeerLost, match="Lost another host"):
+            reducer.reduce(torch.ones(1))
+
+    with Teams(2) as teams:
+        teams.run(body, hosts=(0, 1))
+
+
+def test_closing_returns_the_memory_and_its_descriptors(teams):
+    def held():
+        maps = Path("/proc/self/maps").read_text().splitlines()
+        return {line for line in maps if "memfd:coordinator" in line}, psutil.Process().num_fds()
+
+    def body(team):
+        maps, descriptors = held()
+        reducer = negotiate(team, "auto").reducer
+        reducer.reduce(torch.ones(5))
+        ours = held()[0] - maps
+        reducer.close()
+        assert len(ours) == 1
+        assert not held()[0] & ours
+        assert held()[1] <= descriptors
+
+    teams(4).run(body)
