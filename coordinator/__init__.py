@@ -15,11 +15,19 @@ if TYPE_CHECKING:
     from .control.supervisor import Supervisor
     from .launchers.local import Local
     from .launchers.ray import Ray, RayActors
-    from .protocol.errors import CallError, CoordinatorError, FailureKind, GroupError, SpecError
+    from .protocol.errors import (
+        CallError,
+        CoordinatorError,
+        FailureKind,
+        GroupError,
+        PeerLost,
+        SpecError,
+    )
     from .protocol.report import Inspection
     from .protocol.spec import GroupSpec, Phase, Timeouts
     from .protocol.status import Event, RankStatus, Status
     from .rank.context import RankContext
+    from .rank.peers import Hold, Reply
 
 __all__ = [
     "BlockingGroup",
@@ -30,13 +38,16 @@ __all__ = [
     "Group",
     "GroupError",
     "GroupSpec",
+    "Hold",
     "Inspection",
     "Local",
+    "PeerLost",
     "Phase",
     "RankContext",
     "RankStatus",
     "Ray",
     "RayActors",
+    "Reply",
     "SpecError",
     "Status",
     "Supervisor",
@@ -52,11 +63,19 @@ _HOMES = {
     "control.supervisor": ("Supervisor",),
     "launchers.local": ("Local",),
     "launchers.ray": ("Ray", "RayActors"),
-    "protocol.errors": ("CallError", "CoordinatorError", "FailureKind", "GroupError", "SpecError"),
+    "protocol.errors": (
+        "CallError",
+        "CoordinatorError",
+        "FailureKind",
+        "GroupError",
+        "PeerLost",
+        "SpecError",
+    ),
     "protocol.report": ("Inspection",),
     "protocol.spec": ("GroupSpec", "Phase", "Timeouts"),
     "protocol.status": ("Event", "RankStatus", "Status"),
     "rank.context": ("RankContext",),
+    "rank.peers": ("Hold", "Reply"),
 }
 
 if not TYPE_CHECKING:

@@ -56,4 +56,4 @@ async def in_thread(work: Callable[[], T]) -> T:
 def wake(loop: asyncio.AbstractEventLoop, future: asyncio.Future[T], value: T) -> None:
     """Complete `future` from any thread, unless it was cancelled or its loop has closed."""
     with contextlib.suppress(RuntimeError):
-        loop.call_soon_threadsafe(lambda: future.done() or future.set_result(value))
+        loop.call_soon_threadsafe(lambda: None if future.done() else future.set_result(value))

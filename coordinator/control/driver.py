@@ -231,7 +231,7 @@ class Driver:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, Diagnosis):
-            cause = error.__cause__ and capture(error.__cause__)
+            cause = capture(error.__cause__) if error.__cause__ else None
             verdict = Verdict(error.kind, error.ranks, str(error), error=cause)
         else:
             report = capture(error)

@@ -142,8 +142,10 @@ class Link:
 
     def close(self) -> None:
         self.alive = False
-        for owned in (*self.channels.values(), *self._pipes):
-            owned.close()
+        for channel in self.channels.values():
+            channel.close()
+        for pipe in self._pipes:
+            pipe.close()
         if self._pidfd is not None:
             self._loop.remove_reader(self._pidfd)
             os.close(self._pidfd)

@@ -34,7 +34,7 @@ def _loopback() -> str:
 
 
 def choose(launch: Launch) -> tuple[str, str]:
-    """The spec's interface; else the one the environment gives gloo; else the host's own address."""
+    """The spec's interface, else the one that the environment gives gloo, else the host's own."""
     env = {**launch.environ, **launch.seats[0].env}
     wanted = launch.interface or env.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
     if not wanted and launch.address is None:

@@ -142,8 +142,17 @@ class Session:
             }
             link.channels["steps"].send(
                 m.Identity(
-                    *(link.rank, local_rank, launch.world_size, launch.host_index),
-                    *(host, address, interface, changes, launch.cwd, launch.path, link.hosted),
+                    link.rank,
+                    local_rank,
+                    launch.world_size,
+                    launch.host_index,
+                    host,
+                    address,
+                    interface,
+                    changes,
+                    launch.cwd,
+                    launch.path,
+                    link.hosted,
                     gpu=launch.seats[local_rank].gpu,
                 )
             )

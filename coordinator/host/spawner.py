@@ -60,7 +60,8 @@ class Spawner:
             template.discard()
         if self._warm:
             self._warm.output.catch_up()
-            self._warm.on_death = self._warm.output.emit = lambda _: None
+            self._warm.on_death = lambda _: None
+            self._warm.output.emit = lambda _: None
 
     def _start(self, env: Mapping[str, str]) -> Template:
         return self._use(Template(self._children, self._recipe, env))

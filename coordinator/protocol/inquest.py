@@ -1,7 +1,7 @@
 """The short, bounded time between the first sign of failure and the kill.
 
-The first report is often a victim's, and ranks that fail for one reason report moments apart. So the
-inquest waits: the weaker the best report, the longer. It ends early when no rank is left to hear
+The first report is often a victim's, and ranks that fail for one reason report moments apart. So
+the inquest waits: the weaker the best report, the longer. It ends early when no rank is left to hear
 from, and runs a little longer while a silent rank is runnable but has not had the CPU.
 """
 
@@ -30,6 +30,11 @@ def silent_host(roster: Roster, host: int, scene: Scene, why: str) -> Cause:
     summary = f"host {name} ({name_ranks(ranks)}) became unreachable {scene.where}: {why}"
     hint = "Check that the host and its agent are running, and the network in between."
     return Cause(FailureKind.UNREACHABLE, scene.phase, ranks, summary, hints=(hint,), host=name)
+
+
+def _is_aside(report: Report) -> bool:
+    """A peer was lost off the main thread, which may yet have a failure of its own to tell."""
+    return isinstance(report, Failed) and report.step is None and report.error.lost_peer
 
 
 class Inquest:
@@ -75,18 +80,20 @@ class Inquest:
 
     def hear(self, now: float, report: Report, scene: Scene) -> None:
         # A rank's exit after its own report adds nothing, and a victim's must not outweigh it.
-        if report.rank not in self._reports:
+        earlier = self._reports.get(report.rank)
+        if earlier is None or (_is_aside(earlier) and not _is_aside(report)):
             self._reports[report.rank], self._scenes[report.rank] = report, scene
             self._weight = max(self._weight, blame.weigh(report))
         self.finished(now, report.rank)
 
     def finished(self, now: float, rank: int) -> None:
-        if rank in self._reports or not self._ledger.current(rank):
+        spoke = rank in self._reports and not _is_aside(self._reports[rank])
+        if spoke or not self._ledger.current(rank):
             self._unheard.discard(rank)
         if self._reports and not self._asking:
-            # Even an idle rank may be the one that died, so victims alone wait for everyone.
+            # Even an idle rank may be the one that died, so victims wait for everyone.
             all_spoke = len(self._reports) + len(self._roster.left) >= len(self._roster.everyone)
-            heard_all = all_spoke or (not self._unheard and self._weight > Weight.VICTIM)
+            heard_all = not self._unheard and (all_spoke or self._weight > Weight.VICTIM)
             self.wake_at = now if heard_all else self._opened + _PATIENCE[self._weight]
 
     def tick(self, now: float) -> None:
@@ -151,7 +158,7 @@ class Inquest:
     def _unrecovered(self) -> Cause | None:
         """A rank that is paused after an error is why the others are stuck."""
         job = next((job for job in self._ledger.running.values() if job.errors), None)
-        return job and unrecovered(job, self.scene, self._roster)
+        return unrecovered(job, self.scene, self._roster) if job else None
 
     def _silence(self, round: Round) -> Cause | None:
         if not round.silent:
@@ -162,7 +169,8 @@ class Inquest:
         quiet = {
             rank: evidence
             for rank, evidence in round.evidence.items()
-            if rank not in self._reports and rank not in self._roster.left
+            if (rank not in self._reports or rank in self._unheard)
+            and rank not in self._roster.left
         }
         explained = explain(quiet, self._unheard or set(quiet), self.scene.phase) if quiet else None
         return blame.from_victims(self._reports, explained, next(iter(self._roster.left), None))

@@ -43,7 +43,7 @@ class Lookout:
 
     def _running(self) -> dict[int, int | None]:
         current = self._ledger.current
-        return {rank: (job := current(rank)) and job.id for rank in self._roster.everyone}
+        return {rank: job.id if (job := current(rank)) else None for rank in self._roster.everyone}
 
     def tick(self, now: float) -> None:
         job = self._oldest()

@@ -37,7 +37,9 @@ class Rounds:
 
     def receive(self, now: float, host: int, answer: Inspected) -> None:
         if round := self._open.get(answer.id):
-            round.evidence.update({evidence.rank: evidence for evidence in answer.evidence})
+            progress = self._roster.progress
+            for seen in answer.evidence:
+                round.evidence[seen.rank] = seen._replace(progress=progress.get(seen.rank))
             round.silent.discard(host)
             if not round.silent:
                 self._open.pop(answer.id).then(now, round)

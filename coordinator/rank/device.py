@@ -24,10 +24,11 @@ def gpu_index(identity: Identity) -> int:
         index = identity.gpu
     if index >= count:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        shown = "unset" if visible is None else repr(visible)
         raise Diagnosis(
-            f"rank {identity.rank} needs GPU {index}, but torch {torch.__version__} sees {count} on "
-            f"{identity.host} (CUDA_VISIBLE_DEVICES is {'unset' if visible is None else repr(visible)})"
-            '. Use fewer ranks on this host, or device="cpu".',
+            f"rank {identity.rank} needs GPU {index}, but torch {torch.__version__} sees {count} "
+            f"on {identity.host} (CUDA_VISIBLE_DEVICES is {shown}). "
+            'Use fewer ranks on this host, or device="cpu".',
             FailureKind.PLACEMENT,
             (identity.rank,),
         )

@@ -37,14 +37,14 @@ class Executor:
         """Keeps the worker's background tasks running between steps."""
         if loop := self._loop:
             readable = loop.create_future()
-            loop.add_reader(sock, lambda: readable.done() or readable.set_result(None))
+            loop.add_reader(sock, lambda: None if readable.done() else readable.set_result(None))
             try:
                 loop.run_until_complete(readable)
             finally:
                 loop.remove_reader(sock)
 
-    def has_tasks(self) -> bool:
-        return self._loop is not None and bool(asyncio.all_tasks(self._loop))
+    def current_loop(self) -> asyncio.AbstractEventLoop | None:
+        return self._loop
 
     def resolve(self, target: str | Callable[..., Any]) -> Callable[..., Any]:
         if not isinstance(target, str):

@@ -47,6 +47,7 @@ class Runtime:
         self._side = Side(side, self._answer, self._lost, self._fail)
         self._executor = Executor(self.ctx, lambda: self._watch.issued())
         self._resumed = threading.Semaphore(0)
+        self._past_worker_phase = threading.Event()
         self._step: int | None = None
         self._post: Post | None = None
         self._hook: Callable[[RankContext, Step], None] | None = None
@@ -73,7 +74,13 @@ class Runtime:
         ctx, identity = self.ctx, self.identity
         ctx.rank, ctx.local_rank, ctx.world_size = identity[:3]
         self._watch = Watch(
-            threading.get_ident(), self.groups.teams, self._busy, bool(identity.hosted)
+            threading.get_ident(),
+            self.groups.teams,
+            self._busy,
+            bool(identity.hosted),
+            ctx.rank,
+            ctx.world_size,
+            self._executor.current_loop,
         )
         # A caller that holds the GIL stops the coordinator too, so nobody would ask for a dump.
         dump_fd = None if identity.hosted == "driver" else enable_stack_dump(self.undo)
@@ -158,12 +165,13 @@ class Runtime:
             identity,
             settings,
             lookup=phases.lookup,
-            resolve=self._executor.resolve,
+            resolve=self._resolve_for_peer,
             enter_thread=phases.enter_thread,
             fail=self._fail,
         )
         ctx.peers = post.peers
         self.undo.callback(phases.forget_store)
+        self.undo.callback(self._past_worker_phase.set)
         self.undo.callback(post.close)
         self._hook = settings.hook and unseal(settings.hook)
 
@@ -172,6 +180,8 @@ class Runtime:
         if step.name in BUILT_IN_PHASES:
             with self.around_phase(step.name):
                 value = getattr(self._phases, step.name)()
+        if step.name == "custom_all_reduce":
+            self._watch.issued()  # Notes each group's count before the recorder overwrites it.
         if step.payload is not None:
             result = unseal(step.payload)(self.ctx)
             if step.name == "worker":
@@ -180,7 +190,17 @@ class Runtime:
                 self.ctx.worker, self._built_worker = built, True
             else:
                 self._executor.finish(result)
+        if step.name == "worker":
+            self._past_worker_phase.set()
         return value
+
+    def _resolve_for_peer(self, target: Any) -> Callable[..., Any]:
+        """A faster rank's worker may message ours from its constructor. The phase has a deadline."""
+        unbuilt = isinstance(target, str) and self.ctx.worker is None
+        if unbuilt and not self._past_worker_phase.wait(3):
+            self.ctx._notice(f"a message for {target!r} waits until this rank's worker is built")
+            self._past_worker_phase.wait()
+        return self._executor.resolve(target)
 
     def _script(self, step: Step) -> None:
         try:
@@ -193,7 +213,7 @@ class Runtime:
     # On the side thread
 
     def _busy(self) -> bool:
-        return bool(self._post and self._post.busy()) or self._executor.has_tasks()
+        return bool(self._post and self._post.busy())
 
     def _answer(self, message: m.Inspect | m.Count | m.Resume) -> object:
         if isinstance(message, m.Inspect):

@@ -42,9 +42,13 @@ def registered_groups() -> dict[Any, tuple[int, ...]]:
         return {}
 
 
+def default_group() -> Any:
+    return getattr(getattr(_c10d(), "_world", None), "default_pg", None)
+
+
 def default_place() -> tuple[int, int] | None:
     """This process's rank in the default group, and that group's size."""
-    group = getattr(getattr(_c10d(), "_world", None), "default_pg", None)
+    group = default_group()
     return None if group is None else (group.rank(), group.size())
 
 

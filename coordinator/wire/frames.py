@@ -1,5 +1,6 @@
 """Frames: a pickle, then the large buffers it refers to, which are never copied into it."""
 
+import mmap
 import pickle
 import socket
 import struct
@@ -8,6 +9,8 @@ from typing import Any
 
 _HEAD = struct.Struct("<QI")
 _CHUNK = 1 << 16
+#: From here malloc maps fresh pages anyway.
+_WORTH_MAPPING = 32 << 20
 Buffer = bytes | bytearray | memoryview
 
 
@@ -22,13 +25,20 @@ def encode(message: object) -> list[Buffer]:
     return [_HEAD.pack(len(body), len(views)) + sizes + body, *filter(len, views)]
 
 
+def _allocate(size: int) -> bytearray | memoryview:
+    """A bytearray is zeroed first, under the GIL, which would stall the reader's loop."""
+    if size < _WORTH_MAPPING:
+        return bytearray(size)
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+
+
 class Reader:
-    """Parses frames from a stream, however it is cut up. It unpickles, so trust the stream first."""
+    """Parses frames however the stream is cut up. It unpickles, so authenticate first."""
 
     def __init__(self) -> None:
         self._data = bytearray()
         self._body = b""
-        self._buffers: list[bytearray] = []
+        self._buffers: list[bytearray | memoryview] = []
         #: What is left to fill of the current frame's buffers, last first.
         self._unfilled: list[memoryview] = []
         self._scratch = memoryview(bytearray(_CHUNK))
@@ -69,7 +79,7 @@ class Reader:
         body = data[start : start + length]
         if count:
             sizes = struct.unpack_from(f"<{count}Q", data, _HEAD.size)
-            self._body, self._buffers = bytes(body), [bytearray(size) for size in sizes]
+            self._body, self._buffers = bytes(body), list(map(_allocate, sizes))
             self._unfilled = [memoryview(part) for part in reversed(self._buffers) if part]
         else:
             messages.append(pickle.loads(body))

@@ -3,8 +3,10 @@
 import contextlib
 import importlib
 import io
+import marshal
 import pickle
 import sys
+from types import CodeType
 from typing import Any, Literal
 
 import cloudpickle
@@ -27,12 +29,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends a plain CPU tensor's own bytes, where torch would copy its whole storage twice."""
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:  # cloudpickle drops the file name, which reports need.
+            return marshal.loads, (marshal.dumps(value),)
         torch = sys.modules.get("torch")
         if torch and type(value) is getattr(torch, "Tensor", None) and _is_plain(torch, value):
             flat = value.detach().resolve_conj().resolve_neg().contiguous().view(-1)
             data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
             shape = tuple(value.shape)
             return _tensor, (pickle.PickleBuffer(data), value.dtype, shape, value.requires_grad)
+        if type(value) is CodeType:
+            # cloudpickle drops the file's name, without which no report can show where a rank is.
+            build, fields = self.dispatch_table[CodeType](value)
+            return build, tuple(value.co_filename if f == "<dynamic-code>" else f for f in fields)
         return super().reducer_override(value)
 
 

@@ -1,0 +1,101 @@
+"""The CUDA branches: their decisions against a pretend driver, and the real thing given a GPU."""
+
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import coordinator
+from coordinator import GroupError, GroupSpec
+from coordinator.protocol.errors import Diagnosis
+from coordinator.protocol.preflight import disagreement, shared_gpu
+from coordinator.rank import device, facts
+from tests.support import run_caller
+
+
+def seat(local_rank, hosted=None):
+    return SimpleNamespace(rank=local_rank + 8, local_rank=local_rank, host="box", hosted=hosted)
+
+
+def test_a_rank_takes_the_gpu_at_its_local_rank_whatever_the_entries_are(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-ab12,7")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", (chosen := []).append)
+    assert [device.claim("cuda", seat(1))] == chosen == [torch.device("cuda", 1)]
+    with pytest.raises(Diagnosis, match="needs GPU 2.*sees 2.*'GPU-ab12,7'") as caught:
+        device.claim("cuda", seat(2))
+    assert (caught.value.kind, caught.value.ranks) == ("placement", (10,))
+
+
+def test_an_actor_takes_the_one_gpu_it_sees(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert device.gpu_index(seat(3, "actor")) == 0
+
+
+def test_bfloat16_is_refused_on_an_old_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+    device.check_dtype(torch.device("cuda", 0), "float16")
+    with pytest.raises(ValueError, match=r"Tesla T4 has 7\.5"):
+        device.check_dtype(torch.device("cuda", 0), "bfloat16")
+
+
+def test_ranks_must_agree_on_the_device_kind_and_on_nccl(monkeypatch):
+    on_cpu = facts.gather("cpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda.nccl, "version", lambda: (2, 27, 3))
+    new = facts.gather(device.resolve_kind("auto"))
+    monkeypatch.setattr(torch.cuda.nccl, "version", lambda: (2, 19, 0))
+    old = facts.gather("cuda")
+    assert "device kind is cpu on rank 0" in disagreement({0: on_cpu, 1: new, 2: new}).summary
+    assert "NCCL version is 2.19.0 on rank 2" in disagreement({0: new, 1: new, 2: old}).summary
+
+
+def test_two_ranks_on_one_gpu_are_refused():
+    verdict = shared_gpu({0: {"gpu": "a"}, 1: {"gpu": "b"}, 2: {"gpu": "a"}})
+    assert (verdict.kind, verdict.ranks) == ("placement", (0, 2))
+    assert shared_gpu({0: {"device": "cpu"}, 1: {"device": "cpu"}}) is None
+
+
+def test_cuda_without_a_visible_gpu_is_refused_before_nccl(local):
+    spec = GroupSpec(2, device="cuda", env={"CUDA_VISIBLE_DEVICES": ""})
+    with pytest.raises(GroupError, match="sees 0") as caught:
+        coordinator.start_blocking(spec, launcher=local)
+    assert (caught.value.kind, caught.value.phase) == ("placement", "device")
+
+
+@pytest.mark.skipif(not shutil.which("cc") or torch.version.cuda, reason="needs cc and CPU torch")
+def test_the_driver_is_asked_whether_an_import_initialised_cuda(tmp_path):
+    source = (
+        "int state = 3; int cuDeviceGetCount(int *n) { return state; } void cuInit() { state = 0; }"
+    )
+    library = tmp_path / "libcuda.so.1"
+    command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, "-xc", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+    out, _ = run_caller(f"""
+        import ctypes
+        from coordinator.rank.process import cuda_initialised, fork_hazard
+        absent = cuda_initialised()
+        driver = ctypes.CDLL({str(library)!r})
+        loaded = cuda_initialised()
+        driver.cuInit()
+        print(absent, loaded, fork_hazard())
+    """)
+    assert out == "False False an import initialised CUDA\n"
+
+
+@pytest.mark.parametrize("mode", ["default", "private"])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_group_reduces_on_real_gpus(local, size, mode):
+    if torch.cuda.device_count() < size:
+        pytest.skip(f"needs {size} GPU(s)")
+
+    def reduce(ctx):
+        total = ctx.tp.all_reduce(torch.ones(4, device=ctx.device))
+        return torch.cuda.current_device(), ctx.world.group.name(), total.sum().item()
+
+    spec = GroupSpec(size, device="cuda", dtype="float16", process_group=mode)
+    with coordinator.start_blocking(spec, launcher=local) as group:
+        assert group.call(reduce) == [(rank, "nccl", 4 * size) for rank in range(size)]
