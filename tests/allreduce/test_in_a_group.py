@@ -1,0 +1,103 @@
+"""The all-reduce as a user of `coordinator.start` meets it."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import coordinator
+from coordinator import GroupError, GroupSpec, Phase
+from tests.allreduce import faults
+
+
+def broken(rank, fault):
+    def run(ctx):
+        if ctx.rank == rank:
+            ctx.state["fault"] = fault()
+            ctx.state["fault"].__enter__()
+
+    return [Phase("break", run, before="custom_all_reduce")]
+
+
+def sums(ctx):
+    teams = (ctx.world, ctx.tp, ctx.pp, ctx.dp)
+    return [team.all_reduce(torch.tensor([ctx.rank + 1.0])).item() for team in teams]
+
+
+@pytest.mark.parametrize("process_group", ["default", "private"])
+async def test_each_kind_of_group_sums_its_own_ranks_on_the_fast_path(local, process_group):
+    spec = GroupSpec(
+        tensor_parallel=2, pipeline_parallel=2, device="cpu", process_group=process_group
+    )
+    async with coordinator.start(spec, launcher=local) as group:
+        status = group.status()
+        assert (status.all_reduce, status.all_reduce_reason) == ("shared_memory", None)
+        expected = [[10, 3, 4, 1], [10, 3, 6, 2], [10, 7, 4, 3], [10, 7, 6, 4]]
+        assert await group.call(sums) == expected
+
+
+@pytest.mark.parametrize(
+    ("rank", "fault", "why"),
+    [
+        (0, faults.no_room, "could not create shared memory"),
+        (2, faults.other_pid_namespace, "could not open the shared memory"),
+        (1, faults.crash_in_the_self_test, "failed the self-test: MemoryError"),
+        (1, faults.deep_in_the_buffer, "failed the self-test: element 131071 of 131072"),
+        (2, faults.only_sometimes, "failed the self-test"),
+    ],
+)
+async def test_all_fall_back_together_and_the_status_says_who_and_why(local, rank, fault, why):
+    spec = GroupSpec(3, device="cpu")
+    async with coordinator.start(spec, phases=broken(rank, fault), launcher=local) as group:
+        assert group.status().all_reduce == "gloo"
+        assert group.status().all_reduce_reason.startswith(f"rank {rank} {why}")
+        assert [totals[1] for totals in await group.call(sums)] == [6, 6, 6]
+
+
+async def test_require_fails_the_start_and_names_the_rank(local):
+    spec = GroupSpec(3, device="cpu", custom_all_reduce="require")
+    with pytest.raises(GroupError, match="rank 1 failed the self-test") as caught:
+        await coordinator.start(spec, phases=broken(1, faults.only_sometimes), launcher=local)
+    error = caught.value
+    assert (error.kind, error.phase, error.ranks) == ("exception", "custom_all_reduce", (1,))
+
+
+async def test_a_rank_with_another_dtype_of_the_same_width_is_a_mismatch(local):
+    def reduce(ctx):
+        ctx.tp.all_reduce(torch.ones(8, dtype=torch.int32 if ctx.rank == 1 else torch.float32))
+
+    async with coordinator.start(GroupSpec(3, device="cpu"), launcher=local) as group:
+        with pytest.raises(GroupError, match="rank 1 passed 8 elements of int32") as caught:
+            await group.call(reduce)
+    assert (caught.value.kind, caught.value.ranks) == ("mismatch", (1,))
+
+
+async def test_a_rank_that_skips_the_all_reduce_is_a_deadlock(local):
+    async with coordinator.start(GroupSpec(3, device="cpu"), launcher=local) as group:
+        with pytest.raises(GroupError) as caught:
+            await group.call(lambda ctx: ctx.rank == 2 or ctx.tp.all_reduce(torch.ones(8)))
+    assert (caught.value.kind, caught.value.ranks) == ("deadlock", (2,))
+
+
+IN_A_CONTAINER = """
+import os, coordinator
+
+def reduce(ctx):
+    import torch
+    return bool(ctx.tp.all_reduce(torch.ones(72 << 18)).eq(2).all())
+
+assert os.statvfs("/dev/shm").f_bavail == 0
+spec = coordinator.GroupSpec(2, device="cpu", custom_all_reduce="require")
+with coordinator.start_blocking(spec) as group:
+    print(group.call(reduce), os.listdir("/dev/shm"))
+"""
+
+
+def test_a_full_64_mb_dev_shm_is_no_obstacle_to_a_larger_tensor():
+    shrink = "mount -t tmpfs -o size=64m tmpfs /dev/shm && fallocate -l 64MiB /dev/shm/full"
+    isolated = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    if subprocess.run([*isolated, shrink], capture_output=True, timeout=30).returncode:
+        pytest.skip("needs a mount namespace")
+    command = [*isolated, f'{shrink} && exec "$0" -c "$1"', sys.executable, IN_A_CONTAINER]
+    assert subprocess.check_output(command, text=True, timeout=120) == "[True, True] ['full']\n"

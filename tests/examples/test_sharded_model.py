@@ -1,0 +1,18 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.examples.models import EXAMPLES, SMOLLM2, fetch, offline, plain_texts
+
+QUESTION = "What is the capital of France?"
+
+
+def test_three_ranks_say_what_one_plain_process_says():
+    fetch(SMOLLM2)
+    with ThreadPoolExecutor(1) as pool:
+        plain = pool.submit(plain_texts, SMOLLM2, [QUESTION], 24)
+        command = [sys.executable, EXAMPLES / "sharded_model.py", QUESTION]
+        env = {**offline(), "CUDA_VISIBLE_DEVICES": ""}
+        sharded = subprocess.check_output(command, env=env, text=True, timeout=170)
+    assert "Paris" in sharded
+    assert sharded == plain.result()[0] + "\n"
