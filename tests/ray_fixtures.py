@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import os
 import secrets
+import signal
 import subprocess
 import sys
 
@@ -74,8 +75,6 @@ class Network:
 
 def connect(address):
     """Connect as a user would, then take back the SIGTERM handler that Ray installs."""
-    import signal
-
     import ray
 
     handler = signal.getsignal(signal.SIGTERM)
@@ -102,7 +101,8 @@ def _import_rank_runtime(actor):
 class SharedCluster:
     """One node, started on first use. Tests that need Ray unconnected call `disconnect`."""
 
-    def __init__(self):
+    def __init__(self, **options):
+        self._options = options
         self._head = self._address = None
         self._connected = None
 
@@ -116,6 +116,7 @@ class SharedCluster:
                 num_gpus=0,
                 # Ray would start, and keep, an idle worker for each of those CPUs.
                 _system_config={"enable_worker_prestart": False, "num_workers_soft_limit": 2},
+                **self._options,
             )
             self._address = self._head.wait_until_up(lambda: None)
         return self._address
@@ -142,7 +143,7 @@ class SharedCluster:
             self._head.stop()
 
     def actors(self, count):
-        """Live actors that have imported torch. Those that earlier tests left healthy are reused."""
+        """Live actors that have imported torch. Those that tests left healthy are reused."""
         import ray
 
         self._pool = [entry for entry in self._pool if self._is_sound(*entry)]

@@ -1,0 +1,188 @@
+"""The `Ray` launcher on one node."""
+
+import asyncio
+import os
+
+import psutil
+import pytest
+import ray
+
+import coordinator
+from coordinator import GroupError, GroupSpec, Ray, SpecError, Timeouts
+from tests.ray_fixtures import CLUSTER_CPUS
+
+from .cluster import wait_until
+from .support import (
+    failure,
+    live_actors,
+    live_placement_groups,
+    program,
+    total,
+    variable,
+    wait_until_gone,
+)
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+def lineage(group):
+    """The pids of a rank's agent, keeper and Ray actor."""
+    return [process.pid for process in psutil.Process(group.status().ranks[0].pid).parents()[:3]]
+
+
+def sharing(warm, **arguments):
+    """A launcher with these arguments and `warm`'s agents, which saves a cold start."""
+    launcher = Ray(**arguments)
+    launcher._fleet = warm._agents()
+    return launcher
+
+
+def test_a_group_runs_in_its_runtime_env_and_gives_everything_back(tmp_path):
+    actors = live_actors()
+    launcher = Ray(runtime_env={"env_vars": {"FLAVOUR": "mint", "OMP_NUM_THREADS": "3"}})
+    with coordinator.start_blocking(GroupSpec(2), launcher=launcher) as group:
+        assert group.call(total) == [3, 3]
+        assert group.call(variable, "FLAVOUR") == ["mint", "mint"]
+        assert group.call(variable, "OMP_NUM_THREADS") == ["3", "3"]
+        assert len(live_placement_groups()) == 1
+        ours = [*lineage(group), *(rank.pid for rank in group.status().ranks)]
+    assert not live_placement_groups()
+    wait_until(lambda: live_actors() <= actors)
+    wait_until_gone(ours)
+
+
+def test_a_held_launcher_keeps_its_agent_across_a_failure_but_not_the_reservation(ray_launcher):
+    with (
+        pytest.raises(GroupError),
+        coordinator.start_blocking(GroupSpec(2), launcher=ray_launcher) as group,
+    ):
+        first = lineage(group)
+        group.call(lambda ctx: 1 / 0)
+    assert not live_placement_groups()
+    with coordinator.start_blocking(GroupSpec(2), launcher=ray_launcher) as group:
+        assert lineage(group) == first
+
+
+def test_groups_that_share_a_launcher_each_have_an_agent_and_survive_its_actors_death(ray_launcher):
+    with coordinator.start_blocking(GroupSpec(2), launcher=ray_launcher) as survivor:
+        doomed = coordinator.start_blocking(GroupSpec(2), launcher=ray_launcher)
+        ours = [*lineage(doomed), *(rank.pid for rank in doomed.status().ranks)]
+        psutil.Process(ours[2]).kill()  # As Ray's memory monitor may.
+        with pytest.raises(GroupError) as caught:
+            doomed.wait()
+        assert caught.value.ranks == () or caught.value.kind == "unreachable"
+        wait_until_gone(ours)
+        assert survivor.call(total) == [3, 3]
+
+
+def test_a_warm_actor_that_died_while_idle_is_replaced(ray_launcher):
+    with coordinator.start_blocking(GroupSpec(1), launcher=ray_launcher) as group:
+        ours = lineage(group)
+    psutil.Process(ours[2]).kill()
+    wait_until_gone(ours)
+    with coordinator.start_blocking(GroupSpec(2), launcher=ray_launcher) as group:
+        assert group.call(total) == [3, 3]
+
+
+def test_ranks_get_as_many_threads_as_the_cpus_reserved_for_them(ray_launcher):
+    launcher = sharing(ray_launcher, resources_per_rank={"CPU": 3})
+    with coordinator.start_blocking(GroupSpec(2), launcher=launcher) as group:
+        assert (
+            group.call(variable, "OMP_NUM_THREADS") == [os.environ.get("OMP_NUM_THREADS", "3")] * 2
+        )
+        wait_until(lambda: ray.available_resources()["CPU"] == CLUSTER_CPUS - 6)
+
+
+def test_the_callers_placement_group_is_used_and_never_removed(ray_launcher):
+    reserved = ray.util.placement_group([{"CPU": 1}] * 2)
+    launcher = sharing(ray_launcher, placement_group=reserved)
+    with pytest.raises(SpecError, match="has 2 bundles, but world_size is 3"):
+        coordinator.start_blocking(GroupSpec(3), launcher=launcher)
+    with pytest.raises(SpecError, match="no GPU for ranks 0-1"):
+        coordinator.start_blocking(GroupSpec(2, device="cuda"), launcher=launcher)
+    with pytest.raises(SpecError, match="ranks_per_node or placement_group, not both"):
+        Ray(placement_group=reserved, ranks_per_node=1)
+    with coordinator.start_blocking(GroupSpec(2), launcher=launcher) as group:
+        assert group.call(total) == [3, 3]
+        assert live_placement_groups() == {reserved.id.hex()}
+    assert live_placement_groups() == {reserved.id.hex()}
+    ray.util.remove_placement_group(reserved)
+    error = failure(GroupSpec(2), launcher=launcher)
+    assert error.kind == "placement"
+    assert "has been removed" in error.summary
+
+
+async def test_a_start_waits_for_resources_says_so_and_goes_on_when_they_come(ray_launcher):
+    hog = ray.util.placement_group([{"CPU": CLUSTER_CPUS - 1}])
+    await hog.ready()
+    told = []
+
+    def make_room(event):
+        if event.kind == "waiting" and "placement group" in event.message:
+            told.append(event.message)
+            ray.util.remove_placement_group(hog)
+
+    async with coordinator.start(GroupSpec(2), launcher=ray_launcher, on_event=make_room) as group:
+        assert await group.call(total) == [3, 3]
+    assert "asked for 1 x (2 CPU)" in told[0]
+    assert f"has 1 of {CLUSTER_CPUS} CPU" in told[0]
+
+
+async def test_cancelling_a_start_withdraws_its_placement_group(ray_launcher):
+    spec = GroupSpec(CLUSTER_CPUS + 1)
+    starting = asyncio.ensure_future(coordinator.start(spec, launcher=ray_launcher))
+    await asyncio.to_thread(wait_until, live_placement_groups)
+    starting.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await starting
+    assert not live_placement_groups()
+
+
+def test_a_cuda_group_on_a_cluster_without_gpus_is_a_placement_error(ray_launcher):
+    spec = GroupSpec(2, device="cuda", timeouts=Timeouts(phases={"launch": 0.5}))
+    error = failure(spec, launcher=ray_launcher)
+    assert (error.kind, error.phase) == ("placement", "launch")
+    assert "0 of 0 GPU" in str(error)
+    assert not live_placement_groups()
+
+
+def test_a_runtime_env_that_ray_refuses_is_a_spec_error():
+    with pytest.raises(SpecError, match="runtime_env"):
+        coordinator.start_blocking(GroupSpec(1), launcher=Ray(runtime_env={"env_vars": {"A": 1}}))
+
+
+def test_a_node_that_cannot_run_our_actor_says_why(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['coordinator'] = None")
+    error = failure(
+        GroupSpec(1), launcher=Ray(runtime_env={"env_vars": {"PYTHONPATH": str(tmp_path)}})
+    )
+    assert (error.kind, error.ranks) == ("placement", (0,))
+    assert "Every node needs rank-coordinator" in str(error)
+
+
+def test_a_node_with_another_version_of_this_package_is_a_mismatch(tmp_path):
+    patch = "import coordinator.protocol.version as v; v.VERSION = '0.0.0'"
+    (tmp_path / "sitecustomize.py").write_text(patch)
+    error = failure(
+        GroupSpec(1), launcher=Ray(runtime_env={"env_vars": {"PYTHONPATH": str(tmp_path)}})
+    )
+    assert error.kind == "mismatch"
+    assert "version is 0.0.0 on" in error.summary
+
+
+def test_nothing_outlives_a_killed_caller_even_one_that_had_forked(ray_cluster):
+    source = """
+        import os, sys, psutil, coordinator
+        group = coordinator.start_blocking(coordinator.GroupSpec(2), launcher=coordinator.Ray(sys.argv[1]))
+        ranks = [rank.pid for rank in group.status().ranks]
+        print(*ranks, *(p.pid for p in psutil.Process(ranks[0]).parents()[:3]), flush=True)
+        os.fork()
+        sys.stdin.read()
+        os._exit(0)
+    """  # noqa: E501
+    with program(ray_cluster.address, source=source) as caller:
+        ours = list(map(int, caller.stdout.readline().split()))
+        wait_until(psutil.Process(caller.pid).children)
+        caller.kill()
+        wait_until_gone(ours)
+    wait_until(lambda: not live_placement_groups())

@@ -1,0 +1,251 @@
+"""Groups across the nodes of a real cluster, which is whole again after each test."""
+
+import os
+import socket
+import threading
+
+import pytest
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+import coordinator
+from coordinator import GroupError, GroupSpec, Phase, Ray, RayActors, Timeouts
+from coordinator.launchers.ray.address import routable_address
+from tests.ray_fixtures import Tenant, connect
+
+from .support import failure, is_gone, live_placement_groups, total, variable, wait_until_gone
+from .test_bundles import sharing
+
+GPUS = ("GPU-5ebe6c1d", "7", "2")
+HEARTBEAT = 2
+QUICK = Timeouts(heartbeat=HEARTBEAT)
+
+
+@pytest.fixture(scope="module")
+def cluster(make_cluster):
+    cluster = make_cluster(
+        {
+            "ant": (
+                ["--num-cpus=3", "--num-gpus=3"],
+                {"CUDA_VISIBLE_DEVICES": ",".join(GPUS), "NCCL_IB_HCA": "mlx_a"},
+            ),
+            "bee": (["--num-cpus=3", "--num-gpus=0"], {"NCCL_IB_HCA": "mlx_b"}),
+        }
+    )
+    connect(cluster.address)
+    yield cluster
+    ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def warm(cluster):
+    with Ray() as launcher:
+        yield launcher
+
+
+@pytest.fixture
+def spread(warm):
+    return sharing(warm, ranks_per_node=1)
+
+
+def cpu(*args, **kwargs):
+    return GroupSpec(*args, device="cpu", **kwargs)
+
+
+def ranks_on(group, node):
+    return [rank for rank in group.status().ranks if rank.host == node.name]
+
+
+def on(node):
+    (found,) = (n["NodeID"] for n in ray.nodes() if n["NodeManagerAddress"] == node.address)
+    return NodeAffinitySchedulingStrategy(found, soft=False)
+
+
+def test_tensor_parallel_groups_stay_on_a_node_and_sums_cross_nodes(cluster, warm):
+    def whereabouts(ctx):
+        return socket.gethostname(), ctx.local_rank, os.environ["LOCAL_WORLD_SIZE"]
+
+    with coordinator.start_blocking(
+        cpu(tensor_parallel=2, pipeline_parallel=2), launcher=warm
+    ) as group:
+        assert group.call(total) == [10] * 4
+        assert group.call(
+            lambda ctx: ctx.peers.call(3 - ctx.rank, lambda peer: peer.rank).result()
+        ) == [3, 2, 1, 0]
+        found = group.call(whereabouts)
+        hosts = [rank.host for rank in group.status().ranks]
+    first, second = hosts[0], hosts[2]
+    assert {first, second} == {"ant", "bee"}
+    assert found == [(first, 0, "2"), (first, 1, "2"), (second, 0, "2"), (second, 1, "2")]
+
+
+def test_the_routable_address_is_used_though_names_resolve_to_loopback(cluster, spread):
+    with coordinator.start_blocking(cpu(2), launcher=spread) as group:
+        assert (
+            group.call(lambda ctx: socket.gethostbyname(socket.gethostname())) == ["127.0.1.1"] * 2
+        )
+        assert group.call(variable, "GLOO_SOCKET_IFNAME") == ["eth0"] * 2
+        assert group.call(variable, "MASTER_ADDR")[0] in [node.address for node in cluster.nodes]
+
+
+def test_a_node_known_by_a_name_that_resolves_to_loopback_or_late_is_still_reached(cluster):
+    node, head = cluster.nodes[0], cluster.head.address
+
+    def find():
+        def publish():
+            with open("/etc/hosts", "a") as hosts:
+                hosts.write(f"{head} late-head\n")
+
+        threading.Timer(0.3, publish).start()
+        return routable_address("ant", ["late-head"]), routable_address("unknown", [head])
+
+    found = ray.remote(find).options(scheduling_strategy=on(node)).remote()
+    assert ray.get(found, timeout=60) == (node.address, node.address)
+
+
+def test_a_difference_between_hosts_is_a_mismatch_that_says_who_holds_what(spread):
+    def pretend(ctx):
+        import torch
+
+        if socket.gethostname() == "bee":
+            torch.__version__ = "1.0.0"
+
+    error = failure(cpu(2), launcher=spread, phases=[Phase("pretend", pretend, before="preflight")])
+    assert (error.kind, error.phase) == ("mismatch", "preflight")
+    assert "1.0.0 on rank" in str(error)
+
+
+def test_env_is_forwarded_and_each_hosts_own_settings_stay(spread, monkeypatch):
+    monkeypatch.setenv("NCCL_IB_HCA", "the caller's")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with coordinator.start_blocking(
+        cpu(2, env=lambda rank: {"SEAT": str(rank)}), launcher=spread
+    ) as group:
+        assert group.call(variable, "SEAT") == ["0", "1"]
+        assert sorted(group.call(variable, "NCCL_IB_HCA")) == ["mlx_a", "mlx_b"]
+        assert group.call(variable, "CUDA_VISIBLE_DEVICES") == ["", ""]
+
+
+def test_a_firewall_before_the_store_names_both_ends_and_another_interface_avoids_it(
+    cluster, spread
+):
+    ant, bee = cluster.nodes
+    with ant.firewall(bee.address):
+        error = failure(cpu(2, timeouts=QUICK), launcher=spread)
+        with coordinator.start_blocking(cpu(2, interface="fast0"), launcher=spread) as group:
+            assert group.call(total) == [3, 3]
+    assert error.kind == "unreachable"
+    assert error.phase in ("launch", "preflight")
+    assert f"{ant.address}:" in str(error) or f"{bee.address}:" in str(error)
+    assert ant.address in str(error) and bee.address in str(error)
+
+
+def test_a_firewall_between_one_pair_of_three_hosts_names_that_pair(cluster, spread):
+    ant, bee = cluster.nodes
+    with ant.firewall(bee.address):
+        error = failure(cpu(3, driver_rank=0, timeouts=QUICK), launcher=spread)
+    assert (error.kind, error.phase, error.ranks) == ("unreachable", "preflight", (1, 2))
+    assert f"ant ({ant.address}) can't reach bee at {bee.address}:" in str(error)
+    with coordinator.start_blocking(cpu(3, driver_rank=0), launcher=spread) as group:
+        assert group.status().ranks[0].host == "head"
+        assert group.call(total) == [6, 6, 6]
+
+
+def test_ranks_see_exactly_the_gpus_that_ray_reserved_as_opaque_entries(warm):
+    other = ray.util.placement_group([{"GPU": 1}])
+    assert other.wait(30)
+    try:
+        with coordinator.start_blocking(GroupSpec(2), launcher=warm) as group:
+            first, second = group.call(variable, "CUDA_VISIBLE_DEVICES")
+    finally:
+        ray.util.remove_placement_group(other)
+    assert first == second
+    assert sorted(first.split(",")) == sorted(GPUS[1:])
+
+
+def test_two_ranks_on_one_gpu_are_refused_before_any_rank_starts(warm):
+    halves = ray.util.placement_group([{"GPU": 0.5}] * 2)
+    try:
+        error = failure(GroupSpec(2), launcher=sharing(warm, placement_group=halves))
+    finally:
+        ray.util.remove_placement_group(halves)
+    assert (error.kind, error.phase, error.ranks) == ("placement", "launch", (0, 1))
+    assert "the same GPU" in error.summary
+
+
+def test_fewer_gpus_than_ranks_is_announced_and_then_a_placement_error_by_node(warm):
+    events = []
+    spec = GroupSpec(4, device="cuda", timeouts=Timeouts(phases={"launch": 1.6}))
+    error = failure(spec, launcher=warm, on_event=events.append)
+    assert (error.kind, error.phase) == ("placement", "launch")
+    for text in ("asked for 2 x (2 GPU)", "of 3 GPU", "bee has 0 of 0 GPU"):
+        assert text in str(error)
+        assert any(text in event.message for event in events if event.kind == "waiting")
+    assert not live_placement_groups()
+
+
+def test_the_driver_ranks_bundle_must_be_on_the_callers_node(warm):
+    elsewhere = ray.util.placement_group([{"CPU": 1}] * 2)
+    try:
+        error = failure(cpu(2, driver_rank=0), launcher=sharing(warm, placement_group=elsewhere))
+    finally:
+        ray.util.remove_placement_group(elsewhere)
+    assert error.kind == "placement"
+    assert "not on the caller's node" in error.summary
+
+
+def test_actors_on_two_nodes_form_a_group(cluster, warm):
+    handles = [
+        ray.remote(Tenant).options(scheduling_strategy=on(n)).remote() for n in cluster.nodes
+    ]
+    launcher = RayActors(handles)
+    launcher._fleet = warm._agents()
+    with coordinator.start_blocking(cpu(2), launcher=launcher) as group:
+        assert [rank.host for rank in group.status().ranks] == ["ant", "bee"]
+        assert group.call(total) == [3, 3]
+
+
+def test_a_cut_off_node_is_unreachable_and_its_ranks_end_themselves(cluster, spread):
+    ant, bee = cluster.nodes
+    group = coordinator.start_blocking(cpu(2, timeouts=QUICK), launcher=spread)
+    ((near,), (far,)) = ranks_on(group, ant), ranks_on(group, bee)
+    with bee.firewall(cluster.head.address, ant.address):
+        with pytest.raises(GroupError) as caught:
+            group.call(total)
+        assert is_gone(near.pid)
+        wait_until_gone([far.pid])
+    assert (caught.value.kind, caught.value.host, caught.value.ranks) == (
+        "unreachable",
+        "bee",
+        (far.rank,),
+    )
+
+
+def test_a_frozen_node_is_unreachable_long_before_ray_notices(cluster, spread):
+    bee = cluster.nodes[1]
+    group = coordinator.start_blocking(cpu(2, timeouts=QUICK), launcher=spread)
+    (far,) = ranks_on(group, bee)
+    with bee.frozen():
+        with pytest.raises(GroupError) as caught:
+            group.wait()
+        assert all(node["Alive"] for node in ray.nodes())
+    assert (caught.value.kind, caught.value.host, caught.value.ranks) == (
+        "unreachable",
+        "bee",
+        (far.rank,),
+    )
+    wait_until_gone([far.pid])
+    assert not live_placement_groups()
+
+
+def test_a_caller_that_is_a_task_with_a_gpu_brings_it_to_its_rank(cluster):
+    @ray.remote(num_gpus=1, num_cpus=0)
+    def trainer():
+        with coordinator.start_blocking(GroupSpec(3, driver_rank=1), launcher=Ray()) as group:
+            seat = group._driver.hosted.runtime.identity
+            return seat.gpu, group.call(variable, "CUDA_VISIBLE_DEVICES")
+
+    index, (first, own, last) = ray.get(trainer.remote(), timeout=120)
+    assert first == last
+    assert sorted(first.split(",")) == sorted(GPUS)
+    assert (index, first.split(",")[1]) == (0, own)
