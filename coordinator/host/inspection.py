@@ -84,6 +84,9 @@ async def _examine(subject: Subject, depth: Depth) -> Evidence:
                     subject.pid, subject.thread or subject.pid, subject.dump_fd
                 )
         inside = _result(answer)
+        # The signal may have woken it, and then its answer shows where it went next.
+        if inside and forced and not (inside.stack and inside.stack[-1][:3] == forced[-1][:3]):
+            inside = None
     finally:
         if answer:
             answer.cancel()

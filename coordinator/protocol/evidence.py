@@ -68,7 +68,7 @@ class Wait(NamedTuple):
     op: str
     #: For send, recv and the making of a group: the global ranks at the other end, if known.
     peers: tuple[int, ...] = ()
-    #: torch's name for the group being made.
+    #: torch's name for the group.
     name: str = ""
 
 

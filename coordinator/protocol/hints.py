@@ -24,7 +24,7 @@ _BY_MESSAGE = {
     r"CUDA out of memory": "Check with nvidia-smi whether another process holds this GPU's memory.",
 }
 _LOCKING = re.compile(r"/filelock/|/file_baton\.py|/fasteners/|/portalocker/")
-_LOCK_CALL = re.compile(r"\b(flock|lockf)\(|\.lock['\"]")
+_LOCK_CALL = re.compile(r"\b(flock|lockf)\(")
 _LOCK = (
     "It waits for a lock file. If the process that took the lock is gone, delete the file; "
     "torch's extension builds and Hugging Face downloads keep theirs under ~/.cache."
@@ -44,7 +44,8 @@ def _for_rank(seen: Evidence) -> str | None:
         return _STOPPED
     if seen.state == "D":
         return _STORAGE
-    if any(_LOCKING.search(f.file) or _LOCK_CALL.search(f.source) for f in seen.stack[-4:]):
+    in_library = any(_LOCKING.search(frame.file) for frame in seen.stack[-4:])
+    if in_library or (seen.stack and _LOCK_CALL.search(seen.stack[-1].source)):
         return _LOCK
     return _GIL if seen.inside is None and seen.stack else None
 

@@ -33,9 +33,10 @@ MAKING_A_GROUP = frozenset({"init_process_group", "new_group", "split_group"})
 RENDEZVOUS, REPLY, WORK, BACKWARD = "a rendezvous", "peers.call", "wait()", "backward"
 
 _OURS = re.compile(r"/coordinator/(allreduce|control|host|launchers|protocol|rank|service|wire)/")
+_RUNTIME = "/coordinator/rank/runtime.py"
 _STANDARD = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!site-packages/|dist-packages/)")
 _TORCH = re.compile(r"-packages/torch/|/torch/(distributed|autograd)/")
-_STORE_WAIT = re.compile(r"(?i)store(\(\))?\.(wait|get|multi_get)\(")
+_STORE_WAIT = re.compile(r"(?i)^(?!.* if .* else ).*store(\(\))?\.(wait|get|multi_get)\(")
 _OUR_RENDEZVOUS = re.compile(r"\b(ProcessGroup(Gloo|NCCL)|TCPStore)\(")
 
 
@@ -61,6 +62,8 @@ def _plumbing(frame: Frame) -> bool:
 
 def visible(stack: Stack) -> Stack:
     """Without our frames, the standard library's next to them, and torch's logging wrappers."""
+    starts = [i for i, frame in enumerate(stack) if frame.file.endswith(_RUNTIME)]
+    stack = stack[starts[0] :] if starts else stack
     runs = (list(run) for _, run in itertools.groupby(stack, _plumbing))
     kept = (frame for run in runs if not any(map(is_ours, run)) for frame in run)
     return tuple(frame for frame in kept if not frame.file.endswith("/c10d_logger.py"))
@@ -68,7 +71,7 @@ def visible(stack: Stack) -> Stack:
 
 def place(stack: Stack) -> str:
     """`load (model.py:10)`: the innermost frame that is most likely the user's own."""
-    theirs = [frame for frame in stack if not _plumbing(frame) and not is_torch(frame)]
+    theirs = [frame for frame in visible(stack) if not is_standard(frame) and not is_torch(frame)]
     own = [frame for frame in theirs if "-packages/" not in frame.file]
     frames = own or theirs or visible(stack) or [f for f in stack if is_ours(f)] or stack
     if not frames:
@@ -93,7 +96,7 @@ def blocked_in(stack: Stack) -> str | None:
     functions = {frame.function for frame in inner if is_ours(frame)}
     if "wait_for_peers" in functions:
         return "all_reduce"
-    if "wait_for_reply" in functions:
+    if functions & {"wait_for_reply", "__await__"}:
         return REPLY
     if _STORE_WAIT.search(top.source) or (is_ours(top) and _OUR_RENDEZVOUS.search(top.source)):
         return RENDEZVOUS

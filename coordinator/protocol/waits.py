@@ -55,11 +55,19 @@ def _for_collective(
     return Need(absent, collective=entry)
 
 
+def _has_group(inside: Inside, name: str) -> bool:
+    return any(made.name == name or not name for made in inside.communicators.values())
+
+
 def _for_transfer(rank: int, inside: Inside, evidence: Mapping[int, Evidence]) -> Need:
     assert inside.wait
     for peer in inside.wait.peers:
         seen = evidence.get(peer)
-        theirs = seen.inside.wait if seen and seen.inside else None
+        if seen is None or seen.inside is None:
+            continue
+        if seen.inside.recorded and not _has_group(seen.inside, inside.wait.name):
+            return Need(frozenset())  # The other end is a process outside our group.
+        theirs = seen.inside.wait
         if theirs and {theirs.op, inside.wait.op} == stacks.TRANSFERS and rank in theirs.peers:
             return Need(frozenset())
     return Need(frozenset(inside.wait.peers), any_one=True)
@@ -68,9 +76,7 @@ def _for_transfer(rank: int, inside: Inside, evidence: Mapping[int, Evidence]) -
 def _came_to_make(seen: Evidence | None, name: str) -> bool:
     if seen is None or seen.inside is None:
         return False
-    if stacks.waits_in(seen) in stacks.MAKING_A_GROUP:
-        return True
-    return any(made.name == name or not name for made in seen.inside.communicators.values())
+    return stacks.waits_in(seen) in stacks.MAKING_A_GROUP or _has_group(seen.inside, name)
 
 
 def _needs_of(rank: int, evidence: Mapping[int, Evidence]) -> Iterator[Need]:

@@ -1,9 +1,12 @@
 """Reads the frames of other threads, without disturbing them."""
 
+import contextlib
 import dis
+import gc
 import linecache
+import os
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import FrameType
 
 from ..protocol import stacks
@@ -12,11 +15,13 @@ from ..protocol.text import shorten
 from . import torch_private
 
 _DEEPEST = 80
+#: Nested peer calls can keep thousands of threads. The newest come first, and matter most.
+_MOST_HANDLERS = 16
 #: Libraries whose own threads never enter a collective.
 _HOUSEKEEPERS = tuple(
-    f"/{package}/"
+    f"-packages/{package}/"
     for package in (
-        *("tqdm", "rich", "ray", "wandb", "sentry_sdk", "huggingface_hub", "tensorboard"),
+        *("tqdm", "anyio", "rich", "ray", "wandb", "sentry_sdk", "huggingface_hub", "tensorboard"),
         *("debugpy", "ipykernel", "torch/_inductor/compile_worker", "torch/utils/data/_utils"),
     )
 )
@@ -28,16 +33,33 @@ _SERVANTS = (
 )
 #: Native methods that block until a GPU stream, and so any collective on it, is done.
 _SYNCHRONISING = frozenset({"item", "tolist", "cpu", "_cuda_synchronize", "synchronize"})
+_ENDS = {"send": "dst", "recv": "src"}
 _CALLING = frozenset({"CALL", "PRECALL", "CACHE", "PUSH_NULL"})
+
+
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    """Python 3.11 can deadlock if it collects garbage inside `sys._current_frames` or its twin."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def describe_frame(frame: FrameType, with_source: bool) -> Frame:
+    code, line = frame.f_code, frame.f_lineno or 0
+    source = linecache.getline(code.co_filename, line) if with_source else ""
+    return Frame(code.co_filename, line, code.co_name, shorten(source.strip(), 200))
 
 
 def stack_of(frame: FrameType | None, *, sources: bool) -> Stack:
     """The innermost frame always has its source, which tells what native code it called."""
     found: list[Frame] = []
     while frame is not None and len(found) < _DEEPEST:
-        code, line = frame.f_code, frame.f_lineno or 0
-        source = linecache.getline(code.co_filename, line) if sources or not found else ""
-        found.append(Frame(code.co_filename, line, code.co_name, shorten(source.strip(), 200)))
+        found.append(describe_frame(frame, sources or not found))
         frame = frame.f_back
     return tuple(reversed(found))
 
@@ -63,9 +85,13 @@ def other_threads(
     """
     threads = {thread.ident: thread for thread in threading.enumerate()}
     found: dict[str, Stack] = {}
+    handlers = 0
     for ident, frame in frames.items():
-        thread, stack = threads.get(ident), stack_of(frame, sources=sources)
+        thread = threads.get(ident)
         name = thread.name if thread else f"native-{ident}"
+        if name == "coordinator-peer-handler" and handlers >= _MOST_HANDLERS:
+            continue
+        stack = stack_of(frame, sources=sources)
         if thread in inherited:
             counts = any(map(stacks.is_c10d, stack))
         elif name.startswith("coordinator-"):
@@ -73,6 +99,7 @@ def other_threads(
         else:
             counts = not _is_housekeeping(stack)
         if counts:
+            handlers += name == "coordinator-peer-handler"
             found[f"{name}-{ident}" if name in found else name] = stack
     return found
 
@@ -96,27 +123,39 @@ def _arguments(frame: FrameType | None, *functions: str) -> Mapping[str, object]
     return {}
 
 
-def _transfer(frame: FrameType, op: str, rank: int, world: tuple[int, ...]) -> Wait:
+def _transfer(frame: FrameType, op: str, rank: int) -> Wait:
     arguments = _arguments(frame, op)
-    group, end = arguments.get("group"), "dst" if op == "send" else "src"
-    members = world if group is None else torch_private.registered_groups().get(group, ())
-    if members and isinstance(peer := arguments.get(end), int):
-        return Wait(op, (peer,))
-    if isinstance(index := arguments.get(f"group_{end}"), int):
-        return Wait(op, members[index : index + 1])
-    anyone = arguments.get(end) is None and "group" in arguments
-    return Wait(op, tuple(member for member in members if member != rank) if anyone else ())
+    group, end = arguments.get("group") or torch_private.default_group(), _ENDS[op]
+    members = torch_private.registered_groups().get(group, ())
+    if not members or end not in arguments:
+        return Wait(op)
+    if isinstance(peer := arguments[end], int):
+        peers: tuple[int, ...] = (peer,)
+    elif isinstance(index := arguments.get(f"group_{end}"), int):
+        peers = members[index : index + 1]
+    else:
+        peers = tuple(member for member in members if member != rank)
+    return Wait(op, peers, getattr(group, "group_name", ""))
+
+
+def _joins_our_world(given: Mapping[str, object], rank: int, world_size: int) -> bool:
+    """Whether an `init_process_group` is for our ranks, and not for some of them and outsiders."""
+    place = [
+        os.environ.get(name.upper()) if given.get(name) == -1 else str(given.get(name))
+        for name in ("rank", "world_size")
+    ]
+    return given.get("init_method") == "env://" and place == [str(rank), str(world_size)]
 
 
 def _making(frame: FrameType, op: str, rank: int, world_size: int) -> Wait:
     """The members, provided that the group numbers its ranks as we do."""
     helper = _arguments(frame, "_new_process_group_helper")
-    name = str(helper.get("group_name", ""))
+    name, members = str(helper.get("group_name", "")), helper.get("global_ranks_in_group")
+    if helper.get("backend_str", "gloo") not in ("gloo", "nccl"):
+        return Wait(op)  # We could not tell which members have made it already.
     if op == "init_process_group":
-        given = _arguments(frame, op)
-        ours = given.get("rank") in (rank, -1) and given.get("world_size") in (world_size, -1)
+        ours = _joins_our_world(_arguments(frame, op), rank, world_size)
         return Wait(op, tuple(range(world_size)) if ours else (), name)
-    members = helper.get("global_ranks_in_group")
     if torch_private.default_place() == (rank, world_size) and isinstance(members, list):
         return Wait(op, tuple(members), name)
     return Wait(op)
@@ -126,7 +165,7 @@ def known_wait(frame: FrameType, stack: Stack, rank: int, world_size: int) -> Wa
     """The other end of a transfer or a rendezvous."""
     op = stacks.blocked_in(stack)
     if op in stacks.TRANSFERS and torch_private.default_place() == (rank, world_size):
-        return _transfer(frame, op, rank, tuple(range(world_size)))
+        return _transfer(frame, op, rank)
     return _making(frame, op, rank, world_size) if op in stacks.MAKING_A_GROUP else None
 
 

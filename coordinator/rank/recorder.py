@@ -1,7 +1,7 @@
 """A rank's collectives, from torch's flight recorder and from our own all-reduce."""
 
+import hashlib
 import time
-import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
@@ -51,7 +51,7 @@ class Record(NamedTuple):
 
 def _key(kind: str, name: str, members: tuple[int, ...]) -> str:
     """Equal on all members, and different for groups that share a name but not their members."""
-    return f"{kind}:{name[:16]}:{zlib.crc32(repr(members).encode()):08x}"
+    return f"{kind}:{hashlib.blake2s(repr((name, members)).encode(), digest_size=6).hexdigest()}"
 
 
 def _collective(key: str, entry: dict[str, Any]) -> Collective:
@@ -86,11 +86,8 @@ class Recorder:
 
     def _groups(self) -> Iterable[tuple[str, tuple[int, ...], Any]]:
         for team in self._teams():
-            for attribute in ("group", "cpu_group"):
-                try:
-                    yield team.name, tuple(team.ranks), getattr(team, attribute)
-                except Exception:
-                    continue  # With process_group="none", teams have no groups.
+            for attribute, suffix in (("group", ""), ("cpu_group", "_cpu")):
+                yield team.name + suffix, tuple(team.ranks), getattr(team, attribute, None)
         if self._ours():
             for group, members in torch_private.registered_groups().items():
                 label = {"default_pg": "world", "undefined": f"ranks {ranges(members)}"}
@@ -166,7 +163,8 @@ class Recorder:
 
     def reducers(self) -> Record:
         """Our own all-reduces, as communicators beside torch's."""
-        communicators, collectives = {}, []
+        communicators: dict[str, Communicator] = {}
+        collectives = []
         for team in self._teams():
             if (reducer := getattr(team, "_reducer", None)) is not None:
                 members, issued, pending = tuple(team.ranks), reducer.issued, reducer.pending
@@ -175,7 +173,8 @@ class Recorder:
                 if key not in communicators and pending:
                     sizes, dtypes = ((pending[0],),), (pending[1],)
                     collectives.append(Collective(key, issued, "all_reduce", sizes, dtypes, False))
-                communicators.setdefault(key, Communicator(team.name, members, issued, key))
+                label = f"{team.name}_custom"
+                communicators.setdefault(key, Communicator(label, members, issued, key))
         return Record(communicators, tuple(collectives))
 
 

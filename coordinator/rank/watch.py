@@ -1,5 +1,6 @@
 """A rank's view of itself, taken from its side thread while the main thread runs on."""
 
+import asyncio
 import contextlib
 import faulthandler
 import os
@@ -14,6 +15,7 @@ from ..protocol.messages import Depth
 from ..wire.exceptions import capture
 from . import frames, torch_private
 from .recorder import Pulse, Record, Recorder, Team
+from .tasks import suspended
 from .traffic import tcp_bytes
 
 _RECORDER_ENTRIES = 128
@@ -30,7 +32,8 @@ def enable_stack_dump(undo: contextlib.ExitStack) -> int:
 
 
 def _unwinding(ident: int) -> RankError | None:
-    current: object = sys._current_exceptions().get(ident)
+    with frames.no_collection():
+        current: object = sys._current_exceptions().get(ident)
     error = current[1] if isinstance(current, tuple) else current
     return capture(error) if isinstance(error, BaseException) else None
 
@@ -44,8 +47,9 @@ class Watch:
         hosted: bool,
         rank: int = 0,
         world_size: int = 1,
+        loop: Callable[[], asyncio.AbstractEventLoop | None] = lambda: None,
     ) -> None:
-        self._main, self._busy = main_thread_ident, busy
+        self._main, self._busy, self._loop = main_thread_ident, busy, loop
         self._place = rank, world_size
         self._inherited = frozenset(threading.enumerate() if hosted else ())
         self._recorder = Recorder(teams, lambda: torch_private.default_place() == self._place)
@@ -65,13 +69,18 @@ class Watch:
     def look(self, step: int | None, depth: Depth) -> Inside:
         deep = depth >= Depth.LIVE
         # Before the threads are listed: work that ends in between may have started one.
-        busy = self._busy()
-        others = sys._current_frames()
+        busy, tasks = self._busy(), suspended(self._loop(), sources=deep)
+        with frames.no_collection():
+            others = sys._current_frames()
         del others[threading.get_ident()]
         frame = others.pop(self._main, None)
         stack = frames.stack_of(frame, sources=deep)
         threads = frames.other_threads(others, self._inherited, sources=deep)
-        inside = Inside(step, stack, threads, busy or bool(threads), {}, (), recorded=False)
+        # No task runs while a step blocks the loop's thread.
+        blocked = step is not None and stacks.blocked_in(stack)
+        background = busy or bool(threads) or (tasks.alive and not blocked)
+        threads.update(tasks.others)
+        inside = Inside(step, stack + tasks.step, threads, background, {}, (), recorded=False)
         # The main thread may destroy a group under us, and torch may change what it records.
         with contextlib.suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             inside = self._with_collectives(inside, frame, deep)

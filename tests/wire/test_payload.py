@@ -6,7 +6,7 @@ from coordinator.wire.frames import Reader, encode
 from coordinator.wire.payload import seal, unseal
 
 
-def carry(sealed):
+def forward(sealed):
     rest, reader, found = memoryview(b"".join(encode(sealed))), Reader(), []
 
     def recv_into(target):
@@ -17,7 +17,11 @@ def carry(sealed):
 
     while not found:
         found = reader.read(recv_into)
-    return unseal(found[0])
+    return found[0]
+
+
+def carry(sealed):
+    return unseal(forward(sealed))
 
 
 def grid(side):
@@ -55,6 +59,15 @@ def test_a_tensor_arrives_equal_and_writable(name):
         torch.testing.assert_close(got, sent, rtol=0, atol=0)
         got.detach().zero_()
         torch.testing.assert_close(sent, TENSORS[name](grid(side)), rtol=0, atol=0)
+
+
+def test_very_large_values_keep_their_types_when_an_agent_forwards_them():
+    size = 32 << 20
+    sent = torch.ones(size, dtype=torch.uint8), np.ones(size, np.uint8), bytes(size)
+    tensor, array, data = unseal(forward(forward(seal(sent, "borrow"))))
+    assert tensor.add_(1)[-1] == 2
+    assert array.flags.writeable
+    assert (array[-1], type(data), len(data)) == (1, bytes, size)
 
 
 def test_a_slice_does_not_bring_its_whole_storage():
@@ -105,3 +118,8 @@ def test_plain_values_keep_their_type(value):
 def test_a_closure_travels_by_value():
     offset = 3
     assert carry(seal(lambda x: x + offset))(1) == 4
+
+
+def test_a_function_sent_by_value_keeps_the_name_of_its_file():
+    outer = unseal(seal(lambda: lambda: None))
+    assert outer.__code__.co_filename == outer().__code__.co_filename == __file__

@@ -1,0 +1,178 @@
+"""A `Watch` of its own on each of three real ranks."""
+
+import contextlib
+import socket
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import coordinator
+from coordinator.protocol.messages import Depth
+from coordinator.rank import torch_private
+from coordinator.rank.traffic import tcp_bytes
+from coordinator.rank.watch import Watch
+
+
+@pytest.fixture(scope="module")
+def group(local):
+    with coordinator.start_blocking(coordinator.GroupSpec(3), launcher=local) as group:
+        yield group
+
+
+def watch_on(ctx, thread=None, hosted=False):
+    ident = (thread or threading.current_thread()).ident
+    return Watch(ident, lambda: [ctx.world], lambda: False, hosted, ctx.rank, ctx.world_size)
+
+
+def pass_along(ctx):
+    """The middle rank does twice as many transfers as the others."""
+    if ctx.rank > 0:
+        dist.recv(torch.ones(1), ctx.rank - 1)
+    if ctx.rank < 2:
+        dist.send(torch.ones(1), ctx.rank + 1)
+
+
+def test_counts_agree_after_uneven_transfers_even_when_the_recorder_has_wrapped(group):
+    def program(ctx):
+        watch, alone = watch_on(ctx), dist.new_group([ctx.rank], use_local_synchronization=True)
+        pass_along(ctx)
+        dist.barrier()
+        before = watch.issued()
+        pass_along(ctx)
+        for _ in range(300):
+            dist.all_reduce(torch.ones(1), group=alone)
+        ctx.world.all_reduce(torch.ones(1))
+        return before, watch.issued()
+
+    results = group.call(program)
+    shared = set.intersection(*(set(after) for _, after in results))
+    assert all(len({after[key] for _, after in results}) == 1 for key in shared)
+    before, after = results[1]
+    assert shared == {key for key in before if after[key] != 300 and key in results[0][0]}
+    assert sorted(after[key] - before[key] for key in before if after[key] != before[key]) == [
+        1,
+        300,
+    ]
+
+
+def test_a_rank_that_keeps_communicating_is_never_made_to_dump_its_record(group):
+    def program(ctx):
+        watch, recorded = watch_on(ctx), []
+        for moves in (True, True, False):
+            if moves:
+                dist.barrier()
+            # The recorder notes the end of a collective just after its caller wakes.
+            while watch._recorder.pulse().unfinished:
+                time.sleep(0.001)
+            recorded.append(watch.look(None, Depth.PROBE).recorded)
+        return recorded
+
+    assert group.call(program) == [[False, False, True]] * 3
+
+
+def test_a_wait_on_a_handle_is_recognised_without_source_code(group):
+    def program(ctx):
+        if ctx.rank:
+            ctx.store.wait(["looked"])
+            return dist.all_reduce(torch.ones(7))
+        code = compile("dist.all_reduce(torch.ones(7), async_op=True).wait()", "<cell>", "exec")
+        thread = threading.Thread(target=exec, args=(code, {"dist": dist, "torch": torch}))
+        watch = watch_on(ctx)
+        thread.start()
+        watch._main = thread.ident
+        while not (inside := watch.look(1, Depth.LIVE)).wait:
+            time.sleep(0.01)
+        ctx.store.set("looked", "")
+        thread.join()
+        return inside.wait.op, inside.collectives[-1][2:]
+
+    assert group.call(program)[0] == ("wait()", ("all_reduce", ((7,),), ("Float",), False))
+
+
+@contextlib.contextmanager
+def thread_in(file, name):
+    """A thread that waits in code from `file`."""
+    inside, done = threading.Event(), threading.Event()
+    code = compile("inside.set(); done.wait()", file, "exec")
+    scope = {"inside": inside, "done": done}
+    thread = threading.Thread(target=exec, args=(code, scope), name=name)
+    thread.start()
+    inside.wait()
+    yield
+    done.set()
+    thread.join()
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "counts"),
+    [
+        ("/app/model.py", "prefetch", True),
+        ("/home/ray/model.py", "prefetch", True),
+        ("/app/model.py", "coordinator-peer-handler", True),
+        ("/venv/lib/python3.11/site-packages/ray/worker.py", "listener", False),
+    ],
+)
+def test_only_threads_that_may_run_the_users_code_count_as_background(group, file, name, counts):
+    def program(ctx):
+        with thread_in(file, name):
+            inside = watch_on(ctx).look(None, Depth.PROBE)
+        return inside.background, name in inside.threads
+
+    assert group.options(ranks=[0]).call(program) == [(counts, counts)]
+
+
+def test_the_threads_that_a_host_process_already_had_are_not_the_ranks(group):
+    def program(ctx):
+        with thread_in("/app/server.py", "theirs"):
+            watch = watch_on(ctx, hosted=True)
+            with thread_in("/app/model.py", "ours"):
+                return list(watch.look(None, Depth.PROBE).threads)
+
+    assert group.options(ranks=[0]).call(program) == [["ours"]]
+
+
+def test_collectives_from_before_the_watch_are_not_evidence(group):
+    def program(ctx):
+        dist.barrier()
+        return watch_on(ctx, hosted=True).look(None, Depth.FULL).collectives
+
+    assert group.call(program) == [()] * 3
+
+
+def test_the_exception_behind_a_slow_clean_up_is_found(group):
+    def program(ctx):
+        watch, seen = watch_on(ctx), []
+        with contextlib.suppress(KeyError):
+            try:
+                raise KeyError("shard")
+            finally:
+                side = threading.Thread(target=lambda: seen.append(watch.look(1, Depth.FULL)))
+                side.start()
+                side.join()
+        return seen[0].unwinding[:2]
+
+    assert group.options(ranks=[0]).call(program) == [("KeyError", "'shard'")]
+
+
+def test_traffic_counts_the_bytes_of_a_transfer():
+    server = socket.create_server(("127.0.0.1", 0))
+    with server, socket.create_connection(server.getsockname()) as near, server.accept()[0] as far:
+        before = tcp_bytes()
+        near.sendall(bytes(50_000))
+        far.recv(50_000, socket.MSG_WAITALL)
+        assert tcp_bytes() - before >= 50_000
+        assert near.getblocking()
+
+
+def test_without_torchs_private_interfaces_there_are_still_stacks(monkeypatch):
+    monkeypatch.setattr(torch_private, "_native", lambda name: None)
+    monkeypatch.setattr(torch_private, "_c10d", lambda: None)
+    watch, seen = Watch(threading.get_ident(), list, lambda: False, False), []
+    side = threading.Thread(target=lambda: seen.append(watch.look(1, Depth.FULL)))
+    side.start()
+    side.join()
+    assert any(frame.file == __file__ for frame in seen[0].stack)
+    assert (seen[0].collectives, watch.issued()) == ((), {})
