@@ -8,13 +8,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .faults import Fault, InjectedError
+    from .groups import StartGroup
     from .injection import start, start_blocking
+    from .simulator import SimulationError, simulate
 
-__all__ = ["Fault", "InjectedError", "start", "start_blocking"]
+__all__ = [
+    "Fault",
+    "InjectedError",
+    "SimulationError",
+    "StartGroup",
+    "simulate",
+    "start",
+    "start_blocking",
+]
 
 _HOMES = {
     "Fault": "faults",
     "InjectedError": "faults",
+    "SimulationError": "simulator",
+    "StartGroup": "groups",
+    "simulate": "simulator",
     "start": "injection",
     "start_blocking": "injection",
 }

@@ -1,13 +1,15 @@
 """Starts a group with faults planted in it, and learns which of them struck."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..control.group import BlockingGroup
 from ..control.start import Plan, Starting, begin_blocking, prepare
 from ..launchers.base import Launcher
 from ..protocol.errors import SpecError
-from ..protocol.spec import GroupSpec, Phase, check_choice, check_count, order_phases
+from ..protocol.spec import GroupSpec, Phase, check_choice, check_count
 from ..protocol.status import Event
 from .faults import PROCESS_KINDS, Fault, Saboteur, announcement
 
@@ -27,38 +29,27 @@ class Injection:
     def unfired(self) -> list[Fault]:
         return list(self._armed.values())
 
-    def plan(
-        self,
-        spec: GroupSpec,
-        *,
-        phases: Iterable[Phase] = (),
-        on_event: Callable[[Event], object] | None = None,
-        **options: Any,
-    ) -> Plan:
+    def plan(self, spec: GroupSpec, **options: Any) -> Plan:
         if not self._faults:
-            return prepare(spec, phases=phases, on_event=on_event, **options)
-        phases = tuple(phases)
-
-        def listen(event: Event) -> None:
-            if event.kind == "notice" and (fault := self._armed.pop(event.message, None)):
-                fault.fired = True
-            if on_event is not None:
-                on_event(event)
-
-        hook = Saboteur(self._faults)
-        plan = prepare(spec, phases=phases, on_event=listen, hook=hook, **options)
+            return prepare(spec, **options)
+        plan = prepare(spec, hook=Saboteur(self._faults), **options)
         for fault in self._faults:
-            _check_aim(fault, spec, phases)
+            _check_aim(fault, plan)
             fault.fired = False
-        return plan
+        return replace(plan, on_event=partial(self._listen, plan.on_event))
+
+    def _listen(self, on_event: Callable[[Event], object] | None, event: Event) -> None:
+        if event.kind == "notice" and (fault := self._armed.pop(event.message, None)):
+            fault.fired = True
+        if on_event is not None:
+            on_event(event)
 
 
-def _check_aim(fault: Fault, spec: GroupSpec, phases: Iterable[Phase]) -> None:
+def _check_aim(fault: Fault, plan: Plan) -> None:
+    spec, phases = plan.spec, ("launch", *(name for name, _ in plan.phases), "close")
     check_count("a fault's rank", fault.rank, 0, spec.world_size - 1)
     if fault.phase is not None:
-        check_choice(
-            "a fault's phase", fault.phase, (*order_phases(phases, spec.timeouts), "close")
-        )
+        check_choice("a fault's phase", fault.phase, phases)
     if fault.rank == spec.driver_rank and fault.kind in PROCESS_KINDS:
         raise SpecError(
             f"the fault {fault} would strike this very process, which hosts driver_rank; "

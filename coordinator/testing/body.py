@@ -1,0 +1,67 @@
+"""The part of a test marked `ranks` that runs on each rank."""
+
+import contextlib
+import pickle
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+if TYPE_CHECKING:
+    from ..rank.context import RankContext
+
+SKIPPED = "pytest skipped: "
+XFAILED = "pytest xfailed: "
+
+
+class Elsewhere:
+    """What the `ctx` fixture gives in pytest's own process, which is not a rank."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"ctx.{name} is not available here: fixtures run in pytest's process, "
+            "and only the test's body runs on the ranks"
+        )
+
+    def __repr__(self) -> str:
+        return "<each rank's RankContext>"
+
+
+class Body:
+    """A call's target, named after the test so that reports name it."""
+
+    def __init__(self, name: str, pickled: bytes) -> None:
+        self.__name__ = self.__qualname__ = name
+        self._pickled = pickled
+
+    def __call__(self, ctx: "RankContext") -> Any:
+        with _outcomes(ctx):
+            function, arguments = pickle.loads(self._pickled)
+            for name, value in arguments.items():
+                if isinstance(value, Elsewhere):
+                    arguments[name] = ctx
+            result = function(**arguments)
+            if hasattr(result, "__await__"):
+                return _finish(ctx, result)
+            if result is not None:
+                # A generator, above all, would pass without having run.
+                raise TypeError(f"a test should return None, not a {type(result).__name__}")
+        return None
+
+
+async def _finish(ctx: "RankContext", pending: Any) -> None:
+    with _outcomes(ctx):
+        await pending
+
+
+@contextlib.contextmanager
+def _outcomes(ctx: "RankContext") -> Iterator[None]:
+    # A skip is not raised: that would abort the group, and could hide another rank's failure.
+    try:
+        yield
+    except pytest.skip.Exception as outcome:
+        ctx._notice(f"{SKIPPED}{outcome.msg}")
+    except pytest.xfail.Exception as outcome:
+        ctx._notice(f"{XFAILED}{outcome.msg}")
+    except pytest.fail.Exception as outcome:
+        raise AssertionError(outcome.msg).with_traceback(outcome.__traceback__) from None

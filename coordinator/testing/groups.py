@@ -1,0 +1,82 @@
+"""What the `start_group` fixture gives: starts groups for one test, and answers for their end."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pytest
+
+from ..control.driver import Driver
+from ..control.group import BlockingGroup
+from ..control.plan import Plan
+from ..control.start import Starting, begin_blocking
+from ..launchers.base import Launcher
+from ..protocol.spec import GroupSpec
+from .faults import Fault
+from .injection import Injection
+
+
+class StartGroup:
+    """`coordinator.start` on the session's launcher, with `faults`."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._drivers: list[Driver] = []
+        self._injections: list[Injection] = []
+        self._failed = False
+
+    def __call__(
+        self, spec: GroupSpec, *, faults: Iterable[Fault] = (), **options: Any
+    ) -> Starting:
+        starting = Starting(self._plan(spec, faults, options))
+        self._drivers.append(starting._driver)
+        return starting
+
+    def blocking(
+        self, spec: GroupSpec, *, faults: Iterable[Fault] = (), **options: Any
+    ) -> BlockingGroup:
+        """The same for `coordinator.start_blocking`."""
+        group = begin_blocking(self._plan(spec, faults, options))
+        self._drivers.append(group._driver)
+        return group
+
+    def _plan(self, spec: GroupSpec, faults: Iterable[Fault], options: dict[str, Any]) -> Plan:
+        injection = Injection(faults)
+        launcher = options.pop("launcher", None) or self._launcher
+        plan = injection.plan(spec, launcher=launcher, **options)
+        self._injections.append(injection)
+        return plan
+
+    @contextlib.contextmanager
+    def _test_body(self) -> Iterator[None]:
+        """Settles the body's groups as it ends, so that a problem with them fails the test itself.
+
+        Groups that fixtures started stay open for those fixtures' teardown.
+        """
+        __tracebackhide__ = True
+        of_fixtures = self._drivers, self._injections
+        self._drivers, self._injections = [], []
+        try:
+            try:
+                yield
+            except BaseException:
+                self._failed = True
+                raise
+            finally:
+                self._finish()
+        finally:
+            self._drivers, self._injections = of_fixtures
+
+    def _finish(self) -> None:
+        """Close what is open, then check the faults. After a failure, only abort."""
+        __tracebackhide__ = True
+        groups = [BlockingGroup(driver) for driver in self._drivers if driver.running]
+        with contextlib.ExitStack() as closing:
+            for group in groups:
+                closing.callback(group.abort, "the test ended")
+            for group in () if self._failed else groups:
+                if group.status().state != "starting":
+                    group.close()
+        unfired = [fault for injection in self._injections for fault in injection.unfired()]
+        if unfired and not self._failed:
+            pytest.fail(f"a fault never fired: {'; '.join(map(str, unfired))}", pytrace=False)

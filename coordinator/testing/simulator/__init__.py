@@ -1,0 +1,53 @@
+"""The real protocol code on a virtual clock, against simulated hosts and seeded faults.
+
+`python -m coordinator.testing.simulator --runs N` checks the five promises in N runs.
+"""
+
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...protocol.commands import Cause
+from ...protocol.machine import Machine
+from .scenario import draw
+from .world import World
+
+
+class SimulationError(AssertionError):
+    """A run broke a promise, or the protocol code raised. `__cause__` has the original."""
+
+    def __init__(self, seed: int, what: str) -> None:
+        super().__init__(seed, what)
+        self.seed, self.what = seed, what
+
+    def __str__(self) -> str:
+        replay = f"python -m {__name__} --replay {self.seed}"
+        return f"seed {self.seed}: {self.what}\nreplay it with: {replay}"
+
+
+class Outcome(NamedTuple):
+    #: None after a clean close.
+    cause: Cause | None
+    #: The kinds of mishap that came to pass.
+    struck: tuple[str, ...]
+    seconds: float
+
+
+def simulate(
+    seed: int,
+    *,
+    machine: Callable[..., Machine] = Machine,
+    log: Callable[[str], None] | None = None,
+) -> Outcome:
+    """One run, wholly decided by `seed`. `log` gets a line for each message and mishap."""
+    rng = random.Random(seed)
+    scenario = draw(rng)
+    if log:
+        log(str(scenario))
+    world = World(scenario, rng, machine, log)
+    try:
+        world.run()
+    except Exception as error:
+        what = str(error) if isinstance(error, AssertionError) and error.args else repr(error)
+        raise SimulationError(seed, what) from error
+    return Outcome(world.truth.cause, tuple(world.struck), world.clock.now)

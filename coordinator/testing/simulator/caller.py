@@ -1,0 +1,161 @@
+"""The simulated caller, and the driver that connects the real state machine to the hosts."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ...control.clock import AwakeClock
+from ...protocol import messages as m
+from ...protocol.commands import Command, Condemn, Emit, Finish, Resolve, Send
+from ...protocol.errors import FailureKind
+from ...protocol.machine import TICK, Machine
+from .clock import Valve
+from .scenario import Request
+from .truth import KEEPS_ORDER, LOSES_NO_WORK, NAMES_THE_CAUSE, Broken
+
+if TYPE_CHECKING:
+    from .world import World
+
+_SETTINGS = m.Settings("simulated", b"", 1, 1, 1, "cpu", None, None, "default", "off", 1800, 10)
+
+
+class Caller:
+    def __init__(self, world: "World", machine: Callable[..., Machine]) -> None:
+        scenario = world.scenario
+        phases = [(name, None) for name in scenario.phases]
+        self.machine = machine(scenario.world_size, scenario.timeouts, _SETTINGS, phases)
+        #: Shut while the caller is stopped, or another thread holds its GIL.
+        self.running = Valve()
+        self.finished = False
+        self._world = world
+        self._awake = AwakeClock(lambda: world.clock.now)
+        self._script = deque(enumerate(scenario.requests))
+        self._pending: dict[int, Request] = {}
+        self._awaited: int | None = None
+        self._tick_at = math.inf
+
+    def start(self, placeable: bool) -> None:
+        self._tell(self.machine.start)
+        if placeable:
+            self._later(self._world.random() * 0.1, self._place)
+
+    def hear(self, host: int, message: m.FromHost) -> None:
+        self._world.note(f"host{host} says", message)
+        self.running.run(self._tell, self.machine.receive, host, message)
+
+    def lose(self, host: int) -> None:
+        self.running.run(self._tell, self.machine.lost, host, "the connection closed")
+
+    def abort(self) -> None:
+        if self.machine.state not in ("closed", "failed"):
+            self._world.truth.harm("the caller aborts", (FailureKind.ABORTED,), (), **_ABORT)
+        self._tell(self.machine.abort, "simulated")
+
+    # The driver
+
+    def _later(self, delay: float, action: Callable[..., None], *args: Any) -> None:
+        self._world.clock.after(delay, self.running.run, action, *args)
+
+    def _tell(self, method: Callable[..., None], *args: Any) -> None:
+        clock, machine = self._world.clock, self.machine
+        if self.finished:
+            return
+        now = self._awake()
+        method(now, *args)
+        while machine.commands:
+            self._obey(machine.commands.popleft())
+        # A real timer is always a little late, which also gets past rounding.
+        wake_at = clock.now + min(max(machine.wake_at - now, 0) + 1e-6, TICK)
+        if wake_at < self._tick_at and not self.finished:
+            self._tick_at = wake_at
+            clock.at(wake_at, self._tick, wake_at)
+
+    def _tick(self, due: float) -> None:
+        if self.running.shut:
+            # After a stall, what has arrived is read first.
+            self.running.run(self._world.clock.after, 0, self._tick, due)
+        elif due == self._tick_at:
+            self._tick_at = math.inf
+            self._tell(self.machine.tick)
+
+    def _obey(self, command: Command) -> None:
+        world = self._world
+        world.note("coordinator", command)
+        if self.finished:
+            raise Broken(KEEPS_ORDER, f"{command} came after the end")
+        match command:
+            case Send():
+                self._send(command)
+            case Emit(kind="ready"):
+                self._later(0, self._proceed)
+            case Resolve():
+                self._resolved(command)
+            case Condemn():
+                world.truth.check_cause(command.cause)
+            case Finish():
+                self.finished = True
+                if self._pending and world.truth.cause is None:
+                    raise Broken(LOSES_NO_WORK, f"it closed without answering {self._pending}")
+                world.end(command)
+
+    def _send(self, command: Send) -> None:
+        world, message = self._world, command.message
+        if isinstance(message, m.Step) and message.action in (m.Action.CLOSE, m.Action.LEAVE):
+            world.truth.check_quiet(f"at the step {m.Action(message.action).name}")
+        if isinstance(message, m.Kill) and not message.clean and world.truth.cause is None:
+            raise Broken(NAMES_THE_CAUSE, "it killed the group before it gave a cause")
+        for index in command.hosts:
+            host = world.hosts[index]
+            host.down.send(host.receive, message)
+        world.sent(message)
+
+    def _place(self) -> None:
+        scenario = self._world.scenario
+        rest: Any = (None, None, {}, None, (), (), "auto", scenario.timeouts.heartbeat)
+        plans = []
+        for host, ranks in zip(self._world.hosts, scenario.hosts, strict=True):
+            seats = tuple(m.Seat(rank, {}) for rank in ranks)
+            plans.append((host.name, m.Launch(seats, scenario.world_size, host.index, *rest)))
+        self._tell(self.machine.placed, plans)
+
+    # The user's program
+
+    def _proceed(self) -> None:
+        ticket, request = self._script.popleft()
+        if request.kind == "close":
+            self._tell(self.machine.close)
+            return
+        if request.kind == "idle":
+            self._later(self._world.rng.choice((0.01, 0.2, 5.0)), self._proceed)
+            return
+        self._pending[ticket] = request
+        # An inspection is only a question, which a close need not wait for.
+        if request.awaited or request.kind == "inspect":
+            self._awaited = ticket
+        else:
+            self._later(self._world.random() * 0.005, self._proceed)
+        if request.kind == "call":
+            step = m.Step(ticket, m.Action.CALL, request.name, ranks=request.ranks)
+            self._tell(self.machine.submit, step, self._world.scenario.timeouts.call)
+        else:
+            self._tell(getattr(self.machine, request.kind), ticket)
+
+    def _resolved(self, answer: Resolve) -> None:
+        request = self._pending.pop(answer.ticket, None)
+        if request is None:
+            raise Broken(KEEPS_ORDER, f"request {answer.ticket} was answered twice")
+        if request.kind == "drain":
+            self._world.truth.check_quiet("when drain() returned")
+            if any(other.kind == "call" for other in self._pending.values()):
+                raise Broken(LOSES_NO_WORK, "drain() returned while a call was running")
+        if request.kind == "call":
+            ranks = set(request.ranks or self._world.everyone) - answer.errors.keys()
+            if answer.values != {rank: (answer.ticket, rank) for rank in ranks}:
+                raise Broken(KEEPS_ORDER, f"{request.name} got the results {answer.values}")
+        if answer.ticket == self._awaited:
+            self._later(0, self._proceed)
+
+
+#: An abort that comes after the last step is too late to matter.
+_ABORT = {"fatal": False, "anonymous": True}

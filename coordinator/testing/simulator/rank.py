@@ -1,0 +1,234 @@
+"""A simulated rank: it runs steps in order, enters collectives and passes messages."""
+
+import signal
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ...protocol import messages as m
+from ...protocol.errors import FailureKind as Kind
+from ...protocol.evidence import RankError
+from ...protocol.quiet import Tally
+from .clock import Valve
+from .scenario import COLLECTIVE_PHASES, LIMIT, NUISANCE, Request
+
+if TYPE_CHECKING:
+    from .host import Host
+
+_BOOM = RankError("ValueError", "simulated", "")
+_LOST = RankError("RuntimeError", "Connection closed by peer", "", lost_peer=True)
+_NO_REQUEST = Request("phase")
+_FACTS = dict.fromkeys(("python", "torch", "coordinator", "device", "nccl", "dtype"), "1.0")
+_CLOSING = (m.Action.CLOSE, m.Action.LEAVE)
+
+
+class Rank:
+    def __init__(self, host: "Host", rank: int) -> None:
+        self.host, self.world, self.rank = host, host.world, rank
+        self.pid = 1000 + rank
+        self.alive = True
+        #: Shut while a signal stops the process.
+        self.running = Valve()
+        self.unreapable = False
+        #: It has done all that the group will ask of it.
+        self.left = False
+        self.step: m.Step | None = None
+        #: "computing", "sleeping", "collective", "unwinding" or "idle".
+        self.doing = "idle"
+        self.issued = 0
+        self.tally = Tally()
+        self.handlers = 0
+        self.unwinding: RankError | None = None
+        self._queue: deque[m.Step] = deque()
+        self._paused = False
+        self._last_phase: int | None = None
+        self._mishap: str | None = None
+
+    def later(self, delay: float, action: Callable[..., None], *args: Any) -> None:
+        self.world.clock.after(delay, self.do, action, *args)
+
+    def do(self, action: Callable[..., None], *args: Any) -> None:
+        """Now, or once the process runs again, or never if it is dead by then."""
+        if self.alive and self.running.shut:
+            self.running.run(self.do, action, *args)
+        elif self.alive:
+            action(*args)
+
+    def die(self, status: int, output: tuple[str, ...] = ()) -> None:
+        if self.alive:
+            self.alive = False
+            self.host.reaped(self, m.Exited(self.rank, status, output))
+            if not self.left:
+                self.world.fabric.disconnect()
+
+    # Steps
+
+    def take(self, step: m.Step) -> None:
+        self._queue.append(step)
+        self._next()
+
+    def resume(self) -> None:
+        self._paused = False
+        self._next()
+
+    def _next(self) -> None:
+        if self.step or self._paused or not self._queue:
+            return
+        self.step = step = self._queue.popleft()
+        self.doing, self._mishap = "computing", None
+        if step.action <= m.Action.PHASE or step.action in _CLOSING:
+            self.world.truth.check_barrier(self.rank, step.name, self._last_phase)
+            self._last_phase = step.id
+        if step.action != m.Action.LEAVE:
+            self._mishap = self.world.mishap_for(self.rank, step.name)
+        self.later(self.world.random() * 0.005, self._work)
+
+    def _work(self) -> None:
+        match self._mishap:
+            case "raise":
+                self._harm(Kind.EXCEPTION)
+                self._fail(_BOOM)
+            case "raise_late":  # A `finally` destroys the groups, so its victims speak first.
+                self._harm(Kind.EXCEPTION)
+                self.doing, self.unwinding = "unwinding", _BOOM
+                self.world.fabric.disconnect()
+                # A victim that exits without a word looks like a cause once the inquest is over.
+                longest = 0.3 if "exits" in self.world.victim_styles else 3.0
+                self.later(self.world.rng.choice((0.02, 0.3, longest)), self._fail, _BOOM)
+            case "exit" | "segfault":
+                self._harm(Kind.EXIT)
+                self.die(0 if self._mishap == "exit" else -signal.SIGSEGV)
+            case "hang":
+                self._harm(Kind.TIMEOUT)
+                self.doing = "sleeping"
+            case "slow":
+                self.later(NUISANCE, self._communicate)
+            case "loading":
+                self._load(6)
+            case "recover_early" if self._collective():
+                self._harm(Kind.EXCEPTION, fatal=False)
+                self._end(_BOOM)
+            case "skip" if self._collective():
+                self.world.truth.harm(
+                    f"rank {self.rank} skips a collective",
+                    (Kind.DEADLOCK, Kind.TIMEOUT),
+                    {self.rank},
+                    fatal=False,
+                )
+                self.collective_ended()
+            case _:
+                self._communicate()
+
+    def _load(self, parts: int) -> None:
+        """Takes longer than the deadline in all, but reports progress."""
+        if parts:
+            self.host.say(m.Progress(self.rank, f"{parts} parts to go"))
+            self.later(LIMIT / 4, self._load, parts - 1)
+        else:
+            self._communicate()
+
+    def _harm(self, kind: Kind, *, fatal: bool = True) -> None:
+        assert self.step
+        phases = (self.step.name,) if self.step.id < 0 else ("call", "drain")
+        what = f"{self._mishap} on rank {self.rank} in {self.step.name}"
+        self.world.truth.harm(what, (kind,), {self.rank}, phases=phases, fatal=fatal)
+
+    def _request(self) -> Request:
+        assert self.step
+        return self.world.requests.get(self.step.name, _NO_REQUEST)
+
+    def _collective(self) -> bool:
+        assert self.step
+        return self.step.name in COLLECTIVE_PHASES or self._request().collective
+
+    def _communicate(self) -> None:
+        if self._collective():
+            self.doing = "collective"
+            self.issued += 1
+            self.world.fabric.enter(self)
+        else:
+            self.collective_ended()
+
+    def collective_ended(self) -> None:
+        assert self.step
+        if self._mishap in ("hold", "handler_raises"):
+            self._send(self, 0, self._mishap)
+        if (hops := self._request().hops) and self.step.action != m.Action.LEAVE:
+            self._scatter(hops)
+        self._end(_BOOM if self._mishap == "recover" else None)
+
+    def collective_broke(self) -> None:
+        style = self.world.rng.choice(self.world.victim_styles)
+        if style == "raises":
+            self._fail(_LOST)
+        elif style == "aborts":
+            self.die(-signal.SIGABRT, ("gloo::IoException: Connection closed by peer",))
+        elif style == "exits":
+            self.die(1)
+
+    def _fail(self, error: RankError) -> None:
+        assert self.step
+        self.host.say(m.Failed(self.rank, self.step.id, error))
+        self.doing, self.step, self.unwinding, self._paused = "idle", None, None, True
+
+    def _end(self, error: RankError | None) -> None:
+        step, self.step, self.doing = self.step, None, "idle"
+        assert step
+        self.world.truth.ended[step.id] += 1
+        issued = {"gloo": self.issued} if step.id >= 0 else None
+        if error:
+            self._paused = True
+            self.host.say(m.Failed(self.rank, step.id, error, True, issued))
+            return
+        self.host.say(m.Done(self.rank, step.id, self._result(step), issued))
+        if step.action == m.Action.LEAVE:
+            self.left = True
+            self.later(self.world.random() * 0.01, self.die, 0)
+        self._next()
+
+    def _result(self, step: m.Step) -> object:
+        if self._mishap == "disagree" and len(self.world.ranks) > 1:
+            what = f"rank {self.rank} has another torch"
+            self.world.truth.harm(what, (Kind.MISMATCH,), {self.rank}, anonymous=True)
+            return {**_FACTS, "torch": f"2.{self.rank}"}
+        if step.name == "preflight":
+            return dict(_FACTS)
+        return (step.id, self.rank) if step.id >= 0 else None
+
+    # Peer messages
+
+    def _scatter(self, hops: int) -> None:
+        for _ in range(self.world.rng.choice((0, 1, 1, 2))):
+            self._send(self.world.rng.choice(self.world.ranks), hops - 1, None)
+
+    def _send(self, receiver: "Rank", hops: int, mishap: str | None) -> None:
+        self.tally.sending(receiver.rank)
+        self.world.truth.unfinished += 1
+        self.world.fabric.carry(self, receiver, receiver._handle, self, hops, mishap)
+
+    def _handle(self, sender: "Rank", hops: int, mishap: str | None) -> None:
+        self.handlers += 1
+        if mishap == "hold":
+            what = f"rank {self.rank} never releases a hold"
+            self.world.truth.harm(what, (Kind.TIMEOUT,), {self.rank}, phases=("drain", "close"))
+        elif mishap == "handler_raises":
+            self.world.truth.harm(
+                f"a handler raises on {self.rank}", (Kind.EXCEPTION,), {self.rank}
+            )
+            self.host.say(m.Failed(self.rank, None, _BOOM))
+        else:
+            self.later(self.world.random() * 0.01, self._handled, sender, hops)
+
+    def _handled(self, sender: "Rank", hops: int) -> None:
+        if hops:
+            self._scatter(hops)
+        self.handlers -= 1
+        self.tally.finished(sender.rank)
+        self.world.truth.unfinished -= 1
+
+    def lost_a_peer(self) -> None:
+        self.host.say(m.Failed(self.rank, None, _LOST))
+
+    def count(self, round: int) -> None:
+        counters = self.tally.snapshot()._replace(running=("handler",) * self.handlers)
+        self.host.say(m.Counted(self.rank, round, counters))

@@ -1,0 +1,121 @@
+"""What happens in one simulated run. Everything is drawn from the seed."""
+
+import random
+from typing import NamedTuple
+
+from ...protocol.spec import BUILT_IN_PHASES, Timeouts
+
+#: Seconds. Three harmless delays on end still fit inside every limit below.
+NUISANCE = 0.6
+LIMIT = 4.0
+_LIMITS = {"phase": LIMIT, "call": LIMIT, "drain": LIMIT, "heartbeat": 3.0, "deadlock": 1.5}
+
+#: Mishaps that meet a rank as it runs a step.
+_IN_PHASE = ("raise", "raise_late", "exit", "segfault", "hang", "skip", "slow", "loading")
+_IN_CALL = (*_IN_PHASE, "handler_raises", "hold", "recover", "recover_early")
+_IN_CLOSE = ("raise", "exit", "segfault", "hang", "slow", "hold")
+#: Mishaps that come at a moment of their own.
+_TIMED = (
+    *("kill", "kill", "stop", "pause", "unreapable"),
+    *("crash", "partition", "blip", "template"),
+    *("abort", "stall"),
+)
+COLLECTIVE_PHASES = ("process_group", "warmup", "model_parallel", "custom_all_reduce")
+
+
+class Mishap(NamedTuple):
+    kind: str
+    #: For a mishap of a host, any of its ranks.
+    rank: int
+    #: The name of the step that it waits for.
+    step: str | None = None
+    #: Or it comes `delay` after the coordinator's nth send; 0 means after the order to kill.
+    send: int | None = None
+    delay: float = 0.0
+
+
+class Request(NamedTuple):
+    """One thing that the caller does."""
+
+    #: "call", "drain", "inspect", "idle" or "close".
+    kind: str
+    name: str = ""
+    #: Whether the caller waits for the answer before it goes on.
+    awaited: bool = True
+    ranks: tuple[int, ...] | None = None
+    collective: bool = False
+    #: The depth of the chain of peer messages that the step sets off.
+    hops: int = 0
+
+
+class Scenario(NamedTuple):
+    hosts: tuple[tuple[int, ...], ...]
+    phases: tuple[str, ...]
+    requests: tuple[Request, ...]
+    mishaps: tuple[Mishap, ...]
+    timeouts: Timeouts
+    #: The usual one-way delay between the coordinator and a host.
+    latency: float = 0.0005
+
+    @property
+    def world_size(self) -> int:
+        return sum(map(len, self.hosts))
+
+
+def healthy(world_size: int, per_host: int = 8) -> Scenario:
+    """Every built-in phase, a call and a close, with nothing going wrong."""
+    ranks = range(world_size)
+    hosts = tuple(tuple(ranks[first : first + per_host]) for first in ranks[::per_host])
+    requests = (Request("call", "call0", collective=True), Request("close", "close"))
+    return Scenario(hosts, BUILT_IN_PHASES[1:], requests, (), Timeouts())
+
+
+def draw(rng: random.Random) -> Scenario:
+    sizes = [rng.randint(1, 3) for _ in range(rng.choice((1, 2, 2, 3, 4)))]
+    ranks = iter(rng.sample(range(sum(sizes)), sum(sizes)))
+    hosts = tuple(tuple(sorted(next(ranks) for _ in range(size))) for size in sizes)
+    phases = ("preflight", *(name for name in BUILT_IN_PHASES[2:] if rng.random() < 0.3))
+    requests = [_request(rng, f"call{i}", sum(sizes)) for i in range(rng.randint(0, 5))]
+    requests.append(Request("close", "close", hops=rng.choice((0, 0, 2))))
+    count = rng.choice((0, 1, 1, 1, 2, 2, 3))
+    mishaps = tuple(_mishap(rng, sum(sizes), phases, requests) for _ in range(count))
+    if any(mishap.kind == "loading" for mishap in mishaps):
+        # Progress extends a call's deadline, but not that of a drain that waits for the call.
+        requests = [request._replace(awaited=True) for request in requests]
+    timeouts = Timeouts(phases={"worker": LIMIT}, grace=rng.choice((0, 0, 0.5)), **_LIMITS)
+    latency = rng.choice((0.0001, 0.002, 0.02))
+    return Scenario(hosts, phases, tuple(requests), mishaps, timeouts, latency)
+
+
+def _request(rng: random.Random, name: str, world_size: int) -> Request:
+    kind = rng.choice(("call", "call", "call", "call", "drain", "inspect", "idle"))
+    awaited = rng.random() < 0.5
+    if kind != "call":
+        return Request(kind, name, awaited)
+    hops = rng.choice((0, 0, 1, 3))
+    if rng.random() < 0.25:
+        some = tuple(rng.sample(range(world_size), rng.randint(1, world_size)))
+        return Request(kind, name, awaited, some, hops=hops)
+    return Request(kind, name, awaited, collective=rng.random() < 0.7, hops=hops)
+
+
+def _mishap(
+    rng: random.Random, world_size: int, phases: tuple[str, ...], requests: list[Request]
+) -> Mishap:
+    rank, chance = rng.randrange(world_size), rng.random()
+    calls = [request for request in requests if request.kind == "call"]
+    if chance < 0.01:
+        return Mishap("no_room", rank)
+    if chance < 0.03:
+        return Mishap("disagree", rank, "preflight")
+    if chance < 0.2:
+        phase = rng.choice(("launch", *phases))
+        return Mishap(rng.choice(_IN_PHASE), rank, phase)
+    if chance < 0.25:
+        return Mishap(rng.choice(_IN_CLOSE), rank, "close")
+    if chance < 0.55 and calls:
+        call = rng.choice(calls)
+        return Mishap(rng.choice(_IN_CALL), rng.choice(call.ranks or (rank,)), call.name)
+    sends = len(phases) + len(requests) + 8
+    send = 0 if rng.random() < 0.15 else rng.randint(1, sends)
+    return Mishap(rng.choice(_TIMED), rank, None, send, rng.random() * rng.choice((0.002, 0.05)))
