@@ -30,9 +30,12 @@ _QUICK_PHASES = (*BUILT_IN_PHASES[1:], _PROOF)
 
 def read_faults(texts: Iterable[str]) -> list[Fault]:
     try:
-        return [Fault.parse(text) for text in texts]
+        faults = [Fault.parse(text) for text in texts]
     except SpecError as error:
         raise SpecError(f"--inject: {error}") from None
+    if any(fault.phase is None for fault in faults):
+        raise SpecError("--inject takes a phase: there is no worker here to call")
+    return faults
 
 
 def limits(timeout: str | None, faults: Sequence[Fault]) -> Timeouts:

@@ -1,7 +1,7 @@
 """The `coordinator` command. Each subcommand imports what it needs when it runs."""
 
+import io
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -195,6 +195,8 @@ def serve(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # As on stderr: any text prints in any locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="coordinator")
     except SpecError as error:
@@ -208,7 +210,6 @@ def main() -> None:
 
 def _drop_unread_output() -> None:
     """Keeps a reader that left early, such as `head`, from changing our exit status."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

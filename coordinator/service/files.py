@@ -23,6 +23,7 @@ _SLIPS = {
     r"=\s*(True|False|TRUE|FALSE)\b": "write true or false in lower case",
     r"=\s*[\w./][^\"']*$": 'text needs quotes, as in "30s" or "cpu"',
     r"^\s*[\w-]+\s*:": "this is TOML: write key = value",
+    r"^\s*```": "remove the Markdown fences",
     r"^\s*(;|//)": "a comment starts with #",
 }
 

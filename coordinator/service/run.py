@@ -8,6 +8,7 @@ from typing import Any
 
 from ..control.start import start
 from ..launchers.base import Launcher
+from ..launchers.ray import Ray
 from ..protocol.errors import GroupError, SpecError
 from ..protocol.spec import GroupSpec, Timeouts, check_count, check_seconds
 from ..protocol.status import Event
@@ -92,15 +93,18 @@ def run_script(script: Script, launcher: Launcher, *, max_restarts: int, **shape
 
 async def _run_once(script: Script, spec: GroupSpec, launcher: Launcher) -> bool:
     try:
-        async with start(spec, launcher=launcher, on_event=_tell) as group:
+        async with start(
+            spec, launcher=launcher, on_event=functools.partial(_tell, launcher)
+        ) as group:
             await group._run_script(script)
     except GroupError:
         return False
     return True
 
 
-def _tell(event: Event) -> None:
+def _tell(launcher: Launcher, event: Event) -> None:
+    placing = event.kind == "waiting" and event.phase == "launch" and isinstance(launcher, Ray)
     if event.error is not None:  # Now, since the error is raised only after the grace.
         report(event.error)
-    elif event.kind == "notice" or (event.kind == "waiting" and event.phase == "launch"):
+    elif event.kind == "notice" or placing:
         complain(printable(event.message))

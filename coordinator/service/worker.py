@@ -6,7 +6,7 @@ import importlib
 import inspect
 import os
 import signal
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +19,11 @@ from .targets import RECOVER, Rejected
 if TYPE_CHECKING:
     from ..rank.context import RankContext
 
+_SCALARS: dict[str, Callable[[str], object]] = {
+    "int": int,
+    "float": float,
+    "bool": {"true": True, "false": False}.__getitem__,
+}
 _METHOD_KINDS = (classmethod, functools.partialmethod, functools.singledispatchmethod)
 
 
@@ -69,12 +74,13 @@ class Recipe:
         ctx.state[RECOVER] = tuple(_exception(name) for name in self.recover if ":" in name)
         factory = _resolve(self.reference)
         try:
-            inspect.signature(factory).bind(ctx, **self.arguments)
+            signature = inspect.signature(factory)
+            signature.bind(ctx, **self.arguments)
         except TypeError as error:
             raise Misconfigured(
                 f"{self.reference} can't be called with ctx and [worker_args]: {error}"
             ) from None
-        worker = factory(ctx, **self.arguments)
+        worker = factory(ctx, **unquote(self.arguments, signature))
         return self._checked_later(worker) if inspect.isawaitable(worker) else self._checked(worker)
 
     def recoverable(self) -> tuple[type[Exception], ...]:
@@ -95,6 +101,25 @@ class Recipe:
 
     async def _checked_later(self, worker: Awaitable[object]) -> object:
         return self._checked(await worker)
+
+
+def unquote(arguments: Mapping[str, Any], signature: inspect.Signature) -> dict[str, Any]:
+    """Turn `"4"` into 4 where the parameter's annotation, or else its default, says to."""
+    plain = dict(arguments)
+    for name, parameter in signature.parameters.items():
+        wanted = parameter.annotation
+        wanted = type(parameter.default) if wanted is parameter.empty else wanted
+        # By name, since annotations may be strings that can't be evaluated.
+        kind = wanted.__name__ if isinstance(wanted, type) else str(wanted).removesuffix(" | None")
+        if isinstance(text := plain.get(name), str) and kind in _SCALARS:
+            try:
+                plain[name] = _SCALARS[kind](text.strip().lower())
+            except (KeyError, ValueError):
+                if parameter.annotation is not parameter.empty:
+                    raise Misconfigured(
+                        f"worker_args.{name} must be {kind}, not {text!r}"
+                    ) from None
+    return plain
 
 
 def _resolve(reference: str) -> Any:

@@ -1,0 +1,22 @@
+# From the repository's root:
+#
+#   docker build -f deploy/Dockerfile -t rank-coordinator .
+#   docker run -p 8470:8470 -v "$PWD/token:/run/secrets/token:ro" --stop-timeout 100 rank-coordinator
+FROM python:3.11-slim
+
+COPY pyproject.toml README.md /src/
+COPY coordinator /src/coordinator
+RUN pip install --no-cache-dir /src \
+    && useradd --uid 10001 --create-home coordinator
+
+# Replace these two with your own configuration and worker.
+WORKDIR /app
+COPY deploy/service.toml deploy/example_worker.py ./
+
+# By number, so that Kubernetes can tell that it is not root.
+USER 10001
+EXPOSE 8470
+HEALTHCHECK --interval=10s --start-period=30m \
+    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8470); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)"]
+ENTRYPOINT ["coordinator"]
+CMD ["serve", "service.toml", "--host", "0.0.0.0", "--token-file", "/run/secrets/token", "--json-logs"]

@@ -1,0 +1,179 @@
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from coordinator.service.run import count_ranks
+
+from .harness import COMMAND, PATIENCE, Process, coordinator, is_running
+
+DDP = """
+    import json, os, sys
+    import torch, torch.distributed as dist
+    from layers import WIDTH
+
+    def main():
+        dist.init_process_group("gloo")
+        torch.manual_seed(dist.get_rank())
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(WIDTH, 1))
+        inputs = torch.randn(16, WIDTH)
+        losses = []
+        for _ in range(5):
+            model.zero_grad()
+            loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+            loss.backward()
+            for weight in model.parameters():
+                weight.data -= 0.1 * weight.grad
+            losses.append(loss.item())
+        names = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK"
+        names += " TORCHELASTIC_RESTART_COUNT TORCHELASTIC_MAX_RESTARTS"
+        seen = {
+            "losses": losses,
+            "env": {name: os.environ[name] for name in names.split()},
+            "python": [sys.argv, sys.path[0], __file__, __spec__, os.getcwd()],
+            "elastic": dist.is_torchelastic_launched(),
+        }
+        with open(f"rank{dist.get_rank()}.json", "w") as file:
+            json.dump(seen, file)
+        dist.destroy_process_group()
+
+    if __name__ == "__main__":
+        main()
+"""
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, source):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(textwrap.dedent(source))
+
+    return write
+
+
+def test_a_ddp_script_sees_and_computes_the_same_as_under_torchrun(write, tmp_path):
+    write("src/train.py", DDP)
+    write("src/layers.py", "WIDTH = 8")
+    line = ["--standalone", "--nproc_per_node=2", "src/train.py", "--lr", "0.1", "-h"]
+
+    def outcome(*command):
+        subprocess.run([*command, *line], check=True, timeout=PATIENCE)
+        files = sorted(tmp_path.glob("rank*.json"))
+        return [(json.loads(file.read_text()), file.unlink())[0] for file in files]
+
+    ours = outcome(*COMMAND, "run")
+    assert ours == outcome(sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1")
+    assert len(ours) == 2
+    assert ours[0]["losses"][-1] < ours[0]["losses"][0]
+
+
+def test_a_module_runs_to_its_very_end_though_other_ranks_finished_long_before(write):
+    write("job/__init__.py", "")
+    write(
+        "job/__main__.py",
+        """
+        import atexit, os, sys, threading, time
+        from . import __name__ as package
+
+        if os.environ["RANK"] == "0":
+            sys.exit()
+        atexit.register(print, "at exit")
+        threading.Timer(1.5, print, [f"thread of {package} with {sys.argv[1:]}"]).start()
+        """,
+    )
+    done = coordinator("run", "-n", 2, "--deadlock", "100ms", "-m", "job", "-n", 5)
+    assert (done.returncode, done.stderr) == (0, "")
+    first, second = done.stdout.splitlines()
+    assert first.endswith("thread of job with ['-n', '5']")
+    assert second.endswith("at exit")
+
+
+def test_each_kind_of_failure_is_blamed_on_its_rank_until_restarts_run_out(write):
+    write(
+        "faulty.py",
+        """
+        import os, sys, time
+        import torch, torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        if dist.get_rank() == 1:
+            if attempt == 0:
+                raise KeyError("no such layer")
+            if attempt == 1:
+                dist.broadcast(torch.ones(1), 0)
+            sys.exit(7 if attempt == 2 else 0)
+        dist.all_reduce(torch.ones(1))
+        """,
+    )
+    done = coordinator("run", "-n", 3, "--max-restarts", 3, "--deadlock", "200ms", "faulty.py")
+    assert done.returncode == 1
+    lines = [line for line in done.stderr.splitlines() if line.startswith("coordinator: ")]
+    assert lines[1::2] == [f"coordinator: restart {n} of 3" for n in (1, 2, 3)]
+    causes = ["KeyError: 'no such layer'", "broadcast", "status 7", "status 0"]
+    for line, cause in zip(lines[::2], causes, strict=True):
+        assert "rank 1" in line
+        assert cause in line
+
+
+def test_a_script_that_passes_its_deadline_is_shown_and_a_restart_can_succeed(write):
+    write(
+        "slow.py",
+        """
+        import os, time
+
+        def wait_for_lock():
+            time.sleep(600)
+
+        if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
+            wait_for_lock()
+        """,
+    )
+    done = coordinator("run", "-n", 2, "--timeout", "2s", "--max-restarts", 1, "slow.py")
+    assert done.returncode == 0
+    assert all(text in done.stderr for text in ("rank 1", "wait_for_lock", "--timeout"))
+
+
+def test_sigterm_reaches_the_scripts_handler_and_leaves_nothing(write):
+    write(
+        "save.py",
+        """
+        import pathlib, signal, subprocess, sys, time
+
+        def save(*_):
+            time.sleep(0.2)
+            pathlib.Path("checkpoint").touch()
+            sys.exit()
+
+        signal.signal(signal.SIGTERM, save)
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        print("training")
+        time.sleep(600)
+        """,
+    )
+    with Process([*COMMAND, "run", "save.py"]) as run:
+        run.line_with("training")
+        family = run.family()
+        run.popen.terminate()
+        assert run.exit_status() == 143
+    assert not any(map(is_running, family))
+    open("checkpoint").close()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "per_node", "nodes", "on_ray", "counts"),
+    [
+        (None, None, None, False, (1, None)),
+        (4, "4", 1, False, (4, None)),
+        (8, None, None, True, (8, None)),
+        (8, "4", None, True, (8, 4)),
+        (8, None, 2, True, (8, 4)),
+        (None, "4", 2, True, (8, 4)),
+    ],
+)
+def test_torchruns_counts_become_a_size_and_a_placement(ranks, per_node, nodes, on_ray, counts):
+    assert count_ranks(ranks, per_node, nodes, on_ray=on_ray) == counts
