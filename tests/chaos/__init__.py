@@ -1,0 +1,1 @@
+"""Random faults against real processes: `python -m tests.chaos --runs N --seed S`."""

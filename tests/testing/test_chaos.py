@@ -1,0 +1,51 @@
+"""A quick seeded share of the chaos run, and proof that its judge would object."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from coordinator import GroupSpec
+from coordinator.testing import Fault
+
+from ..chaos.judge import complaints
+from ..chaos.plan import Plan, Strike
+
+
+def test_random_faults_against_real_processes_break_no_promise():
+    command = [sys.executable, "-m", "tests.chaos", "--runs=24", "--lanes=2", "--load=0"]
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=170)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "24 of 24 runs" in done.stdout
+    assert "kill rank" in done.stdout
+
+
+def failure(kind, ranks, phase="warmup"):
+    error = {"kind": kind, "ranks": ranks, "phase": phase, "survivors": [], "text": ""}
+    return {"ending": "failed", "error": error}
+
+
+@pytest.mark.parametrize(
+    ("changes", "landed", "complaint"),
+    [
+        ({}, [], None),
+        ({**failure("exit", [1]), "fired": [True]}, [], None),
+        (failure("timeout", [0]), [], "false abort"),
+        ({**failure("exit", [0]), "fired": [True]}, [], "wrong culprit"),
+        ({**failure("exit", [0, 1]), "fired": [True]}, [], "wrong culprit"),
+        ({**failure("timeout", [1]), "fired": [True]}, [], "wrong culprit"),
+        ({**failure("exit", [1], "call"), "fired": [True]}, [], "wrong phase"),
+        ({}, [(Strike(0, "kill", "calls", 0), 1.0)], "missed a fault"),
+        ({"work": 9}, [], "lost work"),
+        ({"family": ["coord-agent", "sleep"]}, [], "left behind"),
+        ({"threads": ["MainThread", "coordinator"]}, [], "left behind"),
+    ],
+)
+def test_the_judge_objects_to_each_broken_promise(changes, landed, complaint):
+    plan = Plan(GroupSpec(2), (Fault("kill", rank=1, phase="warmup"),), (), True, False, None)
+    clean = {"ending": "closed", "work": 10, "aborted": False, "fired": [False]}
+    clean |= {"family": [], "threads": ["MainThread"], "descriptors": 5}
+    found = list(complaints(plan, landed, {"close": 2.0}, clean | changes))
+    assert [text[: len(complaint)] for text in found] == ([complaint] if complaint else [])
