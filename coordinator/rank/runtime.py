@@ -136,6 +136,8 @@ class Runtime:
         elif action == Action.SCRIPT:
             self._script(step)
         elif action == Action.LEAVE:
+            if self._post:  # Or a slow exit would keep dialling peers that have gone.
+                self._post.close()
             self.groups.leaving = True
             self.groups.destroy()
             self.wind_down(Action.LEAVE)

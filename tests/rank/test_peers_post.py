@@ -10,6 +10,7 @@ import functools
 import os
 import queue
 import socket
+import sys
 import threading
 import time
 import types
@@ -310,7 +311,7 @@ def test_a_send_whose_handler_raises_fails_the_group_and_is_never_quiet(mesh, ta
 
 
 def test_an_exit_in_a_called_handler_fails_the_group_and_not_the_caller(mesh):
-    reply = mesh[0].call(1, lambda ctx: __import__("sys").exit(3))
+    reply = mesh[0].call(1, lambda ctx: sys.exit(3))
     assert isinstance(mesh.failures.get(timeout=LIMIT), SystemExit)
     assert not reply.done()
 
@@ -597,7 +598,7 @@ def test_a_peer_that_stays_unreachable_is_reported_with_its_address(make_mesh):
         mesh.addresses[1] = _, port = deaf.getsockname()
         mesh[0].send(1, echo, 1)
         error = mesh.failures.get(timeout=LIMIT)
-    assert isinstance(error, PeerLost)
+    assert (error.kind, error.ranks) == ("unreachable", (0, 1))
     assert f"rank 0 could not reach rank 1 at 127.0.0.1 port {port}" in str(error)
 
 

@@ -30,6 +30,7 @@ class Coroutines:
         stepped = threading.Event()
 
         def begin() -> None:
+            self._loop.call_soon(self._enter_thread)
             # The loop runs these three in a row: the task's first step is the middle one.
             self._loop.call_soon(setattr, job, "clock", self._clock)
             task = self._loop.create_task(coroutine)
@@ -48,7 +49,6 @@ class Coroutines:
         try:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
                 self._clock = ThreadClock()
-                self._enter_thread()
                 runner.run(self._stop.wait())
         except BaseException as error:
             self._fail(error)

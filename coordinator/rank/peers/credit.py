@@ -49,7 +49,7 @@ class Credit:
                 if not woken and self.owed >= limits.WINDOW:
                     raise CallError(
                         f"rank {self._receiver} has started none of the messages queued for it "
-                        f"in {timeout:g} s (timeouts.collective)"
+                        f"in {timeout:g} s (Timeouts.collective)"
                     )
 
     def close(self) -> None:

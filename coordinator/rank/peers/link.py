@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from ...protocol.delivery import Outbox
-from ...protocol.errors import PeerLost
+from ...protocol.errors import Diagnosis, FailureKind
 from ...protocol.messages import Address, Settings
 from ...wire.auth import dial
 from ...wire.channel import hang_up
@@ -20,6 +20,8 @@ from .letters import Letter
 
 #: A peer is given up only after this many tries, in case it was we who were held up.
 _TRIES = 3
+#: Lets the coordinator notice a silent host first: it knows better whom to blame.
+_MARGIN = 0.5
 
 
 class Origin(NamedTuple):
@@ -124,11 +126,13 @@ class Link:
                 return await dial(address, settings.secret, settings.heartbeat / _TRIES)
             except OSError as error:
                 tries += 1
-                if tries >= _TRIES and self._loop.time() - began >= settings.heartbeat:
-                    raise PeerLost(
+                if tries >= _TRIES and self._loop.time() - began >= settings.heartbeat + _MARGIN:
+                    raise Diagnosis(
                         f"rank {self._origin.rank} could not reach rank {self._peer} at "
                         f"{address[0]} port {address[1]} for {settings.heartbeat:g} s "
-                        f"(timeouts.heartbeat): {error}"
+                        f"(Timeouts.heartbeat): {error}",
+                        FailureKind.UNREACHABLE,
+                        sorted((self._origin.rank, self._peer)),
                     ) from error
             await asyncio.sleep(min(0.002 * tries**2, 0.25))
 

@@ -167,8 +167,8 @@ class Pool:
     def _work(self, worker: _Worker) -> None:
         try:
             self.here.worker, self.here.clock = worker, ThreadClock()
-            self._enter_thread()
             while worker.wake.acquire() and worker.job is not None:
+                self._enter_thread()  # Each time: the thread may be older than the device phase.
                 contextvars.Context().run(worker.job.run, worker.job)
                 if not self._rest(worker):
                     return
