@@ -37,10 +37,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
             shape = tuple(value.shape)
             return _tensor, (pickle.PickleBuffer(data), value.dtype, shape, value.requires_grad)
-        if type(value) is CodeType:
-            # cloudpickle drops the file's name, without which no report can show where a rank is.
-            build, fields = self.dispatch_table[CodeType](value)
-            return build, tuple(value.co_filename if f == "<dynamic-code>" else f for f in fields)
         return super().reducer_override(value)
 
 

@@ -4,13 +4,13 @@ import contextlib
 import inspect
 import pickle
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 from ...protocol.errors import CallError, PeerLost
 from ...wire.exceptions import capture
 from .coroutines import Coroutines
-from .jobs import Job, current
+from .jobs import Job, current, waiting
 from .letters import ERROR, RESULT, Letter, cost, pack, unpack
 from .pool import Pool
 
@@ -62,26 +62,21 @@ class Handlers:
         _, _, depth, name, _ = letter
         self._pool.submit(Job(run, sender, depth, f"a done-callback of {name}"))
 
-    @contextlib.contextmanager
-    def blocking(self) -> Iterator[None]:
+    def wait(self, arrived: "threading.Lock", timeout: float) -> bool:
+        """Acquire the lock, and let other handlers start meanwhile."""
         if self._coroutines is not None and threading.current_thread() is self._coroutines.thread:
             raise CallError(
                 "an async handler must await a reply: result() would block the event loop that "
                 "all async handlers on this rank share"
             )
-        with self._pool.blocked(), self.waiting():
-            yield
-
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Marks the current handler, so that a report does not blame it for another's delay."""
-        if job := current.get():
-            job.waits += 1
+        if current.get() is None and self._pool.here.worker is None:
+            return arrived.acquire(timeout=timeout)
+        self._pool.block()
         try:
-            yield
+            with waiting():
+                return arrived.acquire(timeout=timeout)
         finally:
-            if job:
-                job.waits -= 1
+            self._pool.unblock()
 
     def close(self) -> list[threading.Thread]:
         with self._lock:

@@ -1,7 +1,8 @@
 """A handler to run, and the queue in which such jobs wait."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -29,6 +30,18 @@ class Job:
 
 #: The handler that this thread or task belongs to.
 current: ContextVar[Job | None] = ContextVar("coordinator_peer_job", default=None)
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Marks the current handler, so that a report does not blame it for another's delay."""
+    if job := current.get():
+        job.waits += 1
+    try:
+        yield
+    finally:
+        if job:
+            job.waits -= 1
 
 
 class Depths:

@@ -9,10 +9,9 @@ waits for a handler at least as deep, whose own calls are deeper still and so ar
 """
 
 import asyncio
-import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ...protocol.errors import CallError
 from . import limits
@@ -95,20 +94,16 @@ class Pool:
         with self._lock:
             return bool(self._open or self._queue)
 
-    @contextlib.contextmanager
-    def blocked(self) -> Iterator[None]:
-        """Around a wait for a reply, on any thread."""
-        worker = self.here.worker
-        if worker is None:
-            yield
-            return
-        with self._lock:
-            self._running -= 1
-            self._blocked += 1
-            self._step_down(worker)
-        try:
-            yield
-        finally:
+    def block(self) -> None:
+        """Before a wait for a reply, on any thread. `unblock` follows it."""
+        if worker := self.here.worker:
+            with self._lock:
+                self._running -= 1
+                self._blocked += 1
+                self._step_down(worker)
+
+    def unblock(self) -> None:
+        if self.here.worker:
             with self._lock:
                 self._running += 1
                 self._blocked -= 1
@@ -154,7 +149,7 @@ class Pool:
             target=self._work, args=(worker,), name="coordinator-peer-handler", daemon=True
         )
         try:
-            if self._running > limits.BLOCKED:  # They wait in some way that `blocked` can't see.
+            if self._running > limits.BLOCKED:  # They wait in some way that `block` can't see.
                 raise _too_deep(limits.BLOCKED, "holding threads")
             thread.start()
         except (CallError, RuntimeError) as error:

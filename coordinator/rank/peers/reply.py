@@ -11,7 +11,7 @@ from ...protocol.errors import CallError
 from ...protocol.messages import Sealed
 from ...wire.exceptions import rebuild
 from .handlers import Handlers
-from .jobs import current
+from .jobs import current, waiting
 from .letters import RESULT, unpack
 from .link import call_soon
 
@@ -36,6 +36,9 @@ class Reply(Future[Any]):
         self._name = name
         self._settling = threading.Lock()
         self._opening = threading.Lock()
+        # Held until the outcome is set. A bare lock wakes its waiter faster than a condition does.
+        self._arrived = threading.Lock()
+        self._arrived.acquire()
         self._callbacks: list[Callable[[Future[Any]], object]] | None = []
         self._outcome: tuple[Any, BaseException | None, Sealed] | None = None
 
@@ -58,7 +61,7 @@ class Reply(Future[Any]):
     def __await__(self) -> Generator[Any, None, Any]:
         if not self.done():
             loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-            with self._handlers.waiting():
+            with waiting():
                 super().add_done_callback(lambda _: call_soon(loop, arrived.set))
                 yield from arrived.wait().__await__()
         return self.result()
@@ -71,6 +74,7 @@ class Reply(Future[Any]):
                 self.set_result(body)
             else:
                 self.set_exception(body if isinstance(body, Exception) else _Unopened(body))
+        self._arrived.release()
 
         def run() -> None:
             for callback in callbacks:
@@ -79,8 +83,8 @@ class Reply(Future[Any]):
         return run if callbacks else None
 
     def _open(self, timeout: float | None) -> tuple[Any, BaseException | None]:
-        if not self.done():
-            wait_for_reply(self, self._handlers, timeout)
+        if self._callbacks is not None:
+            wait_for_reply(self._arrived, self._handlers, timeout)
         with self._opening:
             if self._outcome is None:
                 self._outcome = self._unpack()
@@ -104,7 +108,9 @@ class Reply(Future[Any]):
             return None, failure, None
 
 
-def wait_for_reply(reply: Reply, handlers: Handlers, timeout: float | None) -> None:
+def wait_for_reply(arrived: "threading.Lock", handlers: Handlers, timeout: float | None) -> None:
     """Reports know a thread that waits for a peer by this function's name."""
-    with handlers.blocking():
-        Future.exception(reply, None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+    limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+    if not handlers.wait(arrived, limit):
+        raise TimeoutError(f"no reply in {limit:g} s")
+    arrived.release()  # For the next waiter.
