@@ -17,6 +17,9 @@ from .verdict import Verdict, hints_for
 
 Report = Failed | Exited
 _VICTIM_ABORT = re.compile(r"gloo::IoException|Connection (closed|reset) by peer|ncclRemoteError")
+_NOISE = re.compile(
+    r'Extension modules|  File "(<string>", .*<module>|.*/coordinator/(rank|host)/)'
+)
 _FATAL_HEADER = "Fatal Python error"
 
 
@@ -78,7 +81,8 @@ def _reason(report: Report) -> object:
 def error_details(error: RankError) -> list[str]:
     """The rest of the message, and the innermost frames that are not ours."""
     lines = [shorten(line) for line in error.message.strip().splitlines()[1:6]]
-    theirs = [f for f in error.stack if not re.search(r"/coordinator/(rank|host|wire)/", f.file)]
+    ours = re.compile(r"/coordinator/(rank|host|service|wire)/")
+    theirs = [frame for frame in error.stack if not ours.search(frame.file)]
     for frame in theirs[-5:]:
         lines.append(shorten(f"at {frame.file}:{frame.line} in {frame.function}: {frame.source}"))
     return lines
@@ -86,7 +90,7 @@ def error_details(error: RankError) -> list[str]:
 
 def output_details(output: tuple[str, ...]) -> list[str]:
     """The last lines of stderr; after a fatal signal, the top of the stack that Python dumped."""
-    lines = [line for line in output if line.strip() and not line.startswith("Extension modules")]
+    lines = [line for line in output if line.strip() and not _NOISE.match(line)]
     fatal = next((i for i, line in enumerate(lines) if _FATAL_HEADER in line), None)
     shown = lines[-8:] if fatal is None else lines[max(0, fatal - 4) : fatal + 8]
     return ["last stderr:", *(f"  {shorten(line, 200)}" for line in shown)] if shown else []

@@ -14,7 +14,6 @@ from .waits import name_collective
 from .wording import clauses, conjugate, describe_handling
 
 _SIZE_ABORT = re.compile(r"op\.preamble\.length <= op\.nbytes\.? *(?:(\d+) vs (\d+))?")
-_IN_TRANSFER = re.compile(r'distributed_c10d\.py", line \d+ in (recv|send)\b')
 _VARIANT = re.compile(r"_|base|coalesced|single|into|tensor|oop")
 #: Operations whose input is equally large on every rank.
 _EVEN = frozenset({"allreduce", "broadcast", "reduce", "allgather"})
@@ -128,19 +127,17 @@ def _fatal_meeting(
     evidence: Mapping[int, Evidence], dead: Collection[int], received: int
 ) -> Meeting | None:
     """The survivors' records of the collective in which `dead` were sent too much."""
-    if any(stacks.waits_in(seen) in stacks.TRANSFERS for seen in evidence.values()):
-        return None
     shared = [m for m in _meetings(evidence) if not _members(m, evidence).isdisjoint(dead)]
     if uneven := next(filter(_sizes_differ, shared), None):
         return uneven
-    # The survivors agree, so nothing marks the collective. Accept only an obvious one.
-    if len({entry.group for meeting in shared for entry in meeting.values()}) == 1:
-        candidates = shared[-1:]
-    else:
-        lasts = {
-            s.inside.collectives[-1] for s in evidence.values() if s.inside and s.inside.collectives
-        }
-        candidates = [meeting for meeting in shared if set(meeting.values()) <= lasts]
+    # The survivors agree, so nothing marks the collective. Accept only an obvious one, and none
+    # if an unrecorded send could have done it.
+    insides = [seen.inside for seen in evidence.values() if seen.inside]
+    used = (communicator for inside in insides for communicator in inside.communicators.values())
+    if any(each.p2p and not set(each.members).isdisjoint(dead) for each in used):
+        return None
+    lasts = {entry for inside in insides for entry in inside.collectives[-1:]}
+    candidates = [meeting for meeting in shared if set(meeting.values()) <= lasts]
     large = [m for m in candidates if all((_bytes(e) or 0) >= received for e in m.values())]
     return large[0] if len(large) == 1 else None
 
@@ -170,8 +167,7 @@ def size_mismatch(exits: Mapping[int, Exited], evidence: Mapping[int, Evidence])
     amounts = f": a piece of {received} bytes came where {room} fit" if received else ""
     aborted = f"gloo aborted {name_ranks(dead)} (SIGABRT) on receiving too much{amounts}"
     survivors = {rank: seen for rank, seen in evidence.items() if rank not in dead}
-    in_transfer = any(map(_IN_TRANSFER.search, dead.values()))
-    meeting = None if in_transfer else _fatal_meeting(survivors, dead, int(received or 1))
+    meeting = _fatal_meeting(survivors, dead, int(received or 1))
     if meeting is None:
         summary = f"sizes differ between sender and receiver; {aborted}"
         return Verdict(FailureKind.MISMATCH, (), summary, hints=(_SAME_SIZE,))

@@ -46,7 +46,8 @@ def _for_rank(seen: Evidence) -> str | None:
         return _STORAGE
     in_library = any(_LOCKING.search(frame.file) for frame in seen.stack[-4:])
     if in_library or (seen.stack and _LOCK_CALL.search(seen.stack[-1].source)):
-        return _LOCK
+        # The host can name the holder of a kernel lock, and then it is not stale.
+        return None if any(" a lock on " in note for note in seen.notes) else _LOCK
     return _GIL if seen.inside is None and seen.stack else None
 
 

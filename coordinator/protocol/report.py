@@ -63,7 +63,7 @@ def _heading(ranks: list[int], seen: Evidence) -> str:
 
 
 def _collective(entry: Collective, seen: Evidence) -> str:
-    state = "last collective" if entry.done else "unfinished"
+    state = "last collective" if entry.done else "unfinished collective"
     return f"{state}: {entry.op} {name_collective(entry, seen.inside)} {tensors(entry)}".rstrip()
 
 

@@ -11,6 +11,7 @@ from .deadlock import cycle_verdict
 from .errors import FailureKind
 from .evidence import Evidence, RankError, Verdict
 from .hints import culprit_hints, hints_for, transport_hints
+from .spec import BUILT_IN_PHASES
 from .text import name_ranks
 from .wording import contrast, describe, describe_handling, describe_needs
 
@@ -50,11 +51,14 @@ def _sides(
     if elsewhere := {rank for rank in unfinished if rank in evidence} - waiting:
         return elsewhere, waiting
     # The holdup may have finished this step, and be idle or in a later one.
-    awaited = waits.awaited(waits.needs(evidence), waiting)
-    holdups = {rank for rank in awaited if rank in evidence and not ops[rank]}
+    needs = waits.needs(evidence)
+    awaited = waits.awaited(needs, waiting) & evidence.keys()
+    holdups = {rank for rank in awaited if not ops[rank]}
     holdups = holdups or {rank for rank, seen in evidence.items() if stacks.is_halted(seen)}
     if not holdups and any(ops[rank] == stacks.REPLY for rank in waiting):
         holdups = _in_handlers(evidence)
+    # A rank that waits for something else is as absent from a collective as one that works.
+    holdups = holdups or {r for r in awaited - needs.keys() if ops[r] not in stacks.COLLECTIVES}
     return holdups, waiting - holdups
 
 
@@ -89,7 +93,9 @@ def _all_wait(evidence: Mapping[int, Evidence], waiting: set[int], phase: str) -
     summary = describe(evidence, waiting)
     hints = culprit_hints(evidence, ())
     ops = {stacks.waits_in(evidence[rank]) for rank in waiting}
-    if ops & {stacks.REPLY, *stacks.TRANSFERS} or (ops == {stacks.RENDEZVOUS} and phase == "call"):
+    theirs = phase == "worker" or phase not in BUILT_IN_PHASES
+    on_transport = stacks.COLLECTIVES | stacks.MAKING_A_GROUP | {stacks.WORK, stacks.BACKWARD}
+    if theirs and not ops <= on_transport:
         return Verdict(FailureKind.TIMEOUT, (), f"no culprit is known: {summary}", hints=hints)
     summary = f"no culprit: every rank entered and none left; {summary}"
     return Verdict(FailureKind.TIMEOUT, (), summary, hints=(*hints, *transport_hints(evidence)))

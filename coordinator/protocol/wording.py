@@ -49,7 +49,10 @@ def doing(seen: Evidence | None) -> str:
         return printable(_waiting(seen, op))
     if seen.inside is None:
         return f"is stuck in {stacks.place(seen.stack)}" if seen.stack else "does not answer"
-    return "has finished" if seen.inside.step is None else f"is in {stacks.place(seen.stack)}"
+    if seen.inside.step is not None:
+        return f"is in {stacks.place(seen.stack)}"
+    other = next(iter(seen.inside.threads.values()), None)
+    return f"has background work in {stacks.place(other)}" if other else "has finished"
 
 
 def describe(evidence: Mapping[int, Evidence], ranks: Collection[int]) -> str:
@@ -65,13 +68,18 @@ def contrast(
 
 def describe_needs(evidence: Mapping[int, Evidence], waits: Needs) -> list[str]:
     """For each collective that ranks wait in, who has not come."""
+    known = {
+        rank
+        for rank, seen in evidence.items()
+        if stacks.is_gone(seen) or (seen.inside and seen.inside.recorded)
+    }
     missed = {
-        (need.collective.op, name_collective(need.collective, evidence[rank].inside), need.absent)
+        (f"{entry.op} {name_collective(entry, evidence[rank].inside)}", absent)
         for rank, alternatives in waits.items()
         for need in alternatives
-        if need.collective and need.absent
+        if (entry := need.collective) and (absent := need.absent & known)
     }
-    lines = (conjugate(absent, f"has not entered {op} {name}") for op, name, absent in missed)
+    lines = (conjugate(absent, f"has not entered {name}") for name, absent in missed)
     return sorted(map(printable, lines))[:4]
 
 

@@ -158,8 +158,9 @@ def test_nobody_is_blamed_for_a_size_while_the_sender_is_unknown():
 
 
 def test_an_abort_in_recv_is_not_pinned_on_an_earlier_collective():
-    output = (TOO_MUCH, '  File "/x/torch/distributed/distributed_c10d.py", line 2799 in recv')
-    verdict = size_mismatch(aborted(1, output=output), gave({0: 400, 2: 400, 3: 400}))
+    earlier = entry(size=400, done=True)
+    evidence = by_rank(*(FOUR.finished(rank, earlier, p2p=rank == 0) for rank in (0, 2, 3)))
+    verdict = size_mismatch(aborted(1), evidence)
     assert verdict.ranks == ()
     assert "400 bytes came where 4 fit" in verdict.summary
 
@@ -168,3 +169,17 @@ def test_other_aborts_are_not_mismatches():
     other = aborted(1, output=("free(): invalid pointer",))
     assert not is_size_abort(other[1])
     assert size_mismatch(other, gave({0: 4})) is None
+
+
+def test_a_rank_that_waits_on_the_store_is_still_missing_from_the_collective():
+    in_store = FOUR.rank(2, user(source='ctx.store.wait(["never set"])'))
+    assert overdue(FOUR.all_wait_but(in_store)).ranks == (2,)
+
+
+def test_a_key_that_nobody_sets_is_not_put_down_to_the_network():
+    verdict = overdue(by_rank(*(FOUR.rank(r, user(source="store.get('x')")) for r in range(4))))
+    assert (verdict.ranks, verdict.hints) == ((), ())
+
+
+def test_a_rank_that_does_not_answer_is_not_said_to_have_stayed_away():
+    assert overdue(FOUR.all_wait_but(Evidence(2, "T", 1.0))).details == ()
