@@ -84,7 +84,8 @@ def check_group(
     aside = contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext()
     with aside, progress.showing(starting.status):
         exit_status = until_signalled(prove())
-    _conclude(starting.status(), outcome, trace=trace, as_json=as_json)
+    with contextlib.suppress(BrokenPipeError):  # The status is the group's, whoever is reading.
+        _conclude(starting.status(), outcome, trace=trace, as_json=as_json)
     return exit_status
 
 

@@ -105,8 +105,8 @@ def check(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    script: Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
-    args: Annotated[list[str] | None, Argument(metavar="[ARGS]...", help="Passed to it.")] = None,
+    script: Annotated[str, Argument(help="A Python file, or with -m a module.")],
+    args: Annotated[list[str] | None, Argument(help="Passed to it.")] = None,
     ranks: Ranks = None,
     per_node: Annotated[
         str | None,
@@ -118,7 +118,7 @@ def run(
         ),
     ] = None,
     nnodes: Annotated[int | None, Option(metavar="N", help="Hosts; above 1 needs --ray.")] = None,
-    module: Annotated[bool, Option("-m", "--module", help="SCRIPT names a module.")] = False,
+    module: Annotated[bool, Option("-m", "--module", help="The script names a module.")] = False,
     ray: RayAddress = None,
     device: Annotated[
         str | None,
@@ -167,7 +167,7 @@ def run(
 
 @app.command()
 def serve(
-    config: Annotated[Path, Argument(metavar="CONFIG", help="A TOML file.")],
+    config: Annotated[Path, Argument(help="A TOML file.")],
     only_check: Annotated[bool, Option("--check", help="Validate it and start nothing.")] = False,
     host: Annotated[str | None, Option(metavar="ADDRESS", help="In place of http.host.")] = None,
     port: Annotated[int | None, Option(metavar="N", help="In place of http.port.")] = None,

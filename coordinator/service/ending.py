@@ -5,15 +5,16 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from typing import Any
 
-from ..protocol.errors import GroupError
+from ..protocol.errors import FailureKind, GroupError
 from ..protocol.text import printable
 
 FAILED = 1
 MISUSED = 2
 INTERRUPTED = 130
+_OUR_FRAME = re.compile(r'(?m)^  File ".*/coordinator/(?:rank|service)/.*\n(?:    .*\n)*')
 _OPTIONS = {
     r"Timeouts\.(call|phases\['\w+'\]) or call ctx\.progress\(\)": "--timeout",
     r"Timeouts\.deadlock; math\.inf": "--deadlock; inf",
@@ -36,6 +37,14 @@ def report(error: GroupError) -> None:
     for setting, option in _OPTIONS.items():
         text = re.sub(setting, option, text)
     complain(text)
+
+
+def traceback_in(data: Mapping[str, Any]) -> str:
+    """From a report as data: the culprit's traceback as Python prints it, less our own frames."""
+    exception = data.get("exception")
+    if not exception or data["kind"] != FailureKind.EXCEPTION:
+        return ""
+    return _OUR_FRAME.sub("", exception["traceback"])
 
 
 def leave_now(status: int) -> None:

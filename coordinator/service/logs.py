@@ -9,7 +9,7 @@ from typing import TextIO
 import structlog
 from structlog.typing import EventDict, Processor
 
-from .ending import plain
+from .ending import plain, traceback_in
 from .schema import LogTable
 
 log = structlog.stdlib.get_logger("coordinator")
@@ -54,7 +54,8 @@ def _drop_empty(logger: object, level: str, record: EventDict) -> EventDict:
 def _as_text(logger: object, level: str, record: EventDict) -> str:
     head = f"{record.pop('timestamp')[:23]}Z {record.pop('level'):<7} {record.pop('event')}"
     record.pop("kind", None)  # The library's event starts with it.
-    below = record.pop("report", {}).get("text") or record.pop("exception", "")
+    report = record.pop("report", None)
+    below = f"{traceback_in(report)}{report['text']}" if report else record.pop("exception", "")
     line = "  ".join([head, *(f"{key}={value}" for key, value in record.items())])
     return plain(f"{line}\n{below}".rstrip().replace("\n", "\n    "))
 

@@ -122,8 +122,8 @@ def summary(status: Status, proved: Mapping[str, Sequence[str]], seconds: float)
     yield f"devices     {', '.join(devices)}"
     yield f"groups      {', '.join(proved)}"
     yield f"proved      {', '.join(op for op in proved['world'] if not op.startswith('ctx '))}"
-    yield f"all-reduce  {status.all_reduce}"
-    if status.all_reduce_reason:
+    yield f"all-reduce  {status.all_reduce or f'none: {status.all_reduce_reason}'}"
+    if status.all_reduce and status.all_reduce_reason:
         yield f"            not the fast path: {printable(status.all_reduce_reason)}"
     yield ""
     yield f"{size} rank{'s' * (size > 1)} started, passed and closed in {_duration(seconds)}."

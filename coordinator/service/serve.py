@@ -170,7 +170,8 @@ class Service:
 
     def _post(self, event: Event) -> None:
         if event.error is not None:
-            log.error("report", report=event.error.to_dict())
+            report = event.error.to_dict()
+            log.error("report", group=report.get("group"), phase=event.phase, report=report)
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._observe, event)
 

@@ -84,7 +84,7 @@ def _settle(config: Config, folder: Path) -> Settings:
     with _within("http.recover:"):
         recover = tuple(_exception(name, folders) for name in config.http.recover)
     with _within("[launcher]"):
-        launcher = _launcher(config.launcher)
+        launcher = _launcher(config.launcher, folders)
     recipe = Recipe(reference, config.worker_args, folders, recover, config.http.methods)
     return Settings(config, spec, launcher, recipe, *_listener(config.http, folder))
 
@@ -123,13 +123,16 @@ def _exception(name: str, folders: tuple[str, ...]) -> str:
     return name
 
 
-def _launcher(table: LauncherTable) -> Launcher:
+def _launcher(table: LauncherTable, folders: tuple[str, ...]) -> Launcher:
     options = table.given()
     options["preload"] = (*table.preload, Recipe.__module__)  # Spares each restart that import.
     if options.pop("kind") == "ray":
         return Ray(**{"address": "auto", **options})
     if extra := sorted(options.keys() - {"preload", "start_method"}):
         raise SpecError(f'{extra[0]} is for kind = "ray"')
+    for name in table.preload:  # Not for Ray, whose runtime_env may install them.
+        with _within("preload:"):
+            find_module(name.partition(".")[0], folders)
     return Local(**options)
 
 

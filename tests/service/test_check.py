@@ -43,6 +43,13 @@ def test_json_and_the_trace_cover_every_rank_and_group(tmp_path):
     assert {span["name"] for span in spans} >= set(PHASES)
 
 
+def test_a_reader_that_leaves_early_does_not_turn_a_pass_into_a_failure():
+    command = [*COMMAND, "check", "-n", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as check:
+        check.stdout.close()
+        assert (check.wait(PATIENCE), check.stderr.read()) == (0, b"")
+
+
 def test_an_injected_fault_exits_1_with_its_report_as_json():
     done = coordinator("check", "-n", 3, "--device", "cpu", "--inject", "kill:2:warmup", "--json")
     report = json.loads(done.stdout)

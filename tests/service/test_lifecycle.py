@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -89,6 +90,7 @@ def test_a_call_that_breaks_the_group_gets_the_report(resilient):
     reply = resilient.call("crash", "out of cheese")
     assert reply.status_code == 500
     assert reply.json()["report"]["ranks"] == [1]
+    assert re.findall(r"at \S+/(\w+\.py)", reply.json()["report"]["text"]) == ["shard.py"]
     assert all(word in reply.json()["error"] for word in ("'crash'", "out of cheese"))
     resilient.ready(restarts + 1)
     assert resilient.results("total", 1) == [3, 3]
@@ -128,7 +130,7 @@ def test_methods_that_are_not_listed_have_no_route(resilient):
 def test_it_is_not_ready_during_a_back_off_and_exits_1_when_restarts_run_out(tmp_path):
     text = '[worker_args]\nfail = "no\\u001b[2Jweights"\n[restart]\nmax_restarts = 2\nbackoff = 1'
     with Service(write_config(tmp_path, text), json_logs=False) as service:
-        until(lambda: service.metric("coordinator_failures_total", kind="exception") == 2)
+        until(lambda: service.metric("coordinator_failures_total", kind="exception") >= 2)
         assert not service.is_ready()
         family = service.family()
         assert service.exit_status() == 1

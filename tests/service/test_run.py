@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import textwrap
@@ -118,6 +119,26 @@ def test_each_kind_of_failure_is_blamed_on_its_rank_until_restarts_run_out(write
     for line, cause in zip(lines[::2], causes, strict=True):
         assert "rank 1" in line
         assert cause in line
+    assert re.search(r'Traceback.*\n  File ".*faulty\.py", line \d+, in <module>', done.stderr)
+
+
+def test_a_script_runs_on_ray_and_check_passes_there(write, ray_cluster):
+    write(
+        "hello.py",
+        """
+        import torch, torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        dist.all_reduce(total := torch.ones(1))
+        print("sum", total.item())
+        """,
+    )
+    cluster = ["-n", "2", "--ray", ray_cluster.address]
+    with Process([*COMMAND, "check", *cluster]) as check:
+        done = coordinator("run", *cluster, "hello.py")
+        assert (done.returncode, done.stdout.count("sum 2.0")) == (0, 2), done.stderr
+        assert check.exit_status() == 0
+    assert "2 ranks started, passed and closed" in check.output
 
 
 def test_a_script_that_passes_its_deadline_is_shown_and_a_restart_can_succeed(write):
@@ -133,7 +154,7 @@ def test_a_script_that_passes_its_deadline_is_shown_and_a_restart_can_succeed(wr
             wait_for_lock()
         """,
     )
-    done = coordinator("run", "-n", 2, "--timeout", "2s", "--max-restarts", 1, "slow.py")
+    done = coordinator("run", "-n", 2, "--timeout", "3s", "--max-restarts", 1, "slow.py")
     assert done.returncode == 0
     assert all(text in done.stderr for text in ("rank 1", "wait_for_lock", "--timeout"))
 

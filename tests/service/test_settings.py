@@ -101,6 +101,7 @@ def test_a_doubtful_length_of_time_is_refused(text):
         ("[group.timeouts]\ncall = 30s", "line 3, column 10); text needs quotes"),
         ("[group]\ndevice = \u201ccpu\u201d", "curly quotes"),
         ("[group]\nworld_size: 2", "write key = value"),
+        ('launcher.preload = ["json", "engin"]', "preload: there is no module 'engin'"),
         ("```", "Markdown fences"),
         ('worker = "again"', "set twice"),
         ("a = 1\nb = 2", "2 mistakes"),
