@@ -18,6 +18,8 @@ from . import device, facts, reach
 from .context import Communicators, RankContext
 from .groups import Groups, as_timeout
 
+_FIRST_ATTEMPT = 1.0
+
 
 class Phases:
     def __init__(
@@ -36,14 +38,25 @@ class Phases:
         self._has_groups = setup.settings.process_group != "none"
         self._directory: dist.Store | None = None
         self._directory_lock = threading.Lock()
+        self._ended = False
 
     def _client(self) -> dist.Store:
         """A hosted rank can't be killed, so it must not retry for long on a store that is gone."""
         limit = self._settings.collective_timeout
-        first = as_timeout(min(self._groups.setup_timeout or limit, limit))
-        store = dist.TCPStore(*self._setup.store, timeout=first, wait_for_workers=False)
-        store.set_timeout(as_timeout(limit))
-        return store
+        left = min(self._groups.setup_timeout or limit, limit)
+        # torch retries in native code, so only between attempts can we see that the group ended.
+        attempt = _FIRST_ATTEMPT if self._identity.hosted else left
+        while True:
+            try:
+                timeout = as_timeout(min(attempt, left))
+                store = dist.TCPStore(*self._setup.store, timeout=timeout, wait_for_workers=False)
+            except dist.DistError:
+                if self._ended or attempt >= left:
+                    raise
+                left, attempt = left - attempt, 2 * attempt
+            else:
+                store.set_timeout(as_timeout(limit))
+                return store
 
     def lookup(self, rank: int) -> Address:
         """Where a peer listens. On a client of its own: one that waits blocks its other users."""
@@ -53,7 +66,7 @@ class Phases:
         return str(host), int(port)
 
     def forget_store(self) -> None:
-        self._directory = None
+        self._directory, self._ended = None, True
         vars(self._ctx).pop("store", None)
 
     def enter_thread(self) -> None:

@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 import warnings
+import weakref
 from typing import NoReturn
 
 import numpy.random
@@ -68,10 +69,18 @@ def serve_store(listener: int) -> NoReturn:
         signal.pause()
 
 
+def _keep_operators_registered() -> None:
+    """At exit torch unregisters its operators, which costs a fork as much as its whole start."""
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        if (target := finalizer.peek()) and isinstance(target[0], torch.library.Library):
+            finalizer.atexit = False
+
+
 def _wind_down(action: Action) -> None:
     """What the interpreter does on exit and users rely on, without its slow teardown of modules."""
     if action == Action.SCRIPT:
         threading._shutdown()  # type: ignore[attr-defined]  # Joins threads and executors.
+    _keep_operators_registered()
     atexit._run_exitfuncs()
     files = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]
     for file in (*files, sys.stdout, sys.stderr):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from coordinator import GroupSpec, Timeouts
 from coordinator.protocol.spec import BUILT_IN_PHASES
-from coordinator.testing.faults import KINDS, Fault
+from coordinator.testing.faults import KINDS, PROCESS_KINDS, Fault
 
 #: The deadline for whatever is meant to miss one. Every other limit is generous, for loaded CPUs.
 SHORT = 2.0
@@ -68,15 +68,19 @@ def draw(seed, cold_share=0.04):
     abort_after = rng.random() * 0.05 if rng.random() < 0.1 else None
     if strikes and (faults or abort_after is not None) and rng.random() < 0.5:
         strikes[-1] = strikes[-1]._replace(moment="failed", delay=0)
+    # A rank in the caller shares its process, so only its thread can be struck.
+    doomed = {fault.rank for fault in faults if fault.kind in PROCESS_KINDS}
+    driver = rng.randrange(size) if rng.random() < 0.15 else None
     spec = GroupSpec(
         size,
         device="cpu",
+        driver_rank=None if driver in doomed else driver,
         tensor_parallel=2 if size == 4 else 1,
         pipeline_parallel=2 if size == 4 else 1,
         custom_all_reduce=rng.choice(("auto", "off")),
         timeouts=_timeouts(rng, faults, strikes),
     )
-    flips = rng.random() < 0.5, rng.random() < 0.3
+    flips = rng.random() < 0.5, rng.random() < 0.3 and spec.driver_rank != 0
     return Plan(spec, tuple(faults), tuple(strikes), *flips, abort_after)
 
 
