@@ -45,7 +45,7 @@ class Journal:
             try:
                 _log(_LEVELS.get(event.kind, logging.INFO), text, kind=event.kind, **fields)
             finally:
-                if self._on_event:
+                if self._on_event is not None:
                     self._on_event(event)
         except BaseException as error:
             _logger.error("delivering an event raised", exc_info=error, extra=fields)

@@ -89,6 +89,8 @@ def main(owner: str, listener: str, tether: str) -> None:
 
         serve(int(listener), secret, keeper, int(owner))
 
+    # With the agent as the only listener, a dial is refused as soon as it has died.
+    os.register_at_fork(after_in_parent=lambda: os.close(int(listener)))
     survivors = keep(int(owner), run_agent)
     with contextlib.suppress(OSError):
         os.write(int(tether), " ".join(map(str, survivors)).encode())

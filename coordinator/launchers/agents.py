@@ -11,7 +11,7 @@ import sys
 from ..host.boot import command
 from ..host.keeper import SWEEP_LIMIT
 from ..protocol.messages import REAP_LIMIT
-from ..wire.auth import listen
+from ..wire.auth import is_listening, listen
 from .base import Host
 
 
@@ -44,7 +44,8 @@ class AgentProcess:
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        """Whether both are. A keeper outlives its agent for as long as it sweeps."""
+        return self._process.poll() is None and is_listening(self.endpoint)
 
     def stop(self) -> tuple[int, ...]:
         """Sweep everything away, in bounded time. Returns the pids that would not die."""

@@ -1,8 +1,8 @@
 """The short, bounded time between the first sign of failure and the kill.
 
 The first report is often a victim's, and ranks that fail for one reason report moments apart. So
-the inquest waits: the weaker the best report, the longer. It ends early when no rank is left to hear
-from, and runs a little longer while a silent rank is runnable but has not had the CPU.
+the inquest waits: the weaker the best report, the longer. It ends early when no rank is left to
+hear from, and runs a little longer while a silent rank is runnable but has not had the CPU.
 """
 
 import math

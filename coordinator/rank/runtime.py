@@ -197,7 +197,7 @@ class Runtime:
         return value
 
     def _resolve_for_peer(self, target: Any) -> Callable[..., Any]:
-        """A faster rank's worker may message ours before it is built. The phase has a deadline."""
+        """A faster rank may message our worker before it is built. The phase has a deadline."""
         unbuilt = isinstance(target, str) and self.ctx.worker is None
         if unbuilt and not self._past_worker_phase.wait(3):
             self.ctx._notice(f"a message for {target!r} waits until this rank's worker is built")

@@ -31,6 +31,13 @@ def listen(host: str | None) -> tuple[socket.socket, Endpoint]:
     return sock, name
 
 
+def is_listening(endpoint: Endpoint) -> bool:
+    """For an endpoint on this host, where the kernel answers at once."""
+    with socket.socket(_family(endpoint)) as sock:
+        sock.settimeout(1)
+        return sock.connect_ex(endpoint) == 0
+
+
 def _family(endpoint: Endpoint) -> socket.AddressFamily:
     if isinstance(endpoint, bytes):
         return socket.AF_UNIX

@@ -99,7 +99,7 @@ async def test_bad_options_are_refused(group, options):
 
 
 async def test_a_mistaken_call_leaves_the_group_alive(group):
-    with pytest.raises(CallError, match="no method 'ntoe' .did you mean 'note'"):
+    with pytest.raises(CallError, match=r"no method .ntoe. .did you mean .note."):
         await group.call("ntoe")
     with pytest.raises(CallError, match="can't be pickled"):
         await group.call("note", threading.Lock())

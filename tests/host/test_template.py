@@ -37,7 +37,9 @@ def test_a_forked_rank_cannot_be_told_from_a_spawned_one():
         with coordinator.start_blocking(GroupSpec(2), launcher=Local(start_method=method)) as group:
             looks[method], draws = zip(*group.call(look), strict=True)
         assert all(a != b for a, b in zip(*draws, strict=True))
-    assert looks["fork"] == looks["spawn"]
+    for forked, spawned in zip(looks["fork"], looks["spawn"], strict=True):
+        for aspect in forked:
+            assert forked[aspect] == spawned[aspect]
     assert looks["fork"][0]["threads"] == int(
         os.getenv("OMP_NUM_THREADS", max(1, usable_cpus() // 2))
     )

@@ -24,7 +24,7 @@ def test_a_rank_takes_the_gpu_at_its_local_rank_whatever_the_entries_are(monkeyp
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", (chosen := []).append)
     assert [device.claim("cuda", seat(1))] == chosen == [torch.device("cuda", 1)]
-    with pytest.raises(Diagnosis, match="needs GPU 2.*sees 2.*'GPU-ab12,7'") as caught:
+    with pytest.raises(Diagnosis, match=r"needs GPU 2.*sees 2.*'GPU-ab12,7'") as caught:
         device.claim("cuda", seat(2))
     assert (caught.value.kind, caught.value.ranks) == ("placement", (10,))
 
