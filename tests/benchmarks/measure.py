@@ -1,5 +1,6 @@
 """What every benchmark returns, and how it samples."""
 
+import importlib
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -45,3 +46,7 @@ def sample(action, *, rounds=7, repeat=1, scale=1.0):
             action()
         samples.append((time.perf_counter() - began) / repeat * scale)
     return samples
+
+
+def run(name):
+    return importlib.import_module(f"tests.benchmarks.bench_{name}").run()

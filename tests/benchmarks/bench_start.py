@@ -1,0 +1,160 @@
+"""Start-up, memory, faults and idling, beside torchrun and mp.spawn."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+import coordinator
+from coordinator import GroupError, GroupSpec, Local
+from tests.benchmarks.measure import Row, sample
+
+PROGRAM = str(Path(__file__).with_name("first_reduce.py"))
+
+
+def command(tool, size):
+    if tool == "torchrun":
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={size}"]
+        meet = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        return [sys.executable, *launcher, *meet, PROGRAM, tool, str(size)]
+    return [sys.executable, PROGRAM, tool, str(size)]
+
+
+def cold(tool, size):
+    """Seconds to the first all-reduce, MiB of the whole tree, and seconds to report a raise."""
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    began = time.perf_counter()
+    with subprocess.Popen(command(tool, size), env=env, text=True, **pipes) as process:
+        pid = int(process.stdout.readline().split()[-1])
+        took = time.perf_counter() - began
+        root = psutil.Process(process.pid)
+        memory = sum(each.memory_full_info().pss for each in [root, *root.children(recursive=True)])
+        began = time.perf_counter()
+        os.kill(pid, signal.SIGUSR1)
+        next(
+            line
+            for line in process.stderr
+            if "FailedError" in line or "Raised" in line or "GroupError" in line
+        )
+        told = time.perf_counter() - began
+        process.communicate()
+    return took, memory / 2**20, told
+
+
+def colds(tool, size, rounds):
+    return [list(each) for each in zip(*(cold(tool, size) for _ in range(rounds)), strict=True)]
+
+
+def importing(code):
+    """Seconds in a fresh interpreter, from its start to the end of `code`."""
+    return sample(
+        lambda: subprocess.run([sys.executable, "-c", f"{code}; import os; os._exit(0)"]), rounds=5
+    )
+
+
+def fault_latency(launcher, kind):
+    def strike(ctx):
+        import ctypes
+
+        import torch
+
+        torch.distributed.barrier()
+        if ctx.rank != 2:
+            torch.distributed.all_reduce(torch.ones(1))
+        ctx.progress(repr(time.perf_counter()))
+        if kind == "exception":
+            raise ValueError
+        if kind == "segfault":
+            ctypes.string_at(0)
+        os._exit(0) if kind == "exit 0" else os.kill(os.getpid(), signal.SIGKILL)
+
+    with coordinator.start_blocking(GroupSpec(4), launcher=launcher) as group:
+        with contextlib.suppress(GroupError):
+            group.call(strike)
+        return time.perf_counter() - float(group.status().ranks[2].progress)
+
+
+def tree_of(group):
+    keeper = psutil.Process(group.status().ranks[0].pid).parent().parent()
+    return [psutil.Process(), keeper, *keeper.children(recursive=True)]
+
+
+def idle_percent(tree):
+    def used():
+        tasks = [task for each in tree for task in Path(f"/proc/{each.pid}/task").iterdir()]
+        return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+    before = used()
+    time.sleep(3)
+    return (used() - before) / 3 * 100
+
+
+def growth(group, tree):
+    """The most MiB that any process gains over 100,000 calls."""
+
+    def calls(count):
+        for _ in range(count // 50):
+            for future in [group.submit("noop") for _ in range(50)]:
+                future.result()
+        return [each.memory_info().rss for each in tree]
+
+    before = calls(5000)
+    return max(b - a for a, b in zip(before, calls(100_000), strict=True)) / 2**20
+
+
+def warm_rows(torchrun_start, torchrun_told):
+    class Worker:
+        def __init__(self, ctx):
+            pass
+
+        def noop(self):
+            pass
+
+    with Local() as launcher:
+        starts = []
+        for _ in range(10):
+            began = time.perf_counter()
+            with coordinator.start_blocking(GroupSpec(4), launcher=launcher):
+                starts.append(time.perf_counter() - began)
+        yield Row("Warm start, 4 ranks", "s", starts[1:], "cold torchrun", torchrun_start, 20)
+        for kind in ("exception", "SIGKILL", "segfault", "exit 0"):
+            times = [fault_latency(launcher, kind) for _ in range(9)]
+            name = f"Fault to error with 4 ranks reaped: {kind}"
+            yield Row(name, "s", times, "torchrun, exception", torchrun_told, 10)
+        with coordinator.start_blocking(GroupSpec(4), worker=Worker, launcher=launcher) as group:
+            tree = tree_of(group)
+            idle = [idle_percent(tree) for _ in range(3)]
+            yield Row("Idle group of 4 ranks, all processes", "% of a core", idle, limit=1)
+            yield Row(
+                "Most that a process grows in 100,000 calls", "MiB", [growth(group, tree)], limit=1
+            )
+
+
+def run():
+    torch = importing("import torch")
+    floor = {"floor_name": "import torch", "floor": torch}
+    ours = {size: colds("ours", size, rounds) for size, rounds in ((4, 5), (16, 3), (64, 3))}
+    torchrun = {4: colds("torchrun", 4, 3), 16: colds("torchrun", 16, 2)}
+    spawn = {4: colds("spawn", 4, 3), 16: colds("spawn", 16, 1)}
+    rows = []
+    for size, target in ((4, 2), (16, 8)):
+        name = f"Cold start to first all-reduce, {size} ranks"
+        rows.append(Row(name, "s", ours[size][0], "torchrun", torchrun[size][0], target, **floor))
+        rows.append(Row(name, "s", ours[size][0], "mp.spawn", spawn[size][0]))
+    for size, most in ((4, 1.25), (64, 2.5)):
+        name = f"Cold start to first all-reduce, {size} ranks"
+        rows.append(Row(name, "s", ours[size][0], "import torch", torch, 1 / most))
+    name = "Memory (PSS of the whole tree), 16 ranks"
+    rows.append(Row(name, "MiB", ours[16][1], "torchrun", torchrun[16][1], 5))
+    rows.append(Row(name, "MiB", ours[16][1], "mp.spawn", spawn[16][1]))
+    everything = importing("from coordinator import *")
+    rows.append(
+        Row("Importing every name of the package", "s", everything, "import torch", torch, 10)
+    )
+    return [*rows, *warm_rows(torchrun[4][0], torchrun[4][2])]

@@ -1,0 +1,60 @@
+"""The public surface, and the manual's examples."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import coordinator
+from tests.support import PATIENCE, ROOT, run_caller
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{number}")
+    for page in PAGES
+    if page.stem in ("README", "embedding", "migrating")
+    for number, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+]
+
+
+def test_every_export_exists_and_is_in_the_reference():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    for name in set(coordinator.__all__) - {"__version__"}:
+        assert getattr(coordinator, name).__name__ == name
+        assert f"`{name}" in reference
+
+
+def test_importing_every_export_loads_neither_torch_nor_ray():
+    out, _ = run_caller("""
+        import sys
+        from coordinator import *
+        print({"torch", "ray", "starlette", "pydantic"} & set(sys.modules))
+    """)
+    assert out == "set()\n"
+
+
+def test_another_platform_gets_a_clear_error():
+    out, _ = run_caller("""
+        import sys
+        sys.platform = "darwin"
+        try:
+            coordinator.start
+        except coordinator.CoordinatorError as error:
+            print(error)
+    """)
+    assert "needs Linux" in out
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_an_example_in_the_manual_runs_without_a_warning(code, tmp_path):
+    (script := tmp_path / "example.py").write_text(code)
+    command = [sys.executable, "-W", "error", script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_links_in_the_manual_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http|#)([^)#\s]+)[^)]*\)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
