@@ -3,57 +3,45 @@
 import asyncio
 import atexit
 import contextlib
-import importlib
-import itertools
 import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 
-from ..launchers.base import Host
 from ..protocol.commands import Cause, Condemn, Emit, Finish, Resolve, Send
-from ..protocol.errors import CoordinatorError, Diagnosis, FailureKind, GroupError
+from ..protocol.errors import CoordinatorError, FailureKind, GroupError
 from ..protocol.machine import TICK, Machine
-from ..protocol.messages import Output, Step
+from ..protocol.messages import Output
 from ..protocol.status import State, Status
-from ..protocol.verdict import Verdict
-from ..wire.auth import dial
-from ..wire.channel import Channel
-from ..wire.exceptions import capture, rebuild
-from ..wire.frames import encode
+from ..wire.exceptions import rebuild
 from .clock import AwakeClock
 from .courier import Courier, in_thread
-from .failure import group_error
+from .desk import Desk, Sink
+from .failure import group_error, verdict_on
+from .hosts import Hosts
 from .journal import Journal
 from .plan import Plan
 from .printer import Printer
 
-if TYPE_CHECKING:
-    from ..rank.hosted import Hosted
-
-#: Gets the answer, or None if the group ended first. Runs on the coordinator's thread.
-Sink = Callable[[Resolve | None], None]
 #: Gives a request to the machine: takes the machine, the time and the request's ticket.
 Act = Callable[[Machine, float, int], object]
-_DIAL_SLACK = 10.0
 _REBUILD_LIMIT = 5.0
 _FLUSH_LIMIT = 1.0
 _open: set["Driver"] = set()
 
 
 class Driver:
-    """`request`, `forget`, `status` and the public attributes are for any thread."""
+    """`request`, `status` and the public attributes are for any thread."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.error: GroupError | None = None
         #: Whether the error has reached the user's code.
         self.seen = False
-        self.closing = self.over = False
-        self.hosted: Hosted | None = None
+        self.closing = False
         #: Completes the futures of `submit`, whose callbacks are the user's code.
         self.results = Courier("results")
         self._machine = Machine(
@@ -62,13 +50,10 @@ class Driver:
         self._state: State = "starting"
         self._journal, self._printer = Journal(plan.settings.group, plan.on_event), Printer()
         self._clock = AwakeClock()
-        self._lock = threading.RLock()  # A stream's finaliser may interrupt its holder.
-        self._tickets = itertools.count()
-        self._sinks: dict[int, Sink] = {}
+        self.desk = Desk()
+        self.hosts = Hosts(plan, self._clock, self._receive, self._lost)
         #: A request is kept until it is answered, since its arguments may be lent to the ranks.
         self._acts: dict[int, Act] = {}
-        self._channels: dict[int, Channel] = {}
-        self._lifelines: list[Channel] = []
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
         self._pid = os.getpid()
@@ -80,11 +65,17 @@ class Driver:
     # From the caller's threads
 
     def begin(self, on_ready: Sink) -> None:
-        self._ready = next(self._tickets)
-        self._sinks[self._ready] = on_ready
-        self._loop = asyncio.SelectorEventLoop()
-        self._loop.set_exception_handler(self._broke)
-        self.thread.start()
+        self._ready = self.desk.take(on_ready)
+        try:
+            with contextlib.ExitStack() as on_error:
+                self._loop = asyncio.SelectorEventLoop()
+                on_error.callback(self._loop.close)
+                self._loop.set_exception_handler(self._broke)
+                self.thread.start()
+                on_error.pop_all()
+        except (OSError, RuntimeError) as error:  # The caller is out of descriptors or threads.
+            self._crashed(error)
+            self.desk.dismiss()
 
     @property
     def running(self) -> bool:
@@ -94,21 +85,9 @@ class Driver:
         """Without an `act`, the sink just waits for the group's end."""
         if os.getpid() != self._pid:
             raise CoordinatorError("a group can't be used in a fork of the process that started it")
-        with self._lock:  # Tickets reach the loop in order, and none slips in after the end.
-            ticket = next(self._tickets)
-            if not self.over:
-                if sink:
-                    self._sinks[ticket] = sink
-                if act:
-                    self._loop.call_soon_threadsafe(self._act, act, ticket)
-                return ticket
-        if sink:
-            sink(None)
-        return ticket
-
-    def forget(self, ticket: int) -> None:
-        with self._lock:
-            self._sinks.pop(ticket, None)
+        return self.desk.take(
+            sink, act and partial(self._loop.call_soon_threadsafe, self._act, act)
+        )
 
     def status(self) -> Status:
         machine, plan = self._machine, self.plan
@@ -137,19 +116,22 @@ class Driver:
                     self._machine.start(self._clock())
                     runner.run(self._main())
                 finally:
-                    with self._lock:
-                        self.over = True
+                    self.desk.shut()
         except BaseException as error:
-            self.error = self.error or GroupError(f"the coordinator failed: {error!r}")
-            self.error.__context__, self._state = error, "failed"
+            self._crashed(error)
         finally:
             _open.discard(self)
             self._acts.clear()
-            with self._lock:
-                sinks, self._sinks = self._sinks, {}
-            for sink in sinks.values():
-                sink(None)
+            self.desk.dismiss()
             self.results.close()
+
+    def _crashed(self, error: BaseException) -> None:
+        if self.error is None:
+            found = verdict_on(error)
+            summary = f"the coordinator could not run: {found.summary}"
+            self._condemn(Cause(found.kind, self._machine.phase, (), summary, hints=found.hints))
+            assert self.error
+            self.error.__cause__ = error
 
     async def _main(self) -> None:
         try:
@@ -173,71 +155,20 @@ class Driver:
         plan, lease = self.plan, self.plan.lease
         try:
             await lease.acquire(partial(self._step, lambda _, note: self._machine.placing(note)))
-            async with anyio.create_task_group() as tasks:
-                for index, host in enumerate(lease.hosts):
-                    tasks.start_soon(self._connect, index, host)
+            await self.hosts.connect()
             hosts = [(host.name, plan.launch(i, host)) for i, host in enumerate(lease.hosts)]
             self._step(self._machine.placed, hosts)
-            for index, channel in self._channels.items():
-                if channel.closed:
-                    self._lost(index)
+            for index in self.hosts.closed():  # Lost before the machine knew of them.
+                self._lost(index)
             if plan.spec.driver_rank is not None:
-                await self._host_rank(plan.spec.driver_rank)
+                await self.hosts.host_rank(plan.spec.driver_rank)
             await lease.attach()
             await lease.watch()
         except Exception as error:
             self._fail(error)
 
-    async def _connect(self, index: int, host: Host) -> None:
-        group, heartbeat = self.plan.settings.group, self.plan.spec.timeouts.heartbeat
-        receive, lost = partial(self._receive, index), partial(self._lost, index)
-        self._channels[index] = Channel(await self._dial(host), receive, lost)
-        self._channels[index].send(("group", group))
-        if not isinstance(host.endpoint, bytes):
-            self._lifelines.append(
-                line := Channel(await self._dial(host), lambda _: None, lambda: None)
-            )
-            line.send(("lifeline", group, heartbeat))
-
-    async def _dial(self, host: Host) -> Any:
-        limit = self.plan.spec.timeouts.heartbeat + _DIAL_SLACK
-        deadline, attempt = (
-            self._clock() + limit,
-            asyncio.create_task(dial(host.endpoint, host.secret)),
-        )
-        try:
-            while not attempt.done():
-                if self._clock() > deadline:
-                    raise TimeoutError(f"no answer in {limit:g} s")
-                await asyncio.wait([attempt], timeout=TICK)
-            return attempt.result()
-        except OSError as error:
-            place = (
-                "" if isinstance(host.endpoint, bytes) else " at {} port {}".format(*host.endpoint)
-            )
-            message = f"the caller can't reach the agent on {host.name}{place}: {error}"
-            raise Diagnosis(message, FailureKind.UNREACHABLE, host.ranks) from error
-        finally:
-            attempt.cancel()
-            attempt.add_done_callback(lambda task: task.cancelled() or task.exception())
-
-    async def _host_rank(self, rank: int) -> None:
-        host = next(host for host in self.plan.lease.hosts if rank in host.ranks)
-        module = await in_thread(partial(importlib.import_module, "coordinator.rank.hosted"))
-        with anyio.CancelScope(shield=True):  # It is bounded, and must not happen unnoticed.
-            self.hosted = await in_thread(partial(module.attach, host.endpoint, host.secret, rank))
-
     def _fail(self, error: BaseException) -> None:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        if isinstance(error, Diagnosis):
-            cause = capture(error.__cause__) if error.__cause__ else None
-            verdict = Verdict(error.kind, error.ranks, str(error), error=cause)
-        else:
-            report = capture(error)
-            summary = f"{report.type}: {report.message}"
-            verdict = Verdict(FailureKind.EXCEPTION, (), summary, hints=report.notes, error=report)
-        self._step(self._machine.fail, verdict)
+        self._step(self._machine.fail, verdict_on(error))
 
     def _broke(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """A bug of ours must end the group rather than leave it waiting."""
@@ -254,16 +185,10 @@ class Driver:
         self._journal.record(Emit("failed", cause.phase, rank, error.summary), error)
 
     async def _release(self) -> None:
-        for channel in (*self._channels.values(), *self._lifelines):
-            channel.close()
-        lease, finish = self.plan.lease, self._finish
-        trusted = (
-            self._machine.roster.host_names and self._machine.finished and not finish.survivors
-        )
-        broken = [lease.hosts[i] for i in finish.broken] if trusted else list(lease.hosts)
-        stragglers = await lease.release(failed=self.error is not None, broken=broken)
-        if self.hosted:
-            await in_thread(partial(self.hosted.wait_released, 5))
+        machine, finish = self._machine, self._finish
+        swept = machine.roster.host_names and machine.finished and not finish.survivors
+        broken = finish.broken if swept else None
+        stragglers = await self.hosts.release(failed=self.error is not None, broken=broken)
         if survivors := tuple(sorted({*finish.survivors, *stragglers})):
             if self.error is None:
                 summary = "timeout while closing: processes outlived SIGKILL"
@@ -296,8 +221,7 @@ class Driver:
     def _tick(self) -> None:
         now = self._clock()
         self._arm(now, now + TICK)
-        for channel in list(self._channels.values()):  # Read what has arrived before judging.
-            channel.poll()
+        self.hosts.poll()  # Read what has arrived before judging.
         now = self._clock()
         if self._machine.launch_overdue(now) and (why := self.plan.lease.overdue()):
             self._fail(why)
@@ -314,7 +238,7 @@ class Driver:
         while machine.commands:
             match command := machine.commands.popleft():
                 case Send():
-                    self._send(command)
+                    self.hosts.send(command)
                 case Resolve():
                     self._resolve(command)
                 case Emit():
@@ -327,22 +251,9 @@ class Driver:
         if not machine.finished and (at := machine.wake_at) < self._timer_at:
             self._arm(self._clock(), at)
 
-    def _send(self, send: Send) -> None:
-        message = send.message
-        if type(message) is Step and message.each is not None:
-            for host in send.hosts:
-                ranks = self._machine.roster.host_ranks[host]
-                each = {rank: message.each[rank] for rank in ranks if rank in message.each}
-                self._channels[host].send(message._replace(each=each))
-        else:
-            frame = encode(message)
-            for host in send.hosts:
-                self._channels[host].send_frame(frame)
-
     def _resolve(self, answer: Resolve) -> None:
         self._acts.pop(answer.ticket, None)
-        if sink := self._sinks.pop(answer.ticket, None):
-            sink(answer)
+        self.desk.answer(answer)
 
     def _emit(self, emit: Emit) -> None:
         self._journal.record(emit)

@@ -3,10 +3,12 @@
 import signal
 
 from ..protocol.commands import Cause
-from ..protocol.errors import GroupError
+from ..protocol.errors import Diagnosis, FailureKind, GroupError
 from ..protocol.report import evidence_to_dict
 from ..protocol.text import printable
-from ..wire.exceptions import stand_in
+from ..protocol.verdict import Verdict
+from ..wire.exceptions import capture, stand_in
+from ..wire.limits import notes_for
 
 _SIGNALS = {int(number): number for number in signal.Signals}
 
@@ -35,3 +37,17 @@ def group_error(cause: Cause, group: str) -> GroupError:
     if remote:
         error.__cause__ = stand_in(remote)
     return error
+
+
+def verdict_on(error: BaseException) -> Verdict:
+    """For an error in the caller's own process: a launcher's, or one of ours."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Diagnosis):
+        cause = capture(error.__cause__) if error.__cause__ else None
+        return Verdict(
+            error.kind, error.ranks, str(error), hints=notes_for(str(error)), error=cause
+        )
+    report = capture(error)
+    summary = f"{report.type}: {report.message}"
+    return Verdict(FailureKind.EXCEPTION, (), summary, hints=report.notes, error=report)

@@ -14,7 +14,8 @@ from ..protocol.status import Status
 from ..rank.context import RankContext
 from ..wire.exceptions import capture, lost_peer
 from ..wire.payload import seal
-from .driver import Driver, Sink
+from .desk import Sink
+from .driver import Driver
 from .requests import ArgsByRank, Options, Recover, Request, Target, name_of, raise_ended
 from .streams import BlockingStream, Stream
 from .waiting import Ask, answer, answer_blocking, asking_abort, despite_cancellation
@@ -95,9 +96,9 @@ class _Life(_Calls):
     @property
     def ctx(self) -> RankContext:
         """The context of `driver_rank`, whose collectives the caller may use inline."""
-        if self._driver.hosted is None:
+        if self._driver.hosts.hosted is None:
             raise SpecError("group.ctx needs a GroupSpec with driver_rank")
-        return self._driver.hosted.runtime.ctx
+        return self._driver.hosts.hosted.runtime.ctx
 
     def _ask_close(self, sink: Sink) -> int:
         self._driver.closing = True

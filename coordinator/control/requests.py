@@ -12,12 +12,14 @@ from typing import Any
 
 from ..protocol.commands import Resolve
 from ..protocol.errors import CallError, CoordinatorError, SpecError
+from ..protocol.machine import Machine
 from ..protocol.messages import Action, Sealed, Step
 from ..protocol.spec import check_count, check_seconds
 from ..protocol.text import name_ranks, printable, shorten
 from ..wire.exceptions import rebuild
 from ..wire.payload import seal, unseal
-from .driver import Act, Driver, Sink
+from .desk import Sink
+from .driver import Driver
 
 Target = str | Callable[..., Any]
 Recover = type[BaseException] | Iterable[type[BaseException]]
@@ -136,9 +138,10 @@ class Request:
             raise CallError(f"can't call {self.name!r}: the group is closed or closing")
         reply = None if options.reply_from is None else (options.reply_from,)
         rest = int(self.action), self.name, self.payload, options.ranks, reply, self.each
-        act: Act = lambda machine, now, ticket: machine.submit(  # noqa: E731
-            now, Step(ticket, *rest), options.timeout
-        )
+
+        def act(machine: Machine, now: float, ticket: int) -> None:
+            machine.submit(now, Step(ticket, *rest), options.timeout)
+
         return driver.request(act, sink)
 
     def open(self, answer: Resolve | None) -> Any:

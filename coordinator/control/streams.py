@@ -11,7 +11,7 @@ from ..protocol.commands import Resolve
 from ..protocol.errors import CallError, CoordinatorError
 from ..protocol.messages import Action
 from ..protocol.text import name_ranks
-from .driver import Sink
+from .desk import Sink
 from .requests import Request
 from .waiting import answer, answer_blocking
 

@@ -9,7 +9,8 @@ import anyio
 
 from ..protocol.commands import Resolve
 from .courier import wake
-from .driver import Driver, Sink
+from .desk import Sink
+from .driver import Driver
 
 #: Hands a sink to the driver, and returns its ticket.
 Ask = Callable[[Sink], int | None]
@@ -23,7 +24,7 @@ async def answer(driver: Driver, ask: Ask) -> Resolve | None:
         return await future
     except BaseException:
         if ticket is not None:
-            driver.forget(ticket)
+            driver.desk.forget(ticket)
         raise
 
 
@@ -34,7 +35,7 @@ def answer_blocking(driver: Driver, ask: Ask) -> Resolve | None:
         return box.get()
     except BaseException:
         if ticket is not None:
-            driver.forget(ticket)
+            driver.desk.forget(ticket)
         raise
 
 

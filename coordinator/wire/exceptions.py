@@ -101,7 +101,7 @@ def stand_in(error: RankError) -> BaseException:
 
 
 def rebuild(error: RankError) -> BaseException:
-    """The exception itself if possible. Never imports torch into a process that has not."""
+    """The exception itself if possible. It imports the class's module, unless that is torch."""
     needs_torch = error.module.partition(".")[0] == "torch" and "torch" not in sys.modules
     if error.pickled is not None and not needs_torch:
         with contextlib.suppress(Exception):
