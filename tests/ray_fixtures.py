@@ -93,6 +93,7 @@ class Tenant:
 
 
 def _import_rank_runtime(actor):
+    """Loading this function imports this module, and so pytest, as the tests' own will need."""
     import coordinator.rank.hosted  # noqa: F401
 
     return actor.pid
@@ -128,13 +129,14 @@ class SharedCluster:
             connect(self.address)
             self._connected = contextlib.ExitStack()
             self._connected.callback(ray.shutdown)
-            self.launcher = self._connected.enter_context(coordinator.Ray())
+            self.launcher = self._connected.enter_context(coordinator.Ray(preload=("pytest",)))
             self._for_actors = self._connected.enter_context(coordinator.RayActors([]))
-            self._pool = []
+            self._pool, self._coming = [], []
 
     def disconnect(self):
         if self._connected is not None:
-            connected, self._connected, self._pool = self._connected, None, []
+            connected, self._connected = self._connected, None
+            self._pool, self._coming = [], []
             connected.close()
 
     def close(self):
@@ -146,10 +148,15 @@ class SharedCluster:
         """Live actors that have imported torch. Those that tests left healthy are reused."""
         import ray
 
-        self._pool = [entry for entry in self._pool if self._is_sound(*entry)]
-        new = [ray.remote(Tenant).remote() for _ in range(count - len(self._pool))]
-        pids = ray.get([actor.__ray_call__.remote(_import_rank_runtime) for actor in new])
-        self._pool += zip(new, map(psutil.Process, pids), strict=True)
+        sound = [entry for entry in self._pool if self._is_sound(*entry)]
+        missing = max(count - len(sound), 0)
+        # A test that killed one is usually followed by another, so a spare warms up meanwhile.
+        spare = int(len(sound) < len(self._pool))
+        for _ in range(missing + spare - len(self._coming)):
+            actor = ray.remote(Tenant).remote()
+            self._coming.append((actor, actor.__ray_call__.remote(_import_rank_runtime)))
+        ready, self._coming = self._coming[:missing], self._coming[missing:]
+        self._pool = sound + [(actor, psutil.Process(ray.get(pid))) for actor, pid in ready]
         return [actor for actor, _ in self._pool[:count]]
 
     def _is_sound(self, actor, process):

@@ -16,6 +16,8 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import torch.distributed as dist
+
 from ..protocol.errors import Diagnosis, FailureKind
 from ..wire import frames
 from ..wire.auth import Endpoint, dial
@@ -72,10 +74,12 @@ class Hosted:
 
     @contextlib.contextmanager
     def _around_phase(self, name: str) -> Iterator[None]:
+        before = _TorchGlobals()
         if name == "process_group":
-            self.runtime.undo.enter_context(_torch_globals_restored())
+            self.runtime.undo.callback(before.restore)
         with self._tethers.window():
             yield
+        before.half_made = False
 
     def _guard(self) -> None:
         self._ending.wait()
@@ -146,18 +150,20 @@ def _connect(endpoint: Endpoint, secret: bytes, role: str, rank: int) -> socket.
     return sock
 
 
-@contextlib.contextmanager
-def _torch_globals_restored() -> Iterator[None]:
-    """An `init_process_group` that fails leaves a count that would misname every later group."""
-    import torch.distributed as dist
+class _TorchGlobals:
+    """What `init_process_group` leaves behind when it does not return."""
 
-    hook, count = sys.excepthook, group_count()
-    try:
-        yield
-    finally:
+    def __init__(self) -> None:
+        self._hook, self._count = sys.excepthook, group_count()
+        #: A default group that exists at the end can only be a half-made one of ours.
+        self.half_made = not dist.is_initialized()
+
+    def restore(self) -> None:
+        if self.half_made and dist.is_initialized():
+            dist.destroy_process_group()
         if not dist.is_initialized():
-            set_group_count(count)
-            sys.excepthook = hook
+            set_group_count(self._count)  # A stale count would misname every later group.
+            sys.excepthook = self._hook
 
 
 def _throw(thread: threading.Thread, exception: type[BaseException]) -> None:

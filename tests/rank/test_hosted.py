@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import coordinator
-from coordinator import GroupError, GroupSpec, Phase
+from coordinator import GroupError, GroupSpec, Phase, Timeouts
 from coordinator.protocol.spec import BUILT_IN_PHASES
 from coordinator.testing.faults import Fault
 from coordinator.testing.injection import start_blocking
@@ -88,7 +88,7 @@ def test_a_caller_blocked_inline_is_freed_when_its_peer_raises(either, fast_path
     group = coordinator.start_blocking(spec, launcher=either)
     peer, ctx = group.status().ranks[1].pid, group.ctx
     theirs = group.options(ranks=[1]).submit(lambda ctx: 1 / 0)
-    with pytest.raises(RuntimeError):
+    with pytest.raises((RuntimeError, AttributeError)):  # The latter if the group is gone already.
         total(ctx)
     assert isinstance(theirs.exception(30).__cause__, ZeroDivisionError)
     assert is_gone(peer)
@@ -184,3 +184,23 @@ def test_hosting_many_groups_leaks_no_descriptors(local):
     for _ in range(3):
         cycle()
     wait_until(lambda: descriptors() <= before, 5)
+
+
+def test_a_default_group_that_was_interrupted_as_it_was_made_is_removed(local, monkeypatch):
+    def interrupted(*args, **kwargs):
+        real(*args, **kwargs)
+        raise KeyboardInterrupt
+
+    real = dist.init_process_group
+    with monkeypatch.context() as patch:
+        patch.setattr(dist, "init_process_group", interrupted)
+        assert failure(SPEC, launcher=local).phase == "process_group"
+    assert_can_start_again(local)
+
+
+def test_a_caller_whose_peer_freezes_in_the_rendezvous_is_freed(local):
+    spec = GroupSpec(2, driver_rank=0, timeouts=Timeouts(phases={"process_group": 0.5}))
+    with pytest.raises(GroupError) as caught:
+        start_blocking(spec, launcher=local, faults=[Fault("stop", rank=1, phase="process_group")])
+    assert (caught.value.kind, caught.value.ranks) == ("timeout", (1,))
+    assert_can_start_again(local)

@@ -10,6 +10,7 @@ from ray.exceptions import RayActorError, RayError
 from ...protocol.errors import Diagnosis, FailureKind, SpecError
 from ...protocol.spec import GroupSpec
 from ...protocol.text import name_ranks
+from .connection import in_worker
 from .fleet import Fleet
 from .lease import RayLease, last_line, result_of
 from .remote import Tenancy, become_rank, look_around, settle
@@ -35,7 +36,7 @@ class ActorLease(RayLease):
             )
         super().__init__(spec, fleet, None)
         context = ray.get_runtime_context()
-        in_actor = context.worker.mode == ray.WORKER_MODE and context.get_actor_id()
+        in_actor = in_worker() and context.get_actor_id()
         if in_actor and context.current_actor in handles:
             raise SpecError("handles has the calling actor: make it the driver_rank instead")
         self.kill_actors = kill

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 
 from ...protocol.errors import SpecError
 
-_GREETING_LIMIT = 3.0
 _RESOLVE_LIMIT = 30.0
 #: How an HTTP/2 client opens, and the type of the frame that a server must answer with.
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -41,10 +40,10 @@ def split_address(address: str) -> tuple[str, int]:
     return host, int(port)
 
 
-def why_no_head(address: str) -> str | None:
+def why_no_head(address: str, limit: float = 3.0) -> str | None:
     """What is wrong at `address`, if anything. Ray would retry for minutes instead of saying."""
     try:
-        with socket.create_connection(split_address(address), _GREETING_LIMIT) as sock:
+        with socket.create_connection(split_address(address), limit) as sock:
             if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
                 return None
             sock.sendall(_PREFACE, socket.MSG_NOSIGNAL)
@@ -58,7 +57,7 @@ def why_no_head(address: str) -> str | None:
 def explain(error: OSError) -> str:
     if isinstance(error, TimeoutError):
         return "no answer"
-    return (os.strerror(error.errno) if (error.errno or 0) > 0 else str(error)).lower()
+    return (os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)).lower()
 
 
 def same_endpoint(first: str, second: str) -> bool:

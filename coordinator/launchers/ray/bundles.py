@@ -13,8 +13,8 @@ from ...protocol.errors import Diagnosis, FailureKind, SpecError
 from ...protocol.spec import GroupSpec
 from ...protocol.text import name_ranks, printable
 from . import placement
-from .connection import free_resources, live_nodes
-from .fleet import Fleet
+from .connection import free_resources, in_worker, live_nodes
+from .fleet import Fleet, Outpost
 from .lease import RayLease, last_line
 from .placement import Bundle, Resources
 from .remote import assigned_gpus
@@ -44,6 +44,7 @@ class BundleLease(RayLease):
         self._resources = resources
         self._bundles = [] if given is None else _given_bundles(spec, given)
         self._ours: PlacementGroup | None = None
+        self._steward: Outpost | None = None
         #: A caller that is itself an actor or task with a GPU brings that GPU to its rank.
         self._brought: dict[int, str] = {}
         if spec.driver_rank is not None and spec.device != "cpu" and ray.is_initialized():
@@ -81,16 +82,29 @@ class BundleLease(RayLease):
         self._bundles = placement.plan(
             self._spec, each, nodes, here, self._ranks_per_node, caller_has_gpu=bool(self._brought)
         )
-        self._ours = ray.util.placement_group(
-            [dict(bundle.resources) for bundle in self._bundles],
-            "STRICT_SPREAD" if self._ranks_per_node else "PACK",
-            bundle_label_selector=[
+        spread = self._ranks_per_node is not None
+        if embedded and not placement.fits(self._bundles, nodes, here, spread):
+            raise self._shortage(())  # It will never grow, so there is nothing to wait for.
+        options: dict[str, Any] = {
+            "bundles": [dict(bundle.resources) for bundle in self._bundles],
+            "strategy": "STRICT_SPREAD" if spread else "PACK",
+            "bundle_label_selector": [
                 {"ray.io/node-id": here} if bundle.pinned else {} for bundle in self._bundles
             ],
-        )
-        if embedded and not placement.fits(self._bundles, nodes, here, bool(self._ranks_per_node)):
-            raise self._shortage(())  # It will never grow, so there is nothing to wait for.
+        }
+        made = self._reserve_by_steward(options) if in_worker() else None
+        self._ours = made or ray.util.placement_group(**options)
         return self._ours
+
+    def _reserve_by_steward(self, options: dict[str, Any]) -> PlacementGroup | None:
+        self._steward = self._fleet.take(self._connection.node, steward=True)
+        asking = {0: self._steward.actor.reserve.remote(**options)}
+        _, group = next(self._results(asking, lambda _: self._silence))
+        if isinstance(group, PlacementGroup):
+            return group
+        ray.kill(self._steward.actor)  # The group can run without one.
+        self._steward = None
+        return None
 
     def _wait_for_nodes(self, group: PlacementGroup) -> list[str]:
         while True:
@@ -174,6 +188,9 @@ class BundleLease(RayLease):
     def _unplace(self, failed: bool) -> None:
         if self._ours is not None:
             ray.util.remove_placement_group(self._ours)
+        # One that has not answered may yet make a placement group, which must go with it.
+        if self._steward and not (self._ours and self._fleet.keep(self._steward)):
+            ray.kill(self._steward.actor)
 
 
 def _index_in_caller(gpu: str, rank: int) -> int:

@@ -100,6 +100,11 @@ def live_nodes() -> dict[str, Node]:
     return name_nodes([tuple(map(node.get, fields)) for node in ray.nodes() if node["Alive"]])
 
 
+def in_worker() -> bool:
+    """Whether this process runs an actor or a task, rather than a job's driver."""
+    return bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+
+
 def free_resources() -> dict[str, Resources]:
     return dict(ray._private.state.available_resources_per_node())
 

@@ -14,17 +14,19 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ...protocol.errors import SpecError
 from .connection import Connection
 from .errands import Errands
-from .remote import NodeActor
+from .remote import NodeActor, Steward, whereabouts
 
 STOP_LIMIT = 5.0
 _COOL_LIMIT = 20.0
 # No resources: the ranks' are held by the placement group. No retries: they would hide a crash.
 _Actor: Any = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(NodeActor)
+_Steward: Any = ray.remote(num_cpus=0, lifetime="detached", namespace="coordinator")(Steward)
 
 
 class Outpost(NamedTuple):
     node: str
     actor: Any
+    steward: bool
     warm: bool = False
 
 
@@ -51,17 +53,20 @@ class Fleet:
         if stale is not None:
             stale.release()
 
-    def take(self, node: str) -> Outpost:
+    def take(self, node: str, *, steward: bool = False) -> Outpost:
         with self._lock:
             for index, outpost in enumerate(self._idle):
-                if outpost.node == node:
+                if (outpost.node, outpost.steward) == (node, steward):
                     return self._idle.pop(index)
-        return self.make(node)
+        return self.make(node, steward=steward)
 
-    def make(self, node: str) -> Outpost:
+    def make(self, node: str, *, steward: bool = False) -> Outpost:
         there = NodeAffinitySchedulingStrategy(node, soft=False)
-        options = _Actor.options(scheduling_strategy=there, runtime_env=self.runtime_env)
-        return Outpost(node, options.remote())
+        if steward:  # It inherits the caller's runtime environment, which has this package.
+            actor = _Steward.options(scheduling_strategy=there).remote(whereabouts())
+        else:
+            actor = _Actor.options(scheduling_strategy=there, runtime_env=self.runtime_env).remote()
+        return Outpost(node, actor, steward)
 
     def keep(self, outpost: Outpost) -> bool:
         """Whether it was kept. The holder lets go before `cool` runs, so nothing slips past it."""

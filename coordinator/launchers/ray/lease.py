@@ -20,7 +20,7 @@ from ...protocol.text import name_ranks, printable, shorten
 from ...protocol.version import VERSION
 from ..base import Host, Lease
 from . import connection
-from .address import split_address
+from .address import split_address, why_no_head
 from .errands import Errands
 from .fleet import STOP_LIMIT, Fleet, Outpost, dismiss
 from .head import watch_head
@@ -33,8 +33,10 @@ _TICK = 0.05
 _REVIEW = 1.0
 #: A wait is announced after this long. Ray takes seconds to start a worker on a busy node.
 _USUAL_WAIT = 5.0
-#: How long a release waits when some host, or Ray's head, is known not to answer.
+#: How long a release waits for a host that is known not to answer.
 _HASTY_LIMIT = 0.3
+#: How long it waits for Ray before asking whether the head is still there.
+_PATIENCE = 0.5
 _RELEASE_LIMIT = 20.0
 
 
@@ -67,7 +69,7 @@ class RayLease(Lease):
         #: The node of each host whose agent may serve another group.
         self._reusable: dict[str, str] = {}
         self._undo = contextlib.ExitStack()
-        self._connected = self._head_lost = False
+        self._connected = False
 
     @abc.abstractmethod
     def _place(self) -> Mapping[int, str]:
@@ -84,9 +86,13 @@ class RayLease(Lease):
     async def acquire(self, waiting: Callable[[str], None]) -> None:
         loop = asyncio.get_running_loop()
 
+        def deliver(text: str) -> None:
+            if not self._unwanted.is_set():
+                waiting(text)
+
         def announce(text: str) -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(lambda: self._unwanted.is_set() or waiting(text))
+                loop.call_soon_threadsafe(deliver, text)
 
         self._announce, self._errands = announce, Errands()
         self.hosts = await asyncio.wrap_future(self._errands.submit(self._acquire))
@@ -96,11 +102,7 @@ class RayLease(Lease):
         return self._overdue
 
     async def watch(self) -> None:
-        try:
-            await watch_head(self._connection.head, self._spec.timeouts.heartbeat)
-        except Diagnosis:
-            self._head_lost = True
-            raise
+        await watch_head(self._connection.head, self._spec.timeouts.heartbeat)
 
     async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:
         self._unwanted.set()
@@ -109,18 +111,28 @@ class RayLease(Lease):
         names = {host.name for host in broken}
         released = self._errands.submit(lambda: self._release(failed, names), last=True)
         # An errand that is stuck inside Ray must not hold up the error. It cleans up when it can.
-        stuck = self._head_lost or not (self._connected or self._address == "local")
-        with anyio.move_on_after(2 * _HASTY_LIMIT if stuck else _RELEASE_LIMIT):
-            return await asyncio.wrap_future(released)
+        with anyio.move_on_after(_RELEASE_LIMIT):
+            while True:
+                with anyio.move_on_after(_PATIENCE):
+                    return await asyncio.wrap_future(released)
+                if await self._is_stuck():
+                    break
         return ()
+
+    async def _is_stuck(self) -> bool:
+        if self._address == "local":  # Stopping it is bounded, and needs no answer from it.
+            return False
+        if not self._connected:
+            return True
+        return bool(await anyio.to_thread.run_sync(why_no_head, self._connection.head, _PATIENCE))
 
     def _acquire(self) -> list[Host]:
         self._overdue = self._silence
         self._connection = connection.connect(self._address, self._check_wanted)
         self._undo.callback(self._connection.release)
         self._fleet.use(self._connection)
-        self._nodes = connection.live_nodes()
         self._connected = True
+        self._nodes = connection.live_nodes()
         ranks: dict[str, list[int]] = {}
         for rank, node in sorted(self._place().items()):
             ranks.setdefault(node, []).append(rank)

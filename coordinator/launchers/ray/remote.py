@@ -54,8 +54,9 @@ class NodeActor:
         address = routable_address(own, others)
         beside_caller = whereabouts().realm == caller.realm
         if beside_caller and not self._watching:
-            self._watching, pidfd = True, os.pidfd_open(caller.pid)
-            threading.Thread(target=_exit_with, args=(pidfd,), daemon=True).start()
+            # Ray learns of an owner's death from a socket, which a child of it may keep open.
+            self._watching = True
+            _exit_with(caller.pid)
         if self._agent is None or not self._agent.alive:
             self.stop()
             self._agent = AgentProcess(None if beside_caller else address)
@@ -67,12 +68,34 @@ class NodeActor:
         return agent.stop() if agent else ()
 
 
-def _exit_with(pidfd: int) -> None:
-    """Ray learns of an owner's death from a socket, which a child that it forked may keep open."""
+class Steward:
+    """Makes placement groups for a caller that is itself an actor or a task.
+
+    Ray removes a placement group when the job that made it ends, which may be long after such a
+    caller has died. The exception is one made by a detached actor, which goes with that actor.
+    """
+
+    def __init__(self, caller: Whereabouts) -> None:
+        if whereabouts().realm != caller.realm:
+            raise RuntimeError("the caller is in another container, so it can't be watched")
+        _exit_with(caller.pid)
+
+    def reserve(self, **options: Any) -> object:
+        return ray.util.placement_group(**options)
+
+    def stop(self) -> tuple[int, ...]:
+        return ()
+
+
+def _exit_with(pid: int) -> None:
     poll = select.poll()
-    poll.register(pidfd, select.POLLIN)
-    poll.poll()
-    os._exit(0)
+    poll.register(os.pidfd_open(pid), select.POLLIN)
+
+    def wait() -> None:
+        poll.poll()
+        os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def assigned_gpus() -> list[str]:

@@ -32,7 +32,7 @@ def lineage(group):
 
 def sharing(warm, **arguments):
     """A launcher with these arguments and `warm`'s agents, which saves a cold start."""
-    launcher = Ray(**arguments)
+    launcher = Ray(preload=warm.preload, **arguments)
     launcher._fleet = warm._agents()
     return launcher
 
@@ -186,3 +186,20 @@ def test_nothing_outlives_a_killed_caller_even_one_that_had_forked(ray_cluster):
         caller.kill()
         wait_until_gone(ours)
     wait_until(lambda: not live_placement_groups())
+
+
+def test_nothing_outlives_a_killed_caller_that_is_an_actor_though_its_job_goes_on():
+    @ray.remote
+    class Server:
+        def start(self):
+            launcher = Ray().__enter__()
+            coordinator.start_blocking(GroupSpec(1), launcher=launcher).close()
+            self.group = coordinator.start_blocking(GroupSpec(1), launcher=launcher)
+            return os.getpid(), self.group.status().ranks[0].pid
+
+    actors, server = live_actors(), Server.remote()
+    caller, rank = ray.get(server.start.remote(), timeout=120)
+    assert len(live_placement_groups()) == 1
+    psutil.Process(caller).kill()
+    wait_until_gone([rank])
+    wait_until(lambda: not live_placement_groups() and live_actors() <= actors)

@@ -16,8 +16,8 @@ import ray
 import coordinator
 from coordinator import GroupSpec, Ray, SpecError
 
-from .cluster import why_not
-from .support import failure, program, total, wait_until_gone
+from .cluster import wait_until, why_not
+from .support import failure, live_placement_groups, program, total, wait_until_gone
 
 
 @pytest.mark.parametrize("address", ["local", "127.0.0.1:1"])
@@ -25,6 +25,24 @@ def test_an_address_other_than_the_connected_cluster_is_a_spec_error(ray_cluster
     with pytest.raises(SpecError, match="Ray allows one connection"):
         coordinator.start_blocking(GroupSpec(1), launcher=Ray(address))
     assert ray.is_initialized()
+
+
+def test_a_frozen_head_does_not_hold_up_a_groups_end(ray_cluster):
+    group = coordinator.start_blocking(GroupSpec(1), launcher=ray_cluster.launcher)
+    family = psutil.Process().children(recursive=True)
+    (server,) = (process for process in family if _name(process) == "gcs_server")
+    server.suspend()
+    try:
+        assert group.call(total) == [1]
+        group.close()
+    finally:
+        server.resume()
+    wait_until(lambda: not live_placement_groups())
+
+
+def _name(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.name()
 
 
 def test_no_connection_and_no_address_is_a_spec_error_and_starts_no_cluster(ray_unconnected):
