@@ -45,12 +45,14 @@ def asking_abort(driver: Driver, reason: str) -> Ask:
 
 async def despite_cancellation(driver: Driver, ask: Ask) -> None:
     """Wait for the group's end, which `ask` brings about in bounded time. Then let a cancel in."""
+    loop = asyncio.get_running_loop()
+    ended: asyncio.Future[Resolve | None] = loop.create_future()
+    ask(partial(wake, loop, ended))
     cancelled: BaseException | None = None
     with anyio.CancelScope(shield=True):
-        while True:
+        while not ended.done():
             try:
-                await answer(driver, ask)
-                break
+                await asyncio.shield(ended)
             except asyncio.CancelledError as error:
                 cancelled = error
     if cancelled:
