@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from ..protocol.messages import Action
+from ..wire.exceptions import exit_status
 from .runtime import Runtime
 
 _SEED_AT_IMPORT = torch.initial_seed()
@@ -98,5 +99,9 @@ def serve_rank(steps: int, side: int) -> NoReturn:
     runtime = Runtime(socket.socket(fileno=steps), socket.socket(fileno=side))
     runtime.wind_down = _wind_down
     runtime.on_lost = lambda: os.kill(os.getpid(), signal.SIGKILL)
-    runtime.run()
+    try:
+        runtime.run()
+    except SystemExit as error:  # From a signal handler of the user's, between steps.
+        _wind_down(Action.LEAVE)
+        os._exit(exit_status(error))
     os._exit(0)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import threading
 from collections import deque
@@ -26,6 +27,12 @@ from .side import Side
 from .watch import Watch, enable_stack_dump
 
 
+def _exit_status(answer: Done | Failed) -> int:
+    if isinstance(answer, Done):
+        return 0
+    return 1 if answer.error.exit_code is None else answer.error.exit_code
+
+
 class Runtime:
     identity: m.Identity
 
@@ -41,6 +48,7 @@ class Runtime:
         )
         #: Runs when a process of ours is about to exit, as the last part of its last step.
         self.wind_down: Callable[[Action], None] = lambda _: None
+        self._pid = os.getpid()
         self._steps = steps
         self._reader, self._inbox = frames.Reader(), deque[Any]()
         self._send_lock = threading.RLock()
@@ -111,6 +119,8 @@ class Runtime:
             answer = self._perform(step)
         except BaseException as error:
             answer = Failed(self.ctx.rank, step.id, capture(error))
+        if os.getpid() != self._pid:  # The user's code forked, and the child ran on to here.
+            os._exit(_exit_status(answer))
         self._step = None
         last = step.action in (Action.SCRIPT, Action.LEAVE)
         if step.action != Action.SCRIPT or type(answer) is Failed:  # A script answers by exiting.

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 from .frames import Buffer
 
 _ALIGN = 64
+#: Each loan holds one of the caller's descriptors.
+_MAX_LOANS = 64
+_loans: "weakref.WeakSet[Loan]" = weakref.WeakSet()
 
 
 class Parcel:
@@ -39,6 +42,9 @@ class Loan:
     """The sender's side of a `Lent`, which it pickles as. Keep it until the receivers are done."""
 
     def __init__(self, parts: Sequence[Buffer]) -> None:
+        if len(_loans) >= _MAX_LOANS:
+            raise OSError("too many arguments are on loan")
+        _loans.add(self)
         fd = os.memfd_create("coordinator-argument")
         weakref.finalize(self, os.close, fd)
         spans, offset = [], 0

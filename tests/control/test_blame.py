@@ -214,3 +214,12 @@ def test_progress_restarts_the_deadline(local):
     spec = GroupSpec(2, timeouts=Timeouts(phases={"load": 1.5}))
     with coordinator.start_blocking(spec, phases=[Phase("load", load)], launcher=local) as group:
         assert [rank.progress for rank in group.status().ranks] == [None, "part 24"]
+
+
+def test_sys_exit_from_a_signal_handler_between_calls_keeps_its_status(local):
+    with coordinator.start_blocking(GroupSpec(1), launcher=local) as group:
+        group.call(lambda ctx: signal.signal(signal.SIGUSR1, lambda *_: sys.exit(5)))
+        os.kill(group.status().ranks[0].pid, signal.SIGUSR1)
+        with pytest.raises(GroupError) as caught:
+            group.wait()
+    assert (caught.value.kind, caught.value.exit_code) == ("exit", 5)

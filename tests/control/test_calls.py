@@ -3,6 +3,7 @@ import os
 import threading
 import time
 
+import psutil
 import pytest
 
 import coordinator
@@ -224,3 +225,22 @@ async def test_leaving_the_block_by_an_exception_aborts_and_keeps_that_exception
             group.submit(lambda ctx: hang())
             raise KeyError
     assert group.status().error.kind == "aborted" and not existing(pids_of(group))
+
+
+async def test_a_child_that_a_call_forks_does_not_answer_for_its_rank(group):
+    def fork(ctx):
+        if not (child := os.fork()):
+            raise SystemExit(7)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert await group.call(fork) == [7] * 3
+
+
+async def test_a_queue_of_large_arguments_does_not_use_up_descriptors(group, tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    before = psutil.Process().num_fds()
+    group.options(ranks=[0]).submit(lambda ctx: gate.read_text())
+    futures = [group.submit(lambda ctx, data: len(data), bytes(1 << 20)) for _ in range(100)]
+    held = psutil.Process().num_fds() - before
+    gate.write_text("go")
+    assert held <= 64 and all(f.result(PATIENCE) == [1 << 20] * 3 for f in futures)

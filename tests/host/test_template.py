@@ -1,7 +1,9 @@
 """A forked rank is like a spawned one, and ranks are spawned where forking is unsafe."""
 
 import os
+import re
 import signal
+import subprocess
 
 import pytest
 
@@ -22,7 +24,7 @@ def test_a_forked_rank_cannot_be_told_from_a_spawned_one():
         per_group = ("MASTER_PORT", "TORCHELASTIC_RUN_ID")
         kinds = []
         for fd in os.scandir("/proc/self/fd"):
-            kinds.append(os.readlink(fd).partition(":[")[0].replace(str(os.getpid()), ""))
+            kinds.append(re.sub(r"[0-9a-f]{24}|\d+", "", os.readlink(fd)))
         same = {
             "env": {name: value for name, value in os.environ.items() if name not in per_group},
             "threads": torch.get_num_threads(),
@@ -150,7 +152,7 @@ def test_a_sigterm_from_a_stranger_does_not_end_our_own_processes(local):
     with coordinator.start_blocking(GroupSpec(2), launcher=local) as group:
         for name, pid in family(pids_of(group)[0]).items():
             if "rank" not in name:
-                os.kill(pid, signal.SIGTERM)
+                subprocess.run(["sh", "-c", f"kill -TERM {pid}"], check=True)
         assert group.call(world_sum) == [2, 2]
 
 

@@ -16,7 +16,9 @@ from tests.support import run_caller
 
 
 def seat(local_rank, hosted=None):
-    return SimpleNamespace(rank=local_rank + 8, local_rank=local_rank, host="box", hosted=hosted)
+    return SimpleNamespace(
+        rank=local_rank + 8, local_rank=local_rank, host="box", hosted=hosted, gpu=None
+    )
 
 
 def test_a_rank_takes_the_gpu_at_its_local_rank_whatever_the_entries_are(monkeypatch):
