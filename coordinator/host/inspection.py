@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..protocol.evidence import Evidence, Inside, Stack
 from ..protocol.messages import Depth
+from ..protocol.stacks import blocked_in
 from ..protocol.text import shorten
 from ..wire.limits import shm_notes
 from . import facts
@@ -69,6 +70,15 @@ def _result(answer: "asyncio.Future[Inside] | None") -> Inside | None:
     return None if answer is None or failed else answer.result()
 
 
+def _only_late(inside: Inside, forced: Stack) -> bool:
+    """Whether an answer after the signal is that of a waiting rank which was short of CPU.
+
+    Otherwise the signal may have ended the call that held the GIL, and the answer would hide that.
+    """
+    same_place = bool(inside.stack) and inside.stack[-1][:3] == forced[-1][:3]
+    return same_place and (inside.step is None or blocked_in(inside.stack) is not None)
+
+
 async def _examine(subject: Subject, depth: Depth) -> Evidence:
     vitals = facts.vitals(subject.pid, subject.thread)
     answer = None
@@ -84,8 +94,7 @@ async def _examine(subject: Subject, depth: Depth) -> Evidence:
                     subject.pid, subject.thread or subject.pid, subject.dump_fd
                 )
         inside = _result(answer)
-        # The signal may have woken it, and then its answer shows where it went next.
-        if inside and forced and not (inside.stack and inside.stack[-1][:3] == forced[-1][:3]):
+        if inside and forced and not _only_late(inside, forced):
             inside = None
     finally:
         if answer:

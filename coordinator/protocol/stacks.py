@@ -89,9 +89,11 @@ def blocked_in(stack: Stack) -> str | None:
     top = stack[-1]
     if is_c10d(top) and top.function in COLLECTIVES | TRANSFERS | {"monitored_barrier"}:
         return top.function
-    if "/torch/distributed/" in top.file:
-        inner = itertools.takewhile(is_torch, reversed(stack))
-        return next((f.function for f in inner if f.function in MAKING_A_GROUP), None)
+    if is_torch(top):
+        functions = {frame.function for frame in itertools.takewhile(is_torch, reversed(stack))}
+        if "wait_tensor" in functions:  # Where DTensor and functional collectives block.
+            return WORK
+        return min(functions & MAKING_A_GROUP, default=None)
     inner = itertools.takewhile(_plumbing, reversed(stack))
     functions = {frame.function for frame in inner if is_ours(frame)}
     if "wait_for_peers" in functions:

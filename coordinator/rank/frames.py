@@ -171,16 +171,9 @@ def known_wait(frame: FrameType, stack: Stack, rank: int, world_size: int) -> Wa
 
 def possible_wait(frame: FrameType, stack: Stack) -> Wait | None:
     """A native call that waits for a collective, if one is unfinished."""
-    top = stack[-1]
-    if _method_being_called(frame) == "wait":
+    if stacks.blocked_in(stack) == stacks.WORK or _method_being_called(frame) == "wait":
         return Wait(stacks.WORK)
-    if stacks.is_torch(top):
-        inner = "".join(outer.file for outer in stack[-4:])
-        if top.function == "_engine_run_backward":
-            return Wait(stacks.BACKWARD)
-        if "/_functional_collectives.py" in inner and any("wait" in f.function for f in stack[-4:]):
-            return Wait(stacks.WORK)
-    return None
+    return Wait(stacks.BACKWARD) if stack[-1].function == "_engine_run_backward" else None
 
 
 def synchronises(frame: FrameType) -> bool:

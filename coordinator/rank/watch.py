@@ -19,6 +19,8 @@ from .tasks import suspended
 from .traffic import tcp_bytes
 
 _RECORDER_ENTRIES = 128
+#: The main thread may destroy a group under us, and torch may change what it records.
+_UNREADABLE = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def enable_stack_dump(undo: contextlib.ExitStack) -> int:
@@ -60,13 +62,22 @@ class Watch:
 
     def issued(self) -> dict[str, int]:
         """Collectives issued so far, by communicator. Leaves out any that can't be counted."""
-        pulse = self._recorder.pulse()
-        if pulse.sources != self._issued[0]:
-            record = self._recorder.read(pulse, keep=False)
-            self._issued = pulse.sources, _counts(record)
+        try:
+            pulse = self._recorder.pulse()
+            if pulse.sources != self._issued[0]:
+                self._issued = pulse.sources, _counts(self._recorder.read(pulse, keep=False))
+        except _UNREADABLE:
+            self._issued = None, {}
         return {**self._issued[1], **_counts(self._recorder.reducers())}
 
     def look(self, step: int | None, depth: Depth) -> Inside:
+        """Never raises: it reads what the main thread is changing, and must not fail the rank."""
+        try:
+            return self._look(step, depth)
+        except Exception:
+            return Inside(step, (), {}, True, {}, (), recorded=False)
+
+    def _look(self, step: int | None, depth: Depth) -> Inside:
         deep = depth >= Depth.LIVE
         # Before the threads are listed: work that ends in between may have started one.
         busy, tasks = self._busy(), suspended(self._loop(), sources=deep)
@@ -81,8 +92,7 @@ class Watch:
         background = busy or bool(threads) or (tasks.alive and not blocked)
         threads.update(tasks.others)
         inside = Inside(step, stack + tasks.step, threads, background, {}, (), recorded=False)
-        # The main thread may destroy a group under us, and torch may change what it records.
-        with contextlib.suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        with contextlib.suppress(*_UNREADABLE):
             inside = self._with_collectives(inside, frame, deep)
         if deep or (inside.recorded and step is not None):
             inside = inside._replace(unwinding=_unwinding(self._main))

@@ -26,6 +26,7 @@ on_processes = pytest.mark.parametrize("launcher_kind", ["local", "ray"])
 QUICK = Timeouts(deadlock=0.3)
 #: Long enough for the detector to have fired twice over under `QUICK`.
 PAUSE = 1.7
+SO_ATTACH_FILTER, SO_MAX_PACING_RATE = 26, 47
 
 
 def imported(ctx):
@@ -150,19 +151,23 @@ async def test_a_suspended_coroutine_is_shown_where_it_waits(local):
     assert "rank 2 is in fetch (test_hangs.py:" in error.summary
 
 
-def lose_all_packets(ctx):
-    """Makes this rank's connections to other ranks drop what arrives, as a firewall would."""
-    so_attach_filter, drop = 26, ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
-    program = struct.pack("HP", 1, ctypes.addressof(drop))
-    ctx.store.set(f"connected/{ctx.rank}", "")
-    ctx.store.wait([f"connected/{rank}" for rank in range(ctx.world_size)])
+def set_on_connections(option, value):
+    """Sets a socket option on this rank's connections to other ranks."""
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/self/fd/{fd}").startswith("socket:"):
                 with socket.socket(fileno=os.dup(fd)) as sock:
                     tcp = sock.family in (socket.AF_INET, socket.AF_INET6)
                     if tcp and sock.getpeername()[1] != int(os.environ["MASTER_PORT"]):
-                        sock.setsockopt(socket.SOL_SOCKET, so_attach_filter, program)
+                        sock.setsockopt(socket.SOL_SOCKET, option, value)
+
+
+def lose_all_packets(ctx):
+    """As a firewall would."""
+    ctx.store.set(f"connected/{ctx.rank}", "")
+    ctx.store.wait([f"connected/{rank}" for rank in range(ctx.world_size)])
+    drop = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))  # BPF for "return 0".
+    set_on_connections(SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(drop)))
 
 
 @on_processes
@@ -288,6 +293,13 @@ def has_one_batch_fewer(ctx):
         model(torch.ones(2)).sum().backward()
 
 
+def skips_a_functional_collective(ctx):
+    from torch.distributed import _functional_collectives as functional
+
+    if ctx.rank != 2:
+        functional.all_reduce(torch.ones(4, requires_grad=True), "sum", ctx.world.group).wait()
+
+
 def skips_in_a_private_group(ctx):
     for _ in range(200):  # Until the recorder has forgotten the world's last collective.
         reduce(ctx, group=ctx.dp.group)
@@ -303,6 +315,7 @@ def skips_in_a_private_group(ctx):
         (skips_beside_idle_threads, {}),
         (skips_what_others_await, {}),
         (never_sends, {}),
+        (skips_a_functional_collective, {"world_size": 3}),
         (skips_new_group, {}),
         (has_one_batch_fewer, {"world_size": 3}),
         (skips_in_a_private_group, {"process_group": "private"}),
@@ -419,6 +432,19 @@ async def sends_in_a_queued_call(group):
     assert first == [None, 0, None, None]
 
 
+async def leaves_a_long_isend_behind(group):
+    def program(ctx):
+        tensor = torch.zeros(6 << 20, dtype=torch.uint8)
+        if ctx.rank == 0:
+            set_on_connections(SO_MAX_PACING_RATE, int(len(tensor) / (PAUSE + 0.5)))
+            ctx.state["sending"] = dist.isend(tensor.fill_(7), 1), tensor
+        if ctx.rank == 1:
+            dist.recv(tensor, 0)
+        return tensor[-1].item()
+
+    assert await group.call(program) == [7, 7, 0, 0]
+
+
 async def calls_one_subset_and_then_the_rest(group):
     early = asyncio.wrap_future(group.options(ranks=[0, 1, 3]).submit(reduce))
     await asyncio.wait([early], timeout=PAUSE)
@@ -433,6 +459,7 @@ AWKWARD = (
     joins_from_a_timer,
     joins_from_the_loop,
     sends_in_a_queued_call,
+    leaves_a_long_isend_behind,
     calls_one_subset_and_then_the_rest,
 )
 

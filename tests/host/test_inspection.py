@@ -134,6 +134,14 @@ async def test_a_connection_that_gets_no_answer_is_named(subject):
     assert f"gets no answer from 127.0.0.1 port {address[1]}" in seen.notes[0]
 
 
+async def test_a_full_dev_shm_is_noted_at_a_hang_and_at_a_sigbus(monkeypatch):
+    full = os.statvfs_result((4096, 4096, 16384, 0, 0, 0, 0, 0, 0, 255))
+    monkeypatch.setattr(os, "statvfs", lambda path: full)
+    (seen,) = await examine([Subject(0, os.getpid(), None, None, (), at_once)], Depth.LIVE)
+    assert seen.notes == exit_notes(-signal.SIGBUS, None)
+    assert seen.notes[0].startswith("/dev/shm is full: 0 of 64 MiB")
+
+
 def test_a_sigkill_is_not_put_down_to_memory_without_evidence():
     assert exit_notes(-signal.SIGKILL, oom_kills()) == ()
     assert exit_notes(-signal.SIGKILL, None) == ()

@@ -176,3 +176,8 @@ def test_without_torchs_private_interfaces_there_are_still_stacks(monkeypatch):
     side.join()
     assert any(frame.file == __file__ for frame in seen[0].stack)
     assert (seen[0].collectives, watch.issued()) == ((), {})
+
+
+def test_a_look_that_goes_wrong_proves_nothing_and_does_not_raise():
+    inside = Watch(0, list, lambda: 1 / 0, True).look(1, Depth.PROBE)
+    assert (inside.step, inside.background, inside.recorded) == (1, True, False)
