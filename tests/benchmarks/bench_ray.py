@@ -1,6 +1,7 @@
 """Us beside hand-written Ray actors, on a cluster that is already running."""
 
 import contextlib
+import io
 import os
 import select
 import subprocess
@@ -148,6 +149,7 @@ def freeze_a_node():
     """Prints how long we take to report it, and then how long Ray takes."""
     import ray
 
+    figures, sys.stdout = sys.stdout, io.StringIO()  # Ray prints its own news of the node.
     nodes = {"far": (["--num-cpus=2", "--num-gpus=0"], {})}
     with Network().entered(), contextlib.closing(Cluster(nodes)) as cluster:
         connect(cluster.address)
@@ -158,9 +160,9 @@ def freeze_a_node():
             began, ping = time.perf_counter(), actor.ping.remote()
             with contextlib.suppress(GroupError):
                 group.wait()
-            print(time.perf_counter() - began, flush=True)
+            print(time.perf_counter() - began, file=figures, flush=True)
             assert ray.wait([ping], timeout=300)[0], "Ray has not noticed"
-            print(time.perf_counter() - began, flush=True)
+            print(time.perf_counter() - began, file=figures, flush=True)
         ray.shutdown()
 
 
