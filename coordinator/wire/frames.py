@@ -53,6 +53,10 @@ class Reader:
         if not count:
             raise EOFError
         self.caught_up = count < len(target)
+        if count > _HEAD.size and not (self._data or self._buffers):
+            length, buffers = _HEAD.unpack_from(target)
+            if count == _HEAD.size + length and not buffers:  # The usual case: one whole frame.
+                return [pickle.loads(target[_HEAD.size : count])]
         if direct:
             self._advance(count)
         else:

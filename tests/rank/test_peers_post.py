@@ -223,6 +223,13 @@ def test_user_code_runs_on_entered_threads_and_never_on_the_side_loop(mesh, gate
     assert [places.get(timeout=LIMIT) for _ in range(3)] == [1, 1, 0]
 
 
+def test_a_function_that_cant_be_imported_is_sent_with_its_current_globals(mesh):
+    script = {"__name__": "__main__"}
+    exec("def read(ctx): return setting", script)
+    for script["setting"] in (1, 2):
+        assert mesh[0].call(1, script["read"]).result(LIMIT) == script["setting"]
+
+
 def test_a_reply_works_with_the_standard_tools(mesh):
     async def gather():
         wrapped = asyncio.wrap_future(mesh[0].call(2, echo, 3))
@@ -233,7 +240,10 @@ def test_a_reply_works_with_the_standard_tools(mesh):
     assert asyncio.run(gather()) == [1, 2, 3]
     replies = [mesh[0].call(rank, echo, rank) for rank in range(3)]
     assert {done.result() for done in concurrent.futures.as_completed(replies, LIMIT)} == {0, 1, 2}
-    assert not replies[0].cancel()
+    failing = mesh[0].call(1, raise_key_error)
+    assert not failing.cancel()
+    done, _ = concurrent.futures.wait([failing], LIMIT, concurrent.futures.FIRST_EXCEPTION)
+    assert isinstance(done.pop().exception(), KeyError)
 
 
 def test_a_wait_that_times_out_can_be_repeated(mesh, gate):

@@ -13,17 +13,14 @@ class Credit:
         self._receiver = receiver
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._charged = 0
+        #: The owner adds each letter's cost, under a lock of its own.
+        self.charged = 0
         self._freed = 0
         self._closed = False
 
     @property
     def owed(self) -> int:
-        return self._charged - self._freed
-
-    def charge(self, cost: int) -> None:
-        with self._lock:
-            self._charged += cost
+        return self.charged - self._freed
 
     def restore(self, freed: int) -> None:
         with self._lock:

@@ -11,8 +11,11 @@ from ...protocol.errors import CallError, PeerLost
 from ...wire.exceptions import capture
 from .coroutines import Coroutines
 from .jobs import Job, current, waiting
-from .letters import ERROR, RESULT, Letter, cost, pack, unpack
+from .letters import ERROR, RESULT, Letter, cost, pack, unpack_request
 from .pool import Pool
+
+#: Spares the commonest results a slow check.
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
 
 
 class Office(Protocol):
@@ -91,13 +94,13 @@ class Handlers:
         current.set(job)
         self._office.free(job.sender, cost(job.body))
         try:
-            target, args = unpack(job.body, "arguments", job.name)
+            target, args = unpack_request(job.body, job.name)
             job.body = None
             function = self._resolve(target)
             job.clock = self._pool.here.clock
             value = function(*args)
             job.clock = None
-            if inspect.isawaitable(value):
+            if type(value) not in _PLAIN and inspect.isawaitable(value):
                 self._shared_loop().start(job, self._finish(job, value))
             else:
                 self._succeeded(job, value)

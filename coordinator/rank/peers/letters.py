@@ -1,5 +1,10 @@
 """What one rank sends another, and how the user's values get in and out."""
 
+import contextlib
+import functools
+import pickle
+import sys
+from types import FunctionType
 from typing import Any
 
 from ...protocol.errors import CallError
@@ -16,20 +21,45 @@ SEND, CALL, RESULT, ERROR = range(4)
 Letter = tuple[int, int, int, str, Sealed]
 
 
+@functools.lru_cache(maxsize=1024)
+def _label(name: str) -> str:
+    return shorten(printable(name), 100)
+
+
 def name_of(target: object) -> str:
     if not isinstance(target, str):
         target = getattr(target, "func", target)  # functools.partial
         target = getattr(target, "__name__", type(target).__name__)
-    return shorten(printable(str(target)), 100)
+    return _label(str(target))
 
 
-def _size(body: Sealed) -> int:
-    return len(body) if type(body) is bytes else sum(map(len, body.parts))
+@functools.lru_cache(maxsize=1024)
+def _reference(function: FunctionType) -> bytes | None:
+    """Its pickle, if that only says where to import it from."""
+    with contextlib.suppress(Exception):
+        if (plain := pickle.dumps(function, 5)) == seal(function):
+            return plain
+    return None
+
+
+def pack_request(target: object, args: tuple[Any, ...], name: str) -> Sealed:
+    # With plain arguments, a cached reference keeps the whole message off cloudpickle's slow path.
+    # Only a module's own functions are cached: they and their globals stay alive anyway.
+    if type(target) is FunctionType:
+        home = sys.modules.get(target.__module__)
+        if getattr(home, target.__name__, None) is target:
+            target = _reference(target) or target
+    return pack((target, args), "arguments", name)
+
+
+def unpack_request(body: Sealed, name: str) -> tuple[Any, tuple[Any, ...]]:
+    target, args = unpack(body, "arguments", name)
+    return unpack(target, "function", name) if type(target) is bytes else target, args
 
 
 def cost(body: Sealed) -> int:
     """The credit that a letter takes. Both ends work it out."""
-    return _size(body) + limits.OVERHEAD
+    return (len(body) if type(body) is bytes else sum(map(len, body.parts))) + limits.OVERHEAD
 
 
 def pack(value: object, what: str, name: str) -> Sealed:
@@ -38,13 +68,13 @@ def pack(value: object, what: str, name: str) -> Sealed:
         body = seal(value, "borrow")
     except Exception as error:
         raise CallError(f"the {what} of {name} can't be pickled: {error!r}") from error
-    if (size := _size(body)) > limits.MESSAGE:
+    if type(body) is bytes:
+        return body
+    if (size := sum(map(len, body.parts))) > limits.MESSAGE:
         raise CallError(
             f"the {what} of {name} would take {size} bytes, and the limit for a message between "
             f"ranks is {limits.MESSAGE} ({limits.MESSAGE / 2**30:g} GiB). Send it in parts."
         )
-    if type(body) is bytes:
-        return body
     data, *borrowed = body.parts
     return Parcel(data, *map(bytearray, borrowed))
 

@@ -67,7 +67,11 @@ class Pool:
 
     def submit(self, job: Job) -> None:
         with self._lock:
-            if not self._closed:
+            if self._closed:
+                return
+            if self._leader is None and not self._queue and self._has_room():
+                self._start(job)
+            else:
                 self._queue.add(job)
                 self._advance()
 
@@ -124,21 +128,29 @@ class Pool:
         self._advance()
 
     def _advance(self) -> None:
-        if self._leader is None and self._queue and (job := self._take()):
-            self._open.add(job)
-            self._depths.add(job.depth)
-            self._running += 1
-            self._leader = worker = self._idle.pop() if self._idle else self._hire()
-            worker.job = job
-            worker.wake.release()
+        if not self._queue:
+            return
+        if self._leader is None and (job := self._take()):
+            self._start(job)
         if self._queue and self._leader is not None and not self._watching:
             self._watching = True
             call_soon(self._loop, self._watch)
 
-    def _take(self) -> Job | None:
+    def _start(self, job: Job) -> None:
+        self._open.add(job)
+        self._depths.add(job.depth)
+        self._running += 1
+        self._leader = worker = self._idle.pop() if self._idle else self._hire()
+        worker.job = job
+        worker.wake.release()
+
+    def _has_room(self) -> bool:
         # New work stops at half of the limit, to leave room for the calls that it waits for.
         roomy = self._blocked < limits.BLOCKED // 2 and len(self._open) < limits.OPEN // 2
-        if roomy and self._running < limits.RUNNING:
+        return roomy and self._running < limits.RUNNING
+
+    def _take(self) -> Job | None:
+        if self._has_room():
             return self._queue.take()
         return self._queue.take_toward(deeper_than=self._depths.deepest())
 

@@ -18,7 +18,7 @@ from .front import Peers, Target
 from .handlers import Handlers
 from .intake import Intake
 from .jobs import current
-from .letters import CALL, ERROR, SEND, Letter, cost, name_of, pack
+from .letters import CALL, ERROR, SEND, Letter, cost, name_of, pack_request
 from .link import Link, Origin, call_soon
 from .pool import Pool
 from .reply import Reply
@@ -110,10 +110,7 @@ class Post:
             self._pool.check_nesting()
         body = self._pack(receiver, name, target, args)
         reply = Reply(self._handlers, name)
-        with self._lock:
-            self._check_open()
-            self._pending[ticket] = reply
-        self.dispatch(receiver, (CALL, ticket, job.depth + 1 if job else 1, name, body))
+        self.dispatch(receiver, (CALL, ticket, job.depth + 1 if job else 1, name, body), reply)
         return reply
 
     def hold(self, name: str) -> Callable[[], None]:
@@ -132,15 +129,17 @@ class Post:
 
     # For `Handlers`
 
-    def dispatch(self, receiver: int, letter: Letter) -> None:
+    def dispatch(self, receiver: int, letter: Letter, reply: Reply | None = None) -> None:
         with self._lock:
             self._check_open()
+            if reply is not None:
+                self._pending[letter[1]] = reply
             self._tally.sending(receiver)
             if receiver not in self._credits:
                 self._credits[receiver] = Credit(receiver)
                 if receiver != self.rank:
                     self._links[receiver] = Link(self._origin, receiver, self._credits[receiver])
-        self._credits[receiver].charge(cost(letter[-1]))
+            self._credits[receiver].charged += cost(letter[-1])
         if receiver == self.rank:
             self._deliver(receiver, letter)
         else:
@@ -168,7 +167,7 @@ class Post:
                 credit.wait_for_credit(self._settings.collective_timeout)
             else:
                 credit.check_overdraft()
-        return pack((target, args), "arguments", name)
+        return pack_request(target, args, name)
 
     def _deliver(self, sender: int, letter: Letter) -> None:
         kind, ticket, _, _, body = letter

@@ -17,7 +17,7 @@ from .link import call_soon
 
 
 class _Unopened(Exception):
-    """A handler's exception as it arrived."""
+    """Marks a reply as failed until its exception is unpickled."""
 
 
 class Reply(Future[Any]):
@@ -31,7 +31,6 @@ class Reply(Future[Any]):
 
     def __init__(self, handlers: Handlers, name: str) -> None:
         super().__init__()
-        self.set_running_or_notify_cancel()
         self._handlers = handlers
         self._name = name
         self._settling = threading.Lock()
@@ -40,7 +39,14 @@ class Reply(Future[Any]):
         self._arrived = threading.Lock()
         self._arrived.acquire()
         self._callbacks: list[Callable[[Future[Any]], object]] | None = []
+        self._letter: tuple[int, Sealed] = RESULT, None
         self._outcome: tuple[Any, BaseException | None, Sealed] | None = None
+
+    def cancel(self) -> bool:
+        return False
+
+    def running(self) -> bool:
+        return not self.done()
 
     def result(self, timeout: float | None = None) -> Any:
         value, error = self._open(timeout)
@@ -70,10 +76,12 @@ class Reply(Future[Any]):
         """Returns what runs the callbacks, if there are any. `body` may be a local exception."""
         with self._settling:
             callbacks, self._callbacks = self._callbacks or [], None
+            self._letter = kind, body
+            # For `done()` and `concurrent.futures.wait`, which look only at the base class's state.
             if kind == RESULT:
-                self.set_result(body)
+                self.set_result(None)
             else:
-                self.set_exception(body if isinstance(body, Exception) else _Unopened(body))
+                self.set_exception(_Unopened())
         self._arrived.release()
 
         def run() -> None:
@@ -83,7 +91,7 @@ class Reply(Future[Any]):
         return run if callbacks else None
 
     def _open(self, timeout: float | None) -> tuple[Any, BaseException | None]:
-        if self._callbacks is not None:
+        if not self.done():
             wait_for_reply(self._arrived, self._handlers, timeout)
         with self._opening:
             if self._outcome is None:
@@ -94,18 +102,18 @@ class Reply(Future[Any]):
         return value, error
 
     def _unpack(self) -> tuple[Any, BaseException | None, Sealed]:
-        error = super().exception()
-        if isinstance(error, _Unopened):
-            rank, name, captured = pickle.loads(error.args[0])
-            rebuilt = rebuild(captured)
-            rebuilt.add_note(f"raised on rank {rank}, in {name}")
-            return None, rebuilt, error.args[0]
-        if error is not None:
-            return None, error, None
-        try:
-            return unpack(super().result(), "result", self._name), None, None
-        except CallError as failure:
-            return None, failure, None
+        kind, body = self._letter
+        if kind == RESULT:
+            try:
+                return unpack(body, "result", self._name), None, None
+            except CallError as failure:
+                return None, failure, None
+        if isinstance(body, Exception):
+            return None, body, None
+        rank, name, captured = pickle.loads(body)
+        rebuilt = rebuild(captured)
+        rebuilt.add_note(f"raised on rank {rank}, in {name}")
+        return None, rebuilt, body
 
 
 def wait_for_reply(arrived: "threading.Lock", handlers: Handlers, timeout: float | None) -> None:
