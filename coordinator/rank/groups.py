@@ -30,6 +30,7 @@ class Groups:
         self._private = self._owns_default = self._meet_first = False
         self._timeout, self._name, self._interface = 0.0, "", ""
         self._made: list[dist.ProcessGroup] = []
+        self._undestructed: list[dist.ProcessGroup] = []
         self._teams: dict[tuple[int, ...], Communicators] = {}
 
     def configure(
@@ -105,8 +106,10 @@ class Groups:
                 with contextlib.suppress(Exception):
                     group.abort()
 
-    def destroy(self) -> None:
+    def destroy(self, *, exiting: bool = False) -> None:
         """Subgroups first, in the same order on every rank."""
+        if exiting:  # gloo's destructors sleep for each peer, only to close what the exit will.
+            self._undestructed = self._made
         teams, self._teams = self.teams(), {}
         for team in teams:
             if team._reducer:

@@ -24,6 +24,8 @@ from ..wire.exceptions import exit_status
 from .runtime import Runtime
 
 _SEED_AT_IMPORT = torch.initial_seed()
+#: The concrete base of all files. Checks against the abstract one are slow.
+_FILE = io.IOBase.__mro__[1]
 
 
 def cuda_initialised() -> bool:
@@ -83,7 +85,7 @@ def _wind_down(action: Action) -> None:
         threading._shutdown()  # type: ignore[attr-defined]  # Joins threads and executors.
     _keep_operators_registered()
     atexit._run_exitfuncs()
-    files = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]
+    files = [each for each in gc.get_objects() if issubclass(type(each), _FILE)]
     for file in (*files, sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             file.flush()

@@ -149,7 +149,7 @@ class Runtime:
             if self._post:  # Or a slow exit would keep dialling peers that have gone.
                 self._post.close()
             self.groups.leaving = True
-            self.groups.destroy()
+            self.groups.destroy(exiting=not self.identity.hosted)
             self.wind_down(Action.LEAVE)
         return Done(self.ctx.rank, step.id, value)
 
