@@ -12,6 +12,12 @@ def local():
         yield launcher
 
 
+@pytest.fixture(scope="session")
+def coordinator_launcher(local):
+    """`start_group` and the `ranks` mark share the suite's one warm launcher."""
+    return local
+
+
 @pytest.fixture(params=["local", "ray", "actors"])
 def launcher_kind(request):
     return request.param

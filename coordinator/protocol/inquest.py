@@ -8,7 +8,7 @@ hear from, and runs a little longer while a silent rank is runnable but has not 
 import math
 from collections.abc import Callable
 
-from . import blame
+from . import blame, waits
 from .blame import Report, Scene, Weight
 from .commands import Cause
 from .errors import FailureKind
@@ -17,7 +17,7 @@ from .messages import Depth, Exited, Failed
 from .roster import Roster
 from .rounds import Round, Rounds
 from .text import name_ranks
-from .verdict import Verdict, explain, is_size_abort, size_mismatch
+from .verdict import Verdict, all_waiting, explain, is_size_abort, size_mismatch
 
 _PATIENCE = {Weight.CAUSE: 0.015, Weight.STATUS: 0.06, Weight.ABORT: 0.5, Weight.VICTIM: 1.0}
 _LONGEST = 1.5
@@ -71,8 +71,12 @@ class Inquest:
         def judge(round: Round) -> Verdict:
             found = explain(round.evidence, unfinished, self.scene.phase, overdue=True)
             hint = f"If this is only slow, raise {setting}."
+            facts = [f"{summary}; {name_ranks(unfinished)} had not finished"]
+            if job.errors:
+                raised = next(iter(job.errors.values())).type
+                facts.append(f"{name_ranks(job.errors)} had raised {raised}, which is recoverable")
             return found._replace(
-                details=(f"{summary}; {name_ranks(unfinished)} had not finished", *found.details),
+                details=(*facts, *found.details),
                 hints=(*found.hints, hint),
             )
 
@@ -113,6 +117,9 @@ class Inquest:
         self._rounds.ask(now, depth, then)
 
     def _glanced(self, now: float, round: Round) -> None:
+        if round.silent and self._weight < Weight.CAUSE:
+            self._ask(now, Depth.FULL, self._examined)  # The exits may be a lost host's victims.
+            return
         self._asking = False
         for rank in self._unheard & round.evidence.keys():
             seen = round.evidence[rank]
@@ -144,10 +151,15 @@ class Inquest:
         if aborts := self._size_aborts():
             verdict = size_mismatch(aborts, round.evidence)
         if verdict is None and self._weight > Weight.VICTIM:
-            return self._from_reports()
-        if verdict is None and (cause := self._unrecovered() or self._silence(round)):
+            weak = self._weight < Weight.CAUSE
+            return (self._silence(round) if weak else None) or self._from_reports()
+        if verdict is None and (cause := self._unrecovered(round) or self._silence(round)):
             return cause
         verdict = verdict or (self._judge(round) if self._judge else self._from_victims(round))
+        if verdict.kind == FailureKind.DEADLOCK and verdict.ranks:
+            job = self._ledger.paused.get(verdict.ranks[0])
+            if job:  # The evidence has moved since the probe that proved this.
+                return unrecovered(job, self.scene, self._roster)
         if verdict.kind == FailureKind.EXCEPTION and verdict.error and verdict.ranks:
             unwinding = {rank: Failed(rank, None, verdict.error) for rank in verdict.ranks}
             return blame.from_reports({**self._reports, **unwinding}, self.scene, self._roster)
@@ -155,10 +167,13 @@ class Inquest:
         cause = blame.from_verdict(verdict, self.scene, self._roster, round.evidence, victims)
         return cause._replace(status=0) if verdict.kind == FailureKind.EXIT else cause
 
-    def _unrecovered(self) -> Cause | None:
-        """A rank that is paused after an error is why the others are stuck."""
-        job = next((job for job in self._ledger.running.values() if job.errors), None)
-        return unrecovered(job, self.scene, self._roster) if job else None
+    def _unrecovered(self, round: Round) -> Cause | None:
+        """A rank that is paused after an error is the cause only if others wait for it."""
+        for job in (job for job in self._ledger.running.values() if job.errors):
+            needed = waits.awaited(waits.needs(round.evidence), job.waiting) & job.errors.keys()
+            if needed or all_waiting(round.evidence, job.waiting - self._reports.keys()):
+                return unrecovered(job, self.scene, self._roster)
+        return None
 
     def _silence(self, round: Round) -> Cause | None:
         if not round.silent:

@@ -45,6 +45,11 @@ class Lookout:
         current = self._ledger.current
         return {rank: job.id if (job := current(rank)) else None for rank in self._roster.everyone}
 
+    def _members(self, step: int) -> list[int]:
+        """Less those that are paused in an earlier call: they will come once that is decided."""
+        job, paused = self._ledger.jobs[step], self._ledger.paused
+        return [rank for rank in job.ranks if paused.get(rank, job) is job]
+
     def tick(self, now: float) -> None:
         job = self._oldest()
         if job is None or self._asking or now < max(job.began + _SLOW, self._next):
@@ -73,8 +78,7 @@ class Lookout:
         left = self._roster.left
         evidence = {rank: seen for rank, seen in round.evidence.items() if rank not in left}
         self._remind(now, job, lambda: who_is_awaited(evidence, job.waiting))
-        jobs = self._ledger.jobs
-        members = {id: jobs[id].ranks for id in set(running.values()) if id is not None}
+        members = {id: self._members(id) for id in set(running.values()) if id is not None}
         verdict = self._detector.observe(now, evidence, running, members, left)
         if not (job.errors and all_waiting(evidence, job.waiting)):
             self._stranded_at = None

@@ -63,19 +63,15 @@ def test_seed_and_dtype_are_set_before_the_worker_is_built(local):
     assert first == second and first[-1] == "torch.bfloat16"
 
 
-def test_with_no_process_group_the_users_code_makes_its_own(local):
-    def build(ctx):
-        import torch
-        import torch.distributed as dist
+@pytest.mark.ranks(2, process_group="none")
+def test_with_no_process_group_the_users_code_makes_its_own(ctx):
+    import torch
+    import torch.distributed as dist
 
-        assert not dist.is_initialized() and not hasattr(ctx.world, "group")
-        dist.init_process_group("gloo")
-        dist.all_reduce(total := torch.ones(1))
-        return total.item()
-
-    spec = GroupSpec(2, process_group="none")
-    with coordinator.start_blocking(spec, worker=build, launcher=local) as group:
-        assert group.call(lambda ctx: ctx.worker) == [2, 2]
+    assert not dist.is_initialized() and not hasattr(ctx.world, "group")
+    dist.init_process_group("gloo")
+    dist.all_reduce(total := torch.ones(1))
+    assert total.item() == 2
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from coordinator import GroupSpec, start_blocking
+from coordinator import GroupSpec
 from coordinator.rank import phases
 
 
@@ -32,7 +32,7 @@ def test_a_hosted_rank_stops_dialling_the_store_once_its_group_has_ended(monkeyp
     assert attempts == [0.05, 0.1]
 
 
-def test_a_clean_close_runs_the_users_finalizers_with_torch_still_whole(local, tmp_path):
+def test_a_clean_close_runs_the_users_finalizers_with_torch_still_whole(start_group, tmp_path):
     def plant(ctx):
         import weakref
 
@@ -47,6 +47,6 @@ def test_a_clean_close_runs_the_users_finalizers_with_torch_still_whole(local, t
         library.define("double(Tensor x) -> Tensor")
         library.impl("double", lambda x: 2 * x, "CPU")
 
-    with start_blocking(GroupSpec(1), launcher=local) as group:
+    with start_group.blocking(GroupSpec(1)) as group:
         group.call(plant)
     assert (tmp_path / "sum").read_text() == "4"

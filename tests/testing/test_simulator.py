@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from coordinator import FailureKind
+from coordinator import FailureKind, Timeouts
 from coordinator.control.clock import AwakeClock
 from coordinator.protocol import blame, drain
 from coordinator.protocol import messages as m
@@ -122,6 +122,40 @@ def test_a_culprit_still_cleaning_up_is_named_though_its_victims_exit_first(hops
         world.victim_styles = ("exits",)
         world.run()
         assert world.truth.cause.ranks == (2,)
+
+
+def test_a_hang_is_not_blamed_on_another_ranks_recoverable_error():
+    plan = healthy(3)._replace(
+        requests=(Request("call", "work"), Request("close", "close")),
+        mishaps=(Mishap("recover", 0, "work"), Mishap("hang", 2, "work")),
+        timeouts=Timeouts(call=2),
+    )
+    world = World(plan, random.Random(0))
+    world.run()
+    assert (world.truth.cause.kind, world.truth.cause.ranks) == ("timeout", (2,))
+    assert "rank 0 had raised ValueError, which is recoverable" in world.truth.cause.details
+
+
+def test_a_rank_paused_by_a_recoverable_error_is_not_a_deadlock_for_the_next_call():
+    requests = (
+        Request("call", "first", awaited=False),
+        Request("call", "second", collective=True),
+        Request("close", "close"),
+    )
+    mishaps = (Mishap("recover", 0, "first"), Mishap("loading", 1, "first"))
+    world = World(healthy(3)._replace(requests=requests, mishaps=mishaps), random.Random(0))
+    world.run()
+    assert (world.truth.cause, sorted(world.struck)) == (None, ["loading", "recover"])
+
+
+def test_exits_are_put_down_to_a_host_that_has_fallen_silent():
+    plan = healthy(4, per_host=2)._replace(phases=(), mishaps=(Mishap("segfault", 3, "call0"),))
+    world = World(plan, random.Random(0))
+    world.victim_styles = ("exits",)
+    # The cut comes between the crash and the news of it.
+    world.hosts[1].reaped = lambda *_: world._strike(Mishap("partition", 3))
+    world.run()
+    assert (world.truth.cause.kind, world.truth.cause.host) == ("unreachable", "host1")
 
 
 def test_the_coordinators_sends_do_not_grow_with_the_group():

@@ -122,6 +122,9 @@ class Caller:
     # The user's program
 
     def _proceed(self) -> None:
+        if self._script[0][1].alone and self._pending:
+            self._later(0.5, self._proceed)
+            return
         ticket, request = self._script.popleft()
         if request.kind == "close":
             self._tell(self.machine.close)
@@ -135,8 +138,8 @@ class Caller:
             self._awaited = ticket
         else:
             self._later(self._world.random() * 0.005, self._proceed)
-        if request.kind == "call":
-            step = m.Step(ticket, m.Action.CALL, request.name, ranks=request.ranks)
+        if request.kind in ("call", "script"):
+            step = m.Step(ticket, m.Action[request.kind.upper()], request.name, ranks=request.ranks)
             self._tell(self.machine.submit, step, self._world.scenario.timeouts.call)
         else:
             self._tell(getattr(self.machine, request.kind), ticket)

@@ -85,6 +85,12 @@ class Rank:
 
     def _work(self) -> None:
         match self._mishap:
+            case "exit" | "skip" if self._request().kind == "script":
+                # That is how a script ends, so it is a fault only if the others still need it.
+                what, kinds = f"rank {self.rank} leaves early", (Kind.EXIT, Kind.DEADLOCK)
+                if self._collective():
+                    self.world.truth.harm(what, kinds, {self.rank}, fatal=False)
+                self._end(None)
             case "raise":
                 self._harm(Kind.EXCEPTION)
                 self._fail(_BOOM)
@@ -155,6 +161,8 @@ class Rank:
             self._send(self, 0, self._mishap)
         if (hops := self._request().hops) and self.step.action != m.Action.LEAVE:
             self._scatter(hops)
+        if self._mishap == "recover" and "skip" in self.world.struck:
+            self._harm(Kind.EXCEPTION, fatal=False)  # Ranks that are out of step can't recover.
         self._end(_BOOM if self._mishap == "recover" else None)
 
     def collective_broke(self) -> None:
@@ -175,6 +183,10 @@ class Rank:
         step, self.step, self.doing = self.step, None, "idle"
         assert step
         self.world.truth.ended[step.id] += 1
+        if step.action == m.Action.SCRIPT:
+            self.die(0)
+            self.left = True
+            return
         issued = {"gloo": self.issued} if step.id >= 0 else None
         if error:
             self._paused = True

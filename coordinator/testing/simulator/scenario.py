@@ -37,7 +37,7 @@ class Mishap(NamedTuple):
 class Request(NamedTuple):
     """One thing that the caller does."""
 
-    #: "call", "drain", "inspect", "idle" or "close".
+    #: "call", "script", "drain", "inspect", "idle" or "close".
     kind: str
     name: str = ""
     #: Whether the caller waits for the answer before it goes on.
@@ -46,6 +46,8 @@ class Request(NamedTuple):
     collective: bool = False
     #: The depth of the chain of peer messages that the step sets off.
     hops: int = 0
+    #: The caller first waits for all that it has asked so far.
+    alone: bool = False
 
 
 class Scenario(NamedTuple):
@@ -76,12 +78,15 @@ def draw(rng: random.Random) -> Scenario:
     hosts = tuple(tuple(sorted(next(ranks) for _ in range(size))) for size in sizes)
     phases = ("preflight", *(name for name in BUILT_IN_PHASES[2:] if rng.random() < 0.3))
     requests = [_request(rng, f"call{i}", sum(sizes)) for i in range(rng.randint(0, 5))]
+    if rng.random() < 0.1:
+        requests = [Request("script", "script", collective=rng.random() < 0.8)]
     requests.append(Request("close", "close", hops=rng.choice((0, 0, 2))))
     count = rng.choice((0, 1, 1, 1, 2, 2, 3))
     mishaps = tuple(_mishap(rng, sum(sizes), phases, requests) for _ in range(count))
     if any(mishap.kind == "loading" for mishap in mishaps):
         # Progress extends a call's deadline, but not that of a drain that waits for the call.
-        requests = [request._replace(awaited=True) for request in requests]
+        ends = ("drain", "close")
+        requests = [r._replace(awaited=True, alone=True) if r.kind in ends else r for r in requests]
     timeouts = Timeouts(phases={"worker": LIMIT}, grace=rng.choice((0, 0, 0.5)), **_LIMITS)
     latency = rng.choice((0.0001, 0.002, 0.02))
     return Scenario(hosts, phases, tuple(requests), mishaps, timeouts, latency)
@@ -103,7 +108,7 @@ def _mishap(
     rng: random.Random, world_size: int, phases: tuple[str, ...], requests: list[Request]
 ) -> Mishap:
     rank, chance = rng.randrange(world_size), rng.random()
-    calls = [request for request in requests if request.kind == "call"]
+    calls = [request for request in requests if request.kind in ("call", "script")]
     if chance < 0.01:
         return Mishap("no_room", rank)
     if chance < 0.03:
@@ -115,7 +120,8 @@ def _mishap(
         return Mishap(rng.choice(_IN_CLOSE), rank, "close")
     if chance < 0.55 and calls:
         call = rng.choice(calls)
-        return Mishap(rng.choice(_IN_CALL), rng.choice(call.ranks or (rank,)), call.name)
+        kinds = _IN_CALL if call.kind == "call" else _IN_PHASE
+        return Mishap(rng.choice(kinds), rng.choice(call.ranks or (rank,)), call.name)
     sends = len(phases) + len(requests) + 8
     send = 0 if rng.random() < 0.15 else rng.randint(1, sends)
     return Mishap(rng.choice(_TIMED), rank, None, send, rng.random() * rng.choice((0.002, 0.05)))

@@ -19,6 +19,27 @@ from .truth import NEVER_HANGS, Broken, Truth
 #: Virtual seconds. No scenario, with all its delays and deadlines on end, comes near this.
 _FOREVER = 180.0
 _STALL = 10.0
+#: What ranks do when their collective breaks. NCCL's may never notice.
+_VICTIMS = (
+    ("raises",),
+    ("raises",),
+    ("raises", "aborts", "exits", "waits"),
+    ("exits",),
+    ("waits",),
+)
+
+
+def _victim_styles(scenario: Scenario, rng: random.Random) -> tuple[str, ...]:
+    """A victim that exits without a word can be told from a cause only by the culprit's report.
+
+    That never comes if the culprit is a script that ended well, or is stopped as it cleans up.
+    """
+    styles = rng.choice(_VICTIMS)
+    struck = {(mishap.kind, mishap.rank) for mishap in scenario.mishaps}
+    muted = any(("stop", rank) in struck for kind, rank in struck if kind == "raise_late")
+    if muted or any(request.kind == "script" for request in scenario.requests):
+        return tuple(style for style in styles if style != "exits") or ("aborts",)
+    return styles
 
 
 class World:
@@ -38,16 +59,7 @@ class World:
         self.hosts = [Host(self, index, ranks) for index, ranks in enumerate(scenario.hosts)]
         self.ranks = sorted((r for host in self.hosts for r in host.ranks), key=lambda r: r.rank)
         self.caller = Caller(self, machine)
-        #: What a rank does when its collective breaks. NCCL's may never notice.
-        self.victim_styles = rng.choice(
-            [
-                ("raises",),
-                ("raises",),
-                ("raises", "aborts", "exits", "waits"),
-                ("exits",),
-                ("waits",),
-            ]
-        )
+        self.victim_styles = _victim_styles(scenario, rng)
         #: The kinds of mishap that have come to pass.
         self.struck: list[str] = []
         self._log = log
@@ -106,7 +118,9 @@ class World:
             self.truth.harm(what, (Kind.EXIT,), {rank.rank}, fatal=fatal)
             rank.die(-signal.SIGKILL)
         elif kind == "stop":
-            self.truth.harm(what, (Kind.TIMEOUT,), {rank.rank}, fatal=fatal)
+            # One that has closed its connections already is lost to its peers, not just late.
+            kinds = (Kind.TIMEOUT, Kind.UNREACHABLE) if rank.unwinding else (Kind.TIMEOUT,)
+            self.truth.harm(what, kinds, {rank.rank}, fatal=fatal)
             rank.running.close()
         elif kind == "pause":
             self.truth.paused.add(rank.rank)
