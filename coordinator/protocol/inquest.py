@@ -106,7 +106,7 @@ class Inquest:
         if self._weight == Weight.VICTIM or self._size_aborts():
             self._ask(now, Depth.FULL, self._examined)
         elif self._unheard and now < self._opened + _LONGEST:
-            # An exit may be a victim's, and its culprit still in a `finally`: only a probe shows it.
+            # An exit may be a victim's whose culprit is still in a `finally`, as a probe shows.
             depth = Depth.GLANCE if self._weight == Weight.CAUSE else Depth.PROBE
             self._ask(now, depth, self._glanced)
         else:
