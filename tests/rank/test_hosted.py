@@ -131,13 +131,12 @@ def test_a_rank_stuck_in_native_code_is_abandoned_and_harms_no_later_group(local
 def test_an_abort_cuts_none_of_the_callers_own_connections(local):
     class Client:
         def __init__(self, ctx):
-            ctx.state["connection"] = socket.create_connection(address, timeout=30)
+            if ctx.rank == 0:
+                ctx.state["connection"] = socket.create_connection(address, timeout=30)
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = server.getsockname()
-        group = coordinator.start_blocking(
-            GroupSpec(1, driver_rank=0), worker=Client, launcher=local
-        )
+        group = coordinator.start_blocking(SPEC, worker=Client, launcher=local)
         with group.ctx.state["connection"] as ours, server.accept()[0] as theirs:
             group.abort("enough")
             theirs.sendall(b"still here")

@@ -32,10 +32,7 @@ class Outpost(NamedTuple):
 
 class Fleet:
     def __init__(self, runtime_env: Mapping[str, Any] | None, is_held: Callable[[], bool]) -> None:
-        try:
-            self.runtime_env = RuntimeEnv(**runtime_env).to_dict() if runtime_env else None
-        except (TypeError, ValueError) as error:
-            raise SpecError(f"runtime_env: {error}") from error
+        self.runtime_env = _checked(runtime_env) if runtime_env else None
         self._is_held = is_held
         self._lock = threading.Lock()
         self._idle: list[Outpost] = []
@@ -91,6 +88,20 @@ class Fleet:
                 connection.release()
 
         concurrent.futures.wait([Errands().submit(end, last=True)], _COOL_LIMIT)
+
+
+def _checked(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        checked = dict(RuntimeEnv(**runtime_env).to_dict())
+    except (TypeError, ValueError) as error:
+        raise SpecError(f"runtime_env: {error}") from error
+    for place in (checked.get("working_dir"), *checked.get("py_modules", ())):
+        if place is not None and "://" not in str(place):
+            raise SpecError(
+                f"runtime_env has the local path {place!r}, which Ray uploads only for a whole "
+                "job: give it to ray.init(runtime_env=...), and the ranks inherit it"
+            )
+    return checked
 
 
 def dismiss(outposts: Sequence[Outpost], limit: float) -> list[int]:

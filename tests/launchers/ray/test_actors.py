@@ -9,6 +9,8 @@ import ray
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Phase, RayActors, SpecError, Timeouts
+from coordinator.launchers.ray.actors import ActorLease
+from coordinator.launchers.ray.remote import look_around
 from tests.ray_fixtures import Tenant
 
 from .cluster import wait_until
@@ -186,3 +188,40 @@ def test_an_actor_in_one_group_is_refused_by_another_and_the_first_lives(ray_act
         assert error.kind == "placement"
         assert "one rank at a time" in error.summary
         assert group.call(total) == [3, 3]
+
+
+def test_actors_that_all_wait_for_each_other_are_freed_though_none_dies(ray_actors):
+    def wait_for_the_other(ctx):
+        import torch
+        import torch.distributed as dist
+
+        dist.recv(torch.empty(1), 1 - ctx.rank)
+
+    launcher = ray_actors(2)
+    earlier = list(map(len, inside(launcher.handles, our_threads)))
+    spec = GroupSpec(2, timeouts=Timeouts(phases={"odd": 0.5}))
+    assert (
+        failure(spec, launcher=launcher, phases=[Phase("odd", wait_for_the_other)]).phase == "odd"
+    )
+
+    def none_is_left():
+        now = map(len, inside(launcher.handles, our_threads))
+        return all(count <= before for count, before in zip(now, earlier, strict=True))
+
+    wait_until(none_is_left, 10)
+
+
+def test_an_actor_that_turns_busy_before_it_attaches_is_spared(ray_cluster, tmp_path, monkeypatch):
+    def occupy_then_attach(lease):
+        busy.append(handle.__ray_call__.remote(lambda _: gate.read_text()))
+        attach(lease)
+
+    os.mkfifo(gate := tmp_path / "gate")
+    (handle,), busy, attach = ray_cluster.actors(1), [], ActorLease._attach
+    coordinator.start_blocking(GroupSpec(1), launcher=ray_cluster.on_actors([handle])).close()
+    monkeypatch.setattr(ActorLease, "_attach", occupy_then_attach)
+    spec = GroupSpec(1, timeouts=Timeouts(phases={"launch": 1.5}))
+    error = failure(spec, launcher=ray_cluster.on_actors([handle], kill=True))
+    assert (error.kind, error.ranks, len(busy)) == ("timeout", (0,), 1)
+    gate.write_text("")
+    assert not ray.get(handle.__ray_call__.remote(look_around), timeout=30).hosts_a_rank

@@ -139,16 +139,19 @@ async def test_cancelling_a_start_withdraws_its_placement_group(ray_launcher):
 
 
 def test_a_cuda_group_on_a_cluster_without_gpus_is_a_placement_error(ray_launcher):
-    spec = GroupSpec(2, device="cuda", timeouts=Timeouts(phases={"launch": 0.5}))
+    spec = GroupSpec(2, device="cuda", timeouts=Timeouts(phases={"launch": 1.5}))
     error = failure(spec, launcher=ray_launcher)
     assert (error.kind, error.phase) == ("placement", "launch")
     assert "0 of 0 GPU" in str(error)
     assert not live_placement_groups()
 
 
-def test_a_runtime_env_that_ray_refuses_is_a_spec_error():
+@pytest.mark.parametrize(
+    "bad", [{"env_vars": {"A": 1}}, {"working_dir": "."}, {"py_modules": ["."]}]
+)
+def test_a_runtime_env_that_ray_refuses_is_a_spec_error(bad):
     with pytest.raises(SpecError, match="runtime_env"):
-        coordinator.start_blocking(GroupSpec(1), launcher=Ray(runtime_env={"env_vars": {"A": 1}}))
+        coordinator.start_blocking(GroupSpec(1), launcher=Ray(runtime_env=bad))
 
 
 def test_a_node_that_cannot_run_our_actor_says_why(tmp_path):

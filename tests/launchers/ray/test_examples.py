@@ -45,11 +45,12 @@ def test_the_same_fault_under_the_coordinator_gives_the_workers_own_exception(ra
     assert f"cause: {expected.type.__name__}(" in output
 
 
-def test_the_programs_in_the_manual_run(ray_cluster):
-    blocks = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "ray.md").read_text(), re.DOTALL)
-    # In one process, which imports Ray and torch once.
-    source = "\n".join(block + "ray.shutdown()" for block in blocks)
-    with program(source=source, env={"RAY_ADDRESS": ray_cluster.address}) as reader:
-        output, errors = reader.communicate(timeout=150)
-    results = [line for line in output.splitlines() if "pid=" not in line]
-    assert results == ["[0, 1]", "2.0 [2.0]", "['engine', 'engine']"], errors
+def test_the_programs_in_the_manual_run(ray_cluster, monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda: None)  # This process is connected already.
+    printed = []
+    for block in re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "ray.md").read_text(), re.S):
+        names = {"__name__": "__main__", "print": lambda *values: printed.append(values)}
+        exec(block, names)
+        for engine in names.get("engines", ()):
+            ray.kill(engine)
+    assert printed == [([0, 1],), (2.0, [2.0]), (["engine", "engine"],)]

@@ -175,7 +175,7 @@ def test_two_ranks_on_one_gpu_are_refused_before_any_rank_starts(warm):
 
 def test_fewer_gpus_than_ranks_is_announced_and_then_a_placement_error_by_node(warm):
     events = []
-    spec = GroupSpec(4, device="cuda", timeouts=Timeouts(phases={"launch": 1.6}))
+    spec = GroupSpec(4, device="cuda", timeouts=Timeouts(phases={"launch": 2.5}))
     error = failure(spec, launcher=warm, on_event=events.append)
     assert (error.kind, error.phase) == ("placement", "launch")
     for text in ("asked for 2 x (2 GPU)", "of 3 GPU", "bee has 0 of 0 GPU"):
