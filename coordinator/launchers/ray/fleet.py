@@ -20,7 +20,7 @@ STOP_LIMIT = 5.0
 _COOL_LIMIT = 20.0
 # No resources: the ranks' are held by the placement group. No retries: they would hide a crash.
 _Actor: Any = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(NodeActor)
-_Steward: Any = ray.remote(num_cpus=0, lifetime="detached", namespace="coordinator")(Steward)
+_Steward: Any = ray.remote(num_cpus=0)(Steward)
 
 
 class Outpost(NamedTuple):
@@ -60,7 +60,8 @@ class Fleet:
     def make(self, node: str, *, steward: bool = False) -> Outpost:
         there = NodeAffinitySchedulingStrategy(node, soft=False)
         if steward:  # It inherits the caller's runtime environment, which has this package.
-            actor = _Steward.options(scheduling_strategy=there).remote(whereabouts())
+            detached = {"lifetime": "detached", "namespace": "coordinator"}
+            actor = _Steward.options(scheduling_strategy=there, **detached).remote(whereabouts())
         else:
             actor = _Actor.options(scheduling_strategy=there, runtime_env=self.runtime_env).remote()
         return Outpost(node, actor, steward)
