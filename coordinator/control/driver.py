@@ -85,9 +85,9 @@ class Driver:
         """Without an `act`, the sink just waits for the group's end."""
         if os.getpid() != self._pid:
             raise CoordinatorError("a group can't be used in a fork of the process that started it")
-        return self.desk.take(
-            sink, act and partial(self._loop.call_soon_threadsafe, self._act, act)
-        )
+        if act is None:
+            return self.desk.take(sink)
+        return self.desk.take(sink, lambda n: self._loop.call_soon_threadsafe(self._act, act, n))
 
     def status(self) -> Status:
         machine, plan = self._machine, self.plan

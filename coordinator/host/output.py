@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 _LONGEST_LINE = 8192
 _PARTIAL_LINE_WAIT = 0.5
+#: torch says this for each connection to our store on a host without DNS. The name is for its log.
+_HARMLESS = "[c10d] The hostname of the client socket cannot be retrieved"
 _LINE_END = re.compile(r"\r\n|\n|\r")
 
 
@@ -54,6 +56,7 @@ class OutputPipe:
             self._partial = ""
         if lines:
             self._stop_timer()
+        if lines := [line for line in lines if _HARMLESS not in line]:
             self._send(lines)
         if self._partial and not self._timer:
             self._timer = self._loop.call_later(_PARTIAL_LINE_WAIT, self._flush)

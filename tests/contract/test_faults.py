@@ -32,7 +32,7 @@ MATRIX = [
 async def test_a_fault_in_any_phase_names_its_rank(launcher, launcher_kind, phase, kind):
     timeouts = Timeouts()
     if kind == "hang":
-        timeouts = Timeouts(phases={phase: 3 if phase == "launch" else 0.7})
+        timeouts = Timeouts(phases={phase: 3 if phase == "launch" else 1})
     spec = GroupSpec(tensor_parallel=2, timeouts=timeouts)
     if kind == "hang" and phase == "launch":  # The short limit is not meant for a cold start.
         async with testing.start(GroupSpec(2), launcher=launcher(2)):

@@ -211,3 +211,7 @@ def test_log_records_carry_group_phase_and_rank(local, caplog):
         structlog.reset_defaults()
     (entry,) = [entry for entry in logs if entry["kind"] == "progress"]
     assert (entry["group"], entry["phase"], entry["rank"]) == (name, "call", 0)
+
+
+def test_a_healthy_group_prints_nothing_on_a_host_without_dns(ray_network):
+    assert run_caller("coordinator.start_blocking(coordinator.GroupSpec(2)).close()") == ("", "")

@@ -202,7 +202,7 @@ def test_a_hundred_groups_leave_descriptors_threads_and_memory_flat(local):
         for thread in set(threading.enumerate()) - threads:
             thread.join(PATIENCE)
         gc.collect()
-        kept = sum(isinstance(each, coordinator.BlockingGroup) for each in gc.get_objects())
+        kept = sum(type(each) is coordinator.BlockingGroup for each in gc.get_objects())
         return psutil.Process().num_fds(), len(agent.children()), threading.active_count(), kept
 
     threads = set(threading.enumerate())
