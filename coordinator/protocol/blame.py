@@ -81,7 +81,7 @@ def _reason(report: Report) -> object:
 def error_details(error: RankError) -> list[str]:
     """The rest of the message, and the innermost frames that are not ours."""
     lines = [shorten(line) for line in error.message.strip().splitlines()[1:6]]
-    ours = re.compile(r"/coordinator/(rank|host|service|wire)/")
+    ours = re.compile(r"/coordinator/(rank/|host/|service/|wire/|testing/body)")
     theirs = [frame for frame in error.stack if not ours.search(frame.file)]
     for frame in theirs[-5:]:
         lines.append(shorten(f"at {frame.file}:{frame.line} in {frame.function}: {frame.source}"))

@@ -32,7 +32,9 @@ MAKING_A_GROUP = frozenset({"init_process_group", "new_group", "split_group"})
 #: Waits that are not in a function of torch.distributed.
 RENDEZVOUS, REPLY, WORK, BACKWARD = "a rendezvous", "peers.call", "wait()", "backward"
 
-_OURS = re.compile(r"/coordinator/(allreduce|control|host|launchers|protocol|rank|service|wire)/")
+_OURS = re.compile(
+    r"/coordinator/((allreduce|control|host|launchers|protocol|rank|service|wire)/|testing/body)"
+)
 _RUNTIME = "/coordinator/rank/runtime.py"
 _STANDARD = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!site-packages/|dist-packages/)")
 _TORCH = re.compile(r"-packages/torch/|/torch/(distributed|autograd)/")

@@ -1,11 +1,13 @@
 """The part of a test marked `ranks` that runs on each rank."""
 
 import contextlib
-import pickle
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
+
+from ..protocol.messages import Sealed
+from ..wire.payload import unseal
 
 if TYPE_CHECKING:
     from ..rank.context import RankContext
@@ -30,13 +32,13 @@ class Elsewhere:
 class Body:
     """A call's target, named after the test so that reports name it."""
 
-    def __init__(self, name: str, pickled: bytes) -> None:
+    def __init__(self, name: str, sealed: Sealed) -> None:
         self.__name__ = self.__qualname__ = name
-        self._pickled = pickled
+        self._sealed = sealed
 
     def __call__(self, ctx: "RankContext") -> Any:
         with _outcomes(ctx):
-            function, arguments = pickle.loads(self._pickled)
+            function, arguments = unseal(self._sealed)
             for name, value in arguments.items():
                 if isinstance(value, Elsewhere):
                     arguments[name] = ctx

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import pytest
 
 from ..control.start import begin_blocking, prepare
 from ..protocol.errors import CallError, FailureKind, GroupError, SpecError
+from ..protocol.messages import Sealed
 from ..protocol.spec import GroupSpec, Timeouts, check_seconds
 from ..protocol.status import Event
+from ..wire.payload import seal
 from .body import SKIPPED, XFAILED, Body
 from .shipping import shipping
 
@@ -78,11 +79,11 @@ class RanksTest:
             if notice.startswith(SKIPPED):
                 pytest.skip(notice.removeprefix(SKIPPED))
 
-    def _pickle(self, arguments: dict[str, Any]) -> bytes:
+    def _pickle(self, arguments: dict[str, Any]) -> Sealed:
         __tracebackhide__ = True
         with shipping(self._item):
             try:
-                return bytes(cloudpickle.dumps((self._function, arguments)))
+                return seal((self._function, arguments))
             except Exception as error:
                 names = [name for name, value in arguments.items() if not _can_pickle(value)]
                 what = f"the argument {names[0]!r}" if names else "a global that the test uses"
@@ -133,7 +134,7 @@ def _without_marks(function: Any) -> Callable[..., Any]:
 
 def _can_pickle(value: object) -> bool:
     try:
-        cloudpickle.dumps(value)
+        seal(value)
     except Exception:
         return False
     return True
@@ -141,6 +142,8 @@ def _can_pickle(value: object) -> bool:
 
 def _describe(error: GroupError) -> str:
     """The group's report, then the rank's traceback from the test's own frame on."""
+    if error.kind is FailureKind.TIMEOUT and error.phase == "call":
+        return f"{error}\n  hint: Here that limit is the mark's timeout=, or coordinator_timeout."
     if error.__cause__ is None:
         return str(error)
     trace = traceback.TracebackException.from_exception(error.__cause__)

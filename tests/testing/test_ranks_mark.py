@@ -1,5 +1,7 @@
 """`@pytest.mark.ranks`, as a user's suite meets it."""
 
+import re
+
 import pytest
 
 from .suites import run_suite
@@ -62,6 +64,11 @@ def test_sizes(ctx, size):
 @pytest.mark.ranks(tensor_parallel=2, pipeline_parallel=2)
 def test_layout(ctx):
     assert total(ctx.tp, 1) == 2
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("data", [bytes(2**21)], ids=["bytes"])
+def test_large_argument(data):
+    assert len(data) == 2**21
 
 @pytest.mark.ranks(2)
 class TestMethods:
@@ -192,6 +199,7 @@ def reports(pytester):
         "test_sizes[1]",
         "test_sizes[2]",
         "test_layout",
+        "test_large_argument[bytes]",
         "TestMethods::test_method",
         "test_argument[number]",
         "test_next_is_unaffected",
@@ -208,6 +216,8 @@ def test_a_failure_shows_the_rank_its_values_and_its_output(reports):
     assert first.startswith("rank 2 ")
     assert "in call 'test_assertion': AssertionError: assert (7 + 2) != 9" in first
     assert "where 7 = max([2, 7])" in report.text
+    assert re.search(r'test_suite.py", line \d+, in test_assertion\n +assert max', report.text)
+    assert "body.py" not in report.text
     assert "[rank 2] hello from 2" in report.stdout
 
 
@@ -218,7 +228,7 @@ def test_a_failure_shows_the_rank_its_values_and_its_output(reports):
         ("test_conftest_assertion", ["assert 41 == 42"]),
         ("test_fail", ["rank 1 ", "DID NOT RAISE"]),
         ("test_crash", ["rank 1 ", "SIGKILL"]),
-        ("test_hang", ["timeout", "rank 1 is in test_hang", "barrier"]),
+        ("test_hang", ["timeout", "rank 1 is in test_hang (test_suite.py:", "barrier"]),
         ("test_skip_and_failure", ["rank 0 ", "KeyError"]),
         ("test_xfail_raises[OSError]", ["OSError"]),
     ],
