@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import queue
 import threading
 from collections.abc import Callable
@@ -34,7 +35,10 @@ class Courier:
 
     def _run(self) -> None:
         while errand := self._errands.get():
-            errand()
+            try:
+                errand()
+            except BaseException:  # Such as sys.exit() in a callback. Others wait for the rest.
+                logging.getLogger("coordinator").exception("a callback raised")
             del errand
 
 

@@ -89,6 +89,9 @@ class Driver:
             return self.desk.take(sink)
         return self.desk.take(sink, lambda n: self._loop.call_soon_threadsafe(self._act, act, n))
 
+    def cancel_drain(self, ticket: int) -> None:
+        self._soon(partial(self._step, self._machine.cancel_drain, ticket))
+
     def status(self) -> Status:
         machine, plan = self._machine, self.plan
         paths = machine.roster.results.get("custom_all_reduce", {}).values()
@@ -124,6 +127,8 @@ class Driver:
             self._acts.clear()
             self.desk.dismiss()
             self.results.close()
+            self._printer.close(0)  # Closed already, unless we crashed.
+            self._journal.courier.close()
 
     def _crashed(self, error: BaseException) -> None:
         if self.error is None:
@@ -210,7 +215,6 @@ class Driver:
         for message in batch:
             if type(message) is Output:
                 self._printer.show(message)
-                self._machine.roster.hear(now, host)
             else:
                 receive(now, host, message)
         self._obey()
@@ -221,8 +225,10 @@ class Driver:
     def _tick(self) -> None:
         now = self._clock()
         self._arm(now, now + TICK)
-        self.hosts.poll()  # Read what has arrived before judging.
+        speaking = self.hosts.poll()  # Read what has arrived before judging.
         now = self._clock()
+        for host in speaking:
+            self._machine.roster.hear(now, host)
         if self._machine.launch_overdue(now) and (why := self.plan.lease.overdue()):
             self._fail(why)
         self._machine.tick(now)

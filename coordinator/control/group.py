@@ -1,6 +1,7 @@
 """A started group, for code with an event loop and for code without one."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
@@ -104,6 +105,21 @@ class _Life(_Calls):
         self._driver.closing = True
         return self._driver.request(lambda machine, now, _: machine.close(now), sink)
 
+    @contextlib.contextmanager
+    def _asking_drain(self) -> Iterator[Ask]:
+        tickets: list[int] = []
+
+        def ask(sink: Sink) -> int:
+            tickets.append(self._driver.request(Machine.drain, sink))
+            return tickets[0]
+
+        try:
+            yield ask
+        except BaseException:
+            for ticket in tickets:
+                self._driver.cancel_drain(ticket)
+            raise
+
     def _ask_leave(self, error: BaseException) -> Ask:
         rank = self._driver.plan.spec.driver_rank
         if rank is None or error is self._driver.error or not lost_peer(error):
@@ -141,7 +157,9 @@ class Group(_Life, Calls):
 
     async def drain(self) -> None:
         """Return when no call, message or hold is left anywhere."""
-        if not await answer(self._driver, partial(self._driver.request, Machine.drain)):
+        with self._asking_drain() as ask:
+            quiet = await answer(self._driver, ask)
+        if not quiet:
             self._raise_failure()
 
     async def inspect(self) -> Inspection:
@@ -188,7 +206,9 @@ class BlockingGroup(_Life, BlockingCalls):
         self._raise_failure()
 
     def drain(self) -> None:
-        if not answer_blocking(self._driver, partial(self._driver.request, Machine.drain)):
+        with self._asking_drain() as ask:
+            quiet = answer_blocking(self._driver, ask)
+        if not quiet:
             self._raise_failure()
 
     def inspect(self) -> Inspection:

@@ -68,9 +68,18 @@ class Hosts:
             for host in send.hosts:
                 self._channels[host].send_frame(frame)
 
-    def poll(self) -> None:
-        for channel in list(self._channels.values()):
+    def poll(self) -> list[int]:
+        """The hosts that have sent any bytes since the last poll.
+
+        Heartbeats queue behind a large result, which may take longer than their limit to arrive.
+        """
+        speaking = []
+        for index, channel in list(self._channels.items()):
             channel.poll()
+            if channel.spoke:
+                speaking.append(index)
+            channel.spoke = False
+        return speaking
 
     async def release(self, *, failed: bool, broken: Sequence[int] | None) -> Sequence[int]:
         """With `broken` None, no host is trusted. Returns the pids that could not be reaped."""

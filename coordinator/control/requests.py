@@ -156,7 +156,7 @@ class Request:
             if options.reply_from is not None:
                 return _opened(values[options.reply_from])
             return [_opened(values[rank]) for rank in options.callees]
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # An import may call sys.exit().
             raise CallError(f"a result of {self.name!r} can't be unpickled: {error!r}") from error
 
     def _error(self, answer: Resolve) -> CallError:

@@ -45,6 +45,10 @@ class Drain:
         self._pause = _FIRST_PAUSE
         self.restart(now)
 
+    def withdraw(self, now: float, then: Callable[[float], None]) -> None:
+        self._waiters = [waiter for waiter in self._waiters if waiter[1] is not then]
+        self.restart(now)
+
     def restart(self, now: float) -> None:
         """Void the round in progress, and start another if no step is outstanding."""
         self._round += 1

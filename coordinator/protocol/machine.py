@@ -14,7 +14,7 @@ at least every `TICK` seconds.
 import itertools
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from . import blame, preflight
@@ -65,6 +65,7 @@ class Machine:
         self._ledger = Ledger(world_size)
         self._rounds = Rounds(self.roster, out)
         self._drain = Drain(self.roster, self._ledger, out)
+        self._drains: dict[int, Callable[[float], None]] = {}
         self._lookout = Lookout(
             timeouts.deadlock, self.roster, self._ledger, self._rounds, out, self._deadlocked
         )
@@ -139,8 +140,18 @@ class Machine:
 
     def drain(self, now: float, ticket: int) -> None:
         if self.state != "starting" and self._healthy:
-            deadline = now + self._timeouts.drain
-            self._drain.wait(now, deadline, lambda _: self._out(Resolve(ticket, {}, {})))
+            self._drains[ticket] = then = partial(self._drained, ticket)
+            self._drain.wait(now, now + self._timeouts.drain, then)
+
+    def cancel_drain(self, now: float, ticket: int) -> None:
+        """Nobody waits for it any more, so its deadline must not end the group."""
+        if self._healthy and (then := self._drains.get(ticket)):
+            self._drain.withdraw(now, then)
+            then(now)
+
+    def _drained(self, ticket: int, now: float) -> None:
+        del self._drains[ticket]
+        self._out(Resolve(ticket, {}, {}))
 
     def close(self, now: float) -> None:
         if self.state == "starting":
@@ -159,7 +170,8 @@ class Machine:
 
     def fail(self, now: float, verdict: Verdict) -> None:
         """The launcher could not place or reach the group."""
-        self._condemn(now, blame.from_verdict(verdict, self._scene(), self.roster))
+        if self._sweep_by is None:
+            self._condemn(now, blame.from_verdict(verdict, self._scene(), self.roster))
 
     def caller_failed(self, now: float, rank: int, error: RankError) -> None:
         """The caller, which is this rank, lost a peer in a collective of its own."""

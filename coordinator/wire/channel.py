@@ -33,6 +33,8 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._fd, self._read)
         self.closed = False
+        #: Bytes have arrived, if only part of a message. Whoever reads this resets it.
+        self.spoke = False
         #: Bytes that the kernel has not taken yet.
         self.backlog = 0
 
@@ -73,6 +75,7 @@ class Channel:
             self.close()
             self.on_close()
             return False
+        self.spoke = True
         for message in messages:
             if not self.closed:
                 self.on_message(message)
