@@ -16,11 +16,12 @@ _WATCHED = {signal.SIGCHLD, signal.SIGTERM}
 SWEEP_LIMIT = 2.0
 
 
-def keep(owner: int, main: Callable[[], None]) -> set[int]:
+def keep(owner: int, main: Callable[[], None], tether: int | None = None) -> set[int]:
     """Run `main` in a child until it or `owner`, our parent, ends. Returns what would not die.
 
     SIGTERM counts only from the owner. A service manager signals every process at once, and the
-    owner still needs its ranks to finish what is in flight.
+    owner still needs its ranks to finish what is in flight. An owner that execs keeps its
+    pid, so only the closing of its end of `tether` shows that it has gone.
     """
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE}:
         signal.signal(number, signal.SIG_DFL)  # Whatever the owner ignored, we inherited.
@@ -37,7 +38,7 @@ def keep(owner: int, main: Callable[[], None]) -> set[int]:
         os.close(owner_fd)
         _run_child(main)
     with contextlib.suppress(RuntimeError):  # Out of threads: the agent watches the owner too.
-        threading.Thread(target=_watch, args=(owner_fd,), daemon=True).start()
+        threading.Thread(target=_watch, args=(owner_fd, tether), daemon=True).start()
     while child not in dict(linux.reap()):
         info = signal.sigwaitinfo(_WATCHED)
         if info.si_signo == signal.SIGTERM and info.si_pid in (owner, os.getpid()):
@@ -56,9 +57,11 @@ def _run_child(main: Callable[[], None]) -> None:
         os._exit(1)
 
 
-def _watch(owner_fd: int) -> None:
+def _watch(owner_fd: int, tether: int | None) -> None:
     poller = select.poll()
     poller.register(owner_fd, select.POLLIN)
+    if tether is not None:
+        poller.register(tether, select.POLLHUP)
     poller.poll()
     os.kill(os.getpid(), signal.SIGTERM)
 
@@ -91,7 +94,7 @@ def main(owner: str, listener: str, tether: str) -> None:
 
     # With the agent as the only listener, a dial is refused as soon as it has died.
     os.register_at_fork(after_in_parent=lambda: os.close(int(listener)))
-    survivors = keep(int(owner), run_agent)
+    survivors = keep(int(owner), run_agent, int(tether))
     with contextlib.suppress(OSError):
         os.write(int(tether), " ".join(map(str, survivors)).encode())
     os._exit(0)

@@ -7,7 +7,7 @@ from ..protocol.messages import Done, FromHost, Output
 from ..wire.channel import Channel
 
 _BATCH_WAIT = 0.005
-#: Output is dropped past this, so that it can't bury a report of a failure.
+#: Output is dropped when this much of it waits, so that it can't bury a report of a failure.
 _MAX_BACKLOG = 4 << 20
 
 
@@ -18,6 +18,8 @@ class Uplink:
         self._owed: dict[int, int] = {}
         self._dropped: dict[int | None, int] = {}
         self._timer_set = False
+        #: At most this much of the channel's backlog is output. The rest is results.
+        self._unsent_output = 0
 
     def expect(self, step: int, answers: int) -> None:
         self._owed[step] = answers
@@ -44,10 +46,14 @@ class Uplink:
     def output(
         self, rank: int | None, stream: Literal["stdout", "stderr"], lines: tuple[str, ...]
     ) -> None:
-        if self.channel.backlog > _MAX_BACKLOG:
+        self._unsent_output = min(self._unsent_output, self.channel.backlog)
+        if self._unsent_output > _MAX_BACKLOG:
             self._dropped[rank] = self._dropped.get(rank, 0) + len(lines)
         else:
+            self._flush()
+            before = self.channel.backlog
             self.send(Output(rank, stream, lines))
+            self._unsent_output += max(0, self.channel.backlog - before)
 
     def _expire(self) -> None:
         self._timer_set = False

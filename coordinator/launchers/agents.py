@@ -19,7 +19,7 @@ class AgentProcess:
     """Listens at once, on TCP at `host` or else on a Unix socket. Ends when this process does."""
 
     def __init__(self, host: str | None = None) -> None:
-        self.secret = os.urandom(32)
+        self.secret, self._owner = os.urandom(32), os.getpid()
         with contextlib.ExitStack() as closing, contextlib.ExitStack() as on_error:
             listener, self.endpoint = listen(host)
             closing.enter_context(listener)
@@ -49,6 +49,9 @@ class AgentProcess:
 
     def stop(self) -> tuple[int, ...]:
         """Sweep everything away, in bounded time. Returns the pids that would not die."""
+        if os.getpid() != self._owner:  # A fork of the owner only lets go.
+            self._process.poll()
+            self._tether.close()
         if self._tether.fileno() < 0:
             return ()
         self._process.terminate()
