@@ -1,9 +1,10 @@
 """Runs the user's code, plain or async, on a rank's main thread."""
 
 import asyncio
+import contextvars
 import inspect
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -18,19 +19,26 @@ Recover = tuple[type[BaseException], ...]
 _END = object()
 
 
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
+
+
 class Executor:
     def __init__(self, ctx: RankContext, issued: Callable[[], dict[str, int]]) -> None:
         self._ctx, self._issued = ctx, issued
         #: Made for the first coroutine and then kept, since the worker's objects are bound to it.
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._streams: dict[int, tuple[Any, Recover]] = {}
+        #: Each item of an async generator is made in a new task, but all in one context.
+        self._streams: dict[int, tuple[Any, Recover, contextvars.Context]] = {}
 
-    def finish(self, result: Any) -> Any:
+    def finish(self, result: Any, context: contextvars.Context | None = None) -> Any:
         """`result`, awaited if it has to be."""
         if result is None or not inspect.isawaitable(result):
             return result
         if self._loop is None:
             self._loop = asyncio.SelectorEventLoop()
+        if context is not None:
+            result = self._loop.create_task(_awaited(result), context=context)
         return self._loop.run_until_complete(result)
 
     def idle_until_readable(self, sock: socket.socket) -> None:
@@ -89,21 +97,22 @@ class Executor:
         if step.action == Action.SHUT:
             return partial(self._shut, step.payload), ()
         if step.action == Action.NEXT:
-            items, recover = self._streams[step.payload]
-            advance = anext if isinstance(items, AsyncIterator) else next
-            return partial(advance, items, _END), recover
+            items, recover, context = self._streams[step.payload]
+            if isinstance(items, AsyncIterator):
+                return lambda: self.finish(anext(items, _END), context), recover
+            return partial(next, items, _END), recover
         target, args, kwargs, recover = unseal(step.payload)
         return partial(self.resolve(target), *args, **kwargs), recover
 
     def _open(self, step: Step, value: object, recover: Recover) -> None:
         if not isinstance(value, Iterator | AsyncIterator):
             raise TypeError(f"{step.name!r} returned a {type(value).__name__}, not a generator")
-        self._streams[step.id] = value, recover
+        self._streams[step.id] = value, recover, contextvars.copy_context()
 
     def _shut(self, stream: int) -> None:
-        items, _ = self._streams.pop(stream, (None, ()))
+        items, _, context = self._streams.pop(stream, (None, (), None))
         if close := getattr(items, "aclose", None) or getattr(items, "close", None):
-            self.finish(close())
+            self.finish(close(), context)
 
     def close_worker(self, *, ours: bool) -> None:
         for stream in list(self._streams):

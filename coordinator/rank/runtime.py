@@ -50,6 +50,7 @@ class Runtime:
         self.wind_down: Callable[[Action], None] = lambda _: None
         self._pid = os.getpid()
         self._steps = steps
+        steps.setblocking(True)  # Whatever default timeout an import has set.
         self._reader, self._inbox = frames.Reader(), deque[Any]()
         self._send_lock = threading.RLock()
         self._side = Side(side, self._answer, self._lost, self._fail)

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
-import cloudpickle
 from tblib import pickling_support
 
 from ..protocol.errors import Diagnosis, PeerLost
 from ..protocol.evidence import Frame, RankError
 from ..protocol.text import shorten
 from .limits import notes_for
+from .pickler import Pickler
 
 _MAX_TEXT = 20_000
 _MAX_PICKLE = 1 << 20
@@ -48,8 +48,23 @@ def _text(error: BaseException) -> str:
         return "<str() failed>"
 
 
+def _leaves(error: BaseException) -> list[BaseException]:
+    if not isinstance(error, BaseExceptionGroup):
+        return [error]
+    return [leaf for member in error.exceptions for leaf in _leaves(member)]
+
+
+def _links(error: BaseException) -> list[BaseException]:
+    """Its chain, and those of a task group's members."""
+    return [link for outer in _chain(error) for leaf in _leaves(outer) for link in _chain(leaf)]
+
+
 def lost_peer(error: BaseException) -> bool:
     """Whether it, or what it wraps, only says that a peer went away or never came."""
+    return any(all(map(_wraps_lost_peer, _leaves(link))) for link in _chain(error))
+
+
+def _wraps_lost_peer(error: BaseException) -> bool:
     return any(
         isinstance(link, PeerLost)
         or type(link).__name__ in ("DistNetworkError", "DistStoreError")
@@ -61,10 +76,11 @@ def lost_peer(error: BaseException) -> bool:
 def _pickle(error: BaseException) -> bytes | None:
     file = io.BytesIO()
     # A table of our own, because tblib's install() would change pickling for the whole process.
-    table: dict[type, Any] = {**copyreg.dispatch_table, **cloudpickle.Pickler.dispatch_table}
+    table: dict[type, Any] = {**copyreg.dispatch_table, **Pickler.dispatch_table}
     table[TracebackType] = pickling_support.pickle_traceback
-    table.update({type(link): pickling_support.pickle_exception for link in _chain(error)})
-    pickler = type("Pickler", (cloudpickle.Pickler,), {"dispatch_table": table})(file, 5)
+    links = (*_chain(error), *_links(error))
+    table.update({type(link): pickling_support.pickle_exception for link in links})
+    pickler = type("Pickler", (Pickler,), {"dispatch_table": table})(file, 5)
     try:
         pickler.dump(error)
     except Exception:
@@ -77,12 +93,15 @@ def exit_status(error: SystemExit) -> int:
 
 
 def capture(error: BaseException) -> RankError:
-    frames = traceback.extract_tb(error.__traceback__)[-50:]
+    # A task group's own text and stack say nothing, so those of its most telling member are used.
+    gist = min(_leaves(error), key=lost_peer)
+    member = "" if gist is error else f": {type(gist).__name__}: {_text(gist)}"
+    frames = traceback.extract_tb(gist.__traceback__ or error.__traceback__)[-50:]
     text = "".join(traceback.format_exception(error))
-    notes = notes_for(" ".join(map(_text, _chain(error))))
+    notes = notes_for(" ".join(map(_text, _links(error))))
     return RankError(
         type=type(error).__name__,
-        message=_text(error),
+        message=_text(error) + member,
         traceback=text if len(text) <= _MAX_TEXT else f"{text[:9000]}\n...\n{text[-9000:]}",
         stack=tuple(Frame(f.filename, f.lineno or 0, f.name, f.line or "") for f in frames),
         pickled=_pickle(error),
@@ -104,7 +123,7 @@ def rebuild(error: RankError) -> BaseException:
     """The exception itself if possible. It imports the class's module, unless that is torch."""
     needs_torch = error.module.partition(".")[0] == "torch" and "torch" not in sys.modules
     if error.pickled is not None and not needs_torch:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception, SystemExit):  # An import may call sys.exit().
             rebuilt = pickle.loads(error.pickled)
             if isinstance(rebuilt, BaseException):
                 return rebuilt

@@ -9,11 +9,10 @@ import sys
 from types import CodeType
 from typing import Any, Literal
 
-import cloudpickle
-
 from ..protocol.messages import Sealed
 from .frames import Buffer
 from .parcel import Lent, Loan, Parcel
+from .pickler import Pickler
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _INLINE = 1 << 15
@@ -25,7 +24,20 @@ def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool) 
     return torch.frombuffer(data, dtype=dtype).view(shape).requires_grad_(requires_grad)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Bytes:
+    """A dense tensor's memory. `Tensor.numpy()` would forbid the user ever to resize it."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (tensor.nbytes,),
+            "data": (tensor.data_ptr(), False),
+        }
+
+
+class _Pickler(Pickler):
     """Sends a plain CPU tensor's own bytes, where torch would copy its whole storage twice."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -34,7 +46,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         torch = sys.modules.get("torch")
         if torch and type(value) is getattr(torch, "Tensor", None) and _is_plain(torch, value):
             flat = value.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-            data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+            data = importlib.import_module("numpy").asarray(_Bytes(flat))
             shape = tuple(value.shape)
             return _tensor, (pickle.PickleBuffer(data), value.dtype, shape, value.requires_grad)
         return super().reducer_override(value)
@@ -42,7 +54,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _is_plain(torch: Any, tensor: Any) -> bool:
     special = tensor.is_quantized or tensor.is_nested or vars(tensor)
-    return bool(tensor.is_cpu and tensor.layout is torch.strided and not special and tensor.numel())
+    if special or not (tensor.is_cpu and tensor.layout is torch.strided and tensor.numel()):
+        return False
+    try:  # A storage may have been shrunk under its tensor, as FSDP does.
+        spans = zip(tensor.shape, tensor.stride(), strict=True)
+        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in spans)
+        fits = (last + 1) * tensor.itemsize <= tensor.untyped_storage().nbytes()
+        return bool(fits and tensor.data_ptr())
+    except RuntimeError:  # It has no storage, as inside vmap.
+        return False
 
 
 def _is_atomic(value: Any) -> bool:

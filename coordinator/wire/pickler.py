@@ -1,0 +1,32 @@
+"""cloudpickle, less its habit of overwriting a class with a copy that comes home.
+
+A class that travels by value keeps its identity, and each arrival sets all its attributes again. In
+the process that defined it, that would bind its methods to a stale copy of their globals.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+_defined_here: "weakref.WeakSet[type]" = weakref.WeakSet()
+_received: "weakref.WeakSet[type]" = weakref.WeakSet()
+
+
+def _fill(cls: type, packed: tuple[Callable[[type, Any], object], Any]) -> None:
+    if cls not in _defined_here:
+        _received.add(cls)
+        set_state, state = packed
+        set_state(cls, state)
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if type(reduced) is not tuple or len(reduced) < 6 or not isinstance(value, type):
+            return reduced
+        if value not in _received:
+            _defined_here.add(value)
+        make, arguments, state, items, pairs, set_state = reduced
+        return make, arguments, (set_state, state), items, pairs, _fill

@@ -1,0 +1,221 @@
+"""Unusual but legitimate things that programs do to a group."""
+
+import asyncio
+import contextvars
+import socket
+import sys
+import threading
+import time
+
+import pytest
+
+import coordinator
+from coordinator import CallError, GroupError, GroupSpec, PeerLost, Timeouts
+from coordinator.host.uplink import Uplink
+from coordinator.launchers.local import _LocalLease
+from coordinator.protocol.messages import Beat, Done, Output
+from coordinator.wire.channel import Channel
+from coordinator.wire.frames import Reader
+from coordinator.wire.parcel import Parcel
+from tests.support import PATIENCE, caller, run_caller, wait_until_dead
+
+
+@pytest.fixture(scope="module")
+def group(local):
+    with coordinator.start_blocking(GroupSpec(2), launcher=local) as started:
+        yield started
+
+
+async def test_a_cancelled_drain_takes_its_deadline_with_it(local):
+    spec = GroupSpec(2, timeouts=Timeouts(drain=0.3))
+    group = await coordinator.start(spec, launcher=local)
+    try:
+        await group.call(lambda ctx: ctx.state.update(hold=ctx.peers.hold()))
+        draining = asyncio.create_task(group.drain())
+        await asyncio.sleep(0)
+        draining.cancel()
+        await group.call(lambda ctx: time.sleep(0.6))
+        assert (group.status().state, group.status().phase) == ("ready", "idle")
+    finally:
+        await group.abort()
+
+
+def test_a_host_is_not_silent_while_a_large_result_crosses_a_slow_link(local, monkeypatch):
+    read, began, taken = Reader.read, [], [0]
+
+    def slowly(reader, recv_into):
+        def receive(target):
+            if taken[0] > (time.monotonic() - began[0]) * 1e6:
+                time.sleep(0.005)
+                raise BlockingIOError
+            count = recv_into(target[:32768])
+            taken[0] += count
+            return count
+
+        return read(reader, receive)
+
+    spec = GroupSpec(1, timeouts=Timeouts(heartbeat=1))
+    with coordinator.start_blocking(spec, launcher=local) as group:
+        began.append(time.monotonic())
+        monkeypatch.setattr(Reader, "read", slowly)
+        assert group.call(lambda ctx: bytes(1_500_000)) == [bytes(1_500_000)]
+
+
+async def test_only_output_counts_towards_dropping_output():
+    ours, theirs = socket.socketpair()
+    with theirs:
+        uplink = Uplink(Channel(ours, lambda _: None, lambda: None))
+        uplink.done(Done(0, 0, Parcel(bytes(16 << 20))))
+        for _ in range(1000):
+            uplink.output(1, "stdout", ("x" * 8000,))
+        uplink.send(Beat())
+        heard, arrived = [], asyncio.Event()
+
+        def hear(batch):
+            heard.extend(batch)
+            if type(batch[-1]) is Beat:
+                arrived.set()
+
+        coordinators = Channel(theirs, hear, arrived.set)
+        await arrived.wait()
+        coordinators.close()
+        uplink.channel.close()
+    output = [message for message in heard if type(message) is Output]
+    kept = sum(len(message.lines) for message in output)
+    assert 500 < kept < 1000
+    assert kept + sum(message.dropped for message in output) == 1000
+
+
+def test_a_task_group_hides_neither_a_victim_nor_a_cause(local):
+    async def step(ctx):
+        async def child():
+            if ctx.rank == 0:
+                ctx.store.set("lost", "")
+                raise PeerLost("rank 1 is gone")
+            ctx.store.wait(["lost"])
+            raise ValueError("bad shard")
+
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(child())
+
+    with (
+        coordinator.start_blocking(GroupSpec(2), launcher=local) as group,
+        pytest.raises(GroupError) as caught,
+    ):
+        group.call(step)
+    error = caught.value
+    assert error.ranks == (1,)
+    assert "ValueError: bad shard" in error.summary
+    assert error.__cause__.exceptions[0].__traceback__ is not None
+
+
+def test_a_tensor_that_was_sent_can_still_be_resized(group):
+    def give(ctx):
+        import torch
+
+        ctx.state["buffer"] = torch.ones(4)
+        ctx.peers.call(ctx.rank, lambda ctx, tensor: None, ctx.state["buffer"]).result()
+        return ctx.state["buffer"].resize_(100).numel()
+
+    assert group.options(recover=RuntimeError).call(give) == [100, 100]
+
+
+def test_an_async_stream_keeps_its_context_variables_between_items(group):
+    async def traced(ctx):
+        request_id = contextvars.ContextVar("request_id", default=None)
+        token = request_id.set("a")
+        yield request_id.get()
+        yield request_id.get()
+        request_id.reset(token)
+
+    first = group.options(reply_from=0, recover=ValueError)
+    assert list(first.stream(traced)) == ["a", "a"]
+
+
+def test_a_callback_that_exits_does_not_strand_later_futures(group):
+    first = group.submit(lambda ctx: time.sleep(0.2))
+    first.add_done_callback(lambda _: sys.exit(1))
+    assert group.submit(lambda ctx: ctx.rank).result(PATIENCE) == [0, 1]
+
+
+def test_a_launchers_error_after_a_failed_start_leaves_no_thread(local, monkeypatch):
+    events = []
+
+    async def watch(lease):
+        while not any(event.kind == "failed" for event in events):
+            await asyncio.sleep(0.001)
+        raise CallError("the cluster noticed too")
+
+    def stubborn(ctx):
+        import signal
+
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise ValueError("first")
+
+    monkeypatch.setattr(_LocalLease, "watch", watch)
+    before = set(threading.enumerate())
+    spec = GroupSpec(1, timeouts=Timeouts(grace=0.3))
+    with pytest.raises(GroupError, match="first"):
+        coordinator.start_blocking(spec, worker=stubborn, launcher=local, on_event=events.append)
+    for thread in set(threading.enumerate()) - before:
+        thread.join(PATIENCE)
+        assert not thread.is_alive(), thread.name
+
+
+def test_a_preloaded_default_socket_timeout_does_not_end_an_idle_rank(tmp_path, monkeypatch):
+    (tmp_path / "impatient.py").write_text("import socket; socket.setdefaulttimeout(0.2)")
+    monkeypatch.syspath_prepend(tmp_path)
+    launcher = coordinator.Local(preload=["impatient"])
+    with coordinator.start_blocking(GroupSpec(1), launcher=launcher) as group:
+        time.sleep(0.4)
+        assert group.call(lambda ctx: ctx.rank) == [0]
+
+
+def test_a_fork_of_the_caller_neither_uses_nor_waits_for_its_parents_agent():
+    out, _ = run_caller("""
+        import socket
+        from coordinator.launchers.agents import AgentProcess
+
+        agent = AgentProcess()
+        if not os.fork():
+            socket.socket.recv = lambda *_: print("waited") or b""
+            print(agent.alive, agent.stop())
+            os._exit(0)
+        os.wait()
+        print(agent.alive, agent.stop())
+    """)
+    assert out.splitlines() == ["False ()", "True ()"]
+
+
+def test_a_caller_that_execs_leaves_no_keeper():
+    with caller("""
+        from coordinator.launchers.agents import AgentProcess
+
+        agent = AgentProcess()
+        print(agent.pid)
+        os.execvp("cat", ["cat"])
+    """) as process:
+        wait_until_dead([int(process.stdout.readline())])
+        assert process.poll() is None
+
+
+@pytest.mark.parametrize("way", ["returned", "raised"])
+def test_a_class_that_comes_back_from_a_rank_is_not_overwritten(group, way):
+    seen = []
+
+    class Result(Exception):
+        def record(self):
+            seen.append(way)
+
+    def work(ctx):
+        if way == "raised":
+            raise Result
+        return Result()
+
+    try:
+        result = group.options(recover=Result).call(work)[0]
+    except CallError as error:
+        result = error.errors[0]
+    assert type(result) is Result
+    Result().record()
+    assert seen == [way]
