@@ -73,7 +73,7 @@ class Runtime:
             return
         self._introduce()
         try:
-            with contextlib.suppress(EOFError, OSError):
+            with contextlib.suppress(EOFError, ConnectionError):
                 while self._take(self._receive()):
                     pass
         finally:

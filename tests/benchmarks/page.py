@@ -43,8 +43,8 @@ def table(rows):
 def machine():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (
-        f"Measured on {psutil.cpu_count()} cores ({model[1] if model else platform.machine()}) with "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory, on CPU: Python "
+        f"Measured on {psutil.cpu_count()} cores ({model[1] if model else platform.machine()}) "
+        f"with {psutil.virtual_memory().total / 2**30:.0f} GiB of memory, on CPU: Python "
         f"{platform.python_version()}, torch {version('torch')}, Ray {version('ray')}.\n"
     )
 
