@@ -4,6 +4,8 @@ import json
 import textwrap
 from typing import NamedTuple
 
+import pytest
+
 _RECORDER = """
 import json
 
@@ -30,7 +32,9 @@ def run_suite(pytester, source, *args, conftest=""):
     )
     pytester.makeconftest(_RECORDER + textwrap.dedent(conftest))
     pytester.makepyfile(test_suite=source)
-    result = pytester.runpytest_subprocess("--strict-markers", *args, timeout=150)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTEST_XDIST_WORKER", raising=False)  # This suite may itself be a worker.
+        result = pytester.runpytest_subprocess("--strict-markers", *args, timeout=150)
     assert result.ret in (0, 1), result.stdout.str() + result.stderr.str()
     reports = {}
     for line in (pytester.path / "reports.jsonl").read_text().splitlines():
