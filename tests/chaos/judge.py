@@ -50,6 +50,13 @@ def _blame(error, harms, paused):
     return "left survivors" if error["survivors"] else None
 
 
+def abandoned_in_gloo(plan, outcome):
+    """The one stated exception: nothing wakes a hosted rank that waits for a dead peer to dial."""
+    phase = outcome.get("error", {}).get("phase")
+    connecting = plan.spec.driver_rank is not None and phase in ("process_group", "model_parallel")
+    return connecting and outcome["threads"] == ["MainThread", "coordinator-rank"]
+
+
 def complaints(plan, landed, moments, outcome):
     """`landed` has each strike that found its target, and when."""
     harms = list(_harms(plan, landed, moments, outcome))
@@ -71,5 +78,7 @@ def complaints(plan, landed, moments, outcome):
     # After a strike at its very end, the launcher's own processes may still be on their way out.
     if left := [name for name in outcome["family"] if name not in WARM]:
         yield f"left behind when the caller was told: {left}"
+    if abandoned_in_gloo(plan, outcome):
+        return
     if len(outcome["threads"]) > 1 or outcome["descriptors"] > _MAX_DESCRIPTORS:
         yield f"left behind: threads {outcome['threads']}, {outcome['descriptors']} descriptors"

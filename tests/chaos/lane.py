@@ -72,7 +72,10 @@ class Lane:
         if problems:
             problems += [f"plan: {plan}", f"landed: {landed}", f"moments: {moments}"]
             problems.append("output: " + (self._home / "log").read_text(errors="replace")[-6000:])
-        if problems or outcome is None:
+        abandoned = outcome is not None and judge.abandoned_in_gloo(plan, outcome)
+        if abandoned:
+            outcome["ending"] = "failed, and a hosted thread was abandoned in gloo"
+        if problems or outcome is None or abandoned:
             self._end_everything()
         return Result(seed, outcome["ending"] if outcome else "caller killed", struck, problems)
 
