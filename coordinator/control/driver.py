@@ -17,6 +17,7 @@ from ..protocol.machine import TICK, Machine
 from ..protocol.messages import Output
 from ..protocol.status import State, Status
 from ..wire.exceptions import rebuild
+from ..wire.parcel import Spare
 from .clock import AwakeClock
 from .courier import Courier, in_thread
 from .desk import Desk, Sink
@@ -50,7 +51,7 @@ class Driver:
         self._state: State = "starting"
         self._journal, self._printer = Journal(plan.settings.group, plan.on_event), Printer()
         self._clock = AwakeClock()
-        self.desk = Desk()
+        self.desk, self.spare = Desk(), Spare()
         self.hosts = Hosts(plan, self._clock, self._receive, self._lost)
         #: A request is kept until it is answered, since its arguments may be lent to the ranks.
         self._acts: dict[int, Act] = {}
@@ -125,6 +126,7 @@ class Driver:
         finally:
             _open.discard(self)
             self._acts.clear()
+            self.spare.close()
             self.desk.dismiss()
             self.results.close()
             self._printer.close(0)  # Closed already, unless we crashed.

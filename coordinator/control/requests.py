@@ -118,7 +118,7 @@ class Options:
     def _seal(self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sealed:
         try:
             value = (target, args, kwargs, self.recover)
-            return seal(value, "lend" if self.driver.plan.lease.local else "copy")
+            return seal(value, self.driver.spare if self.driver.plan.lease.local else "copy")
         except Exception as error:
             message = f"{name_of(target)!r} or one of its arguments can't be pickled: {error}"
             raise CallError(message) from error

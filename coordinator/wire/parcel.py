@@ -1,9 +1,12 @@
 """Sealed values with large buffers. An agent forwards them without opening or copying them."""
 
+import contextlib
+import fcntl
 import mmap
 import os
 import pickle
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +15,8 @@ from .frames import Buffer
 _ALIGN = 64
 #: Each loan holds one of the caller's descriptors.
 _MAX_LOANS = 64
+_LARGEST_SPARE = 256 << 20
+_MADV_POPULATE_READ = 22
 _loans: "weakref.WeakSet[Loan]" = weakref.WeakSet()
 
 
@@ -34,19 +39,58 @@ class Lent(NamedTuple):
     def map(self) -> list[memoryview]:
         """Copy-on-write, so that one rank's changes stay its own."""
         with open(self.path, "rb") as file:
-            view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            # The mapping keeps the open file, and so this lock, for as long as it lives.
+            fcntl.flock(file, fcntl.LOCK_SH)
+            memory = mmap.mmap(file.fileno(), self.spans[-1][1], access=mmap.ACCESS_COPY)
+        with contextlib.suppress(OSError):  # Linux 5.14; cheaper than a fault for every few pages.
+            memory.madvise(_MADV_POPULATE_READ)
+        view = memoryview(memory)
         return [view[start:end] for start, end in self.spans]
+
+
+class Spare:
+    """The last loan's memory file. Writing to pages that exist is several times faster."""
+
+    def __init__(self) -> None:
+        self._kept: deque[int] = deque()  # Its operations are atomic, as a finaliser needs.
+        self._closed = False
+
+    def take(self) -> int:
+        with contextlib.suppress(IndexError):
+            fd = self._kept.pop()
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(fd, fcntl.LOCK_UN)
+            except OSError:  # A rank has kept the argument.
+                os.close(fd)
+            else:
+                return fd
+        return os.memfd_create("coordinator-argument")
+
+    def give(self, fd: int) -> None:
+        if self._kept or os.fstat(fd).st_size > _LARGEST_SPARE:
+            os.close(fd)
+            return
+        self._kept.append(fd)
+        if self._closed:
+            self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(IndexError):
+            while True:
+                os.close(self._kept.pop())
 
 
 class Loan:
     """The sender's side of a `Lent`, which it pickles as. Keep it until the receivers are done."""
 
-    def __init__(self, parts: Sequence[Buffer]) -> None:
+    def __init__(self, parts: Sequence[Buffer], spare: Spare) -> None:
         if len(_loans) >= _MAX_LOANS:
             raise OSError("too many arguments are on loan")
         _loans.add(self)
-        fd = os.memfd_create("coordinator-argument")
-        weakref.finalize(self, os.close, fd)
+        fd = spare.take()
+        weakref.finalize(self, spare.give, fd)
         spans, offset = [], 0
         for part in parts:
             spans.append((offset, offset + len(part)))
@@ -55,6 +99,7 @@ class Loan:
                 count = os.pwrite(fd, rest, offset)
                 rest, offset = rest[count:], offset + count
             offset += -offset % _ALIGN
+        os.ftruncate(fd, spans[-1][1])  # Or a small argument that is kept would pin a large file.
         self._lent = Lent(f"/proc/{os.getpid()}/fd/{fd}", tuple(spans))
 
     def __reduce__(self) -> tuple[Any, ...]:

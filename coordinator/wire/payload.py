@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from ..protocol.messages import Sealed
 from .frames import Buffer
-from .parcel import Lent, Loan, Parcel
+from .parcel import Lent, Loan, Parcel, Spare
 from .pickler import Pickler
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
@@ -71,11 +71,11 @@ def _is_atomic(value: Any) -> bool:
     return type(value) in _ATOMS or (type(value) is dict and not value)
 
 
-def seal(value: object, buffers: Literal["copy", "borrow", "lend"] = "copy") -> Sealed:
+def seal(value: object, buffers: Literal["copy", "borrow"] | Spare = "copy") -> Sealed:
     """Pickle `value`: to bytes if it is small, else to a parcel.
 
     "copy" takes a snapshot of large buffers. "borrow" refers to them, for a sender that writes the
-    frame before it returns. "lend" takes the snapshot in a memory file, for receivers on this host.
+    frame before it returns. With a `Spare` the snapshot is lent, to receivers on this host.
     """
     large: list[Buffer] = []
 
@@ -93,9 +93,9 @@ def seal(value: object, buffers: Literal["copy", "borrow", "lend"] = "copy") -> 
         data = file.getvalue()
     if not large and len(data) < _INLINE:
         return data
-    if buffers == "lend" and len(data) + sum(map(len, large)) >= _WORTH_LENDING:
+    if isinstance(buffers, Spare) and len(data) + sum(map(len, large)) >= _WORTH_LENDING:
         with contextlib.suppress(OSError):  # Out of descriptors: the socket still works.
-            return Loan([data, *large])
+            return Loan([data, *large], buffers)
     return Parcel(data, *(large if buffers == "borrow" else map(bytearray, large)))
 
 

@@ -66,5 +66,5 @@ def run():
         Row(
             f"{name}: the tests, our cold start included", "s", tests, "mp.spawn", [peer_tests], 15
         ),
-        Row(f"{name}: the whole pytest run", "s", whole, "mp.spawn", [peer_whole]),
+        Row(f"{name}: the whole pytest run", "s", whole, "mp.spawn", [peer_whole], 15),
     ]

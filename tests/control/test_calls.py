@@ -244,3 +244,18 @@ async def test_a_queue_of_large_arguments_does_not_use_up_descriptors(group, tmp
     held = psutil.Process().num_fds() - before
     gate.write_text("go")
     assert held <= 64 and all(f.result(PATIENCE) == [1 << 20] * 3 for f in futures)
+
+
+async def test_a_large_argument_that_a_rank_keeps_is_not_overwritten_by_later_ones(group):
+    import torch
+
+    def keep(ctx, tensor):
+        if ctx.rank == 1 and tensor[0] % 3 == 1:
+            ctx.state.setdefault("kept", []).append(tensor)
+        return tensor.unique().tolist()
+
+    for number in range(7):
+        tensor = torch.full([(1 << 19) + 5000 * (number % 2)], number)
+        assert await group.call(keep, tensor) == [[number]] * 3
+    look = group.options(ranks=[1]).call(lambda c: [t.unique().tolist() for t in c.state["kept"]])
+    assert await look == [[[1], [4]]]

@@ -3,7 +3,11 @@ import pytest
 import torch
 
 from coordinator.wire.frames import Reader, encode
+from coordinator.wire.parcel import Spare
 from coordinator.wire.payload import seal, unseal
+
+SPARE = Spare()
+SPARE.close()  # So that it keeps no descriptor.
 
 
 def forward(sealed):
@@ -51,7 +55,7 @@ TENSORS = {
 
 @pytest.mark.parametrize("name", TENSORS)
 def test_a_tensor_arrives_equal_and_writable(name):
-    for side, buffers in [(4, "copy"), (600, "copy"), (600, "borrow"), (600, "lend")]:
+    for side, buffers in [(4, "copy"), (600, "copy"), (600, "borrow"), (600, SPARE)]:
         sent = TENSORS[name](grid(side))
         sealed = seal(sent, buffers)
         got = carry(sealed)
@@ -74,7 +78,7 @@ def test_a_slice_does_not_bring_its_whole_storage():
     assert len(seal(grid(600)[0])) < 4000
 
 
-@pytest.mark.parametrize("buffers", ["copy", "lend"])
+@pytest.mark.parametrize("buffers", ["copy", SPARE])
 def test_a_snapshot_ignores_later_changes(buffers):
     tensor, array = torch.ones(1 << 18), np.ones(1 << 18)
     sealed = seal((tensor, array), buffers)
