@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 _LONGEST_LINE = 8192
 _PARTIAL_LINE_WAIT = 0.5
-#: torch says this for each connection to our store on a host without DNS. The name is for its log.
+#: torch says this when it connects to our store without DNS, as `rank.resolver` has it do.
 _HARMLESS = "[c10d] The hostname of the client socket cannot be retrieved"
 _LINE_END = re.compile(r"\r\n|\n|\r")
 

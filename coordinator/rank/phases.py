@@ -17,6 +17,7 @@ from ..protocol.messages import Address, Identity, Setup
 from . import device, facts, reach
 from .context import Communicators, RankContext
 from .groups import Groups, as_timeout
+from .resolver import no_dns
 
 _FIRST_ATTEMPT = 1.0
 
@@ -49,7 +50,11 @@ class Phases:
         while True:
             try:
                 timeout = as_timeout(min(attempt, left))
-                store = dist.TCPStore(*self._setup.store, timeout=timeout, wait_for_workers=False)
+                # A failed lookup makes torch warn, which only our own output pipes leave out.
+                with contextlib.nullcontext() if self._identity.hosted else no_dns():
+                    store = dist.TCPStore(
+                        *self._setup.store, timeout=timeout, wait_for_workers=False
+                    )
             except dist.DistError:
                 if self._ended or attempt >= left:
                     raise

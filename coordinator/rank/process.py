@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from ..protocol.messages import Action
 from ..wire.exceptions import exit_status
+from .resolver import no_dns
 from .runtime import Runtime
 
 _SEED_AT_IMPORT = torch.initial_seed()
@@ -65,9 +66,10 @@ def fork_hazard() -> str | None:
 def serve_store(listener: int) -> NoReturn:
     with socket.socket(fileno=os.dup(listener)) as sock:
         host, port = sock.getsockname()[:2]
-    _store = dist.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener
-    )
+    with no_dns():
+        _store = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener
+        )
     while True:
         signal.pause()
 

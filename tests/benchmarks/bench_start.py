@@ -85,9 +85,10 @@ def tree_of(group):
     return [psutil.Process(), keeper, *keeper.children(recursive=True)]
 
 
-def idle_percent(tree):
+def idle_percent(tree, leave_out=None):
     def used():
         tasks = [task for each in tree for task in Path(f"/proc/{each.pid}/task").iterdir()]
+        tasks = [task for task in tasks if (task / "comm").read_text().strip() != leave_out]
         return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
     before = used()
@@ -131,6 +132,8 @@ def warm_rows(torchrun_start, torchrun_told):
             tree = tree_of(group)
             idle = [idle_percent(tree) for _ in range(3)]
             yield Row("Idle group of 4 ranks, all processes", "% of a core", idle, limit=1)
+            idle = [idle_percent(tree, leave_out="gloo_tcp_loop") for _ in range(3)]
+            yield Row("The same without gloo's polling threads", "% of a core", idle)
             yield Row(
                 "Most that a process grows in 100,000 calls", "MiB", [growth(group, tree)], limit=1
             )
