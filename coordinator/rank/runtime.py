@@ -76,6 +76,9 @@ class Runtime:
             with contextlib.suppress(EOFError, ConnectionError):
                 while self._take(self._receive()):
                     pass
+        except (OSError, ValueError):
+            if self._steps.fileno() >= 0:  # Otherwise our host has closed it, and the rank is over.
+                raise
         finally:
             self._executor.close()
 
