@@ -42,8 +42,6 @@ class Reader:
         #: What is left to fill of the current frame's buffers, last first.
         self._unfilled: list[memoryview] = []
         self._scratch = memoryview(bytearray(_CHUNK))
-        #: The last read emptied the stream's buffer.
-        self.caught_up = False
 
     def read(self, recv_into: Callable[[memoryview], int]) -> list[Any]:
         """Read once and return the messages that this completes. Raises EOFError at the end."""
@@ -52,7 +50,6 @@ class Reader:
         count = recv_into(target)
         if not count:
             raise EOFError
-        self.caught_up = count < len(target)
         if count > _HEAD.size and not (self._data or self._buffers):
             length, buffers = _HEAD.unpack_from(target)
             if count == _HEAD.size + length and not buffers:  # The usual case: one whole frame.
