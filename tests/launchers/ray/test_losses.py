@@ -32,15 +32,16 @@ def test_a_group_runs_over_ipv6_and_a_node_that_dies_is_unreachable(cluster):
 def test_the_loss_of_rays_head_is_an_error_before_ray_ends_the_caller(cluster):
     source = """
         import json, sys, ray, coordinator
+        out, sys.stdout = sys.stdout, sys.stderr  # Ray prints the death of a node to every driver.
         ray.init(sys.argv[1], log_to_driver=False)
         ant = {"node:" + sys.argv[2]: 0.01}
         spec = coordinator.GroupSpec(1, timeouts=coordinator.Timeouts(heartbeat=2))
         group = coordinator.start_blocking(spec, launcher=coordinator.Ray(resources_per_rank=ant))
-        print(group.status().ranks[0].pid, flush=True)
+        print(group.status().ranks[0].pid, file=out, flush=True)
         try:
             group.wait()
         except coordinator.GroupError as error:
-            print(json.dumps(error.to_dict()), flush=True)
+            print(json.dumps(error.to_dict()), file=out, flush=True)
     """
     with program(cluster.address, cluster.nodes[0].address, source=source) as caller:
         pid = int(caller.stdout.readline())
