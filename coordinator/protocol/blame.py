@@ -20,6 +20,7 @@ _VICTIM_ABORT = re.compile(r"gloo::IoException|Connection (closed|reset) by peer
 _NOISE = re.compile(
     r'Extension modules|  File "(<string>", .*<module>|.*/coordinator/(rank|host)/)'
 )
+_TIMED_OUT = re.compile(r"(?i)timed? ?out|monitoredBarrier in \d+ ms")
 _FATAL_HEADER = "Fatal Python error"
 
 
@@ -168,7 +169,11 @@ def from_victims(
     reports: Mapping[int, Report], explained: Verdict | None, first_left: int | None
 ) -> Verdict:
     """The verdict when ranks lost a peer and nobody has owned up."""
-    first = next(iter(reports.values()))
+    # A rank that gives up closes its connections, so the others' errors follow from its timeout.
+    expired = [
+        r for r in reports.values() if isinstance(r, Failed) and _TIMED_OUT.search(r.error.message)
+    ]
+    first = next(iter(expired or reports.values()))
     error = first.error if isinstance(first, Failed) else None
     said = f"rank {first.rank} {_what(first)}"
     if explained and explained.error:
@@ -176,14 +181,15 @@ def from_victims(
     if first_left is not None:
         summary = f"rank {first_left} exited with status 0 while others still needed it"
         return Verdict(FailureKind.EXIT, (first_left,), summary, (said,))
-    timed_out = error is not None and re.search(r"(?i)timed? ?out", error.message)
-    kind = FailureKind.TIMEOUT if timed_out else FailureKind.UNREACHABLE
-    hints = ("Timeouts.collective sets how long a collective may take.",) if timed_out else ()
+    kind = FailureKind.TIMEOUT if expired else FailureKind.UNREACHABLE
+    hints = hints_for(error) if error else ()
+    if expired:
+        hints += ("Timeouts.collective is torch's limit, unless your code gives its own.",)
     if explained and explained.ranks:
         details = (said, *explained.details)
         return Verdict(kind, explained.ranks, explained.summary, details, hints, error)
-    summary = "ranks lost contact with each other, and the evidence names no culprit"
-    return Verdict(kind, (), summary, (said,), hints, error)
+    what = "a wait for other ranks ran out" if expired else "ranks lost contact with each other"
+    return Verdict(kind, (), f"{what}, and the evidence names no culprit", (said,), hints, error)
 
 
 def from_host(failure: HostFailed, host: str, scene: Scene) -> Cause:

@@ -116,6 +116,21 @@ def is_gone(seen: Evidence) -> bool:
     return seen.state in ("X", "Z")
 
 
+def waits_through(seen: Evidence) -> str | None:
+    """The collective that another thread is in, while the step only sleeps until it is woken.
+
+    That is how `thread.join()`, `future.result()` and `await asyncio.to_thread(...)` look. Nothing
+    shows that it is this thread that the step waits for, so it explains a hang and proves none.
+    """
+    inside = seen.inside
+    if not inside or inside.step is None or not inside.stack or is_halted(seen):
+        return None
+    in_loop = any(is_standard(f) and f.file.endswith("/selectors.py") for f in inside.stack)
+    if not in_loop and not inside.stack[-1].file.endswith("/threading.py"):
+        return None
+    return next((op for op in map(blocked_in, inside.threads.values()) if op in COLLECTIVES), None)
+
+
 def waits_in(seen: Evidence) -> str | None:
     """The operation in which this rank waits for others. A stopped rank waits for nobody."""
     if is_halted(seen) or is_gone(seen):

@@ -48,10 +48,16 @@ def _sides(
     """The ranks that hold the step up, and those of `unfinished` that wait."""
     ops = {rank: stacks.waits_in(seen) for rank, seen in evidence.items()}
     waiting = {rank for rank in unfinished if ops.get(rank)}
+    needs = waits.needs(evidence)
     if elsewhere := {rank for rank in unfinished if rank in evidence} - waiting:
+        # A rank that waits on another thread is a victim too, unless somebody waits for it.
+        through = waits.needs_through_threads(evidence)
+        wanted = waits.awaited({**needs, **through}, unfinished)
+        absent = {r for r in wanted & evidence.keys() if not ops[r] and r not in through}
+        if absent and (excused := (elsewhere & through.keys()) - wanted):
+            return (elsewhere - excused) | absent, waiting | excused
         return elsewhere, waiting
     # The holdup may have finished this step, and be idle or in a later one.
-    needs = waits.needs(evidence)
     awaited = waits.awaited(needs, waiting) & evidence.keys()
     holdups = {rank for rank in awaited if not ops[rank]}
     holdups = holdups or {rank for rank, seen in evidence.items() if stacks.is_halted(seen)}
@@ -97,6 +103,11 @@ def _all_wait(evidence: Mapping[int, Evidence], waiting: set[int], phase: str) -
     on_transport = stacks.COLLECTIVES | stacks.MAKING_A_GROUP | {stacks.WORK, stacks.BACKWARD}
     if theirs and not ops <= on_transport:
         return Verdict(FailureKind.TIMEOUT, (), f"no culprit is known: {summary}", hints=hints)
+    others = evidence.keys() - waiting
+    if others and stacks.WORK in ops and not any(waits.pending(evidence[r]) for r in waiting):
+        # Nothing records the other end of an isend or irecv.
+        summary = f"no culprit is known: {contrast(evidence, waiting, others)}"
+        return Verdict(FailureKind.TIMEOUT, (), summary, hints=hints)
     summary = f"no culprit: every rank entered and none left; {summary}"
     return Verdict(FailureKind.TIMEOUT, (), summary, hints=(*hints, *transport_hints(evidence)))
 

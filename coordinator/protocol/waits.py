@@ -105,6 +105,14 @@ def needs(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
     return {rank: found for rank in evidence if (found := tuple(_needs_of(rank, evidence)))}
 
 
+def needs_through_threads(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
+    return {
+        rank: tuple(_for_collective(rank, seen.inside, entry, evidence) for entry in pending(seen))
+        for rank, seen in evidence.items()
+        if seen.inside and stacks.waits_through(seen)
+    }
+
+
 def doomed(waits: Needs, finished: Collection[int], helpers: Collection[int]) -> set[int]:
     """The largest set of ranks that wait only for each other or for `finished` ranks.
 

@@ -47,6 +47,8 @@ def doing(seen: Evidence | None) -> str:
         return f"is stopped by {'a signal (SIGSTOP)' if seen.state == 'T' else 'a debugger'}"
     if op := stacks.waits_in(seen):
         return printable(_waiting(seen, op))
+    if op := stacks.waits_through(seen):
+        return printable(f"{_waiting(seen, op)} on another thread")
     if seen.inside is None:
         return f"is stuck in {stacks.place(seen.stack)}" if seen.stack else "does not answer"
     if seen.inside.step is not None:

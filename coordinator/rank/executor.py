@@ -6,6 +6,7 @@ import inspect
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from ..protocol.errors import Diagnosis
@@ -17,6 +18,7 @@ from .context import RankContext
 
 Recover = tuple[type[BaseException], ...]
 _END = object()
+_GENERATORS = (GeneratorType, AsyncGeneratorType)
 
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:
@@ -85,6 +87,8 @@ class Executor:
                 self._open(step, value, recover)
             elif value is _END:
                 return Done(rank, step.id, None, issued, exhausted=True)
+            elif type(value) in _GENERATORS:
+                raise TypeError(f"{step.name!r} gives a generator; iterate over it with stream()")
             elif value is not None and (step.reply is None or rank in step.reply):
                 return Done(rank, step.id, seal(value, "borrow"), issued)
         except Exception as error:

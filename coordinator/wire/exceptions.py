@@ -26,6 +26,8 @@ _LOST_PEER = re.compile(
     r"|remote process exited|ncclRemoteError|NCCL communicator was aborted"
     r"|failed to pass monitoredBarrier"
 )
+#: These come from the same code as a lost peer, but concern only this rank's own sockets.
+_LOCAL_TROUBLE = re.compile(r"server socket has failed|gloo/transport/\w+/device\.cc")
 
 
 class RemoteError(Exception):
@@ -39,6 +41,14 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
         seen.add(id(link))
         yield link
         link = link.__cause__ or link.__context__
+
+
+def _reasons(error: BaseException) -> Iterator[BaseException]:
+    """Its chain, short of a wait on a store that it merely followed: programs poll with those."""
+    for link in _chain(error):
+        yield link
+        if link.__cause__ is None and type(link.__context__).__name__ == "DistStoreError":
+            return
 
 
 def _text(error: BaseException) -> str:
@@ -61,16 +71,17 @@ def _links(error: BaseException) -> list[BaseException]:
 
 def lost_peer(error: BaseException) -> bool:
     """Whether it, or what it wraps, only says that a peer went away or never came."""
-    return any(all(map(_wraps_lost_peer, _leaves(link))) for link in _chain(error))
-
-
-def _wraps_lost_peer(error: BaseException) -> bool:
     return any(
-        isinstance(link, PeerLost)
-        or type(link).__name__ in ("DistNetworkError", "DistStoreError")
-        or (isinstance(link, RuntimeError) and _LOST_PEER.search(_text(link)))
-        for link in _chain(error)
+        all(any(map(_says_lost_peer, _reasons(leaf))) for leaf in _leaves(link))
+        for link in _reasons(error)
     )
+
+
+def _says_lost_peer(error: BaseException) -> bool:
+    if not isinstance(error, RuntimeError) or _LOCAL_TROUBLE.search(text := _text(error)):
+        return False
+    of_a_store = type(error).__name__ in ("DistNetworkError", "DistStoreError")
+    return isinstance(error, PeerLost) or of_a_store or bool(_LOST_PEER.search(text))
 
 
 def _pickle(error: BaseException) -> bytes | None:

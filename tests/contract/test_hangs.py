@@ -5,11 +5,13 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import signal
 import socket
 import struct
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
@@ -149,6 +151,19 @@ async def test_a_suspended_coroutine_is_shown_where_it_waits(local):
     error = await failure_in_phase(local, load, limit=0.5)
     assert error.ranks == (2,)
     assert "rank 2 is in fetch (test_hangs.py:" in error.summary
+
+
+def joins_a_thread():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(dist.barrier).result()
+
+
+@pytest.mark.parametrize("enter", [joins_a_thread, lambda: asyncio.to_thread(dist.barrier)])
+@pytest.mark.parametrize("instead", [lambda: time.sleep(600), lambda: None])
+async def test_ranks_that_wait_on_another_thread_are_victims_too(local, enter, instead):
+    error = await failure_in_phase(local, lambda ctx: instead() if ctx.rank == 2 else enter())
+    assert error.ranks == (2,), error
+    assert "ranks 0-1,3 wait in barrier #3 of group 'world' on another thread" in error.summary
 
 
 def set_on_connections(option, value):
@@ -479,7 +494,8 @@ async def test_inspecting_a_live_group_shows_where_it_is_and_does_no_harm(launch
     async with coordinator.start(GroupSpec(4), launcher=launcher(4)) as group:
         assert str(await group.inspect()).startswith("ranks 0-3 have finished")
         call = asyncio.wrap_future(group.submit(program))
-        while "ranks 0-1,3 wait in all_reduce #" not in str(seen := await group.inspect()):
+        settled = r"rank 2 is in program .* ranks 0-1,3 wait in all_reduce #"
+        while not re.search(settled, str(seen := await group.inspect())):
             pass
         assert seen.to_dict()["evidence"][2]["stack"][0]["function"] == "program"
         (tmp_path / "seen").touch()

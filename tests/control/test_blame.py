@@ -3,11 +3,13 @@
 import json
 import os
 import signal
+import socket
 import struct
 import sys
 import threading
 import time
 import traceback
+from datetime import timedelta
 
 import pytest
 
@@ -64,6 +66,53 @@ def test_sys_exit_is_an_exit(failure, code, status):
     assert ("bad config" in str(error)) == (code == "bad config")
 
 
+def serve_on_a_taken_port(ctx):
+    import torch.distributed as dist
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        dist.TCPStore(*taken.getsockname(), is_master=True, wait_for_workers=False)
+
+
+def use_a_missing_interface(ctx):
+    import torch.distributed as dist
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
+    dist.new_group([ctx.rank], use_local_synchronization=True)
+
+
+def fail_after_polling_the_store(ctx):
+    import torch.distributed as dist
+
+    try:
+        ctx.store.wait(["cached"], timedelta(milliseconds=1))
+    except dist.DistStoreError:
+        os.stat("/no/weights")
+
+
+@pytest.mark.parametrize(
+    ("action", "says"),
+    [
+        (serve_on_a_taken_port, "address already in use"),
+        (use_a_missing_interface, "GroupSpec.interface"),
+        (fail_after_polling_the_store, "/no/weights"),
+    ],
+)
+def test_a_ranks_own_trouble_with_the_network_is_no_lost_peer(failure, action, says):
+    error = failure(on_rank_1(action))
+    assert (error.kind, error.ranks) == ("exception", (1,)), error
+    assert says in str(error)
+
+
+def test_a_monitored_barrier_that_runs_out_is_a_timeout_of_the_absent_rank(failure):
+    def body(ctx):
+        import torch.distributed as dist
+
+        hang() if ctx.rank == 1 else dist.monitored_barrier(timeout=timedelta(seconds=0.3))
+
+    error = failure(body)
+    assert (error.kind, error.ranks) == ("timeout", (1,)), error
+
+
 def leave_the_group(ctx):
     import torch.distributed as dist
 
@@ -74,8 +123,6 @@ def leave_the_group(ctx):
 
     for connection in psutil.Process().net_connections("tcp"):
         if connection.status == "ESTABLISHED":
-            import socket
-
             with socket.fromfd(connection.fd, socket.AF_INET, socket.SOCK_STREAM) as sock:
                 sock.shutdown(socket.SHUT_RDWR)
 

@@ -107,6 +107,8 @@ async def test_a_mistaken_call_leaves_the_group_alive(group):
     with pytest.raises(CallError, match="rank 1") as caught:
         await group.call(lambda ctx: threading.Lock() if ctx.rank == 1 else 0)
     assert list(caught.value.errors) == [1]
+    with pytest.raises(CallError, match=r"with stream\(\)"):
+        await group.call("count")
     with pytest.raises(SpecError, match="args_by_rank"):
         await group.call_each("note", [(1,)])
     assert await group.call(world_sum) == [3] * 3

@@ -183,3 +183,18 @@ def test_a_key_that_nobody_sets_is_not_put_down_to_the_network():
 
 def test_a_rank_that_does_not_answer_is_not_said_to_have_stayed_away():
     assert overdue(FOUR.all_wait_but(Evidence(2, "T", 1.0))).details == ()
+
+
+def test_a_rank_that_others_wait_for_is_not_excused_by_a_thread_in_another_collective():
+    world = World(4, side=(2, 3))
+    asleep = (*user(), Frame("/usr/lib/python3.11/threading.py", 327, "wait"))
+    threads = {"heartbeat": in_torch("barrier")}
+    locked_out = world.rank(2, asleep, entry("barrier", "side"), threads=threads)
+    assert overdue(world.all_wait_but(locked_out, world.working(3))).ranks == (2, 3)
+
+
+def test_an_irecv_that_nobody_answers_is_not_put_down_to_the_network():
+    receiver = FOUR.rank(0, user(), p2p=True, wait=Wait("wait()"))
+    verdict = overdue(by_rank(receiver, *map(FOUR.finished, (1, 2, 3))), [0])
+    assert (verdict.ranks, verdict.hints) == ((), ())
+    assert verdict.summary.endswith("rank 0 waits in wait() while ranks 1-3 have finished")
