@@ -77,6 +77,7 @@ class Driver:
         except (OSError, RuntimeError) as error:  # The caller is out of descriptors or threads.
             self._crashed(error)
             self.desk.dismiss()
+            self._journal.courier.close(_FLUSH_LIMIT)
 
     @property
     def running(self) -> bool:
@@ -139,6 +140,8 @@ class Driver:
             self._condemn(Cause(found.kind, self._machine.phase, (), summary, hints=found.hints))
             assert self.error
             self.error.__cause__ = error
+            with contextlib.suppress(RuntimeError):  # There may be no thread to deliver it on.
+                self._journal.record(Emit("failed", self.error.phase, None, summary), self.error)
 
     async def _main(self) -> None:
         try:

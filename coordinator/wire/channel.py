@@ -63,6 +63,7 @@ class Channel:
             self._loop.remove_reader(self._fd)
             self._loop.remove_writer(self._fd)
             self._unsent.clear()
+            del self._reader  # It may hold half a huge message, and a cycle may hold us for long.
             self.backlog = 0
             hang_up(self._sock)
 

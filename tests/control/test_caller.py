@@ -128,6 +128,19 @@ def test_too_few_descriptors_is_an_error_that_names_the_limit():
     assert "RLIMIT_NOFILE, ulimit -n) is 48" in out
 
 
+def test_a_caller_with_no_descriptor_to_spare_gets_the_error_and_its_event():
+    out, _ = run_caller("""
+        import resource
+        start, spec, events = coordinator.start_blocking, coordinator.GroupSpec(1), Events()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        try:
+            start(spec, on_event=events)
+        except coordinator.GroupError as error:
+            print(events.wait_for("failed")[0].error is error, error)
+    """)
+    assert out.startswith("True") and "RLIMIT_NOFILE, ulimit -n) is 3" in out
+
+
 def test_a_thread_that_cannot_start_is_an_error_that_names_the_limit(local):
     def exhaust(ctx):
         import resource

@@ -15,6 +15,7 @@ import pytest
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Local, Phase, Timeouts
+from coordinator.control.driver import Driver
 from tests.support import (
     PATIENCE,
     Events,
@@ -202,13 +203,20 @@ def test_a_hundred_groups_leave_descriptors_threads_and_memory_flat(local):
         for thread in set(threading.enumerate()) - threads:
             thread.join(PATIENCE)
         gc.collect()
-        kept = sum(type(each) is coordinator.BlockingGroup for each in gc.get_objects())
-        return psutil.Process().num_fds(), len(agent.children()), threading.active_count(), kept
+        kept = sum(type(each) in (coordinator.BlockingGroup, Driver) for each in gc.get_objects())
+        ours = [psutil.Process(), agent, *agent.children()]
+        fds = sum(process.num_fds() for process in ours if process != agent)
+        shared = [
+            m for p in ours for m in p.memory_maps() if m.path.startswith(("/dev/shm", "/memfd:"))
+        ]
+        return fds, len(ours), threading.active_count(), kept, len(shared)
 
     threads = set(threading.enumerate())
     agent = cycle(0)
-    before, agent_fds = measure(agent), agent.num_fds()
+    before, agent_fds, agent_memory = measure(agent), agent.num_fds(), agent.memory_info().rss
     for number in range(100):
         assert cycle(number) == agent
     assert all(now <= then for now, then in zip(measure(agent), before, strict=True))
+    # One group's read buffers alone are 320 KiB, so keeping them would show ten times over.
+    assert agent.memory_info().rss < agent_memory + (3 << 20)
     assert agent.num_fds() <= agent_fds + 1  # It may not have seen the last hang-up yet.
