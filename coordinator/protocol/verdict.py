@@ -101,11 +101,9 @@ def _all_wait(evidence: Mapping[int, Evidence], waiting: set[int], phase: str) -
     ops = {stacks.waits_in(evidence[rank]) for rank in waiting}
     theirs = phase == "worker" or phase not in BUILT_IN_PHASES
     on_transport = stacks.COLLECTIVES | stacks.MAKING_A_GROUP | {stacks.WORK, stacks.BACKWARD}
-    if theirs and not ops <= on_transport:
-        return Verdict(FailureKind.TIMEOUT, (), f"no culprit is known: {summary}", hints=hints)
-    others = evidence.keys() - waiting
-    if others and stacks.WORK in ops and not any(waits.pending(evidence[r]) for r in waiting):
-        # Nothing records the other end of an isend or irecv.
+    # Not every wait is recorded (an irecv is not), and then any of the others may be its other end.
+    others = evidence.keys() - waiting if waiting - needs.keys() else set()
+    if theirs and (others or not ops <= on_transport):
         summary = f"no culprit is known: {contrast(evidence, waiting, others)}"
         return Verdict(FailureKind.TIMEOUT, (), summary, hints=hints)
     summary = f"no culprit: every rank entered and none left; {summary}"

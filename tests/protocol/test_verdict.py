@@ -193,8 +193,12 @@ def test_a_rank_that_others_wait_for_is_not_excused_by_a_thread_in_another_colle
     assert overdue(world.all_wait_but(locked_out, world.working(3))).ranks == (2, 3)
 
 
-def test_an_irecv_that_nobody_answers_is_not_put_down_to_the_network():
-    receiver = FOUR.rank(0, user(), p2p=True, wait=Wait("wait()"))
-    verdict = overdue(by_rank(receiver, *map(FOUR.finished, (1, 2, 3))), [0])
+@pytest.mark.parametrize(
+    "waiter",
+    [FOUR.rank(0, user(), p2p=True, wait=Wait("wait()")), FOUR.rank(0, in_torch("all_reduce"))],
+    ids=["irecv", "collective"],
+)
+def test_an_unrecorded_wait_beside_finished_ranks_is_not_put_down_to_the_network(waiter):
+    verdict = overdue(by_rank(waiter, *map(FOUR.finished, (1, 2, 3))), [0])
     assert (verdict.ranks, verdict.hints) == ((), ())
-    assert verdict.summary.endswith("rank 0 waits in wait() while ranks 1-3 have finished")
+    assert verdict.summary.endswith(" while ranks 1-3 have finished")
