@@ -8,10 +8,12 @@ from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand, TyperOption
 
 from ..protocol.errors import SpecError
 from ..protocol.version import VERSION
 from .ending import INTERRUPTED, MISUSED, complain
+from .torchrun import translate
 
 app = typer.Typer(
     add_completion=False,
@@ -36,9 +38,11 @@ def _seconds(help: str) -> Any:
     return Option(metavar="TIME", help=help)
 
 
-def _ignored(name: str) -> Any:
-    """An option of torchrun's that sets up a rendezvous, which we do ourselves."""
-    return Option(f"--{name}", f"--{name.replace('-', '_')}", hidden=True)
+class _LikeTorchrun(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [each for each in self.get_params(ctx) if isinstance(each, TyperOption)]
+        ours = {name: not option.is_flag for option in options for name in option.opts}
+        return super().parse_args(ctx, translate(args, ours))
 
 
 def _show_version(asked: bool) -> None:
@@ -103,7 +107,7 @@ def check(
     raise typer.Exit(check_group(spec, launcher, faults, trace=trace, as_json=as_json))
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(cls=_LikeTorchrun, context_settings={"allow_interspersed_args": False})
 def run(
     script: Annotated[str, Argument(help="A Python file, or with -m a module.")],
     args: Annotated[list[str] | None, Argument(help="Passed to it.")] = None,
@@ -111,13 +115,10 @@ def run(
     per_node: Annotated[
         str | None,
         Option(
-            "--nproc-per-node",
-            "--nproc_per_node",
-            metavar="N",
-            help="Ranks on each host: a number, gpu, cpu or auto.",
+            "--nproc-per-node", metavar="N", help="Ranks on each host: a number, gpu, cpu or auto."
         ),
     ] = None,
-    nnodes: Annotated[int | None, Option(metavar="N", help="Hosts; above 1 needs --ray.")] = None,
+    nnodes: Annotated[str | None, Option(metavar="N", help="Hosts; above 1 needs --ray.")] = None,
     module: Annotated[bool, Option("-m", "--module", help="The script names a module.")] = False,
     ray: RayAddress = None,
     device: Annotated[
@@ -125,32 +126,24 @@ def run(
         Option(metavar="KIND", help="cuda reserves and checks a GPU per rank; cpu does not."),
     ] = None,
     interface: Interface = None,
-    max_restarts: Annotated[
-        int,
-        Option("--max-restarts", "--max_restarts", metavar="N", help="Runs after a failure."),
-    ] = 0,
+    max_restarts: Annotated[int, Option(metavar="N", help="Runs after a failure.")] = 0,
     timeout: Annotated[str, _seconds("For each run of the script.")] = "inf",
     deadlock: Annotated[str | None, _seconds("Before a deadlock is called; inf: never.")] = None,
     grace: Annotated[str, _seconds("Between SIGTERM and SIGKILL, when ending ranks.")] = "30s",
     preload: Annotated[
         list[str] | None, Option(metavar="MODULE", help="Import it once for all ranks.")
     ] = None,
-    standalone: Annotated[bool, Option("--standalone", help="Accepted, as by torchrun.")] = False,
-    master_addr: Annotated[str | None, _ignored("master-addr")] = None,
-    master_port: Annotated[str | None, _ignored("master-port")] = None,
-    rdzv_backend: Annotated[str | None, _ignored("rdzv-backend")] = None,
-    rdzv_endpoint: Annotated[str | None, _ignored("rdzv-endpoint")] = None,
-    rdzv_id: Annotated[str | None, _ignored("rdzv-id")] = None,
-    node_rank: Annotated[int, _ignored("node-rank")] = 0,
+    rdzv_id: Annotated[str | None, Option(hidden=True)] = None,
+    node_rank: Annotated[int, Option(hidden=True)] = 0,
 ) -> None:
-    """Run a script written for torchrun, under supervision."""
+    """Run a script written for torchrun, under supervision. It takes torchrun's options too."""
     from .launchers import choose_launcher
     from .run import count_ranks, limits, run_script
     from .script import Script
 
     if node_rank:
         raise SpecError("--node-rank must be 0: one command starts the ranks of all hosts")
-    found = Script.find(script, args or (), module=module)
+    found = Script.find(script, args or (), module=module, run_id=rdzv_id)
     world_size, ranks_per_node = count_ranks(ranks, per_node, nnodes, on_ray=ray is not None)
     status = run_script(
         found,

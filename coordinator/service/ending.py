@@ -9,7 +9,7 @@ from collections.abc import Coroutine, Mapping
 from typing import Any
 
 from ..protocol.errors import FailureKind, GroupError
-from ..protocol.text import printable
+from ..protocol.text import printable, signal_name
 
 FAILED = 1
 MISUSED = 2
@@ -33,6 +33,8 @@ def complain(text: str) -> None:
 
 def report(error: GroupError) -> None:
     """Print it, with the command's options in place of the library's settings."""
+    if error.kind is FailureKind.ABORTED:  # By a signal, which has been announced.
+        return
     text = str(error)
     for setting, option in _OPTIONS.items():
         text = re.sub(setting, option, text)
@@ -55,6 +57,12 @@ def leave_now(status: int) -> None:
     os._exit(status)
 
 
+def stop_signals() -> list[int]:
+    """Those that ask a command to stop in good order. Under `nohup`, a hang-up does not."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+
+
 def until_signalled(work: Coroutine[Any, Any, int]) -> int:
     """The status that `work` returns; or, if a signal cancels it, 128 plus the signal's number."""
     import asyncio
@@ -66,11 +74,12 @@ def until_signalled(work: Coroutine[Any, Any, int]) -> int:
         def stop(number: int) -> None:
             if not received:
                 task.cancel()
+                complain(f"{signal_name(number)}: stopping the ranks")
             elif number == signal.SIGINT:
                 leave_now(INTERRUPTED)
             received.append(number)
 
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, stop, number)
         await asyncio.wait([task])
         return 128 + received[0] if task.cancelled() else task.result()

@@ -21,12 +21,12 @@ from .script import Script
 
 
 def count_ranks(
-    ranks: int | None, per_node: str | None, nodes: int | None, *, on_ray: bool
+    ranks: int | None, per_node: str | None, nnodes: str | None, *, on_ray: bool
 ) -> tuple[int, int | None]:
     """The ranks in all, and on each node of a cluster if the options say."""
-    for option, value in (("-n", ranks), ("--nnodes", nodes)):
-        if value is not None:
-            check_count(option, value)
+    if ranks is not None:
+        check_count("-n", ranks)
+    nodes = None if nnodes is None else _nodes(nnodes)
     if not on_ray and nodes not in (None, 1):
         raise SpecError("--nnodes above 1 needs --ray ADDRESS, which starts the other hosts' ranks")
     each = None if per_node is None else _per_node(per_node, on_ray=on_ray)
@@ -40,10 +40,21 @@ def count_ranks(
     return ranks, ranks // nodes if on_ray else None
 
 
+def _count(option: str, text: str) -> int:
+    check_count(option, int(text) if text.isdecimal() and len(text) < 10 else text)
+    return int(text)
+
+
+def _nodes(text: str) -> int:
+    least, *most = (_count("--nnodes", part) for part in text.split(":", 1))
+    if most not in ([], [least]):
+        raise SpecError(f"--nnodes must be one number, not the range {text}: a group can't grow")
+    return least
+
+
 def _per_node(text: str, *, on_ray: bool) -> int:
     if text not in ("auto", "cpu", "gpu"):
-        check_count("--nproc-per-node", int(text) if text.isdecimal() else text)
-        return int(text)
+        return _count("--nproc-per-node", text)
     if on_ray:
         raise SpecError(f"--nproc-per-node {text} counts this host's devices; with --ray, give N")
     gpus = 0 if text == "cpu" else _count_gpus()

@@ -14,7 +14,7 @@ from ..control.supervisor import Supervisor
 from ..protocol.errors import CoordinatorError, GroupError, SpecError
 from ..protocol.status import Event
 from .desk import Desk
-from .ending import FAILED, INTERRUPTED, MISUSED, leave_now
+from .ending import FAILED, INTERRUPTED, MISUSED, leave_now, stop_signals
 from .logs import configure_logs, log
 from .modules import refuse_imports, search_first
 from .routes import build_app
@@ -73,7 +73,7 @@ class Service:
 
     async def run(self, listener: socket.socket) -> int:
         self._loop = asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in stop_signals():
             self._loop.add_signal_handler(number, self._signalled, number)
         async with self._http(listener):
             log.info("listening", url=url(*listener.getsockname()[:2]))

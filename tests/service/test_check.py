@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import torch
 
-from coordinator import GroupError, GroupSpec, Phase, start_blocking
+from coordinator import GroupError, GroupSpec, Phase
 from coordinator.protocol.spec import BUILT_IN_PHASES
 from coordinator.rank.proofs import prove_collectives
 from coordinator.service import cli
@@ -87,7 +87,7 @@ def test_ctrl_c_exits_130_and_leaves_nothing():
     assert "Traceback" not in check.output
 
 
-def test_one_wrong_element_in_one_collective_is_found(local):
+def test_one_wrong_element_in_one_collective_is_found(start_group):
     def corrupt(ctx):
         honest = torch.distributed.broadcast
 
@@ -99,7 +99,7 @@ def test_one_wrong_element_in_one_collective_is_found(local):
 
     phases = [Phase("corrupt", corrupt), Phase("collectives", prove_collectives)]
     with pytest.raises(GroupError, match=r"broadcast on world .* element 4000") as caught:
-        start_blocking(GroupSpec(2, device="cpu"), phases=phases, launcher=local)
+        start_group.blocking(GroupSpec(2, device="cpu"), phases=phases)
     assert caught.value.ranks == (1,)
 
 
@@ -126,6 +126,12 @@ def test_one_wrong_element_in_one_collective_is_found(local):
         ("run -n 2 --nproc-per-node 3 train.py", "-n is 2"),
         ("run --nproc-per-node many train.py", "--nproc-per-node must be"),
         ("run --nnodes 2 train.py", "needs --ray"),
+        ("run --nnodes 1:4 train.py", "not the range 1:4"),
+        ("run --nnodes many train.py", "--nnodes must be"),
+        ("run --no_python train.py", "the script must be Python"),
+        ("run --master-port", "--master-port needs a value"),
+        ("run --nproc-pre-node 2 train.py", "--nproc-per-node"),
+        ("run .", "has no __main__.py"),
         ("run --node-rank 1 train.py", "--node-rank must be 0"),
         ("run --max-restarts -1 train.py", "--max-restarts must be"),
         ("run --device tpu train.py", "device must be"),

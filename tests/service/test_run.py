@@ -1,12 +1,19 @@
 import json
+import py_compile
 import re
+import signal
 import subprocess
 import sys
 import textwrap
+import zipapp
+from pathlib import Path
 
 import pytest
 
+from coordinator import GroupSpec
 from coordinator.service.run import count_ranks
+from coordinator.service.script import Script
+from coordinator.service.torchrun import translate
 
 from .harness import COMMAND, PATIENCE, Process, coordinator, is_running
 
@@ -29,7 +36,7 @@ DDP = """
                 weight.data -= 0.1 * weight.grad
             losses.append(loss.item())
         names = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK"
-        names += " TORCHELASTIC_RESTART_COUNT TORCHELASTIC_MAX_RESTARTS"
+        names += " TORCHELASTIC_RESTART_COUNT TORCHELASTIC_MAX_RESTARTS TORCHELASTIC_RUN_ID"
         seen = {
             "losses": losses,
             "env": {name: os.environ[name] for name in names.split()},
@@ -59,15 +66,16 @@ def write(tmp_path, monkeypatch):
 def test_a_ddp_script_sees_and_computes_the_same_as_under_torchrun(write, tmp_path):
     write("src/train.py", DDP)
     write("src/layers.py", "WIDTH = 8")
-    line = ["--standalone", "--nproc_per_node=2", "src/train.py", "--lr", "0.1", "-h"]
+    line = "--nnodes=1:1 --nproc-per 2 --rdzv_backend c10d --rdzv-endpoint=127.0.0.1:0"
+    line += " --rdzv_id job7 --local-addr=127.0.0.1 --role a --tee 3 src/train.py --lr 0.1 -h --tee"
 
     def outcome(*command):
-        subprocess.run([*command, *line], check=True, timeout=PATIENCE)
+        subprocess.run([*command, *line.split()], check=True, timeout=PATIENCE)
         files = sorted(tmp_path.glob("rank*.json"))
         return [(json.loads(file.read_text()), file.unlink())[0] for file in files]
 
     ours = outcome(*COMMAND, "run")
-    assert ours == outcome(sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1")
+    assert ours == outcome(sys.executable, "-m", "torch.distributed.run")
     assert len(ours) == 2
     assert ours[0]["losses"][-1] < ours[0]["losses"][0]
 
@@ -91,6 +99,51 @@ def test_a_module_runs_to_its_very_end_though_other_ranks_finished_long_before(w
     first, second = done.stdout.splitlines()
     assert first.endswith("thread of job with ['-n', '5']")
     assert second.endswith("at exit")
+
+
+@pytest.mark.parametrize(
+    "name", ["job", "job.__main__", "job/", "job.pyz", "plain.pyc", "plain.py"]
+)
+def test_a_script_of_any_form_gets_and_keeps_the_main_module_of_python(write, start_group, name):
+    source = """
+        import atexit, json, os, sys
+
+        paths = [os.path.normpath(path) for path in (__file__, sys.path[0])]
+
+        @atexit.register
+        def note():
+            assert sys.modules["__main__"].note is note  # What pickle needs to save a checkpoint.
+            seen = [sys.argv, __package__, __spec__ and __spec__.name, type(__loader__).__name__]
+            with open("seen.json", "w") as file:
+                json.dump([*seen, *paths], file)
+    """
+    write("job/__main__.py", source)
+    write("plain.py", source)
+    zipapp.create_archive("job", "job.pyz")
+    py_compile.compile("plain.py", "plain.pyc")
+    module, seen = name in ("job", "job.__main__"), Path("seen.json")
+    subprocess.run([sys.executable, *["-m"] * module, name, "-x"], check=True, timeout=PATIENCE)
+    expected = seen.read_text()
+    seen.unlink()
+    with start_group.blocking(GroupSpec(1, process_group="none")) as group:
+        group.call(Script.find(name, ["-x"], module=module, run_id=None))
+    assert seen.read_text() == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "ours", "unheeded"),
+    [
+        ("--standalone --master_port 29500 --rdzv-conf=a=b x.py", "x.py", []),
+        ("--nproc=2 -m -- x --tee", "--nproc-per-node 2 -m -- x --tee", []),
+        ("--shutdown_timeout 5 x.py --standalone", "--grace 5 x.py --standalone", []),
+        ("-t3 -r 0:1 --log_dir logs x.py", "x.py", ["--tee", "--redirects", "--log-dir"]),
+        ("--rdzv 1 --unknown x.py", "--rdzv 1 --unknown x.py", []),
+    ],
+)
+def test_torchruns_spellings_become_ours(line, ours, unheeded, capsys):
+    options = {"--nproc-per-node": True, "--grace": True, "-m": False}
+    assert translate(line.split(), options) == ours.split()
+    assert re.findall(r"(\S+) has no effect", capsys.readouterr().err) == unheeded
 
 
 def test_each_kind_of_failure_is_blamed_on_its_rank_until_restarts_run_out(write):
@@ -159,7 +212,8 @@ def test_a_script_that_passes_its_deadline_is_shown_and_a_restart_can_succeed(wr
     assert all(text in done.stderr for text in ("rank 1", "wait_for_lock", "--timeout"))
 
 
-def test_sigterm_reaches_the_scripts_handler_and_leaves_nothing(write):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
+def test_a_stop_reaches_the_scripts_handler_and_leaves_nothing(write, number):
     write(
         "save.py",
         """
@@ -176,11 +230,12 @@ def test_sigterm_reaches_the_scripts_handler_and_leaves_nothing(write):
         time.sleep(600)
         """,
     )
-    with Process([*COMMAND, "run", "save.py"]) as run:
+    with Process(["env", "--default-signal", *COMMAND, "run", "save.py"]) as run:
         run.line_with("training")
         family = run.family()
-        run.popen.terminate()
-        assert run.exit_status() == 143
+        run.popen.send_signal(number)
+        assert run.exit_status() == 128 + number
+    assert run.lines[1:] == [f"coordinator: {number.name}: stopping the ranks\n"]
     assert not any(map(is_running, family))
     open("checkpoint").close()
 
@@ -189,11 +244,11 @@ def test_sigterm_reaches_the_scripts_handler_and_leaves_nothing(write):
     ("ranks", "per_node", "nodes", "on_ray", "counts"),
     [
         (None, None, None, False, (1, None)),
-        (4, "4", 1, False, (4, None)),
+        (4, "4", "1", False, (4, None)),
         (8, None, None, True, (8, None)),
         (8, "4", None, True, (8, 4)),
-        (8, None, 2, True, (8, 4)),
-        (None, "4", 2, True, (8, 4)),
+        (8, None, "2", True, (8, 4)),
+        (None, "4", "2:2", True, (8, 4)),
     ],
 )
 def test_torchruns_counts_become_a_size_and_a_placement(ranks, per_node, nodes, on_ray, counts):

@@ -1,0 +1,77 @@
+"""Rewrites torchrun's options, in any of its spellings, as those of `coordinator run`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ..protocol.errors import SpecError
+from .ending import complain
+
+#: They set up torchrun's own rendezvous and agent, whose work we do without being told how.
+_NEEDLESS = (
+    "--standalone",
+    "--master-addr",
+    "--master-port",
+    "--local-addr",
+    "--rdzv-backend",
+    "--rdzv-endpoint",
+    "--rdzv-conf",
+    "--monitor-interval",
+    "--start-method",
+    "--run-path",
+)
+#: The script works without them, but whoever gave one expects something of it.
+_UNHEEDED = (
+    "--role",
+    "--log-dir",
+    "--logs-specs",
+    "--redirects",
+    "--tee",
+    "--local-ranks-filter",
+    "--duplicate-stdout-filters",
+    "--duplicate-stderr-filters",
+    "--event-log-handler",
+    "--numa-binding",
+    "--signals-to-handle",
+)
+_REFUSED = {
+    "--no-python": "the script must be Python",
+    "--virtual-local-rank": "each rank sees all the group's GPUs on its host",
+}
+_SWITCHES = ("--standalone", "--run-path", *_REFUSED)
+_RENAMED = {"-r": "--redirects", "-t": "--tee", "--shutdown-timeout": "--grace"}
+_THEIRS = {name: name not in _SWITCHES for name in (*_NEEDLESS, *_UNHEEDED, *_REFUSED, *_RENAMED)}
+
+
+def translate(words: Sequence[str], ours: Mapping[str, bool]) -> list[str]:
+    """`ours` tells, for each of our options, whether it takes a value."""
+    known, rest = {**_THEIRS, **ours}, iter(words)
+    kept: list[str] = []
+    for word in rest:
+        if word == "--" or not word.startswith("-"):
+            return [*kept, word, *rest]  # The script, and its own arguments.
+        name, value = _read(word, rest, known)
+        if name in _REFUSED:
+            raise SpecError(f"torchrun's {name} is not supported: {_REFUSED[name]}")
+        if name in _UNHEEDED:
+            complain(f"torchrun's {name} has no effect here")
+        elif name not in _NEEDLESS:
+            kept += [name, *value]
+    return kept
+
+
+def _read(word: str, rest: Iterator[str], known: Mapping[str, bool]) -> tuple[str, list[str]]:
+    """The option's full name and its value, if any. A word that we don't know stays as it is."""
+    if word.startswith("--"):
+        typed, joined, value = word.partition("=")
+        typed = typed.replace("_", "-")
+    else:
+        typed, joined, value = word[:2], word[2:], word[2:].removeprefix("=")
+    # As in argparse, the start of a name will do.
+    names = [typed] if typed in known else [name for name in known if name.startswith(typed)]
+    if len(names) != 1 or (joined and not known[names[0]]):
+        return word, []
+    name = _RENAMED.get(names[0], names[0])
+    if joined or not known[name]:
+        return name, [value] if joined else []
+    if (following := next(rest, None)) is None:
+        raise SpecError(f"{name} needs a value")
+    return name, [following]
