@@ -4,7 +4,7 @@ Ranks import this package to strike, and pytest to find the plugin, so names loa
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .faults import Fault, InjectedError
@@ -32,12 +32,12 @@ _HOMES = {
     "start_blocking": "injection",
 }
 
+if not TYPE_CHECKING:  # Or a type checker would take any misspelt name for an export.
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
 
-
-def __dir__() -> list[str]:
-    return list(__all__)
+    def __dir__():
+        return list(__all__)

@@ -1,6 +1,8 @@
 """The part of a test marked `ranks` that runs on each rank."""
 
 import contextlib
+import contextvars
+import unittest
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -14,10 +16,17 @@ if TYPE_CHECKING:
 
 SKIPPED = "pytest skipped: "
 XFAILED = "pytest xfailed: "
+_CTX: "contextvars.ContextVar[RankContext]" = contextvars.ContextVar("ctx")
 
 
 class Elsewhere:
-    """What the `ctx` fixture gives in pytest's own process, which is not a rank."""
+    """What the `ctx` fixture gives in pytest's own process, which is not a rank.
+
+    On a rank it unpickles as that rank's context, also from inside another fixture's value.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _own_context, ()
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -29,6 +38,10 @@ class Elsewhere:
         return "<each rank's RankContext>"
 
 
+def _own_context() -> "RankContext":
+    return _CTX.get()
+
+
 class Body:
     """A call's target, named after the test so that reports name it."""
 
@@ -37,11 +50,9 @@ class Body:
         self._sealed = sealed
 
     def __call__(self, ctx: "RankContext") -> Any:
+        _CTX.set(ctx)
         with _outcomes(ctx):
             function, arguments = unseal(self._sealed)
-            for name, value in arguments.items():
-                if isinstance(value, Elsewhere):
-                    arguments[name] = ctx
             result = function(**arguments)
             if hasattr(result, "__await__"):
                 return _finish(ctx, result)
@@ -61,8 +72,8 @@ def _outcomes(ctx: "RankContext") -> Iterator[None]:
     # A skip is not raised: that would abort the group, and could hide another rank's failure.
     try:
         yield
-    except pytest.skip.Exception as outcome:
-        ctx._notice(f"{SKIPPED}{outcome.msg}")
+    except (pytest.skip.Exception, unittest.SkipTest) as outcome:
+        ctx._notice(f"{SKIPPED}{outcome}")
     except pytest.xfail.Exception as outcome:
         ctx._notice(f"{XFAILED}{outcome.msg}")
     except pytest.fail.Exception as outcome:

@@ -1,8 +1,8 @@
 """What the `start_group` fixture gives: starts groups for one test, and answers for their end."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypedDict, Unpack
 
 import pytest
 
@@ -11,9 +11,19 @@ from ..control.group import BlockingGroup
 from ..control.plan import Plan
 from ..control.start import Starting, begin_blocking
 from ..launchers.base import Launcher
-from ..protocol.spec import GroupSpec
+from ..protocol.spec import GroupSpec, Phase
+from ..protocol.status import Event
 from .faults import Fault
 from .injection import Injection
+
+
+class _Options(TypedDict, total=False):
+    """The keywords of `coordinator.start`."""
+
+    worker: Callable[..., object] | None
+    phases: Iterable[Phase]
+    launcher: Launcher | None
+    on_event: Callable[[Event], object] | None
 
 
 class StartGroup:
@@ -26,24 +36,24 @@ class StartGroup:
         self._failed = False
 
     def __call__(
-        self, spec: GroupSpec, *, faults: Iterable[Fault] = (), **options: Any
+        self, spec: GroupSpec, *, faults: Iterable[Fault] = (), **options: Unpack[_Options]
     ) -> Starting:
         starting = Starting(self._plan(spec, faults, options))
         self._drivers.append(starting._driver)
         return starting
 
     def blocking(
-        self, spec: GroupSpec, *, faults: Iterable[Fault] = (), **options: Any
+        self, spec: GroupSpec, *, faults: Iterable[Fault] = (), **options: Unpack[_Options]
     ) -> BlockingGroup:
         """The same for `coordinator.start_blocking`."""
         group = begin_blocking(self._plan(spec, faults, options))
         self._drivers.append(group._driver)
         return group
 
-    def _plan(self, spec: GroupSpec, faults: Iterable[Fault], options: dict[str, Any]) -> Plan:
+    def _plan(self, spec: GroupSpec, faults: Iterable[Fault], options: _Options) -> Plan:
         injection = Injection(faults)
-        launcher = options.pop("launcher", None) or self._launcher
-        plan = injection.plan(spec, launcher=launcher, **options)
+        options["launcher"] = options.get("launcher") or self._launcher
+        plan = injection.plan(spec, **options)
         self._injections.append(injection)
         return plan
 

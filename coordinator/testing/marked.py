@@ -1,10 +1,12 @@
 """The part of a test marked `ranks` that runs in pytest's process."""
 
+import asyncio
 import dataclasses
 import inspect
+import itertools
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,9 @@ from .body import SKIPPED, XFAILED, Body
 from .shipping import shipping
 
 _PACKAGE = Path(__file__).parent.parent
+_ASYNCIO = Path(asyncio.__file__).parent
+#: A copy of one would hear nothing, and so pass a test that expects silence.
+_RECORDERS = (pytest.CaptureFixture, pytest.LogCaptureFixture, pytest.WarningsRecorder)
 _USAGE = (
     "@pytest.mark.ranks takes a number of ranks or a GroupSpec, timeout=, and GroupSpec's fields"
 )
@@ -81,14 +86,35 @@ class RanksTest:
 
     def _pickle(self, arguments: dict[str, Any]) -> Sealed:
         __tracebackhide__ = True
+        for name, value in arguments.items():
+            if isinstance(value, _RECORDERS):
+                pytest.fail(f"{name} watches pytest's process, not the ranks", pytrace=False)
         with shipping(self._item):
             try:
                 return seal((self._function, arguments))
             except Exception as error:
-                names = [name for name, value in arguments.items() if not _can_pickle(value)]
-                what = f"the argument {names[0]!r}" if names else "a global that the test uses"
+                parts = _parts(self._function, arguments)
+                what = next((name for name, part in parts if not _can_pickle(part)), "the test")
                 message = f"{what} can't be pickled, so it can't be sent to the ranks: {error}"
         pytest.fail(message, pytrace=False)
+
+
+def _parts(function: Any, arguments: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    """What travels with a test, each under the name that its author knows."""
+    yield from ((f"the argument {name!r}", value) for name, value in arguments.items())
+    if inspect.ismethod(function):
+        instance, function = function.__self__, function.__func__
+        for name, value in getattr(instance, "__dict__", {}).items():
+            yield f"self.{name}", value
+    else:
+        instance = None
+    if inspect.isfunction(inner := inspect.unwrap(function)):
+        for name, value in inspect.getclosurevars(inner).globals.items():
+            yield f"the global {name!r}", value
+    for owner in type(instance).__mro__ if instance is not None else ():
+        for name, value in vars(owner).items():
+            if not name.startswith("__"):
+                yield f"{owner.__name__}.{name}, which travels with its class,", value
 
 
 def _is_unittest(item: pytest.Function) -> bool:
@@ -113,11 +139,10 @@ def _read_mark(mark: pytest.Mark, config: pytest.Config) -> tuple[GroupSpec, flo
 
 
 def _default_timeout(config: pytest.Config) -> float:
-    text = config.getini("coordinator_timeout")
     try:
-        return float(text)
-    except ValueError:
-        raise SpecError(f"coordinator_timeout must be a number of seconds, not {text!r}") from None
+        return float(config.getini("coordinator_timeout"))
+    except (ValueError, TypeError, pytest.UsageError) as error:
+        raise SpecError(f"coordinator_timeout must be a number of seconds: {error}") from None
 
 
 def _without_marks(function: Any) -> Callable[..., Any]:
@@ -147,5 +172,6 @@ def _describe(error: GroupError) -> str:
     if error.__cause__ is None:
         return str(error)
     trace = traceback.TracebackException.from_exception(error.__cause__)
-    trace.stack[:] = [f for f in trace.stack if not Path(f.filename).is_relative_to(_PACKAGE)]
+    theirs = [f for f in trace.stack if not Path(f.filename).is_relative_to(_PACKAGE)]
+    trace.stack[:] = itertools.dropwhile(lambda f: Path(f.filename).parent == _ASYNCIO, theirs)
     return f"{error}\n\n{''.join(trace.format()).rstrip()}"

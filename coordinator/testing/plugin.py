@@ -23,10 +23,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini(
         "coordinator_preload", "modules to import once, before ranks are forked", type="args"
     )
+    # Older versions know no such type, and must still be able to load us.
+    number: Any = "float" if pytest.version_tuple >= (8, 4) else None
     parser.addini(
         "coordinator_timeout",
         "seconds without progress after which a test marked 'ranks' fails (default: 60)",
-        default="60",
+        type=number,
+        default=60,
     )
 
 
@@ -125,4 +128,7 @@ def pytest_runtest_makereport(
         del item.stash[_RANKS]
         if report.failed and test.report:
             report.longrepr = test.report
+        elif isinstance(report.longrepr, tuple):  # A skip, which pytest would place in itself.
+            path, line, _ = item.reportinfo()
+            report.longrepr = (str(path), (line or 0) + 1, report.longrepr[2])
     return report

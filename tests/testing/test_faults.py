@@ -1,4 +1,4 @@
-"""Faults outside pytest's plugin."""
+"""Each kind of fault, through the fixture and without it."""
 
 import re
 import signal
@@ -30,13 +30,12 @@ def numbers(ctx):
     ],
     ids=str,
 )
-def test_each_kind_does_what_it_says(local, fault, expected):
+def test_each_kind_does_what_it_says(start_group, fault, expected):
     timeouts = Timeouts(call=0.5 if expected[0] == "timeout" else 60)
-    spec = GroupSpec(2, timeouts=timeouts)
-    with start_blocking(spec, faults=[fault], launcher=local) as group:
-        assert not fault.fired
-        with pytest.raises(GroupError) as caught:
-            group.call(step)
+    group = start_group.blocking(GroupSpec(2, timeouts=timeouts), faults=[fault])
+    assert not fault.fired
+    with pytest.raises(GroupError) as caught:
+        group.call(step)
     error = caught.value
     assert (error.kind, error.exit_code, error.signal) == expected
     assert (error.ranks, error.phase, fault.fired) == ((1,), "call", True)
@@ -51,12 +50,12 @@ async def test_a_slow_rank_is_announced_and_harms_nobody(local):
     assert (1, "injected fault 1: slow on rank 1 in phase load") in notices
 
 
-def test_a_fault_waits_for_the_nth_call_and_counts_a_stream_once(local):
+def test_a_fault_waits_for_the_nth_call_and_counts_a_stream_once(start_group):
     fault = Fault("raise", call="numbers", nth=2, error=KeyError("mine"))
-    with start_blocking(GroupSpec(1), faults=[fault], launcher=local) as group:
-        assert list(group.stream(numbers)) == [[0], [1]]
-        with pytest.raises(GroupError) as caught:
-            list(group.stream(numbers))
+    group = start_group.blocking(GroupSpec(1), faults=[fault])
+    assert list(group.stream(numbers)) == [[0], [1]]
+    with pytest.raises(GroupError) as caught:
+        list(group.stream(numbers))
     assert isinstance(caught.value.__cause__, KeyError)
 
 

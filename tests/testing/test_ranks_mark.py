@@ -154,6 +154,33 @@ def test_argument(ctx, thing):
 def test_global(ctx):
     assert LOCK
 
+@pytest.mark.ranks(1)
+class TestBaggage:
+    def test_innocent(self): ...
+
+    @pytest.mark.skip
+    def test_sibling(self):
+        assert LOCK
+
+@pytest.mark.ranks(1)
+def test_recorder(recwarn):
+    assert not recwarn
+
+@pytest.fixture
+def model(ctx):
+    return {"ctx": ctx}
+
+@pytest.mark.ranks(2)
+def test_ctx_inside_a_fixture(model, ctx):
+    assert model["ctx"] is ctx
+
+@pytest.mark.ranks(2)
+def test_unittest_skip_and_failure(ctx):
+    if ctx.rank:
+        raise unittest.SkipTest("only here")
+    time.sleep(0.1)
+    raise KeyError("real")
+
 @pytest.mark.ranks(0)
 def test_zero(ctx): ...
 
@@ -203,6 +230,7 @@ def reports(pytester):
         "TestMethods::test_method",
         "test_argument[number]",
         "test_next_is_unaffected",
+        "test_ctx_inside_a_fixture",
     ],
 )
 def test_a_sound_body_passes_on_every_rank(reports, name):
@@ -219,6 +247,7 @@ def test_a_failure_shows_the_rank_its_values_and_its_output(reports):
     assert re.search(r'test_suite.py", line \d+, in test_assertion\n +assert max', report.text)
     assert "body.py" not in report.text
     assert "[rank 2] hello from 2" in report.stdout
+    assert re.search(r'Traceback.*\n  File ".*test_suite.py"', reports["test_async_fails"].text)
 
 
 @pytest.mark.parametrize(
@@ -230,6 +259,7 @@ def test_a_failure_shows_the_rank_its_values_and_its_output(reports):
         ("test_crash", ["rank 1 ", "SIGKILL"]),
         ("test_hang", ["timeout", "rank 1 is in test_hang (test_suite.py:", "barrier"]),
         ("test_skip_and_failure", ["rank 0 ", "KeyError"]),
+        ("test_unittest_skip_and_failure", ["rank 0 ", "KeyError"]),
         ("test_xfail_raises[OSError]", ["OSError"]),
     ],
 )
@@ -252,13 +282,16 @@ def test_a_failure_of_any_kind_names_its_cause(reports, name, words):
 def test_skips_and_expected_failures_keep_their_meaning(reports, name, outcome, reason):
     assert reports[name].outcome == outcome, reports[name].text
     assert reason in reports[name].text
+    assert "test_suite.py" in reports[name].text or outcome == "xfailed"
 
 
 @pytest.mark.parametrize(
     ("name", "words"),
     [
         ("test_argument[lock]", "the argument 'thing' can't be pickled"),
-        ("test_global", "a global that the test uses can't be pickled"),
+        ("test_global", "the global 'LOCK' can't be pickled"),
+        ("TestBaggage::test_innocent", "TestBaggage.test_sibling, which travels with its class"),
+        ("test_recorder", "recwarn watches pytest's process"),
         ("test_zero", "world_size must be a whole number"),
         ("test_bare", "does not say how many ranks"),
         ("test_typo", "tensor_paralel"),
@@ -271,3 +304,9 @@ def test_skips_and_expected_failures_keep_their_meaning(reports, name, outcome, 
 def test_a_mistake_fails_with_its_name(reports, name, words):
     assert reports[name].outcome == "failed"
     assert words in reports[name].text
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="needs pytest's native TOML settings")
+def test_the_default_timeout_may_be_a_toml_number(pytester):
+    pytester.makepyprojecttoml("[tool.pytest]\ncoordinator_timeout = 7")
+    assert pytester.parseconfig().getini("coordinator_timeout") == 7
