@@ -1,0 +1,95 @@
+"""The examples on the pages about the command and the service."""
+
+import ast
+import os
+import re
+import shlex
+import subprocess
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import typer
+
+from coordinator import GroupSpec, Supervisor
+from coordinator.service.cli import app
+from coordinator.service.settings import load
+
+from ..deploy.conftest import tool
+from ..support import ROOT
+from .harness import PATIENCE, Service, coordinator
+
+TRAIN = """
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+dist.barrier()
+print("trained on", dist.get_world_size())
+"""
+
+
+def blocks(language, *pages):
+    text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
+    return re.findall(rf"(?s)```{language}\n(.*?)```", text)
+
+
+def commands(*pages):
+    found = re.findall(r"(?m)(?:^coordinator|slurm\.sh) (.*)", "".join(blocks("sh", *pages)))
+    return list(dict.fromkeys(found))
+
+
+LINES = commands("command-line", "testing")
+
+
+@pytest.mark.parametrize("line", [line for line in LINES if "--ray" not in line])
+def test_a_command_for_one_host_runs(line, tmp_path):
+    (tmp_path / "package").mkdir()
+    for script in ("train.py", "package/train.py"):
+        (tmp_path / script).write_text(TRAIN)
+    done = coordinator(*shlex.split(line), cwd=tmp_path)
+    status, words = (1, "rank 2 .* SIGSEGV") if "--inject" in line else (0, "on 4|4 ranks started")
+    assert done.returncode == status, done.stderr
+    assert re.search(words, done.stdout + done.stderr)
+
+
+@pytest.mark.parametrize("line", [line for line in LINES if "--ray" in line] + commands("deploy"))
+def test_a_command_for_a_cluster_has_real_options(line):
+    name, *words = shlex.split(line)
+    with typer.main.get_command(app).commands[name].make_context(name, words) as parsed:
+        assert not parsed.args
+
+
+def test_the_services_first_steps_work():
+    serve, *requests = blocks("sh", "service")[0].splitlines()
+    config = re.fullmatch(r"coordinator serve (\S+) &", serve)[1]
+    env = {"PATH": os.path.dirname(tool("curl"))}
+    with Service(ROOT / config) as service:
+        service.ready()
+        for line in requests:
+            line = line.replace("localhost:8470", service.url)
+            command = [*shlex.split(line, comments=True), "--fail"]
+            answer = subprocess.check_output(command, text=True, env=env, timeout=PATIENCE)
+            assert answer and line.partition(" # ")[2] in ("", answer)
+
+
+def test_the_services_configuration_is_valid(tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package" / "module.py").write_text("class Class: ...")
+    (config := tmp_path / "service.toml").write_text(*blocks("toml", "service"))
+    assert load(config).spec.timeouts.call == 120
+
+
+class Shard:
+    def __init__(self, ctx):
+        self.rank = ctx.rank
+
+    def generate(self, prompt):
+        return f"{prompt} {self.rank}"
+
+
+async def test_the_supervisors_example_runs(local):
+    warm = SimpleNamespace(Supervisor=partial(Supervisor, launcher=local))
+    names = {"coordinator": warm, "spec": GroupSpec(2), "Shard": Shard}
+    (source,) = blocks("python", "service")
+    await eval(compile(source, "service.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+    assert names["texts"] == ["Hello 0", "Hello 1"]
