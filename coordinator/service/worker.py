@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import os
+import re
 import signal
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ _SCALARS: dict[str, Callable[[str], object]] = {
     "float": float,
     "bool": {"true": True, "false": False}.__getitem__,
 }
+_OPTIONAL = re.compile(r"^(typing\.)?Optional\[|\]$|^None ?\| ?| ?\| ?None$")
 _METHOD_KINDS = (classmethod, functools.partialmethod, functools.singledispatchmethod)
 
 
@@ -110,7 +112,7 @@ def unquote(arguments: Mapping[str, Any], signature: inspect.Signature) -> dict[
         wanted = parameter.annotation
         wanted = type(parameter.default) if wanted is parameter.empty else wanted
         # By name, since annotations may be strings that can't be evaluated.
-        kind = wanted.__name__ if isinstance(wanted, type) else str(wanted).removesuffix(" | None")
+        kind = wanted.__name__ if isinstance(wanted, type) else _OPTIONAL.sub("", str(wanted))
         if isinstance(text := plain.get(name), str) and kind in _SCALARS:
             try:
                 plain[name] = _SCALARS[kind](text.strip().lower())

@@ -1,6 +1,7 @@
 import dataclasses
 import inspect
 import math
+import typing
 
 import pytest
 
@@ -154,6 +155,23 @@ def test_quoted_worker_arguments_take_the_type_that_the_worker_asks_for():
     }
     with pytest.raises(SpecError, match=r"worker_args\.layers must be int, not 'many'"):
         unquote({"layers": "many"}, inspect.signature(build))
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (typing.Optional[int], 4),  # noqa: UP045
+        ("Optional[int]", 4),
+        ("None | int", 4),
+        ("int|None", 4),
+        (int | str, "4"),
+        (list[int], "4"),
+    ],
+)
+def test_an_optional_number_is_a_number_however_it_is_annotated(annotation, value):
+    def build(ctx, layers: annotation): ...
+
+    assert unquote({"layers": "4"}, inspect.signature(build)) == {"layers": value}
 
 
 def test_a_syntax_error_in_the_worker_is_found_before_any_rank_starts(read, tmp_path):
