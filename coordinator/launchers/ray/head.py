@@ -5,14 +5,18 @@ can still act on it is the better outcome.
 """
 
 import asyncio
+import contextlib
 import errno
+import ipaddress
 import math
 import socket
+from concurrent.futures import Future
 
 import anyio
 
 from ...protocol.errors import Diagnosis, FailureKind
 from .address import explain, split_address
+from .errands import Errands
 
 #: Failures are counted rather than timed, so that a caller that was stopped costs only one.
 _STRIKES = 4
@@ -24,23 +28,53 @@ async def watch_head(address: str, heartbeat: float) -> None:
     if math.isinf(heartbeat):
         return
     interval, strikes = heartbeat / (_STRIKES + 1), 0
+    head = _Head(address)
     await anyio.sleep(interval)
     while True:
         reason: str | None = "no answer"
         with anyio.move_on_after(interval):
-            reason = await _knock(address)
+            reason = await head.knock()
             await anyio.sleep_forever()
         strikes = strikes + 1 if reason else 0
         if strikes == _STRIKES:
             raise Diagnosis(f"Ray's head at {address} is gone: {reason}", FailureKind.UNREACHABLE)
 
 
-async def _knock(address: str) -> str | None:
-    target = split_address(address)
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in target[0] else socket.AF_INET) as sock:
-            sock.setblocking(False)
-            await asyncio.get_running_loop().sock_connect(sock, target)
-    except OSError as error:
-        return None if error.errno in _OUR_OWN_TROUBLE else explain(error)
-    return None
+class _Head:
+    """Knocks where the head was last found, since a name server's trouble is not the head's."""
+
+    def __init__(self, address: str) -> None:
+        self._given = split_address(address)
+        self._found: tuple[str, int] | None = None
+        self._search: Future[None] | None = None
+        try:
+            ipaddress.ip_address(self._given[0])
+        except ValueError:
+            self._look_for_it()
+        else:
+            self._found = self._given
+
+    async def knock(self) -> str | None:
+        """Why it did not accept a connection, if it did not."""
+        reached = False
+        try:
+            if (target := self._found) is None:
+                return None
+            with socket.socket(socket.AF_INET6 if ":" in target[0] else socket.AF_INET) as sock:
+                sock.setblocking(False)
+                await asyncio.get_running_loop().sock_connect(sock, target)
+            reached = True
+        except OSError as error:
+            return None if error.errno in _OUR_OWN_TROUBLE else explain(error)
+        finally:
+            if not reached and self._found != self._given:  # It may have restarted elsewhere.
+                self._look_for_it()
+        return None
+
+    def _look_for_it(self) -> None:
+        def search() -> None:
+            with contextlib.suppress(OSError), socket.create_connection(self._given, 3) as sock:
+                self._found = sock.getpeername()[:2]
+
+        if self._search is None or self._search.done():
+            self._search = Errands().submit(search, last=True)
