@@ -1,5 +1,6 @@
 """Chooses the address and interface that a host's ranks use. A host's name plays no part."""
 
+import errno
 import ipaddress
 import socket
 
@@ -27,7 +28,10 @@ def _loopback() -> str:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
     except OSError as error:
-        if error.errno in (97, 99):  # No IPv4 at all, or none on loopback.
+        if error.errno in (
+            errno.EAFNOSUPPORT,
+            errno.EADDRNOTAVAIL,
+        ):  # No IPv4 at all, or none on loopback.
             return "::1"
         raise
     return "127.0.0.1"

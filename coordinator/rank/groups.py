@@ -27,7 +27,9 @@ class Groups:
         self.setup_timeout: float | None = None
         #: The group is closing cleanly, so nothing needs to be aborted.
         self.leaving = False
-        self._private = self._owns_default = self._meet_first = False
+        #: The size of the gloo group that is connecting, or 0.
+        self.connecting = 0
+        self.private = self._owns_default = self._meet_first = False
         self._timeout, self._name, self._interface = 0.0, "", ""
         self._made: list[dist.ProcessGroup] = []
         self._undestructed: list[dist.ProcessGroup] = []
@@ -36,7 +38,7 @@ class Groups:
     def configure(
         self, *, name: str, private: bool, timeout: float, interface: str, meet_first: bool
     ) -> None:
-        self._name, self._private, self._timeout = name, private, timeout
+        self._name, self.private, self._timeout = name, private, timeout
         self._interface, self._meet_first = interface, meet_first
 
     def teams(self) -> list[Communicators]:
@@ -61,7 +63,7 @@ class Groups:
 
     def _connect(self, team: Communicators, backend: str, label: str) -> dist.ProcessGroup:
         ctx = self._ctx
-        first = not self._made and not self._private
+        first = not self._made and not self.private
         if first and dist.is_initialized():
             raise Diagnosis(
                 f"this process already has a default process group, of world size "
@@ -76,7 +78,8 @@ class Groups:
                 store.set("met", "")
             store.wait(["met"])
         timeout = as_timeout(min(self.setup_timeout or self._timeout, self._timeout))
-        if self._private:
+        self.connecting = team.size if backend == "gloo" else 0
+        if self.private:
             name = f"{self._name}/{label}/{team.ranks[0]}"
             group = private_group(
                 backend, store, team.rank, team.ranks, timeout, name, self._interface
@@ -90,6 +93,7 @@ class Groups:
             group = dist.new_group(
                 list(team.ranks), timeout, backend, use_local_synchronization=True, group_desc=label
             )
+        self.connecting = 0
         assert isinstance(group, dist.ProcessGroup)
         self._made.append(group)
         if self.setup_timeout:
@@ -119,7 +123,7 @@ class Groups:
                 vars(alias).pop("group", None)
                 vars(alias).pop("cpu_group", None)
         made, self._made = self._made, []
-        if self._private:
+        if self.private:
             for group in reversed(made):
                 group.shutdown()
         owned, self._owns_default = self._owns_default, False

@@ -26,7 +26,7 @@ from .tethers import Tethers
 from .torch_private import group_count, set_group_count
 
 _DIAL_LIMIT = 10.0
-#: gloo can block for five times this when a peer dies while they connect.
+#: If `Tethers.stand_in` fails to free it, gloo waits five times this for a dead peer to dial.
 _SETUP_TIMEOUT = 30.0
 #: How long an aborted rank's thread has to unwind before it is interrupted, and then abandoned.
 _INTERRUPT_AFTER = 0.1
@@ -75,11 +75,12 @@ class Hosted:
     @contextlib.contextmanager
     def _around_phase(self, name: str) -> Iterator[None]:
         before = _TorchGlobals()
-        if name == "process_group":
+        if name == "process_group" and not self.runtime.groups.private:
             self.runtime.undo.callback(before.restore)
         with self._tethers.window():
             yield
-        before.half_made = False
+        if self.runtime.groups.teams():
+            before.unowned = False
 
     def _guard(self) -> None:
         self._ending.wait()
@@ -101,6 +102,8 @@ class Hosted:
                 return
             # In native code this stays pending, so an abandoned thread ends when it comes back.
             _throw(self._thread, GroupEnded)
+            if size := self.runtime.groups.connecting:
+                self._tethers.stand_in(size)
             if time.monotonic() - began > _ABANDON_AFTER:
                 return
 
@@ -151,15 +154,15 @@ def _connect(endpoint: Endpoint, secret: bytes, role: str, rank: int) -> socket.
 
 
 class _TorchGlobals:
-    """What `init_process_group` leaves behind when it does not return."""
+    """What `init_process_group` leaves behind if it does not return, or if the worker calls it."""
 
     def __init__(self) -> None:
         self._hook, self._count = sys.excepthook, group_count()
-        #: A default group that exists at the end can only be a half-made one of ours.
-        self.half_made = not dist.is_initialized()
+        #: A default group that exists at the end is this group's, though `Groups` does not know it.
+        self.unowned = not dist.is_initialized()
 
     def restore(self) -> None:
-        if self.half_made and dist.is_initialized():
+        if self.unowned and dist.is_initialized():
             dist.destroy_process_group()
         if not dist.is_initialized():
             set_group_count(self._count)  # A stale count would misname every later group.

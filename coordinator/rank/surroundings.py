@@ -29,6 +29,11 @@ def settle(identity: Identity, setup: Setup, undo: contextlib.ExitStack) -> None
     if identity.hosted and setup.settings.process_group == "private":
         # The process may be a rank of another group, which these variables describe.
         changes = {name: value for name, value in changes.items() if not _describes_group(name)}
+        # Its other groups may span hosts where this one has only loopback. Ours is given its
+        # interface directly under gloo, and NCCL chooses one for the whole process.
+        changes.pop("GLOO_SOCKET_IFNAME", None)
+        if "NCCL_SOCKET_IFNAME" in os.environ or identity.interface == "lo":
+            changes.pop("NCCL_SOCKET_IFNAME", None)
     undo.callback(_apply, {name: os.environ.get(name) for name in changes})
     _apply(changes)
     if not identity.hosted:

@@ -4,14 +4,21 @@ gloo's `abort()` does not wake a blocked thread, but the end of its connection d
 way to reach those sockets, so they are recognised by two marks together: they appeared while the
 rank was making its groups, and they carry a kernel timeout, which gloo and the store set and
 Python, asyncio and gRPC do not.
+
+A rank that waits for a peer to dial has no connection to cut yet, so it is first given one.
 """
 
 import contextlib
 import os
 import socket
 import stat
+import struct
 import threading
 from collections.abc import Iterator
+
+#: All that a peer says when it dials gloo: which of the listener's pairs it is, counted from 0.
+_PAIR_NUMBER = struct.Struct("n")
+_DIAL_LIMIT = 0.1
 
 
 class Tethers:
@@ -40,8 +47,22 @@ class Tethers:
             self._note(sockets)
             inodes = self._made & sockets.keys()
         for inode in inodes:
+            with contextlib.suppress(OSError), _borrowed(sockets[inode], inode) as sock:
+                if any(sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16)):
+                    sock.shutdown(socket.SHUT_RDWR)
+
+    def stand_in(self, size: int) -> None:
+        """Dial the gloo group of `size` that is being made, as each of its peers, and hang up."""
+        with self._lock:
+            sockets = _sockets()
+            fresh = set() if self._before is None else sockets.keys() - self._before
+        for inode in fresh:
             with contextlib.suppress(OSError):
-                _cut(sockets[inode], inode)
+                if listener := _listener_of_gloo(sockets[inode], inode):
+                    # gloo waits for the lowest that is missing, and fails only when it has come.
+                    for pair in reversed(range(size)):
+                        with socket.create_connection(listener, _DIAL_LIMIT) as sock:
+                            sock.sendall(_PAIR_NUMBER.pack(pair), socket.MSG_NOSIGNAL)
 
     def _note(self, sockets: dict[int, int]) -> None:
         if self._before is not None:
@@ -59,18 +80,29 @@ def _sockets() -> dict[int, int]:
     return found
 
 
-def _cut(fd: int, inode: int) -> None:
+@contextlib.contextmanager
+def _borrowed(fd: int, inode: int) -> Iterator[socket.socket]:
     # The number may have been closed and reused, so check and act on a copy that can't change.
     copy = os.dup(fd)
     try:
         if os.fstat(copy).st_ino != inode:
-            return
+            raise OSError("the socket has been closed")
         # SOCK_NONBLOCK stops Python from applying a default timeout to a socket it does not own.
         sock = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, copy)
         try:
-            if any(sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16)):
-                sock.shutdown(socket.SHUT_RDWR)
+            yield sock
         finally:
             sock.detach()
     finally:
         os.close(copy)
+
+
+def _listener_of_gloo(fd: int, inode: int) -> tuple[str, int] | None:
+    """Unlike Python's and servers', gloo's is inheritable and bound to a single address."""
+    with _borrowed(fd, inode) as sock:
+        family = sock.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN)
+        listens = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        if listens and family in (socket.AF_INET, socket.AF_INET6) and os.get_inheritable(fd):
+            address, port = sock.getsockname()[:2]
+            return None if address in ("0.0.0.0", "::") else (address, port)
+    return None

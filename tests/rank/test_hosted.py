@@ -1,6 +1,7 @@
 """The caller as a rank."""
 
 import os
+import signal
 import socket
 import sys
 import threading
@@ -203,3 +204,50 @@ def test_a_caller_whose_peer_freezes_in_the_rendezvous_is_freed(local):
         start_blocking(spec, launcher=local, faults=[Fault("stop", rank=1, phase="process_group")])
     assert (caught.value.kind, caught.value.ranks) == ("timeout", (1,))
     assert_can_start_again(local)
+
+
+def test_a_caller_is_freed_when_its_peer_dies_just_before_it_would_dial(local):
+    def sabotage(ctx):
+        class Fatal(dist.Store):
+            """gloo publishes its own address, reads its peer's, and then one of the two dials."""
+
+            def set(self, key, value):
+                self.real.set(key, value)
+
+            def wait(self, keys, *_):
+                self.real.wait(keys)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def init(backend, store, **options):
+            fatal = Fatal()
+            fatal.real = store
+            real(backend, store=fatal, **options)
+
+        if ctx.rank == 1:
+            real, dist.init_process_group = dist.init_process_group, init
+
+    for _ in range(8):  # The ports decide who dials.
+        phases = [Phase("sabotage", sabotage, before="process_group")]
+        error = failure(SPEC, launcher=local, phases=phases)
+        assert (error.kind, error.phase, error.ranks) == ("exit", "process_group", (1,))
+        wait_until(lambda: not hosting_threads(), 10)
+    assert_can_start_again(local)
+
+
+def test_a_default_group_that_the_worker_made_ends_with_the_group(local):
+    def build(ctx):
+        dist.init_process_group("gloo")
+
+    spec = GroupSpec(2, driver_rank=0, process_group="none")
+    for _ in range(2):
+        with coordinator.start_blocking(spec, worker=build, launcher=local) as group:
+            assert group.call(lambda ctx: dist.barrier() or dist.get_world_size()) == [2, 2]
+        assert not dist.is_initialized()
+
+
+def test_a_private_group_leaves_the_interface_of_the_callers_other_groups_alone(local):
+    before = dict(os.environ)
+    spec = GroupSpec(2, driver_rank=0, process_group="private")
+    with coordinator.start_blocking(spec, launcher=local) as group:
+        assert group.call(total) == [3, 3]
+        assert dict(os.environ) == before
