@@ -70,12 +70,15 @@ class AgentProcess:
         return tuple(map(int, report.split()))
 
 
+def current_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
 def local_host(agent: AgentProcess, ranks: tuple[int, ...], address: str | None = None) -> Host:
     """A host whose ranks inherit this process's environment, directory and import path."""
-    try:
-        cwd = os.getcwd()
-    except FileNotFoundError:
-        cwd = None
     path = tuple(entry for entry in sys.path if isinstance(entry, str))
-    name = socket.gethostname()
+    name, cwd = socket.gethostname(), current_directory()
     return Host(name, agent.endpoint, agent.secret, ranks, dict(os.environ), cwd, path, address)

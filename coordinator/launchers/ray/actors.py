@@ -10,9 +10,9 @@ from ray.exceptions import RayActorError, RayError
 from ...protocol.errors import Diagnosis, FailureKind, SpecError
 from ...protocol.spec import GroupSpec
 from ...protocol.text import name_ranks
-from .connection import in_worker
+from .connection import in_worker, result_of
 from .fleet import Fleet
-from .lease import RayLease, last_line, result_of
+from .lease import RayLease, last_line
 from .remote import Tenancy, become_rank, look_around, settle
 
 #: How long a release waits for actors to be as they were. A busy one gets there by itself.

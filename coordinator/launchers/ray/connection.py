@@ -4,9 +4,11 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import ray
 from ray._private import ray_constants, services
+from ray.exceptions import RayError
 
 from ...protocol.errors import Diagnosis, FailureKind, SpecError
 from ...protocol.text import printable
@@ -107,6 +109,13 @@ def in_worker() -> bool:
 
 def free_resources() -> dict[str, Resources]:
     return dict(ray._private.state.available_resources_per_node())
+
+
+def result_of(ref: Any) -> Any:
+    try:
+        return ray.get(ref)
+    except RayError as error:
+        return error
 
 
 def _identity() -> tuple[str, str, str]:

@@ -1,26 +1,28 @@
 """A launcher's actors, one for each node of each group, kept warm while the launcher is held."""
 
 import concurrent.futures
-import contextlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, RayError
 from ray.runtime_env import RuntimeEnv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...protocol.errors import SpecError
-from .connection import Connection
+from .connection import Connection, result_of
 from .errands import Errands
-from .remote import NodeActor, Steward, whereabouts
+from .remote import NodeActor, Steward, outwait, whereabouts
 
-STOP_LIMIT = 5.0
+_STOP_LIMIT = 5.0
+#: How long a node that may be frozen or cut off has to show that it is not.
+_HASTY_LIMIT = 0.3
 _COOL_LIMIT = 20.0
 # No resources: the ranks' are held by the placement group. No retries: they would hide a crash.
 _Actor: Any = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(NodeActor)
 _Steward: Any = ray.remote(num_cpus=0)(Steward)
+_outwait: Any = ray.remote(num_cpus=0, max_retries=0)(outwait)
 
 
 class Outpost(NamedTuple):
@@ -28,6 +30,8 @@ class Outpost(NamedTuple):
     actor: Any
     steward: bool
     warm: bool = False
+    #: The pid of its keeper, once it has one.
+    keeper: int | None = None
 
 
 class Fleet:
@@ -74,6 +78,28 @@ class Fleet:
                 self._idle.append(outpost._replace(warm=True))
             return kept
 
+    def dismiss(self, sound: Sequence[Outpost], doubtful: Sequence[Outpost] = ()) -> list[int]:
+        """End the actors, and return the pids that their agents could not reap.
+
+        An actor that does not answer in time is killed anyway, and its keeper then sweeps up.
+        """
+        try:
+            stops = [outpost.actor.stop.remote() for outpost in sound]
+            pings = {outpost.actor.version.remote(): outpost for outpost in doubtful}
+            for ping, answer in _answers(list(pings), _HASTY_LIMIT):
+                outpost = pings[ping]
+                if not isinstance(answer, RayError):
+                    stops.append(outpost.actor.stop.remote())
+                elif isinstance(answer, ActorDiedError) and outpost.keeper:
+                    there = NodeAffinitySchedulingStrategy(outpost.node, soft=False)
+                    task = _outwait.options(scheduling_strategy=there, runtime_env=self.runtime_env)
+                    stops.append(task.remote(outpost.keeper))
+            left = [pids for _, pids in _answers(stops, _STOP_LIMIT) if isinstance(pids, tuple)]
+        finally:
+            for outpost in (*sound, *doubtful):
+                ray.kill(outpost.actor)
+        return [pid for pids in left for pid in pids]
+
     def cool(self) -> None:
         with self._lock:
             idle, connection = self._idle, self._connection
@@ -84,11 +110,16 @@ class Fleet:
         def end() -> None:
             try:
                 if connection.is_current:
-                    dismiss(idle, STOP_LIMIT)
+                    self.dismiss(idle)
             finally:
                 connection.release()
 
         concurrent.futures.wait([Errands().submit(end, last=True)], _COOL_LIMIT)
+
+
+def _answers(refs: list[Any], limit: float) -> list[tuple[Any, Any]]:
+    ready = ray.wait(refs, num_returns=len(refs), timeout=limit)[0] if refs else []
+    return [(ref, result_of(ref)) for ref in ready]
 
 
 def _checked(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,22 +134,3 @@ def _checked(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
                 "job: give it to ray.init(runtime_env=...), and the ranks inherit it"
             )
     return checked
-
-
-def dismiss(outposts: Sequence[Outpost], limit: float) -> list[int]:
-    """End the actors, and return the pids that their agents could not reap.
-
-    An actor that does not answer within `limit` is killed anyway, and its keeper then sweeps up.
-    """
-    if not outposts:
-        return []
-    survivors: list[int] = []
-    try:
-        stops = [outpost.actor.stop.remote() for outpost in outposts]
-        for stop in ray.wait(stops, num_returns=len(stops), timeout=limit)[0]:
-            with contextlib.suppress(RayError):
-                survivors += ray.get(stop)
-    finally:
-        for outpost in outposts:
-            ray.kill(outpost.actor)
-    return survivors

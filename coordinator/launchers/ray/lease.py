@@ -18,11 +18,12 @@ from ...protocol.errors import Diagnosis, FailureKind
 from ...protocol.spec import GroupSpec
 from ...protocol.text import name_ranks, printable, shorten
 from ...protocol.version import VERSION
+from ..agents import current_directory
 from ..base import Host, Lease
 from . import connection
 from .address import split_address, why_no_head
 from .errands import Errands
-from .fleet import STOP_LIMIT, Fleet, Outpost, dismiss
+from .fleet import Fleet, Outpost
 from .head import watch_head
 from .placement import Node
 from .remote import Station, whereabouts
@@ -33,9 +34,7 @@ _TICK = 0.05
 _REVIEW = 1.0
 #: A wait is announced after this long. Ray takes seconds to start a worker on a busy node.
 _USUAL_WAIT = 5.0
-#: How long a release waits for a host that is known not to answer.
-_HASTY_LIMIT = 0.3
-#: How long it waits for Ray before asking whether the head is still there.
+#: How long a release waits for Ray before asking whether the head is still there.
 _PATIENCE = 0.5
 _RELEASE_LIMIT = 20.0
 
@@ -55,7 +54,7 @@ class RayLease(Lease):
         self._spec = spec
         self._fleet = fleet
         self._address = address
-        self._import_path = _own_import_path()
+        self._import_path, self._folder = _own_import_path(), current_directory()
         self._unwanted = threading.Event()
         self._overdue: Diagnosis | None = None
         self._silence = Diagnosis(
@@ -164,13 +163,14 @@ class RayLease(Lease):
         head, caller = split_address(self._connection.head)[0], whereabouts()
         known = [head, *(self._nodes[node].address for node in list(ranks)[:4])]
         opening = {
-            node: outpost.actor.open.remote(caller, self._nodes[node].address, known)
+            node: outpost.actor.open.remote(caller, self._nodes[node].address, known, self._folder)
             for node, outpost in self._outposts.items()
         }
         stations = {}
         for node, station in self._results(opening, overdue):
             self._check_answer(node, ranks[node], station)
             stations[node], self._reusable[self._nodes[node].name] = station, node
+            self._outposts[node] = self._outposts[node]._replace(keeper=station.keeper)
         return stations
 
     def _ask_versions(self, nodes: Collection[str]) -> dict[str, Any]:
@@ -213,14 +213,14 @@ class RayLease(Lease):
         with self._undo:
             if not (self._connected and self._connection.is_current):
                 return []
-            sound = {node for name, node in self._reusable.items() if name not in broken}
             try:
                 self._unplace(failed)
             finally:
+                sound = {node for name, node in self._reusable.items() if name not in broken}
                 doubtful = [post for post in self._outposts.values() if post.node not in sound]
                 spare = [self._outposts[node] for node in sound]
-                survivors = dismiss([p for p in spare if not self._fleet.keep(p)], STOP_LIMIT)
-                survivors += dismiss(doubtful, _HASTY_LIMIT)
+                unkept = [post for post in spare if not self._fleet.keep(post)]
+                survivors = self._fleet.dismiss(unkept, doubtful)
             return survivors
 
     def _check_wanted(self) -> None:
@@ -243,20 +243,13 @@ class RayLease(Lease):
             for ref in ray.wait(list(keys), timeout=_TICK)[0]:
                 key, reviewed = keys.pop(ref), -math.inf
                 self._overdue = self._overdue if keys else self._silence
-                yield key, result_of(ref)
+                yield key, connection.result_of(ref)
                 break
             else:
                 if (now := time.monotonic()) - reviewed >= _REVIEW:
                     self._overdue, reviewed = overdue(list(keys.values())), now
                     if self._announce and now - began >= usual and str(self._overdue) != told:
                         self._announce(told := str(self._overdue))
-
-
-def result_of(ref: Any) -> Any:
-    try:
-        return ray.get(ref)
-    except RayError as error:
-        return error
 
 
 def last_line(error: RayError) -> str:

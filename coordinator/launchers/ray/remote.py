@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import ray
 
+from ...host.keeper import SWEEP_LIMIT
 from ...protocol.version import VERSION
 from ...wire.auth import Endpoint
-from ..agents import AgentProcess
+from ..agents import AgentProcess, current_directory
 from .address import routable_address
 
 
@@ -36,8 +37,9 @@ class Station(NamedTuple):
     secret: bytes
     address: str
     environ: dict[str, str]
-    cwd: str
+    cwd: str | None
     path: tuple[str, ...]
+    keeper: int
 
 
 class NodeActor:
@@ -50,7 +52,9 @@ class NodeActor:
     def version(self) -> str:
         return VERSION
 
-    def open(self, caller: Whereabouts, own: str, others: Sequence[str]) -> Station:
+    def open(
+        self, caller: Whereabouts, own: str, others: Sequence[str], folder: str | None
+    ) -> Station:
         address = routable_address(own, others)
         beside_caller = whereabouts().realm == caller.realm
         if beside_caller and not self._watching:
@@ -60,8 +64,8 @@ class NodeActor:
         if self._agent is None or not self._agent.alive:
             self.stop()
             self._agent = AgentProcess(None if beside_caller else address)
-        agent, path = self._agent, tuple(sys.path)
-        return Station(agent.endpoint, agent.secret, address, dict(os.environ), os.getcwd(), path)
+        agent, inherited = self._agent, (dict(os.environ), _working_directory(folder), (*sys.path,))
+        return Station(agent.endpoint, agent.secret, address, *inherited, agent.pid)
 
     def stop(self) -> tuple[int, ...]:
         agent, self._agent = self._agent, None
@@ -87,6 +91,15 @@ class Steward:
         return ()
 
 
+def _working_directory(callers: str | None) -> str | None:
+    """The runtime environment's if it has one, else the caller's if this node has that."""
+    if ray.get_runtime_context().runtime_env.get("working_dir"):
+        return current_directory()
+    if callers and os.path.isdir(callers) and os.access(callers, os.X_OK):
+        return callers
+    return current_directory()
+
+
 def _exit_with(pid: int) -> None:
     poll = select.poll()
     poll.register(os.pidfd_open(pid), select.POLLIN)
@@ -98,6 +111,16 @@ def _exit_with(pid: int) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
+def outwait(keeper: int) -> tuple[int, ...]:
+    """Stands in for the `stop` of an actor that has died. Its keeper ends once it has swept."""
+    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(keeper), "rb") as pidfd:
+        poll = select.poll()
+        poll.register(pidfd, select.POLLIN)
+        if not poll.poll(1000 * (SWEEP_LIMIT + 1)):
+            return (keeper,)
+    return ()
+
+
 def assigned_gpus() -> list[str]:
     """Entries for CUDA_VISIBLE_DEVICES: indices or UUIDs, as the node was started with."""
     return list(ray.get_runtime_context().get_accelerator_ids()["GPU"])
@@ -107,7 +130,6 @@ class Tenancy(NamedTuple):
     """What decides whether and where an actor can be a rank."""
 
     node: str
-    pid: int
     hosts_a_rank: bool
     #: The size of torch's default group in the actor, if it has one.
     default_group: int | None
@@ -120,7 +142,7 @@ def look_around(_actor: object) -> Tenancy:
     size = None
     with contextlib.suppress(AttributeError):  # Not imported, or still being imported.
         size = dist.get_world_size() if dist and dist.is_initialized() else None
-    return Tenancy(ray.get_runtime_context().get_node_id(), os.getpid(), taken, size)
+    return Tenancy(ray.get_runtime_context().get_node_id(), taken, size)
 
 
 def become_rank(actor: Any, endpoint: Endpoint, secret: bytes, rank: int) -> None:

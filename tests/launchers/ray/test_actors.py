@@ -221,7 +221,10 @@ def test_an_actor_that_turns_busy_before_it_attaches_is_spared(ray_cluster, tmp_
     coordinator.start_blocking(GroupSpec(1), launcher=ray_cluster.on_actors([handle])).close()
     monkeypatch.setattr(ActorLease, "_attach", occupy_then_attach)
     spec = GroupSpec(1, timeouts=Timeouts(phases={"launch": 1.5}))
-    error = failure(spec, launcher=ray_cluster.on_actors([handle], kill=True))
+    launcher = ray_cluster.on_actors([handle], kill=True)
+    others = launcher._fleet._idle[1:]
+    error = failure(spec, launcher=launcher)
     assert (error.kind, error.ranks, len(busy)) == ("timeout", (0,), 1)
+    assert launcher._fleet._idle == others  # Its attach may yet run, so that agent serves no more.
     gate.write_text("")
     assert not ray.get(handle.__ray_call__.remote(look_around), timeout=30).hosts_a_rank

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 
 import psutil
 import pytest
@@ -73,6 +74,28 @@ def test_groups_that_share_a_launcher_each_have_an_agent_and_survive_its_actors_
         assert caught.value.ranks == () or caught.value.kind == "unreachable"
         wait_until_gone(ours)
         assert survivor.call(total) == [3, 3]
+
+
+def test_the_error_for_our_actors_death_waits_until_its_keeper_has_swept(ray_launcher):
+    group = coordinator.start_blocking(GroupSpec(1), launcher=ray_launcher)
+    rank, (agent, keeper, actor) = group.status().ranks[0].pid, map(psutil.Process, lineage(group))
+    slow = threading.Timer(1, keeper.resume)  # As when ranks have much memory to give back.
+    keeper.suspend()
+    wait_until(lambda: keeper.status() == psutil.STATUS_STOPPED)
+    psutil.Process(rank).suspend()  # Or it would end itself.
+    agent.kill()
+    actor.kill()
+    slow.start()
+    with pytest.raises(GroupError):
+        group.wait()
+    assert not psutil.pid_exists(rank)
+    slow.join()
+
+
+def test_ranks_work_in_the_callers_directory(ray_launcher, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with coordinator.start_blocking(GroupSpec(1), launcher=ray_launcher) as group:
+        assert group.call(lambda ctx: os.getcwd()) == [str(tmp_path)]
 
 
 def test_a_warm_actor_that_died_while_idle_is_replaced(ray_launcher):

@@ -1,7 +1,10 @@
 """Groups across the nodes of a real cluster, which is whole again after each test."""
 
 import os
+import re
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -11,8 +14,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 import coordinator
 from coordinator import GroupError, GroupSpec, Phase, Ray, RayActors, Timeouts
 from coordinator.launchers.ray.address import routable_address
+from tests.contract.test_messages import Station
 from tests.ray_fixtures import Tenant, connect
 
+from .cluster import wait_until
 from .support import failure, is_gone, live_placement_groups, total, variable, wait_until_gone
 from .test_bundles import sharing
 
@@ -77,6 +82,44 @@ def test_tensor_parallel_groups_stay_on_a_node_and_sums_cross_nodes(cluster, war
     first, second = hosts[0], hosts[2]
     assert {first, second} == {"ant", "bee"}
     assert found == [(first, 0, "2"), (first, 1, "2"), (second, 0, "2"), (second, 1, "2")]
+
+
+def test_a_drain_and_a_close_wait_for_messages_between_nodes(cluster, spread, tmp_path):
+    with coordinator.start_blocking(cpu(2), worker=Station, launcher=spread) as group:
+        assert {rank.host for rank in group.status().ranks} == {"ant", "bee"}
+        assert group.call("ask") == [2.0, 4.0]
+        group.options(ranks=[0]).call("hop", 199, None)
+        group.drain()
+        assert group.call(lambda ctx: len(ctx.worker.hops)) == [100, 100]
+        ant, bee = cluster.nodes
+        with ant.firewall(bee.address):  # What is sent meanwhile arrives late, and once.
+            group.options(ranks=[0]).call("hop", 199, tmp_path)
+    assert (tmp_path / "end").read_text() == "200"
+
+
+SCRIPT = """
+import os, socket, sys, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(total := torch.tensor(int(open(sys.argv[1]).read())))
+print(socket.gethostname(), os.environ["LOCAL_RANK"], int(total), flush=True)
+dist.barrier()
+if socket.gethostname() == "bee" and os.environ["LOCAL_RANK"] == "1":
+    sys.exit(3)
+dist.barrier()
+"""
+
+
+def test_a_torchrun_script_runs_across_nodes_and_its_failure_names_the_host(cluster, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "data").write_text("5")
+    options = f"--ray {cluster.address} --nnodes 2 --nproc-per-node 2 --device cpu train.py data"
+    command = [sys.executable, "-m", "coordinator", "run", *options.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    for line in ("ant 0 20", "ant 1 20", "bee 0 20", "bee 1 20"):
+        assert line in done.stdout, done.stderr
+    assert done.returncode == 1
+    assert re.search(r"on bee.*status 3", done.stderr), done.stderr
+    wait_until(lambda: not live_placement_groups())
 
 
 def test_the_routable_address_is_used_though_names_resolve_to_loopback(cluster, spread):
