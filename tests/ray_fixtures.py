@@ -122,6 +122,11 @@ class SharedCluster:
             self._address = self._head.wait_until_up(lambda: None)
         return self._address
 
+    @property
+    def pid(self):
+        """Every process of the cluster descends from this one."""
+        return self._head._process.pid
+
     def connect(self):
         import ray
 

@@ -17,6 +17,7 @@ _SPIN = "import select, sys\nwhile not select.select([sys.stdin], [], [], 0)[0]:
 
 def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--launcher", choices=("local", "ray", "actors"), default="local")
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0, help="the first run's; the rest count up")
     parser.add_argument("--repeat", action="store_true", help="use the first seed for every run")
@@ -34,7 +35,7 @@ def main():
     results, left = [], []
 
     def work(_):
-        lane = Lane(args.cold)
+        lane = make_lane(args.cold, args.launcher)
         try:
             while time.monotonic() < deadline and (seed := next(seeds, None)) is not None:
                 results.append(result := lane.run(seed))
@@ -45,6 +46,12 @@ def main():
 
     deadline = began + 60 * args.minutes
     with contextlib.ExitStack() as stack:
+        make_lane = Lane
+        if args.launcher != "local":
+            from .ray_lane import RayLane, confined
+
+            make_lane = RayLane
+            stack.enter_context(confined())
         for _ in range(args.load):
             stack.enter_context(
                 subprocess.Popen([sys.executable, "-c", _SPIN], stdin=subprocess.PIPE)

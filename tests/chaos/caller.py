@@ -19,6 +19,8 @@ from coordinator import GroupError, Local, testing
 
 from .plan import draw
 
+PRELOAD = ("tests.chaos.worker", "coordinator.testing.faults")
+
 
 def build(daemon):
     def worker(ctx):
@@ -110,29 +112,60 @@ class Run:
             return {"ending": "broke", "text": traceback.format_exc()}
 
 
-def main(pipe, cold_share):
+class OnThisHost:
+    """Where a caller runs its groups, and how it finds what they left."""
+
+    def __init__(self, stack):
+        self._launcher = stack.enter_context(Local(preload=PRELOAD))
+
+    def launcher(self, plan, tell):
+        return self._launcher
+
+    def family(self):
+        processes = psutil.Process().children(recursive=True)
+        return [name for each in processes if (name := name_of(each))]
+
+    def threads(self):
+        return set(threading.enumerate()) - {threading.current_thread()}
+
+    def descriptors(self):
+        return psutil.Process().num_fds()
+
+    def in_ray(self, plan, outcome):
+        return []
+
+
+def main(pipe, cold_share, kind, *cluster):
     def tell(**fields):
         os.write(pipe, json.dumps(fields).encode() + b"\n")
 
     faulthandler.register(signal.SIGUSR1)
-    with Local(preload=("tests.chaos.worker", "coordinator.testing.faults")) as launcher:
+    with contextlib.ExitStack() as stack:
+        if kind == "local":
+            site = OnThisHost(stack)
+        else:
+            from .ray_caller import SITES
+
+            site = SITES[kind](stack, *cluster)
+        descriptors = site.descriptors()
         for line in sys.stdin:
-            run = Run(draw(int(line), cold_share), launcher, tell)
+            plan = draw(int(line), cold_share, kind)
+            run = Run(plan, site.launcher(plan, tell), tell)
             outcome = run.outcome()
             # At once: by the time the caller hears of the end, everything must be gone.
-            family = psutil.Process().children(recursive=True)
-            outcome["family"] = [name for each in family if (name := name_of(each))]
+            outcome["family"] = site.family()
+            outcome["in_ray"] = site.in_ray(plan, outcome)
             if run.timer:
                 run.timer.cancel()
                 run.timer.join()
-            for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            for thread in site.threads():
                 thread.join(10)
             tell(
                 **outcome,
                 aborted=run.aborted,
                 fired=[fault.fired for fault in run.plan.faults],
-                threads=[thread.name for thread in threading.enumerate()],
-                descriptors=psutil.Process().num_fds(),
+                threads=[thread.name for thread in site.threads()],
+                descriptors=site.descriptors() - descriptors,
             )
 
 
@@ -142,4 +175,4 @@ def name_of(process):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), float(sys.argv[2]))
+    main(int(sys.argv[1]), float(sys.argv[2]), *sys.argv[3:])

@@ -5,7 +5,8 @@ from typing import NamedTuple
 #: What a launcher that is held open keeps between groups.
 WARM = {"coord-keeper", "coord-agent", "coord-template"}
 _KINDS = {"raise": "exception", "hang": "timeout", "stop": "timeout"}
-_MAX_DESCRIPTORS = 8
+#: Beyond those that the caller had before its first group.
+_MAX_DESCRIPTORS = 4
 
 
 class Harm(NamedTuple):
@@ -32,9 +33,9 @@ def _harms(plan, landed, moments, outcome):
             continue
         if isinstance(strike.target, int):
             yield Harm((_KINDS.get(strike.action, "exit"),), frozenset({strike.target}), fatal)
-        elif strike.target in ("agent", "keeper"):
+        elif strike.target in ("agent", "keeper", "holder"):
             yield Harm(("unreachable",), everyone, fatal and strike.target == "agent")
-        if strike.target in ("keeper", "template", "store"):
+        if strike.target in ("keeper", "holder", "template", "store"):
             yield Harm(("exit",))
 
 
@@ -48,13 +49,6 @@ def _blame(error, harms, paused):
     if len(harms) == 1 and harms[0].phase not in (None, error["phase"]):
         return "wrong phase"
     return "left survivors" if error["survivors"] else None
-
-
-def abandoned_in_gloo(plan, outcome):
-    """The one stated exception: nothing wakes a hosted rank that waits for a dead peer to dial."""
-    phase = outcome.get("error", {}).get("phase")
-    connecting = plan.spec.driver_rank is not None and phase in ("process_group", "model_parallel")
-    return connecting and outcome["threads"] == ["MainThread", "coordinator-rank"]
 
 
 def complaints(plan, landed, moments, outcome):
@@ -78,7 +72,7 @@ def complaints(plan, landed, moments, outcome):
     # After a strike at its very end, the launcher's own processes may still be on their way out.
     if left := [name for name in outcome["family"] if name not in WARM]:
         yield f"left behind when the caller was told: {left}"
-    if abandoned_in_gloo(plan, outcome):
-        return
-    if len(outcome["threads"]) > 1 or outcome["descriptors"] > _MAX_DESCRIPTORS:
+    if outcome["in_ray"]:
+        yield f"left behind in Ray: {outcome['in_ray']}"
+    if outcome["threads"] or outcome["descriptors"] > _MAX_DESCRIPTORS:
         yield f"left behind: threads {outcome['threads']}, {outcome['descriptors']} descriptors"

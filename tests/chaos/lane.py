@@ -23,6 +23,8 @@ from . import judge
 from .plan import GENEROUS, Strike, draw
 
 _ROOT = Path(__file__).parents[2]
+# One thread count, so that one template serves every size of group.
+ENVIRON = {"PYTHONPATH": str(_ROOT), "OMP_NUM_THREADS": "1"}
 _SIGNALS = {
     "kill": signal.SIGKILL,
     "segfault": signal.SIGSEGV,
@@ -45,14 +47,17 @@ class Result(NamedTuple):
 
 
 class Lane:
-    def __init__(self, cold_share):
-        self._cold_share = cold_share
+    def __init__(self, cold_share, launcher="local"):
+        self._cold_share, self._launcher = cold_share, launcher
+        self._arguments = [str(cold_share), launcher]
         self._scratch = tempfile.TemporaryDirectory(prefix="coordinator-chaos-")
         self._home = Path(self._scratch.name).resolve()
         self._caller = None
+        #: The pid of each rank that lives in an actor.
+        self._hosts = {}
 
     def run(self, seed):
-        plan = draw(seed, self._cold_share)
+        plan = draw(seed, self._cold_share, self._launcher)
         if self._caller is None:
             self._start_caller()
         os.truncate(self._home / "log", 0)
@@ -72,10 +77,7 @@ class Lane:
         if problems:
             problems += [f"plan: {plan}", f"landed: {landed}", f"moments: {moments}"]
             problems.append("output: " + (self._home / "log").read_text(errors="replace")[-6000:])
-        abandoned = outcome is not None and judge.abandoned_in_gloo(plan, outcome)
-        if abandoned:
-            outcome["ending"] = "failed, and a hosted thread was abandoned in gloo"
-        if problems or outcome is None or abandoned:
+        if problems or outcome is None:
             self._end_everything()
         return Result(seed, outcome["ending"] if outcome else "caller killed", struck, problems)
 
@@ -92,15 +94,8 @@ class Lane:
     def _start_caller(self):
         self._pipe, theirs = os.pipe()
         self._unread = b""
-        command = [
-            sys.executable,
-            "-m",
-            f"{__package__}.caller",
-            str(theirs),
-            str(self._cold_share),
-        ]
-        # One thread count, so that one template serves every size of group.
-        env = {**os.environ, "PYTHONPATH": str(_ROOT), "OMP_NUM_THREADS": "1"}
+        command = [sys.executable, "-m", f"{__package__}.caller", str(theirs), *self._arguments]
+        env = {**os.environ, **ENVIRON}
         with open(self._home / "log", "ab") as log:
             streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "bufsize": 0}
             self._caller = psutil.Popen(
@@ -129,6 +124,7 @@ class Lane:
                 message = self._read((agenda[0][0] if agenda else deadline) - now)
                 if message is None or "ending" in message:
                     return message
+                self._hosts = dict(message.get("hosts", self._hosts))
                 if moment := message.get("moment"):
                     moments[moment] = message["at"]
                     for strike in (each for each in plan.strikes if each.moment == moment):
@@ -154,10 +150,13 @@ class Lane:
         if target == "caller":
             return self._caller
         with contextlib.suppress(psutil.NoSuchProcess):
-            family = self._caller.children(recursive=True)
+            if target in self._hosts:
+                return psutil.Process(self._hosts[target])
+            if (process := self._holder()) is None or target == "holder":
+                return process
+            family = process.children(recursive=True)
             if target in ("keeper", "agent", "template"):
                 # By descent, because a fresh fork still has its parent's name.
-                process = self._caller
                 for _ in range(("keeper", "agent", "template").index(target) + 1):
                     children = (each for each in family if each.ppid() == process.pid)
                     if (process := min(children, key=_age, default=None)) is None:
@@ -165,6 +164,10 @@ class Lane:
                 return process
             name = "coord-store" if target == "store" else f"coord-rank{target}"
             return next((each for each in family if each.name() == name), None)
+
+    def _holder(self):
+        """The keeper's parent."""
+        return self._caller
 
     def _judge(self, plan, landed, moments, outcome):
         killed = {strike.target for strike, _ in landed if strike.action in ("kill", "stop")}
@@ -175,7 +178,7 @@ class Lane:
             yield f"the caller died with status {self._caller.wait(_SWEEP_LIMIT)}"
         else:
             yield from judge.complaints(plan, landed, moments, outcome)
-        if killed & {"agent", "keeper", "caller"} and (agent := self._find("agent")):
+        if killed & {"agent", "keeper", "holder", "caller"} and (agent := self._find("agent")):
             _signal(agent, signal.SIGCONT)  # A stop that came after the group's end.
         if left := self._wait_for(lambda: self._leftovers(landed)):
             yield f"left behind: {left}"
@@ -185,7 +188,7 @@ class Lane:
     def _leftovers(self, landed):
         names = self._names(each for each in self._ours() if each.pid != self._caller.pid)
         lethal = {strike.target for strike, _ in landed if strike.action == "kill"}
-        kept = set() if lethal & {"caller", "agent", "keeper"} else judge.WARM
+        kept = set() if lethal & {"caller", "holder", "agent", "keeper"} else judge.WARM
         if "template" in lethal:
             kept = kept - {"coord-template"}
         left = [name for name in names if name not in kept or names.count(name) > 1]

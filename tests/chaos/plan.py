@@ -23,7 +23,8 @@ _WARM = (
 class Strike(NamedTuple):
     """A signal from outside, `delay` seconds after the caller reaches `moment`."""
 
-    #: A rank's number, "store", "template", "agent", "keeper" or "caller".
+    #: A rank's number, "store", "template", "agent", "keeper", "caller", or "holder" for the Ray
+    #: actor that holds the agent.
     target: int | str
     #: "kill", "segfault", "terminate", "interrupt", "stop", or "pause" for `seconds`.
     action: str
@@ -41,13 +42,15 @@ class Plan(NamedTuple):
     daemon: bool
     #: The caller aborts from another thread, this long after the group is ready.
     abort_after: float | None
+    #: For `RayActors`.
+    kill: bool = False
 
     def call_timeout(self, name):
         hangs = any(fault.kind == "hang" and fault.call == name for fault in self.faults)
         return SHORT if hangs else GENEROUS
 
 
-def draw(seed, cold_share=0.04):
+def draw(seed, cold_share=0.04, launcher="local"):
     rng = random.Random(seed)
     size = rng.choice((2, 2, 3, 3, 4))
     faults, strikes = [], []
@@ -81,7 +84,19 @@ def draw(seed, cold_share=0.04):
         timeouts=_timeouts(rng, faults, strikes),
     )
     flips = rng.random() < 0.5, rng.random() < 0.3 and spec.driver_rank != 0
-    return Plan(spec, tuple(faults), tuple(strikes), *flips, abort_after)
+    plan = Plan(spec, tuple(faults), tuple(strikes), *flips, abort_after)
+    return plan if launcher == "local" else _on_ray(rng, plan, cold_share, launcher == "actors")
+
+
+def _on_ray(rng, plan, cold_share, in_actors):
+    chance, strikes = rng.random(), plan.strikes
+    if chance < cold_share:
+        strikes += (_strike(rng, "holder", "kill"),)
+    elif chance > 0.85:  # The start is cancelled while Ray is at work on it.
+        strikes += (Strike("caller", "interrupt", "start", rng.random() * rng.choice((0.03, 0.2))),)
+    # What an actor starts is its own.
+    daemon = plan.daemon and not in_actors
+    return plan._replace(strikes=strikes, daemon=daemon, kill=rng.random() < 0.15)
 
 
 def _fault(rng, rank):

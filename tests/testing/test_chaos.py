@@ -40,12 +40,13 @@ def failure(kind, ranks, phase="warmup"):
         ({}, [(Strike(0, "kill", "calls", 0), 1.0)], "missed a fault"),
         ({"work": 9}, [], "lost work"),
         ({"family": ["coord-agent", "sleep"]}, [], "left behind"),
-        ({"threads": ["MainThread", "coordinator"]}, [], "left behind"),
+        ({"threads": ["coordinator"]}, [], "left behind"),
+        ({"in_ray": ["a placement group"]}, [], "left behind"),
     ],
 )
 def test_the_judge_objects_to_each_broken_promise(changes, landed, complaint):
     plan = Plan(GroupSpec(2), (Fault("kill", rank=1, phase="warmup"),), (), True, False, None)
     clean = {"ending": "closed", "work": 10, "aborted": False, "fired": [False]}
-    clean |= {"family": [], "threads": ["MainThread"], "descriptors": 5}
+    clean |= {"family": [], "threads": [], "descriptors": 1, "in_ray": []}
     found = list(complaints(plan, landed, {"close": 2.0}, clean | changes))
     assert [text[: len(complaint)] for text in found] == ([complaint] if complaint else [])
