@@ -25,9 +25,10 @@ def ours_under(cluster):
 
 
 def _runs(process):
-    """Ray reaps its own workers when it sees fit."""
+    """Ray reaps its workers when it sees fit, and a warm actor its dead keeper on its next use."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE or not process.name().startswith("ray::")
+        reaped_later = process.name().startswith(("ray::", "coord-keeper"))
+        return process.status() != psutil.STATUS_ZOMBIE or not reaped_later
     return False
 
 

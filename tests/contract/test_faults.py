@@ -17,14 +17,15 @@ EXPECTED = {
     "exit": ("exit", 0, None),
     "hang": ("timeout", None, None),
 }
-#: A death costs a new actor, which imports torch. So on actors each phase meets one kind of death.
+#: A death costs a new actor, which imports torch. So on actors each phase meets one kind of death,
+#: unless FULL_MATRIX is set.
 DEATHS = dict(zip(BUILT_IN_PHASES, ["kill", "segfault", "exit"] * 3, strict=False))
 MATRIX = [
     (launcher, phase, kind)
     for launcher in ("local", "ray", "actors")
     for phase in BUILT_IN_PHASES
     for kind in EXPECTED
-    if launcher != "actors" or kind in ("raise", "hang", DEATHS[phase])
+    if launcher != "actors" or kind in ("raise", "hang", DEATHS[phase]) or os.getenv("FULL_MATRIX")
 ]
 
 
