@@ -37,6 +37,16 @@ def shared_memory_rounds(layout: Layout) -> list[Round]:
     return [(torch.int32, size) for size in sizes] + [(dtype, SMALL) for dtype in DTYPES]
 
 
+def draw_factors(member: int) -> list[list[int]]:
+    draw = random.Random(member)
+    # For integers: odd, so that no bit of the ramp is lost. For floats: small enough that the
+    # terms of eight members add up exactly even in bfloat16.
+    return [
+        [draw.randrange(1, 1 << 20, 2) for _ in range(_MOST_ROUNDS)],
+        [draw.randint(1, 4) for _ in range(_MOST_ROUNDS)],
+    ]
+
+
 class Factors:
     """This member's factors for each round, and their sums over its host and its team.
 
@@ -44,13 +54,7 @@ class Factors:
     """
 
     def __init__(self, team: Team) -> None:
-        draw = random.Random(team.rank)
-        # For integers: odd, so that no bit of the ramp is lost. For floats: small enough that the
-        # terms of eight members add up exactly even in bfloat16.
-        self.own = [
-            [draw.randrange(1, 1 << 20, 2) for _ in range(_MOST_ROUNDS)],
-            [draw.randint(1, 4) for _ in range(_MOST_ROUNDS)],
-        ]
+        self.own = draw_factors(team.rank)
         own = torch.tensor(self.own, dtype=torch.int64, device="cpu")
         if team.size > _LARGEST_RING:
             terms = gather_everywhere(team, own)
@@ -94,8 +98,10 @@ class SelfTest:
         ramp = self._ramp[:numel]
         if dtype.is_floating_point:
             ramp = ramp % (7 if dtype in HALVES else 1021) + 1
-        # Integers wrap around, the same way in the terms and in their sum.
         factor = factors[dtype.is_floating_point][index]
+        if dtype is torch.int64:  # Its sum outgrows the int32 that `space` holds.
+            return ramp.long() * factor
+        # Narrower integers wrap around, the same way in the terms and in their sum.
         return torch.mul(ramp, factor, out=space[:numel]).to(dtype)
 
 

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from coordinator.allreduce import hierarchical, negotiate
 from coordinator.allreduce.negotiation import reason_not_to_try
 from coordinator.allreduce.reducer import DTYPES
+from coordinator.allreduce.segment import Layout
+from coordinator.allreduce.selftest import SelfTest, draw_factors, shared_memory_rounds
 from coordinator.protocol.errors import FailureKind
 from tests.allreduce import faults
 from tests.allreduce.teams import Teams
@@ -113,6 +115,17 @@ def test_the_users_defaults_neither_matter_nor_change(teams):
         return reducer.reduce(torch.ones(67)).unique().tolist()
 
     assert teams(3).run(body, hosts=(0, 0, 1)) == [[3]] * 3
+
+
+@pytest.mark.parametrize("size", [64, 192])
+def test_right_sums_pass_the_self_test_however_many_ranks_share_a_host(size):
+    rounds, factors = shared_memory_rounds(Layout(size, size)), [*map(draw_factors, range(size))]
+    test, terms = SelfTest(rounds, torch.device("cpu")), []
+    for own in factors:
+        test.run(lambda tensor: terms.append(tensor.clone()), own, own)
+    sums = (torch.stack(terms[index :: len(rounds)]).sum(0) for index in range(len(rounds)))
+    overall = torch.tensor(factors).sum(0).tolist()
+    assert test.run(lambda tensor: tensor.copy_(next(sums)), factors[0], overall) is None
 
 
 def test_a_large_team_passes_too():
