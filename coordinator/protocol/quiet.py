@@ -28,8 +28,9 @@ class Tally:
     def sending(self, receiver: int) -> None:
         self._sent[receiver] = self._sent.get(receiver, 0) + 1
 
-    def finished(self, sender: int) -> None:
-        self._handled[sender] = self._handled.get(sender, 0) + 1
+    def finished(self, sender: int, count: int = 1) -> None:
+        if count:
+            self._handled[sender] = self._handled.get(sender, 0) + count
 
     def snapshot(self) -> Counters:
         return Counters(dict(self._sent), dict(self._handled))

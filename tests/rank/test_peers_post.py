@@ -6,6 +6,7 @@ test_peers_group.py has the same promises with real processes.
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import os
 import queue
@@ -14,6 +15,7 @@ import sys
 import threading
 import time
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -21,7 +23,7 @@ import torch
 from coordinator.protocol.errors import CallError, PeerLost
 from coordinator.protocol.messages import Identity, Settings
 from coordinator.protocol.quiet import behind
-from coordinator.rank.peers import Post, limits
+from coordinator.rank.peers import Post, handlers, limits
 
 LIMIT = 30
 
@@ -285,6 +287,17 @@ def test_a_hold_counts_until_its_first_release(mesh):
     assert not mesh.posts[1].busy()
 
 
+def test_a_finaliser_may_release_a_hold_in_the_middle_of_a_count(mesh):
+    """The collector runs on any thread, wherever something is allocated."""
+    post, hold = mesh.posts[1], mesh[1].hold()
+    with post._lock:
+        finaliser = threading.Thread(target=hold.release)
+        finaliser.start()
+        finaliser.join(LIMIT)
+        assert not finaliser.is_alive()
+    assert not mesh.behind()
+
+
 def test_a_rank_is_busy_only_while_something_is_outstanding(mesh, gate):
     mesh.handlers["slow"] = lambda ctx: gate.wait(LIMIT)
     mesh[0].call(1, "slow")
@@ -318,6 +331,50 @@ def test_a_send_whose_handler_raises_fails_the_group_and_is_never_quiet(mesh, ta
     mesh[0].send(1, target)
     assert isinstance(mesh.failures.get(timeout=LIMIT), KeyError)
     assert mesh.behind() == [(0, 1, 1, 0)]
+
+
+async def await_a_cancelled_task(ctx):
+    task = asyncio.ensure_future(asyncio.sleep(LIMIT))
+    task.cancel()
+    await task
+
+
+def test_a_cancelled_handler_fails_its_call_without_cancelling_the_caller(mesh):
+    async def ask():
+        return await mesh[0].call(1, await_a_cancelled_task)
+
+    with pytest.raises(CallError, match="await_a_cancelled_task was cancelled") as caught:
+        asyncio.run(asyncio.wait_for(ask(), LIMIT))
+    assert isinstance(caught.value.__cause__, asyncio.CancelledError)
+    mesh.drain()
+    mesh[0].send(1, await_a_cancelled_task)
+    assert isinstance(mesh.failures.get(timeout=LIMIT), asyncio.CancelledError)
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenError(Exception):
+    code: int
+
+
+def raise_frozen(ctx):
+    raise FrozenError(7)
+
+
+async def raise_frozen_later(ctx):
+    raise_frozen(ctx)
+
+
+@pytest.mark.parametrize("target", [raise_frozen, raise_frozen_later])
+def test_an_exception_that_takes_no_note_is_still_the_cause(mesh, target):
+    mesh[0].send(1, target)
+    assert mesh.failures.get(timeout=LIMIT) == FrozenError(7)
+
+
+@pytest.mark.parametrize("target", [raise_key_error, raise_later])
+def test_an_error_that_cant_be_sent_back_fails_the_group(mesh, target):
+    with mock.patch.object(handlers, "capture", side_effect=MemoryError):
+        mesh[0].call(1, target)
+        assert isinstance(mesh.failures.get(timeout=LIMIT), MemoryError)
 
 
 def test_an_exit_in_a_called_handler_fails_the_group_and_not_the_caller(mesh):

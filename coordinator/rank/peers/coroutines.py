@@ -36,7 +36,7 @@ class Coroutines:
             task = self._loop.create_task(coroutine)
             self._loop.call_soon(stepped.set)
             self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            task.add_done_callback(self._ended)
 
         call_soon(self._loop, begin)
         while not stepped.wait(0.1) and self.thread.is_alive():
@@ -44,6 +44,11 @@ class Coroutines:
 
     def close(self) -> None:
         call_soon(self._loop, self._stop.set)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self._fail(error)
 
     def _run(self) -> None:
         try:

@@ -24,7 +24,7 @@ class Hold:
         self._release = release
 
     def release(self) -> None:
-        """From any thread. Only the first call counts."""
+        """From any thread, or a finaliser. Only the first call counts."""
         self._release()
 
     def __enter__(self) -> Self:

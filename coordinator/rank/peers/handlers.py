@@ -1,5 +1,6 @@
 """Runs the user's code for a message, and turns its outcome into a reply or a failure."""
 
+import asyncio
 import contextlib
 import inspect
 import pickle
@@ -16,6 +17,11 @@ from .pool import Pool
 
 #: Spares the commonest results a slow check.
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
+
+
+def add_note(error: BaseException, note: str) -> None:
+    with contextlib.suppress(Exception):  # A frozen dataclass takes none.
+        error.add_note(note)
 
 
 class Office(Protocol):
@@ -132,9 +138,14 @@ class Handlers:
         elif job.ticket and isinstance(error, Exception):
             self._reply(job, ERROR, self._describe(job, error))
             self._end(job)
+        elif job.ticket and isinstance(error, asyncio.CancelledError):
+            # Raised as it is, it would look to the caller like its own cancellation.
+            failure = CallError(f"{job.name} was cancelled")
+            failure.__cause__ = error
+            self._failed(job, failure)
         else:
             # It never counts as handled, so no drain can end before the failure is known.
-            error.add_note(f"in {job.name}, for a message from rank {job.sender}")
+            add_note(error, f"in {job.name}, for a message from rank {job.sender}")
             self._office.fail(error)
 
     def _describe(self, job: Job, error: Exception) -> object:

@@ -58,7 +58,9 @@ class Post:
         self._credits: dict[int, Credit] = {}
         self._links: dict[int, Link] = {}
         self._pending: dict[int, Reply] = {}
+        #: A release takes its hold out without the lock, and the next snapshot counts that.
         self._holds: dict[int, str] = {}
+        self._unfinished_holds = 0
         self._freed_here = 0
         self._closed = False
 
@@ -69,7 +71,10 @@ class Post:
 
     def counters(self) -> Counters:
         with self._lock:
-            counters, holds = self._tally.snapshot(), list(self._holds.values())
+            holds = list(self._holds.copy().values())
+            self._tally.finished(self.rank, self._unfinished_holds - len(holds))
+            self._unfinished_holds = len(holds)
+            counters = self._tally.snapshot()
         running, waiting = holds, list[str]()
         for job in self._pool.unfinished():
             (waiting if job.waits else running).append(f"{job.name} from rank {job.sender}")
@@ -119,11 +124,11 @@ class Post:
             self._check_open()
             self._tally.sending(self.rank)
             self._holds[ticket] = name
+            self._unfinished_holds += 1
 
         def release() -> None:
-            with self._lock:
-                if self._holds.pop(ticket, None) is not None:
-                    self._tally.finished(self.rank)
+            # A finaliser may run this on a thread that has the lock.
+            self._holds.pop(ticket, None)
 
         return release
 

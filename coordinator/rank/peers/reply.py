@@ -10,7 +10,7 @@ from typing import Any
 from ...protocol.errors import CallError
 from ...protocol.messages import Sealed
 from ...wire.exceptions import rebuild
-from .handlers import Handlers
+from .handlers import Handlers, add_note
 from .jobs import current, waiting
 from .letters import RESULT, unpack
 from .link import call_soon
@@ -112,7 +112,7 @@ class Reply(Future[Any]):
             return None, body, None
         rank, name, captured = pickle.loads(body)
         rebuilt = rebuild(captured)
-        rebuilt.add_note(f"raised on rank {rank}, in {name}")
+        add_note(rebuilt, f"raised on rank {rank}, in {name}")
         return None, rebuilt, body
 
 
