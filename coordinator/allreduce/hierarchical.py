@@ -3,7 +3,6 @@
 The leaders use the team's own gloo group, point to point, so no further group has to connect.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
@@ -24,6 +23,8 @@ _TAG = 0x636F6F72
 SWAP_BYTES = 128 << 10
 #: Beyond this, gloo's ring measured faster: it overlaps sending with adding, on every rank.
 RING_BYTES = 2 << 20
+#: gloo has no "never", and overflows on much more than this many seconds.
+_LONGEST = 20 * 86400.0
 
 
 class HierarchicalReducer(Reducer):
@@ -32,6 +33,7 @@ class HierarchicalReducer(Reducer):
         self._leaders = team.leaders
         self._leads = team.rank in self._leaders
         self._alone = len(team.neighbours) == 1
+        self._timeout = timedelta(seconds=min(max(team.timeout, 0.001), _LONGEST))
         by_host = [
             [m for m in range(team.size) if team.hosts[m] == team.hosts[leader]]
             for leader in self._leaders
@@ -102,7 +104,5 @@ class HierarchicalReducer(Reducer):
 
     def wait_for_peers(self, works: Sequence[dist.Work]) -> None:
         """gloo cannot be interrupted: this ends when the peer answers or dies, or at the limit."""
-        # Zero stands for the group's own timeout.
-        seconds = 0 if math.isinf(self.team.timeout) else max(self.team.timeout, 0.001)
         for work in works:
-            work.wait(timedelta(seconds=seconds))
+            work.wait(self._timeout)

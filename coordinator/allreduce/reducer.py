@@ -1,16 +1,22 @@
 """What every path has in common: counting, tensors of any layout, and failure."""
 
 import abc
+import os
 import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from coordinator.allreduce import signature
 from coordinator.allreduce.arena import CACHED_SHAPES, HALVES, Arena, Plan
 from coordinator.allreduce.team import Team
-from coordinator.protocol.errors import Diagnosis, PeerLost
+from coordinator.protocol.errors import Diagnosis, FailureKind, PeerLost
 
 DTYPES = (
     *(torch.float32, torch.float64, *HALVES),
@@ -19,6 +25,22 @@ DTYPES = (
 #: torch cannot add these, and in two's complement their signed twins have the same sums.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _PLAIN = (Tensor, torch.nn.Parameter)
+_reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
+
+
+def _disown() -> None:
+    """A child shares the memory but not the count of turns: it would spoil its parent's sums."""
+    for reducer in _reducers:
+        message = "all_reduce works only in the rank's own process, not in a forked child"
+        reducer._broken = partial(RuntimeError, message)
+
+
+os.register_at_fork(after_in_child=_disown)
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    """The same tensor if its memory holds just its values, in order. gloo assumes that."""
+    return tensor.resolve_conj().resolve_neg().contiguous()
 
 
 class Reducer(abc.ABC):
@@ -32,15 +54,20 @@ class Reducer(abc.ABC):
         self.pending: tuple[int, str] | None = None
         self._arena: Arena | None = arena
         self._busy = threading.Lock()
-        self._broken: str | None = None
+        #: Makes the error that every later all-reduce raises.
+        self._broken: Callable[[], Exception] | None = None
+        _reducers.add(self)
 
     def reduce(self, tensor: Tensor) -> Tensor:
         """Sums `tensor` over the team, in place, and returns it."""
+        if is_dynamo_compiling():  # It can't trace the turns, so they run between its graphs.
+            return cast(Tensor, torch.compiler.disable(self.reduce)(tensor))
         if not isinstance(tensor, Tensor):
             raise TypeError(f"all_reduce takes a tensor, not {type(tensor).__name__}")
         arena = self._arena
-        if self._broken or arena is None:
-            raise PeerLost(self._broken)
+        if self._broken:
+            raise self._broken()
+        assert arena is not None  # `close` marks it broken first.
         if not self._busy.acquire(False):
             raise RuntimeError(f"Two threads are in {self.team.name}.all_reduce at once")
         try:
@@ -54,7 +81,7 @@ class Reducer(abc.ABC):
             else:
                 self._guarded(arena, None, signed)
                 if numel:
-                    self._leave_to_process_group(tensor, dense)
+                    self._leave_to_process_group(tensor)
         finally:
             self.pending = None
             self._busy.release()
@@ -62,13 +89,13 @@ class Reducer(abc.ABC):
 
     def interrupt(self) -> None:
         """From any thread: the present wait and all later ones raise `PeerLost`."""
-        self._broken = self._broken or "The all-reduce was interrupted"
+        self._broken = self._broken or partial(PeerLost, "The all-reduce was interrupted")
         if arena := self._arena:
             arena.barrier.interrupt()
 
     def close(self) -> None:
         """Lets go of the memory. A thread that is still inside keeps it mapped until it leaves."""
-        self._broken = self._broken or "The all-reduce is closed"
+        self._broken = self._broken or partial(PeerLost, "The all-reduce is closed")
         self.interrupt()
         self._arena = None
 
@@ -81,7 +108,7 @@ class Reducer(abc.ABC):
             tensor = tensor.data
         if tensor.dtype in _SIGNED:
             tensor = tensor.view(_SIGNED[tensor.dtype])
-        packed = tensor.contiguous()
+        packed = _packed(tensor)
         self._guarded(arena, packed, signed)
         if packed is not tensor:
             tensor.copy_(packed)
@@ -100,10 +127,16 @@ class Reducer(abc.ABC):
 
     def _break(self, error: BaseException) -> None:
         # Out of step for good: another turn could pair this tensor with a peer's earlier one.
-        self._broken = self._broken or f"An earlier all-reduce was cut short by {error!r}"
+        message = f"An earlier all-reduce was cut short by {error!r}"
+        own_rank = (self.team.ranks[self.team.rank],)
+        self._broken = self._broken or (
+            partial(PeerLost, message)
+            if isinstance(error, PeerLost)
+            else partial(Diagnosis, message, FailureKind.EXCEPTION, own_rank)
+        )
 
-    def _leave_to_process_group(self, tensor: Tensor, dense: bool) -> None:
-        packed = tensor.contiguous() if dense else tensor
+    def _leave_to_process_group(self, tensor: Tensor) -> None:
+        packed = _packed(tensor) if tensor.layout is torch.strided else tensor
         dist.all_reduce(packed, group=self.team.cpu_group if tensor.is_cpu else self.team.group)
         if packed is not tensor:
             with torch.inference_mode():
@@ -139,7 +172,8 @@ class SharedMemoryReducer(Reducer):
         # A model repeats a few small shapes, for which deciding costs as much as adding. This
         # takes the same turn as the general route, so members need not agree on taking it.
         ordinary = (
-            type(tensor) is Tensor
+            not is_dynamo_compiling()
+            and type(tensor) is Tensor
             and tensor.is_cpu
             and tensor.layout is torch.strided
             and tensor.is_contiguous()

@@ -1,14 +1,20 @@
 """The all-reduce as a user of `coordinator.start` meets it."""
 
+import contextlib
+import math
+import os
+import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
 
 import coordinator
-from coordinator import GroupError, GroupSpec, Phase
+from coordinator import GroupError, GroupSpec, Phase, Timeouts
 from tests.allreduce import faults
+from tests.allreduce.test_reducer import until_asleep
 
 
 def broken(rank, fault):
@@ -78,6 +84,48 @@ async def test_a_rank_that_skips_the_all_reduce_is_a_deadlock(local):
         with pytest.raises(GroupError) as caught:
             await group.call(lambda ctx: ctx.rank == 2 or ctx.tp.all_reduce(torch.ones(8)))
     assert (caught.value.kind, caught.value.ranks) == ("deadlock", (2,))
+
+
+async def test_a_rank_that_goes_on_after_an_interrupted_all_reduce_is_the_culprit(start_group):
+    def reduce(ctx):
+        if ctx.rank == 1:
+            signal.signal(signal.SIGUSR1, signal.default_int_handler)
+            threading.Thread(target=interrupt).start()
+            with contextlib.suppress(KeyboardInterrupt):
+                ctx.tp.all_reduce(torch.ones(1))
+            ctx.tp.all_reduce(torch.ones(1))
+
+    def interrupt():
+        until_asleep()
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    group = await start_group(GroupSpec(2, device="cpu", timeouts=Timeouts(deadlock=math.inf)))
+    with pytest.raises(GroupError, match="cut short by KeyboardInterrupt") as caught:
+        await group.options(recover=Exception).call(reduce)
+    assert (caught.value.kind, caught.value.ranks) == ("exception", (1,))
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_a_forked_child_cant_take_its_parents_turn(ctx):
+    ctx.tp.all_reduce(torch.ones(1))
+    if (pid := os.fork()) == 0:
+        try:
+            ctx.tp.all_reduce(torch.ones(1))
+        except RuntimeError as error:
+            os._exit(7 if "forked child" in str(error) else 1)
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+    assert ctx.tp.all_reduce(torch.ones(1)).item() == 2
+
+
+@pytest.mark.ranks(2, device="cpu")
+def test_a_compiled_function_may_all_reduce(ctx):
+    @torch.compile(backend="eager")
+    def layer(tensor):
+        return ctx.tp.all_reduce(tensor * 2) + 1
+
+    for value, size in enumerate((3, 3, 5, 400_000, 3)):
+        assert layer(torch.full((size,), float(value))).eq(4 * value + 1).all()
 
 
 IN_A_CONTAINER = """

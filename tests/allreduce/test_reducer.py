@@ -114,6 +114,16 @@ def test_a_wait_ends_at_the_timeout_and_the_reducer_stays_broken(teams):
     teams(2).run(body)
 
 
+@pytest.mark.parametrize("timeout", [1e10, math.inf])
+def test_a_huge_timeout_does_not_overflow_between_hosts(teams, timeout):
+    def body(team):
+        reducer = negotiate(team, "require").reducer
+        time.sleep(0.02 * team.rank)
+        return reducer.reduce(torch.ones(1)).item()
+
+    assert teams(2).run(body, hosts=(0, 1), timeout=timeout) == [2, 2]
+
+
 def test_a_leader_whose_peer_host_dies_is_a_victim():
     def body(team):
         reducer = negotiate(team, "require").reducer

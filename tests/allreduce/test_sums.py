@@ -95,6 +95,10 @@ def test_back_to_back_sums_never_see_each_others_data(teams, size):
     teams(size).run(body)
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 @pytest.mark.parametrize("hosts", [(0, 0), (0, 0, 0, 0), (0, 0, 1)], ids=str)
 def test_any_tensor_that_can_be_summed_is(teams, hosts):
     def body(team):
@@ -112,6 +116,14 @@ def test_any_tensor_that_can_be_summed_is(teams, hosts):
             assert reduce(tensor) is tensor
             assert tensor.eq(size).all()
         assert leaf.is_leaf
+        base = torch.ones(4)
+        reduce(base.as_subclass(Tagged)[::2])
+        assert base.tolist() == [size, 1, size, 1]
+        assert reduce(torch.tensor([1 + 1j]).conj()).item() == size * (1 - 1j)
+        negated = torch.tensor([1j]).conj().imag if team.rank else torch.tensor([-1.0])
+        assert reduce(negated).item() == -size
+        with pytest.raises(RuntimeError, match="single memory location"):
+            reduce(torch.ones(1).expand(2))
         for dtype in (torch.uint32, torch.int32, torch.uint32, torch.uint16, torch.uint64):
             assert reduce(torch.ones(2, dtype=dtype)).tolist() == [size, size]
         assert reduce(torch.tensor([team.rank == 0, False])).tolist() == [True, False]
