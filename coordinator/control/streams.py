@@ -5,6 +5,7 @@ generator back, other calls run between items, and closing falls at the same yie
 """
 
 import contextlib
+import threading
 from typing import Any, Self
 
 from ..protocol.commands import Resolve
@@ -15,36 +16,50 @@ from .desk import Sink
 from .requests import Request
 from .waiting import answer, answer_blocking
 
-_END = object()
+_END, _NOT_YET = object(), object()
+#: Answers a request for an item that comes after the close.
+_CLOSED = Resolve(-1, {}, {})
 
 
 class _Cursor:
     def __init__(self, opening: Request) -> None:
         self._opening, self._driver = opening, opening.options.driver
+        #: Whatever the threads, the ranks get one OPEN first and nothing after SHUT.
+        self._lock = threading.RLock()
         self._id: int | None = None
         self._closed = False
 
     def _about(self, action: Action) -> Request:
         return Request(self._opening.options, action, self._opening.name, self._id)
 
-    def _open(self, sink: Sink) -> int:
-        self._id = self._opening.send(sink)
-        return self._id
+    def _advance(self, sink: Sink) -> int | None:
+        with self._lock:
+            if self._closed:
+                sink(_CLOSED)
+                return None
+            if self._id is None:
+                self._id = self._opening.send(sink)
+                return self._id
+            return self._about(Action.NEXT).send(sink)
 
     def _item(self, reply: Resolve | None) -> Any:
+        if reply is _CLOSED:
+            return _END
         item = self._opening.open(reply)
-        if not reply or not reply.exhausted:
-            return item
+        assert reply  # Otherwise the group has ended, and `open` has raised.
+        if not reply.exhausted:
+            return _NOT_YET if reply.ticket == self._id else item
         if len(reply.exhausted) < len(self._opening.options.callees):
             who = name_ranks(reply.exhausted)
             raise CallError(f"{self._opening.name!r} ended on {who} while other ranks went on")
         return _END
 
     def _shut(self, sink: Sink | None = None) -> int | None:
-        was_open, self._closed = self._id is not None and not self._closed, True
-        if was_open:
-            with contextlib.suppress(CoordinatorError):  # A closing group shuts it by itself.
-                return self._about(Action.SHUT).send(sink)
+        with self._lock:
+            was_open, self._closed = self._id is not None and not self._closed, True
+            if was_open:
+                with contextlib.suppress(CoordinatorError):  # A closing group shuts it by itself.
+                    return self._about(Action.SHUT).send(sink)
         if sink:
             sink(None)
         return None
@@ -60,14 +75,12 @@ class Stream(_Cursor):
         return self
 
     async def __anext__(self) -> Any:
-        item = _END
+        item = _NOT_YET
         try:
-            if self._id is None and not self._closed:
-                self._opening.open(await answer(self._driver, self._open))
-            if not self._closed:
-                item = self._item(await answer(self._driver, self._about(Action.NEXT).send))
+            while item is _NOT_YET:
+                item = self._item(await answer(self._driver, self._advance))
         finally:
-            if item is _END:
+            if item is _END or item is _NOT_YET:
                 self._shut()
         if item is _END:
             raise StopAsyncIteration
@@ -90,14 +103,12 @@ class BlockingStream(_Cursor):
         return self
 
     def __next__(self) -> Any:
-        item = _END
+        item = _NOT_YET
         try:
-            if self._id is None and not self._closed:
-                self._opening.open(answer_blocking(self._driver, self._open))
-            if not self._closed:
-                item = self._item(answer_blocking(self._driver, self._about(Action.NEXT).send))
+            while item is _NOT_YET:
+                item = self._item(answer_blocking(self._driver, self._advance))
         finally:
-            if item is _END:
+            if item is _END or item is _NOT_YET:
                 self._shut()
         if item is _END:
             raise StopIteration
