@@ -11,7 +11,6 @@ import threading
 import pytest
 import torch
 
-import coordinator
 from coordinator import GroupError, GroupSpec, Phase, Timeouts
 from tests.allreduce import faults
 from tests.allreduce.test_reducer import until_asleep
@@ -32,15 +31,13 @@ def sums(ctx):
 
 
 @pytest.mark.parametrize("process_group", ["default", "private"])
-async def test_each_kind_of_group_sums_its_own_ranks_on_the_fast_path(local, process_group):
+async def test_each_kind_of_group_sums_its_own_ranks_on_the_fast_path(start_group, process_group):
     spec = GroupSpec(
         tensor_parallel=2, pipeline_parallel=2, device="cpu", process_group=process_group
     )
-    async with coordinator.start(spec, launcher=local) as group:
-        status = group.status()
-        assert (status.all_reduce, status.all_reduce_reason) == ("shared_memory", None)
-        expected = [[10, 3, 4, 1], [10, 3, 6, 2], [10, 7, 4, 3], [10, 7, 6, 4]]
-        assert await group.call(sums) == expected
+    group = await start_group(spec)
+    assert (group.status().all_reduce, group.status().all_reduce_reason) == ("shared_memory", None)
+    assert await group.call(sums) == [[10, 3, 4, 1], [10, 3, 6, 2], [10, 7, 4, 3], [10, 7, 6, 4]]
 
 
 @pytest.mark.parametrize(
@@ -53,36 +50,35 @@ async def test_each_kind_of_group_sums_its_own_ranks_on_the_fast_path(local, pro
         (2, faults.only_sometimes, "failed the self-test"),
     ],
 )
-async def test_all_fall_back_together_and_the_status_says_who_and_why(local, rank, fault, why):
-    spec = GroupSpec(3, device="cpu")
-    async with coordinator.start(spec, phases=broken(rank, fault), launcher=local) as group:
-        assert group.status().all_reduce == "gloo"
-        assert group.status().all_reduce_reason.startswith(f"rank {rank} {why}")
-        assert [totals[1] for totals in await group.call(sums)] == [6, 6, 6]
+async def test_all_fall_back_together_and_the_status_says_why(start_group, rank, fault, why):
+    group = await start_group(GroupSpec(3, device="cpu"), phases=broken(rank, fault))
+    assert group.status().all_reduce == "gloo"
+    assert group.status().all_reduce_reason.startswith(f"rank {rank} {why}")
+    assert [totals[1] for totals in await group.call(sums)] == [6, 6, 6]
 
 
-async def test_require_fails_the_start_and_names_the_rank(local):
+async def test_require_fails_the_start_and_names_the_rank(start_group):
     spec = GroupSpec(3, device="cpu", custom_all_reduce="require")
     with pytest.raises(GroupError, match="rank 1 failed the self-test") as caught:
-        await coordinator.start(spec, phases=broken(1, faults.only_sometimes), launcher=local)
+        await start_group(spec, phases=broken(1, faults.only_sometimes))
     error = caught.value
     assert (error.kind, error.phase, error.ranks) == ("exception", "custom_all_reduce", (1,))
 
 
-async def test_a_rank_with_another_dtype_of_the_same_width_is_a_mismatch(local):
+async def test_a_rank_with_another_dtype_of_the_same_width_is_a_mismatch(start_group):
     def reduce(ctx):
         ctx.tp.all_reduce(torch.ones(8, dtype=torch.int32 if ctx.rank == 1 else torch.float32))
 
-    async with coordinator.start(GroupSpec(3, device="cpu"), launcher=local) as group:
-        with pytest.raises(GroupError, match="rank 1 passed 8 elements of int32") as caught:
-            await group.call(reduce)
+    group = await start_group(GroupSpec(3, device="cpu"))
+    with pytest.raises(GroupError, match="rank 1 passed 8 elements of int32") as caught:
+        await group.call(reduce)
     assert (caught.value.kind, caught.value.ranks) == ("mismatch", (1,))
 
 
-async def test_a_rank_that_skips_the_all_reduce_is_a_deadlock(local):
-    async with coordinator.start(GroupSpec(3, device="cpu"), launcher=local) as group:
-        with pytest.raises(GroupError) as caught:
-            await group.call(lambda ctx: ctx.rank == 2 or ctx.tp.all_reduce(torch.ones(8)))
+async def test_a_rank_that_skips_the_all_reduce_is_a_deadlock(start_group):
+    group = await start_group(GroupSpec(3, device="cpu"))
+    with pytest.raises(GroupError) as caught:
+        await group.call(lambda ctx: ctx.rank == 2 or ctx.tp.all_reduce(torch.ones(8)))
     assert (caught.value.kind, caught.value.ranks) == ("deadlock", (2,))
 
 

@@ -136,11 +136,11 @@ def from_first(group):
 
 
 @pytest.fixture
-def start(local):
+def start(start_group):
     def start(worker=Courier, timeouts=None, on_event=None, **options):
         spec = GroupSpec(RANKS, process_group="none", timeouts=timeouts or Timeouts(drain=120))
         worker = functools.partial(worker, **options)
-        return coordinator.start(spec, worker=worker, launcher=local, on_event=on_event)
+        return start_group(spec, worker=worker, on_event=on_event)
 
     return start
 
@@ -265,17 +265,15 @@ async def test_inspecting_a_rank_with_many_handlers_is_brief_and_collects_no_gar
     assert any("leave" in frame.source for stack in stacks for frame in stack)
 
 
-async def test_a_gibibyte_travels_in_one_message(start):
+@pytest.mark.ranks(2, process_group="none")
+def test_a_gibibyte_travels_in_one_message(ctx):
     def ends(ctx, tensor):
         return tensor.numel(), tensor[0].item(), tensor[-1].item()
 
-    def ship(ctx):
+    if ctx.rank == 0:
         tensor = torch.empty(1 << 30, dtype=torch.uint8)
         tensor[0], tensor[-1] = 1, 2
-        return ctx.peers.call(1, ends, tensor).result()
-
-    async with start() as group:
-        assert await from_first(group).call(ship) == (1 << 30, 1, 2)
+        assert ctx.peers.call(1, ends, tensor).result() == (1 << 30, 1, 2)
 
 
 async def test_an_unknown_target_fails_a_call_and_the_group_lives(start):
@@ -286,18 +284,15 @@ async def test_an_unknown_target_fails_a_call_and_the_group_lives(start):
         assert "did you mean 'nest'" in await from_first(group).call(ask)
 
 
-async def test_a_forked_child_cant_write_to_its_parents_connections(start):
-    def fork_and_send(ctx):
-        if (pid := os.fork()) == 0:
-            try:
-                ctx.peers.send(1, "note", "from the child")
-            except CallError:
-                os._exit(7)
-            os._exit(0)
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
-    async with start() as group:
-        assert await from_first(group).call(fork_and_send) == 7
+@pytest.mark.ranks(2, process_group="none")
+def test_a_forked_child_cant_write_to_its_parents_connections(ctx):
+    if (pid := os.fork()) == 0:
+        try:
+            ctx.peers.send(1, "note", "from the child")
+        except CallError:
+            os._exit(7)
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
 
 
 async def test_a_wait_for_a_slow_reply_is_not_a_deadlock(start):
@@ -377,9 +372,9 @@ async def test_a_death_during_the_drain_fails_everything_that_is_pending(start, 
     }
 
 
-async def test_a_reply_that_the_caller_waits_for_as_a_rank_gets_an_error_too(local, tmp_path):
+async def test_a_reply_that_the_caller_waits_for_as_a_rank_gets_an_error_too(start_group, tmp_path):
     spec = GroupSpec(RANKS, process_group="none", driver_rank=0)
-    group = await coordinator.start(spec, worker=Courier, launcher=local)
+    group = await start_group(spec, worker=Courier)
     reply = group.ctx.peers.call(1, "wait_for", tmp_path / "never")
     closing = asyncio.ensure_future(group.close())
     assert not (await asyncio.wait([closing], timeout=0.1))[0]

@@ -147,6 +147,15 @@ def test_a_tensor_is_sent_as_it_was_at_the_time(mesh, receiver):
     assert reply.result(LIMIT).sum() == 4 << 20
 
 
+@pytest.mark.parametrize("receiver", [0, 1])
+@pytest.mark.parametrize("size", [4, 1 << 14, 1 << 20])
+def test_a_tensor_that_arrives_can_be_changed_and_only_its_clone_enlarged(mesh, receiver, size):
+    tensor = mesh[0].call(receiver, echo, torch.ones(size)).result(LIMIT)
+    assert tensor.add_(1).clone().resize_(2 * size)[:size].eq(2).all()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.resize_(2 * size)
+
+
 def test_handlers_start_in_the_order_sent_beside_a_thread_that_computes(mesh):
     seen, stop = [], threading.Event()
 
