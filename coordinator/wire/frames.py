@@ -1,6 +1,6 @@
 """Frames: a pickle, then the large buffers it refers to, which are never copied into it."""
 
-import mmap
+import ctypes
 import pickle
 import socket
 import struct
@@ -9,8 +9,9 @@ from typing import Any
 
 _HEAD = struct.Struct("<QI")
 _CHUNK = 1 << 16
-#: From here malloc maps fresh pages anyway.
-_WORTH_MAPPING = 32 << 20
+_new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
+)
 Buffer = bytes | bytearray | memoryview
 
 
@@ -25,11 +26,10 @@ def encode(message: object) -> list[Buffer]:
     return [_HEAD.pack(len(body), len(views)) + sizes + body, *filter(len, views)]
 
 
-def _allocate(size: int) -> bytearray | memoryview:
-    """A bytearray is zeroed first, under the GIL, which would stall the reader's loop."""
-    if size < _WORTH_MAPPING:
-        return bytearray(size)
-    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+def _allocate(size: int) -> bytearray:
+    """Uninitialised: zeroing is a pass for nothing, under the GIL, that would stall the loop."""
+    buffer: bytearray = _new_bytearray(None, size)
+    return buffer
 
 
 class Reader:
@@ -38,7 +38,7 @@ class Reader:
     def __init__(self) -> None:
         self._data = bytearray()
         self._body = b""
-        self._buffers: list[bytearray | memoryview] = []
+        self._buffers: list[bytearray] = []
         #: What is left to fill of the current frame's buffers, last first.
         self._unfilled: list[memoryview] = []
         self._scratch = memoryview(bytearray(_CHUNK))

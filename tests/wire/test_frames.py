@@ -1,3 +1,4 @@
+import io
 import pickle
 import struct
 
@@ -93,3 +94,10 @@ def test_a_large_buffer_is_copied_neither_by_the_encoder_nor_by_the_reader():
         found = reader.read(recv_into)
     assert found == [data]
     assert found[0] is targets[-1]
+
+
+def test_a_buffer_too_large_for_memory_does_not_pass_for_a_lost_connection():
+    """A sender would dial again and resend it, for ever."""
+    stream = io.BytesIO(struct.pack("<QIQ", 1, 1, 1 << 60) + b".")
+    with pytest.raises(MemoryError):
+        Reader().read(stream.readinto)
