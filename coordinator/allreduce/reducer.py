@@ -43,6 +43,19 @@ def _packed(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 
+def reduce_by(group: dist.ProcessGroup, tensor: Tensor) -> None:
+    """The process group's sum, in place, for a tensor of any layout."""
+    if tensor.layout is not torch.strided:
+        dist.all_reduce(tensor, group=group)
+        return
+    plain = tensor.detach()
+    packed = _packed(plain)
+    dist.all_reduce(packed, group=group)
+    if packed is not plain:
+        with torch.inference_mode():
+            plain.copy_(packed)
+
+
 class Reducer(abc.ABC):
     """Sums tensors over a team. One thread at a time may reduce; any may look or interrupt."""
 
@@ -81,7 +94,7 @@ class Reducer(abc.ABC):
             else:
                 self._guarded(arena, None, signed)
                 if numel:
-                    self._leave_to_process_group(tensor)
+                    reduce_by(self.team.cpu_group if tensor.is_cpu else self.team.group, tensor)
         finally:
             self.pending = None
             self._busy.release()
@@ -134,13 +147,6 @@ class Reducer(abc.ABC):
             if isinstance(error, PeerLost)
             else partial(Diagnosis, message, FailureKind.EXCEPTION, own_rank)
         )
-
-    def _leave_to_process_group(self, tensor: Tensor) -> None:
-        packed = _packed(tensor) if tensor.layout is torch.strided else tensor
-        dist.all_reduce(packed, group=self.team.cpu_group if tensor.is_cpu else self.team.group)
-        if packed is not tensor:
-            with torch.inference_mode():
-                tensor.detach().copy_(packed)
 
     def _owns(self, tensor: Tensor) -> bool:
         """Whether the tensor is on the team's device."""

@@ -33,13 +33,9 @@ class Communicators:
         if self._reducer is not None:
             return self._reducer.reduce(tensor)
         if self.size > 1:
-            import torch.distributed as dist
+            from ..allreduce.reducer import reduce_by
 
-            plain = tensor.detach()
-            dense = plain.contiguous()
-            dist.all_reduce(dense, group=self.cpu_group if tensor.is_cpu else self.group)
-            if dense is not plain:
-                plain.copy_(dense)
+            reduce_by(self.cpu_group if tensor.is_cpu else self.group, tensor)
         return tensor
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from types import AsyncGeneratorType, GeneratorType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..protocol.errors import Diagnosis
 from ..protocol.messages import Action, Done, Failed, Step
@@ -15,6 +15,7 @@ from ..protocol.text import nearest
 from ..wire.exceptions import capture, lost_peer
 from ..wire.payload import seal, unseal
 from .context import RankContext
+from .modes import Modes
 
 Recover = tuple[type[BaseException], ...]
 _END = object()
@@ -25,13 +26,20 @@ async def _awaited(awaitable: Awaitable[Any]) -> Any:
     return await awaitable
 
 
+class _Stream(NamedTuple):
+    items: Any
+    recover: Recover
+    #: Each item of an async generator is made in a new task, but all in one context.
+    context: contextvars.Context
+    modes: Modes
+
+
 class Executor:
     def __init__(self, ctx: RankContext, issued: Callable[[], dict[str, int]]) -> None:
         self._ctx, self._issued = ctx, issued
         #: Made for the first coroutine and then kept, since the worker's objects are bound to it.
         self._loop: asyncio.AbstractEventLoop | None = None
-        #: Each item of an async generator is made in a new task, but all in one context.
-        self._streams: dict[int, tuple[Any, Recover, contextvars.Context]] = {}
+        self._streams: dict[int, _Stream] = {}
 
     def finish(self, result: Any, context: contextvars.Context | None = None) -> Any:
         """`result`, awaited if it has to be."""
@@ -101,22 +109,28 @@ class Executor:
         if step.action == Action.SHUT:
             return partial(self._shut, step.payload), ()
         if step.action == Action.NEXT:
-            items, recover, context = self._streams[step.payload]
-            if isinstance(items, AsyncIterator):
-                return lambda: self.finish(anext(items, _END), context), recover
-            return partial(next, items, _END), recover
+            stream = self._streams[step.payload]
+            return partial(self._next, stream), stream.recover
         target, args, kwargs, recover = unseal(step.payload)
         return partial(self.resolve(target), *args, **kwargs), recover
 
     def _open(self, step: Step, value: object, recover: Recover) -> None:
         if not isinstance(value, Iterator | AsyncIterator):
             raise TypeError(f"{step.name!r} returned a {type(value).__name__}, not a generator")
-        self._streams[step.id] = value, recover, contextvars.copy_context()
+        self._streams[step.id] = _Stream(value, recover, contextvars.copy_context(), Modes())
 
-    def _shut(self, stream: int) -> None:
-        items, _, context = self._streams.pop(stream, (None, (), None))
-        if close := getattr(items, "aclose", None) or getattr(items, "close", None):
-            self.finish(close(), context)
+    def _next(self, stream: _Stream) -> Any:
+        with stream.modes.resumed():
+            if isinstance(stream.items, AsyncIterator):
+                return self.finish(anext(stream.items, _END), stream.context)
+            return next(stream.items, _END)
+
+    def _shut(self, number: int) -> None:
+        if stream := self._streams.pop(number, None):
+            items = stream.items
+            if close := getattr(items, "aclose", None) or getattr(items, "close", None):
+                with stream.modes.resumed():
+                    self.finish(close(), stream.context)
 
     def close_worker(self, *, ours: bool) -> None:
         for stream in list(self._streams):

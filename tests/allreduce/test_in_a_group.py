@@ -40,6 +40,15 @@ async def test_each_kind_of_group_sums_its_own_ranks_on_the_fast_path(start_grou
     assert await group.call(sums) == [[10, 3, 4, 1], [10, 3, 6, 2], [10, 7, 4, 3], [10, 7, 6, 4]]
 
 
+@pytest.mark.ranks(2, device="cpu", custom_all_reduce="off")
+def test_without_the_fast_path_views_and_sparse_tensors_are_still_summed(ctx):
+    reduce = ctx.tp.all_reduce
+    assert reduce(torch.tensor([1 + 1j]).conj().imag).tolist() == [-2]
+    assert reduce(torch.tensor([1 + 1j]).conj()).tolist() == [2 - 2j]
+    assert reduce(torch.ones(2, 2, requires_grad=True).t()).tolist() == [[2, 2], [2, 2]]
+    assert reduce(torch.eye(2).to_sparse()).to_dense().tolist() == [[2, 0], [0, 2]]
+
+
 @pytest.mark.parametrize(
     ("rank", "fault", "why"),
     [

@@ -68,7 +68,7 @@ def _one_round(ctx, use_rpc):
 
     small, large = partial(echo, 1), partial(echo, torch.ones(TENSOR_MIB << 18))
     sample(small, rounds=1, repeat=100)
-    large()
+    sample(large, rounds=1, repeat=4)  # malloc takes this long to settle on reusing the pages.
     return (
         *sample(small, rounds=1, repeat=1000, scale=1e6),
         *sample(chain, rounds=1, scale=1e6 / HOPS),

@@ -137,6 +137,33 @@ async def test_a_stream_is_pulled_and_closes_at_one_yield_everywhere(group):
     assert [item async for item in group.stream("count_async")] == [[1] * 3, [2] * 3]
 
 
+@pytest.mark.parametrize(
+    ("mode", "inside"), [("inference_mode", (True, False)), ("no_grad", (False, False))]
+)
+async def test_a_streams_autograd_mode_is_its_own(group, mode, inside):
+    def modes(ctx):
+        import torch
+
+        tracked = (torch.ones(1, requires_grad=True) * 2).requires_grad
+        return torch.ones(1).is_inference(), tracked
+
+    def generate(ctx):
+        import torch
+
+        with getattr(torch, mode)():
+            while True:
+                yield modes(ctx)
+
+    calls = group.options(reply_from=0)
+    first, second = calls.stream(generate), calls.stream(generate)
+    assert [await anext(first), await anext(second)] == [inside] * 2
+    assert await calls.call(modes) == (False, True)
+    await first.aclose()
+    assert await anext(second) == inside
+    await second.aclose()
+    assert await calls.call(modes) == (False, True)
+
+
 async def test_a_stream_that_is_no_generator_or_ends_unevenly_is_a_call_error(group):
     with pytest.raises(CallError, match="not a generator"):
         await anext(group.stream(rank_of))
