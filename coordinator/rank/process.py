@@ -88,9 +88,16 @@ def _wind_down(action: Action) -> None:
     _keep_operators_registered()
     atexit._run_exitfuncs()
     files = [each for each in gc.get_objects() if issubclass(type(each), _FILE)]
-    for file in (*files, sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            file.flush()
+    # A compressed file writes its end only when closed, and then into one of the other files.
+    packed = [file for file in files if type(file).__module__ in ("gzip", "bz2", "lzma")]
+    for method, chosen in (
+        ("flush", files),
+        ("close", packed),
+        ("flush", [*files, sys.stdout, sys.stderr]),
+    ):
+        for file in chosen:
+            with contextlib.suppress(Exception):
+                getattr(file, method)()
     ctypes.CDLL(None).fflush(None)
 
 

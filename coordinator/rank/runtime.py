@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from ..protocol import messages as m
 from ..protocol.layout import teams_of
@@ -17,7 +18,7 @@ from ..wire import frames
 from ..wire.channel import hang_up
 from ..wire.exceptions import capture
 from ..wire.payload import unseal
-from . import surroundings
+from . import surroundings, torch_private
 from .context import Communicators, RankContext
 from .executor import Executor
 from .groups import Groups
@@ -126,14 +127,16 @@ class Runtime:
         if os.getpid() != self._pid:  # The user's code forked, and the child ran on to here.
             os._exit(_exit_status(answer))
         self._step = None
-        last = step.action in (Action.SCRIPT, Action.LEAVE)
-        if step.action != Action.SCRIPT or type(answer) is Failed:  # A script answers by exiting.
-            self._send(answer)
+        if step.action == Action.SCRIPT:
+            if type(answer) is Failed:
+                self._end_failed_script(answer)
+            return False  # A script answers by exiting.
+        self._send(answer)
         if type(answer) is Failed:
             # After a fatal error this lasts until the kill. Exiting would only make victims.
             self._resumed.acquire()
             return True
-        return not last
+        return step.action != Action.LEAVE
 
     def _perform(self, step: Step) -> Done | Failed:
         action, value = step.action, None
@@ -219,12 +222,23 @@ class Runtime:
         return self._executor.resolve(target)
 
     def _script(self, step: Step) -> None:
+        torch_private.allow_other_stores(int(os.environ["MASTER_PORT"]))
         try:
             self._executor.finish(unseal(step.payload)(self.ctx))
         except SystemExit as error:
             if error.code not in (None, 0):
                 raise
         self.wind_down(Action.SCRIPT)
+
+    def _end_failed_script(self, failed: Failed) -> NoReturn:
+        """As under `python`: its files and exit hooks get their turn, within the grace."""
+        # The abort's SIGTERM is for scripts that still run. This one's handler must not see it.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self._send(failed)
+        try:
+            self.wind_down(Action.SCRIPT)
+        finally:
+            os._exit(_exit_status(failed))
 
     # On the side thread
 

@@ -106,6 +106,22 @@ def set_group_timeout(group: Any, timeout: timedelta) -> None:
         _c10d()._set_pg_timeout(timeout, group)
 
 
+def allow_other_stores(our_port: int) -> None:
+    """Where a script names a port of its own, rank 0 hosts that store, as without a launcher.
+
+    torch would take it for ours, and every rank would dial it until the group's timeout.
+    """
+    rendezvous: Any = sys.modules.get("torch.distributed.rendezvous")
+    if (create := getattr(rendezvous, "_create_c10d_store", None)) is None:
+        return
+
+    def create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = str(port == our_port)
+        return create(hostname, port, *args, **kwargs)
+
+    rendezvous._create_c10d_store = create_store
+
+
 def private_group(
     backend: str,
     store: Any,

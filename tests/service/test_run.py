@@ -1,3 +1,4 @@
+import gzip
 import json
 import py_compile
 import re
@@ -173,6 +174,48 @@ def test_each_kind_of_failure_is_blamed_on_its_rank_until_restarts_run_out(write
         assert "rank 1" in line
         assert cause in line
     assert re.search(r'Traceback.*\n  File ".*faulty\.py", line \d+, in <module>', done.stderr)
+
+
+def test_a_failed_script_keeps_its_files_and_exit_hooks_and_does_not_sit_out_the_grace(write):
+    write(
+        "crash.py",
+        """
+        import atexit, gzip, os, signal, sys, time
+        import torch.distributed as dist
+
+        log = gzip.open(f"log{os.environ['RANK']}.gz", "wt")
+        atexit.register(log.write, "at exit")
+        signal.signal(signal.SIGTERM, lambda *_: log.write("saved, ") and sys.exit(143))
+        store, rank, _ = next(dist.rendezvous("env://"))
+        if rank == 1:
+            store.wait(["armed"])
+            raise KeyError("no such layer")
+        store.set("armed", "")
+        time.sleep(600)
+        """,
+    )
+    done = coordinator("run", "-n", 2, "--grace", "1h", "crash.py")
+    assert done.returncode == 1
+    assert re.search(r"coordinator: rank 1 .* KeyError", done.stderr)
+    logs = [gzip.decompress(Path(f"log{rank}.gz").read_bytes()) for rank in range(2)]
+    assert logs == [b"saved, at exit", b"at exit"]
+
+
+def test_a_script_that_names_its_own_port_gets_a_store_there(write, ray_network):
+    if ray_network.why_not:  # torch's own store listens on every interface.
+        pytest.skip(ray_network.why_not)
+    write(
+        "port.py",
+        """
+        import os, torch.distributed as dist
+
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29511")
+        dist.init_process_group("gloo")
+        dist.barrier()
+        """,
+    )
+    done = coordinator("run", "-n", 2, "--master-port", 29511, "port.py")
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_script_runs_on_ray_and_check_passes_there(write, ray_cluster):
