@@ -1,7 +1,6 @@
 """What many tests need: ranks' work, and ways to watch processes."""
 
 import contextlib
-import os
 import select
 import subprocess
 import sys
@@ -11,6 +10,8 @@ import time
 from pathlib import Path
 
 import psutil
+
+from coordinator.wire.syscalls import pidfd_open
 
 ROOT = Path(__file__).parent.parent
 #: How long a test waits for something that should happen at once, on a loaded machine.
@@ -52,7 +53,7 @@ def existing(pids):
 
 def wait_until_dead(pids):
     for pid in pids:
-        with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as pidfd:
+        with contextlib.suppress(ProcessLookupError), open(pidfd_open(pid)) as pidfd:
             assert select.select([pidfd], [], [], PATIENCE)[0], f"process {pid} is still running"
 
 

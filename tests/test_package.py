@@ -46,6 +46,18 @@ def test_another_platform_gets_a_clear_error():
     assert "needs Linux" in out
 
 
+def test_a_kernel_without_pidfds_gets_a_clear_error():
+    out, _ = run_caller("""
+        from coordinator.wire import syscalls
+        syscalls._PIDFD_OPEN = 9999  # Like one that an old kernel does not know.
+        try:
+            coordinator.start_blocking(coordinator.GroupSpec(1))
+        except coordinator.CoordinatorError as error:
+            print(error)
+    """)
+    assert "needs pidfd_open: Linux 5.3 or newer" in out
+
+
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_in_the_manual_runs_without_a_warning(code, tmp_path):
     (script := tmp_path / "example.py").write_text(code)

@@ -9,6 +9,8 @@ import os
 import secrets
 from dataclasses import dataclass
 
+from ..wire.syscalls import memfd_create
+
 #: Room for any C library's `sem_t`, and a cache line or two of its own.
 CELL = 128
 #: The first cell is the flag by which a member tells the others that it has given up.
@@ -67,7 +69,7 @@ def _round_up(value: int, step: int) -> int:
 def create(size: int) -> tuple[int, str]:
     """A descriptor, and the address at which peers can `attach` for as long as it stays open."""
     name = f"coordinator-{secrets.token_hex(12)}"
-    descriptor = os.memfd_create(name)
+    descriptor = memfd_create(name)
     try:
         # Reserved now, so that a lack of memory is an error here and not a SIGBUS later.
         os.posix_fallocate(descriptor, 0, size)

@@ -1,8 +1,8 @@
 """Checks and seals everything that a start needs, before any process exists."""
 
+import errno
 import inspect
 import os
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from ..protocol.messages import Launch, Sealed, Seat, Settings
 from ..protocol.spec import GroupSpec, Phase, dtype_name, env_for, order_phases
 from ..protocol.status import Event
 from ..wire.payload import seal
+from ..wire.syscalls import pidfd_open
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,17 @@ def _sealed(field: str, function: object) -> Sealed:
         raise SpecError(f"{field} can't be pickled: {error}") from error
 
 
+def _check_kernel() -> None:
+    try:
+        os.close(pidfd_open(os.getpid()))
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EPERM):  # The start itself explains the others.
+            raise CoordinatorError(
+                "rank-coordinator needs pidfd_open: Linux 5.3 or newer, and no sandbox that "
+                f"forbids it. On this {os.uname().release} it fails with: {error.strerror}"
+            ) from None
+
+
 def prepare(
     spec: GroupSpec,
     *,
@@ -70,8 +82,7 @@ def prepare(
     on_event: Callable[[Event], object] | None = None,
     hook: Callable[..., None] | None = None,
 ) -> Plan:
-    if sys.platform != "linux" or not hasattr(os, "pidfd_open"):
-        raise CoordinatorError(f"rank-coordinator needs Linux 5.3 or newer, not {sys.platform}")
+    _check_kernel()
     if not isinstance(spec, GroupSpec):
         raise SpecError(f"spec must be a GroupSpec, not {spec!r}")
     launcher = Local() if launcher is None else launcher

@@ -11,6 +11,7 @@ from typing import Any
 from ..protocol.messages import HostFailed, Kill
 from ..wire.auth import Gate
 from ..wire.channel import Channel
+from ..wire.syscalls import pidfd_open
 from . import linux
 from .children import Children
 from .session import Session, failure_of
@@ -44,7 +45,7 @@ class Agent:
             self._loop.add_signal_handler(number, lambda: None)  # See `keeper.keep`.
         self._loop.set_exception_handler(self._broke)
         orphaned = asyncio.Event()
-        pidfds = [os.pidfd_open(pid) for pid in (keeper, owner)]
+        pidfds = [pidfd_open(pid) for pid in (keeper, owner)]
         for pidfd in pidfds:
             self._loop.add_reader(pidfd, orphaned.set)
         gate = Gate(listener, secret, self._admit)

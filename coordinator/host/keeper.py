@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable
 
+from ..wire.syscalls import pidfd_open
 from . import linux
 
 _WATCHED = {signal.SIGCHLD, signal.SIGTERM}
@@ -28,7 +29,7 @@ def keep(owner: int, main: Callable[[], None], tether: int | None = None) -> set
     signal.pthread_sigmask(signal.SIG_SETMASK, _WATCHED)
     linux.become_subreaper()
     try:
-        owner_fd = os.pidfd_open(owner)
+        owner_fd = pidfd_open(owner)
     except ProcessLookupError:
         return set()
     if os.getppid() != owner:

@@ -13,6 +13,7 @@ from typing import Any
 from ..protocol.evidence import Inside
 from ..protocol.messages import REAP_LIMIT, Depth, Done, Failed, Hello, Inspect, Looked, Seat
 from ..wire.channel import Channel
+from ..wire.syscalls import pidfd_open, pidfd_send_signal
 from . import linux
 from .inspection import Subject
 from .output import OutputPipe
@@ -58,7 +59,7 @@ class Link:
         if not self.pid:
             self.pid, self.alive = pid, True
             with contextlib.suppress(ProcessLookupError):
-                self._pidfd = os.pidfd_open(pid)
+                self._pidfd = pidfd_open(pid)
                 self._loop.add_reader(self._pidfd, self._host_died, self._pidfd)
 
     def _hung_up(self) -> None:
@@ -133,7 +134,7 @@ class Link:
         for number, limit in ((signal.SIGTERM, grace), (signal.SIGKILL, REAP_LIMIT)):
             if limit:
                 with contextlib.suppress(OSError):  # TimeoutError is one.
-                    signal.pidfd_send_signal(self._pidfd, number)
+                    pidfd_send_signal(self._pidfd, number)
                     await asyncio.wait_for(self._gone.wait(), limit)
         for process in family:
             with contextlib.suppress(psutil.Error):

@@ -13,6 +13,7 @@ from ..protocol import stacks
 from ..protocol.evidence import DUMP_SIGNAL, Inside, RankError, Stack, Wait
 from ..protocol.messages import Depth
 from ..wire.exceptions import capture
+from ..wire.syscalls import memfd_create
 from . import frames, torch_private
 from .recorder import Pulse, Record, Recorder, Team
 from .tasks import suspended
@@ -25,7 +26,7 @@ _UNREADABLE = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 def enable_stack_dump(undo: contextlib.ExitStack) -> int:
     """Makes a thread write its stack to the returned file on `DUMP_SIGNAL`, GIL or no GIL."""
-    fd = os.memfd_create("coordinator-stack")
+    fd = memfd_create("coordinator-stack")
     undo.callback(os.close, fd)
     # Other threads keep running during the dump, so walking their frames could crash.
     faulthandler.register(DUMP_SIGNAL, fd, all_threads=False)

@@ -10,9 +10,9 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
-from ..protocol.errors import SpecError
+from ..protocol.errors import CoordinatorError, SpecError
 from ..protocol.version import VERSION
-from .ending import INTERRUPTED, MISUSED, complain
+from .ending import FAILED, INTERRUPTED, MISUSED, complain
 from .torchrun import translate
 
 app = typer.Typer(
@@ -192,9 +192,9 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="coordinator")
-    except SpecError as error:
+    except CoordinatorError as error:
         complain(str(error))
-        sys.exit(MISUSED)
+        sys.exit(MISUSED if isinstance(error, SpecError) else FAILED)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     finally:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..wire.syscalls import memfd_create
 from .frames import Buffer
 
 _ALIGN = 64
@@ -65,7 +66,7 @@ class Spare:
                 os.close(fd)
             else:
                 return fd
-        return os.memfd_create("coordinator-argument")
+        return memfd_create("coordinator-argument")
 
     def give(self, fd: int) -> None:
         if self._kept or os.fstat(fd).st_size > _LARGEST_SPARE:

@@ -11,6 +11,7 @@ import time
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Local, Ray
+from coordinator.wire.syscalls import pidfd_open
 from tests.launchers.ray.cluster import Cluster, why_not
 from tests.ray_fixtures import Network, SharedCluster, Tenant, connect
 
@@ -74,7 +75,7 @@ def our_life(launcher, starts, faults):
     with stopwatch(starts):
         group = coordinator.start_blocking(GroupSpec(8, device="cpu"), launcher=launcher)
         pids = group.call(first_sum)
-    pidfds = list(map(os.pidfd_open, pids))
+    pidfds = list(map(pidfd_open, pids))
     with stopwatch(faults, 1e3):
         with contextlib.suppress(GroupError):
             group.call(fail_on_rank_one)
@@ -87,7 +88,7 @@ def their_life(ray, starts, faults):
             actors = [ray.remote(num_cpus=1)(Worker).remote() for _ in range(8)]
             joins = [a.join.remote(f"file://{folder}/store", i, 8) for i, a in enumerate(actors)]
             pids = ray.get(joins)
-        pidfds = list(map(os.pidfd_open, pids))
+        pidfds = list(map(pidfd_open, pids))
         with stopwatch(faults, 1e3):
             ray.wait([actor.fail.remote() for actor in actors])
             for actor in actors:

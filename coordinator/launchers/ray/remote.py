@@ -14,6 +14,7 @@ import ray
 from ...host.keeper import SWEEP_LIMIT
 from ...protocol.version import VERSION
 from ...wire.auth import Endpoint
+from ...wire.syscalls import pidfd_open
 from ..agents import AgentProcess, current_directory
 from .address import routable_address
 
@@ -102,7 +103,7 @@ def _working_directory(callers: str | None) -> str | None:
 
 def _exit_with(pid: int) -> None:
     poll = select.poll()
-    poll.register(os.pidfd_open(pid), select.POLLIN)
+    poll.register(pidfd_open(pid), select.POLLIN)
 
     def wait() -> None:
         poll.poll()
@@ -113,7 +114,7 @@ def _exit_with(pid: int) -> None:
 
 def outwait(keeper: int) -> tuple[int, ...]:
     """Stands in for the `stop` of an actor that has died. Its keeper ends once it has swept."""
-    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(keeper), "rb") as pidfd:
+    with contextlib.suppress(ProcessLookupError), open(pidfd_open(keeper), "rb") as pidfd:
         poll = select.poll()
         poll.register(pidfd, select.POLLIN)
         if not poll.poll(1000 * (SWEEP_LIMIT + 1)):
