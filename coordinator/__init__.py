@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 from .protocol.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from .control.group import BlockingGroup, Group
-    from .control.start import start, start_blocking
+    from .control.group import BlockingCalls, BlockingGroup, Calls, Group
+    from .control.start import Starting, start, start_blocking
+    from .control.streams import BlockingStream, Stream
     from .control.supervisor import Supervisor
+    from .launchers.base import Launcher
     from .launchers.local import Local
     from .launchers.ray import Ray, RayActors
     from .protocol.errors import (
@@ -26,12 +28,16 @@ if TYPE_CHECKING:
     from .protocol.report import Inspection
     from .protocol.spec import GroupSpec, Phase, Timeouts
     from .protocol.status import Event, RankStatus, Status
-    from .rank.context import RankContext
-    from .rank.peers import Hold, Reply
+    from .rank.context import Communicators, RankContext
+    from .rank.peers import Hold, Peers, Reply
 
 __all__ = [
+    "BlockingCalls",
     "BlockingGroup",
+    "BlockingStream",
     "CallError",
+    "Calls",
+    "Communicators",
     "CoordinatorError",
     "Event",
     "FailureKind",
@@ -40,8 +46,10 @@ __all__ = [
     "GroupSpec",
     "Hold",
     "Inspection",
+    "Launcher",
     "Local",
     "PeerLost",
+    "Peers",
     "Phase",
     "RankContext",
     "RankStatus",
@@ -49,7 +57,9 @@ __all__ = [
     "RayActors",
     "Reply",
     "SpecError",
+    "Starting",
     "Status",
+    "Stream",
     "Supervisor",
     "Timeouts",
     "__version__",
@@ -58,9 +68,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "control.group": ("BlockingGroup", "Group"),
-    "control.start": ("start", "start_blocking"),
+    "control.group": ("BlockingCalls", "BlockingGroup", "Calls", "Group"),
+    "control.start": ("Starting", "start", "start_blocking"),
+    "control.streams": ("BlockingStream", "Stream"),
     "control.supervisor": ("Supervisor",),
+    "launchers.base": ("Launcher",),
     "launchers.local": ("Local",),
     "launchers.ray": ("Ray", "RayActors"),
     "protocol.errors": (
@@ -74,8 +86,8 @@ _HOMES = {
     "protocol.report": ("Inspection",),
     "protocol.spec": ("GroupSpec", "Phase", "Timeouts"),
     "protocol.status": ("Event", "RankStatus", "Status"),
-    "rank.context": ("RankContext",),
-    "rank.peers": ("Hold", "Reply"),
+    "rank.context": ("Communicators", "RankContext"),
+    "rank.peers": ("Hold", "Peers", "Reply"),
 }
 
 if not TYPE_CHECKING:

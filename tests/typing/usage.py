@@ -48,6 +48,7 @@ class Shard:
     def __init__(self, ctx: RankContext, model: str = "gpt2") -> None:
         assert_type(ctx.device, torch.device)
         assert_type(ctx.tp.all_reduce(torch.ones(1)), torch.Tensor)
+        assert_type(ctx.pp, coordinator.Communicators)
         assert_type(ctx.pp.ranks, tuple[int, ...])
         torch.distributed.barrier(ctx.world.cpu_group)
         ctx.progress(f"loading {model}")
@@ -67,19 +68,24 @@ def show(event: Event) -> None:
     assert_type(event.error, GroupError | None)
 
 
+def group_of_one(launcher: coordinator.Launcher) -> coordinator.Starting:
+    return coordinator.start(GroupSpec(1), launcher=launcher)
+
+
 async def embed(actors: list[Any]) -> None:
     worker = functools.partial(Shard, model="gpt2")
     phases = [Phase("greet", ask_a_peer, after="worker")]
     async with Local(preload=["json"]) as launcher:
         assert_type(launcher, Local)
         starting = coordinator.start(SPEC, worker=worker, phases=phases, launcher=launcher)
+        assert_type(group_of_one(launcher), coordinator.Starting)
         assert_type(starting.status().ranks[0], RankStatus)
         async with starting as group:
             assert_type(group.submit("generate", "Hello"), Future[Any])
             assert_type(await group.inspect(), Inspection)
             await group.options(reply_from=0, recover=(ValueError,)).call_each(count, [(1,), (2,)])
             async with group.stream(count, 3) as items:
-                async for _ in items:
+                async for _ in assert_type(items, coordinator.Stream):
                     pass
     assert_type(await coordinator.start(SPEC, launcher=RayActors(actors), on_event=show), Group)
 
