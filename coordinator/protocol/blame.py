@@ -1,6 +1,7 @@
 """Picks the cause of a failure from what the ranks reported. Pure functions."""
 
 import enum
+import itertools
 import re
 import signal
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from .evidence import Evidence, RankError
 from .messages import Exited, Failed, HostFailed
 from .report import describe_stacks
 from .roster import Roster
+from .stacks import is_users
 from .text import describe_exit, name_ranks, shorten
 from .verdict import Verdict, hints_for
 
@@ -80,11 +82,15 @@ def _reason(report: Report) -> object:
 
 
 def error_details(error: RankError) -> list[str]:
-    """The rest of the message, and the innermost frames that are not ours."""
+    """The rest of the message, and the innermost frames that are not ours, one the user's own."""
     lines = [shorten(line) for line in error.message.strip().splitlines()[1:6]]
     ours = re.compile(r"/coordinator/(rank/|host/|service/|wire/|testing/body)")
     theirs = [frame for frame in error.stack if not ours.search(frame.file)]
-    for frame in theirs[-5:]:
+    theirs = [frame for frame, _ in itertools.groupby(theirs)]  # Recursion repeats them.
+    shown = theirs[-5:]
+    if not any(map(is_users, shown)) and (own := list(filter(is_users, theirs))):
+        shown[0] = own[-1]
+    for frame in shown:
         lines.append(shorten(f"at {frame.file}:{frame.line} in {frame.function}: {frame.source}"))
     return lines
 

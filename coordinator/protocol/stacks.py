@@ -54,6 +54,11 @@ def is_torch(frame: Frame) -> bool:
     return bool(_TORCH.search(frame.file))
 
 
+def is_users(frame: Frame) -> bool:
+    """Most likely the user's own, and not a library's."""
+    return not (is_standard(frame) or is_torch(frame) or "-packages/" in frame.file)
+
+
 def is_c10d(frame: Frame) -> bool:
     return frame.file.endswith("/torch/distributed/distributed_c10d.py")
 
@@ -74,7 +79,7 @@ def visible(stack: Stack) -> Stack:
 def place(stack: Stack) -> str:
     """`load (model.py:10)`: the innermost frame that is most likely the user's own."""
     theirs = [frame for frame in visible(stack) if not is_standard(frame) and not is_torch(frame)]
-    own = [frame for frame in theirs if "-packages/" not in frame.file]
+    own = list(filter(is_users, theirs))
     frames = own or theirs or visible(stack) or [f for f in stack if is_ours(f)] or stack
     if not frames:
         return "native code"

@@ -8,6 +8,7 @@ import struct
 import sys
 import threading
 import time
+import tomllib
 import traceback
 from datetime import timedelta
 
@@ -45,6 +46,14 @@ def test_an_exception_arrives_with_its_own_type_and_traceback(failure):
     frame = traceback.extract_tb(cause.__traceback__)[-1]
     assert (frame.filename, frame.name) == (__file__, "open_weights")
     assert "FileNotFoundError" in str(error).splitlines()[0] and "open_weights" in str(error)
+
+
+def test_an_error_deep_in_a_library_still_shows_the_users_line(failure):
+    def read_settings(ctx):
+        tomllib.loads("a = [[[[[[")
+
+    error = failure(on_rank_1(read_settings))
+    assert "in read_settings: tomllib.loads" in str(error)
 
 
 def test_a_segfault_shows_the_stack_and_last_stderr(failure):
