@@ -121,7 +121,7 @@ def test_one_wrong_element_in_one_collective_is_found(start_group):
         ("chek", "check"),
         ("run trian.py", "did you mean 'train.py'"),
         ("run -m trian", "did you mean 'train'"),
-        ("run -m json", "'json' has no module '__main__'"),
+        ("run -m email", "'email' has no module '__main__'"),
         ("run -n 0 train.py", "-n must be"),
         ("run -n 2 --nproc-per-node 3 train.py", "-n is 2"),
         ("run --nproc-per-node many train.py", "--nproc-per-node must be"),
