@@ -3,13 +3,19 @@ import pickle
 import struct
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from coordinator.wire.frames import Reader, encode
 from coordinator.wire.parcel import Parcel
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+seeded = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 
 #: Sizes on both sides of the reader's 64 KiB, where it starts to read straight into the buffer.
 sizes = st.integers(0, 40) | st.integers(65_520, 65_550) | st.integers(131_060, 200_000)
