@@ -129,3 +129,7 @@ class Groups:
         owned, self._owns_default = self._owns_default, False
         if owned and dist.is_initialized() and dist.group.WORLD is made[0]:
             dist.destroy_process_group()
+
+    def destruct(self) -> None:
+        """What `exiting` put off. It waits for unfinished operations, up to their timeout."""
+        self._undestructed = []

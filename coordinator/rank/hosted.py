@@ -87,7 +87,12 @@ class Hosted:
         try:
             self._free()
             with self.runtime.undo:
-                self.runtime.groups.destroy()
+                self.runtime.groups.destroy(exiting=True)
+            # An operation that gloo never gives up holds its destructor, so this may be abandoned.
+            destruct = self.runtime.groups.destruct
+            last = threading.Thread(target=destruct, name="coordinator-warden", daemon=True)
+            last.start()
+            last.join(_ABANDON_AFTER)
         finally:
             self._released.set()
 

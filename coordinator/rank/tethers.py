@@ -41,7 +41,10 @@ class Tethers:
                 self._before = None
 
     def cut(self) -> None:
-        """Shut the connections down. Their owners still close them."""
+        """End the connections' input. Their owners then fail, and close them.
+
+        Not their output: gloo queues a send that fails, and leaves its sender to time out.
+        """
         with self._lock:
             sockets = _sockets()
             self._note(sockets)
@@ -49,7 +52,7 @@ class Tethers:
         for inode in inodes:
             with contextlib.suppress(OSError), _borrowed(sockets[inode], inode) as sock:
                 if any(sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16)):
-                    sock.shutdown(socket.SHUT_RDWR)
+                    sock.shutdown(socket.SHUT_RD)
 
     def stand_in(self, size: int) -> None:
         """Dial the gloo group of `size` that is being made, as each of its peers, and hang up."""

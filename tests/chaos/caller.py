@@ -160,6 +160,8 @@ def main(pipe, cold_share, kind, *cluster):
                 run.timer.join()
             for thread in site.threads():
                 thread.join(10)
+            if site.threads():
+                faulthandler.dump_traceback()
             tell(
                 **outcome,
                 aborted=run.aborted,

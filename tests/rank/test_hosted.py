@@ -17,6 +17,7 @@ from coordinator.testing.faults import Fault
 from coordinator.testing.injection import start_blocking
 from tests.launchers.ray.cluster import wait_until
 from tests.launchers.ray.support import failure, is_gone, total
+from tests.support import run_caller
 
 SPEC = GroupSpec(2, driver_rank=0)
 
@@ -251,3 +252,25 @@ def test_a_private_group_leaves_the_interface_of_the_callers_other_groups_alone(
     with coordinator.start_blocking(spec, launcher=local) as group:
         assert group.call(total) == [3, 3]
         assert dict(os.environ) == before
+
+
+def test_a_send_that_gloo_never_gives_up_does_not_keep_the_caller_from_a_new_group():
+    source = """
+        import os, signal, torch, torch.distributed as dist
+
+        def broadcast(ctx):
+            dist.broadcast(torch.empty(1 << 24), 0, async_op=True)
+
+        spec = coordinator.GroupSpec(2, driver_rank=0)
+        with coordinator.Local() as local:
+            group = coordinator.start_blocking(spec, launcher=local)
+            group.options(ranks=[1]).call(broadcast)
+            time.sleep(0.2)  # Only gloo knows when the receiver has said that it is ready.
+            os.kill(pids_of(group)[1], signal.SIGSTOP)
+            group.options(ranks=[0]).call(broadcast)
+            time.sleep(0.2)
+            group.abort("enough")
+            with coordinator.start_blocking(spec, launcher=local) as group:
+                print(group.call(world_sum))
+    """
+    assert run_caller(source)[0] == "[2, 2]\n"
