@@ -7,11 +7,13 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from ..protocol.errors import Diagnosis, FailureKind
+from ..wire.syscalls import timer_slack
 from .context import Communicators, RankContext
 from .torch_private import private_group, set_group_timeout
 
 #: torch has no "never", and overflows on much more than this.
 _LONGEST = 20 * 86400.0
+_GLOO_SLACK = 0.09
 
 
 def as_timeout(seconds: float) -> timedelta:
@@ -55,11 +57,21 @@ class Groups:
             team.group, team.cpu_group = twin.group, twin.cpu_group
             return
         on_gpu = self._ctx.device.type == "cuda"
-        group = self._connect(team, "nccl" if on_gpu else "gloo", team.name)
+        group = self._calmly(team, "nccl" if on_gpu else "gloo", team.name)
         alone = team.size == 1 and not on_gpu
-        team.cpu_group = group if alone else self._connect(team, "gloo", f"{team.name}_cpu")
+        team.cpu_group = group if alone else self._calmly(team, "gloo", f"{team.name}_cpu")
         team.group = group
         self._teams[team.ranks] = team
+
+    def _calmly(self, team: Communicators, backend: str, label: str) -> dist.ProcessGroup:
+        """gloo's thread wakes every 10 ms for nothing. With slack it wakes for data, and rarely else.
+
+        Closing a connection waits for one such wake-up, so this is only for a rank that will exit
+        and leave the closing to the kernel.
+        """
+        calm = backend == "gloo" and self.setup_timeout is None
+        with timer_slack(_GLOO_SLACK) if calm else contextlib.nullcontext():
+            return self._connect(team, backend, label)
 
     def _connect(self, team: Communicators, backend: str, label: str) -> dist.ProcessGroup:
         ctx = self._ctx

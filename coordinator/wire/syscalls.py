@@ -1,12 +1,15 @@
-"""Linux calls that `os` and `signal` lack in a Python built for old systems, as conda's is."""
+"""Linux calls that `os` and `signal` lack, or lack in a Python built for old systems, as conda's."""
 
+import contextlib
 import ctypes
 import os
+from collections.abc import Iterator
 
 _libc = ctypes.CDLL(None, use_errno=True)
 #: From Linux 5.1 on, a new call has one number on x86, Arm, RISC-V, POWER and s390.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MFD_CLOEXEC = 1
+_PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
 
 
 def _checked(result: int) -> int:
@@ -30,3 +33,18 @@ def pidfd_send_signal(pidfd: int, number: int) -> None:
 
 def memfd_create(name: str) -> int:
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+@contextlib.contextmanager
+def timer_slack(seconds: float) -> Iterator[None]:
+    """Lets timeouts come this much late: now on this thread, and for good on those it starts."""
+
+    def prctl(*arguments: int) -> int:
+        return int(_libc.prctl(*map(ctypes.c_long, (*arguments, 0, 0, 0))))
+
+    before = prctl(_PR_GET_TIMERSLACK, 0)
+    prctl(_PR_SET_TIMERSLACK, round(seconds * 1e9))
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_TIMERSLACK, max(before, 0))
