@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+import select
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
@@ -60,6 +61,11 @@ class Executor:
                 loop.run_until_complete(readable)
             finally:
                 loop.remove_reader(sock)
+        else:
+            # A thread that waits in recv is also woken, for nothing, when its own answer is read.
+            poller = select.poll()
+            poller.register(sock, select.POLLIN)
+            poller.poll()
 
     def current_loop(self) -> asyncio.AbstractEventLoop | None:
         return self._loop
