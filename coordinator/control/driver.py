@@ -14,7 +14,7 @@ import anyio
 from ..protocol.commands import Cause, Condemn, Emit, Finish, Resolve, Send
 from ..protocol.errors import CoordinatorError, FailureKind, GroupError
 from ..protocol.machine import TICK, Machine
-from ..protocol.messages import Output
+from ..protocol.messages import Done, Output
 from ..protocol.status import State, Status
 from ..wire.exceptions import rebuild
 from ..wire.parcel import Spare
@@ -218,7 +218,9 @@ class Driver:
     def _receive(self, host: int, batch: list[Any]) -> None:
         now, receive = self._clock(), self._machine.receive
         for message in batch:
-            if type(message) is Output:
+            if type(message) is tuple:
+                receive(now, host, Done._make(message))
+            elif type(message) is Output:
                 self._printer.show(message)
             else:
                 receive(now, host, message)

@@ -62,9 +62,9 @@ class Hosts:
             for host in send.hosts:
                 ranks = self._lease.hosts[host].ranks
                 each = {rank: message.each[rank] for rank in ranks if rank in message.each}
-                self._channels[host].send(message._replace(each=each))
+                self._channels[host].send(tuple(message._replace(each=each)))
         else:
-            frame = encode(message)
+            frame = encode(tuple(message) if type(message) is Step else message)
             for host in send.hosts:
                 self._channels[host].send_frame(frame)
 

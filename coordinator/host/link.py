@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from ..protocol.evidence import Inside
-from ..protocol.messages import REAP_LIMIT, Depth, Done, Failed, Hello, Inspect, Looked, Seat
+from ..protocol.messages import REAP_LIMIT, Depth, Failed, Hello, Inspect, Looked, Seat
 from ..wire.channel import Channel
 from ..wire.syscalls import pidfd_open, pidfd_send_signal
 from . import linux
@@ -89,7 +89,7 @@ class Link:
         return tuple(self._pipes[1].tail) if self._pipes else ()
 
     def _heard(self, message: Any) -> None:
-        if type(message) is Done:
+        if type(message) is tuple:
             self._uplink.done(message)
         elif isinstance(message, Hello):
             self._hello = message

@@ -71,9 +71,10 @@ class Session:
     def _obey(self, message: Any) -> None:
         if self.sweeping:
             return
+        if type(message) is tuple:
+            self._fan_out(message)
+            return
         match message:
-            case m.Step():
-                self._fan_out(message)
             case m.Launch():
                 self._kill_actors = message.kill_actors
                 self._links = {s.rank: Link(s, self.uplink, self._exited) for s in message.seats}
@@ -92,13 +93,14 @@ class Session:
         links = self._links
         return list(links.values()) if ranks is None else [links[r] for r in ranks if r in links]
 
-    def _fan_out(self, step: m.Step) -> None:
+    def _fan_out(self, bare: m.Bare) -> None:
+        step = m.Step._make(bare)
         links = self._among(step.ranks)
         self.uplink.expect(step.id, len(links))
-        frame = encode(step) if step.each is None else []
+        frame = encode(bare) if step.each is None else []
         for link in links:
             if step.each is not None:
-                frame = encode(step._replace(payload=step.each[link.rank], each=None))
+                frame = encode(tuple(step._replace(payload=step.each[link.rank], each=None)))
             link.channels["steps"].send_frame(frame)
 
     def _run(self, work: Coroutine[None, None, None]) -> None:

@@ -3,10 +3,11 @@
 import asyncio
 from typing import Literal
 
-from ..protocol.messages import Done, FromHost, Output
+from ..protocol.messages import Bare, Done, FromHost, Output
 from ..wire.channel import Channel
 
 _BATCH_WAIT = 0.005
+_STEP = Done._fields.index("step")
 #: Output is dropped when this much of it waits, so that it can't bury a report of a failure.
 _MAX_BACKLOG = 4 << 20
 
@@ -14,7 +15,7 @@ _MAX_BACKLOG = 4 << 20
 class Uplink:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self._batch: list[FromHost | Output] = []
+        self._batch: list[FromHost | Output | Bare] = []
         self._owed: dict[int, int] = {}
         self._dropped: dict[int | None, int] = {}
         self._timer_set = False
@@ -24,10 +25,10 @@ class Uplink:
     def expect(self, step: int, answers: int) -> None:
         self._owed[step] = answers
 
-    def done(self, done: Done) -> None:
+    def done(self, done: Bare) -> None:
         """Held back briefly, so that a host's answers to one step wake the coordinator once."""
         self._batch.append(done)
-        if self.settle(done.step):
+        if self.settle(done[_STEP]):
             self._flush()
         elif not self._timer_set:
             self._timer_set = True

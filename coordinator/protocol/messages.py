@@ -2,6 +2,8 @@
 
 A connection between two of them is ordered. The coordinator talks to hosts; an agent fans a message
 out to its ranks and sends their answers up in batches (lists).
+
+`Step` and `Done` travel bare, as plain tuples: naming their classes costs a sixth of a call.
 """
 
 import enum
@@ -12,6 +14,8 @@ from .evidence import Counters, Evidence, Inside, RankError
 #: The user's data, pickled. Only the two ends open it.
 Sealed = Any
 Address = tuple[str, int]
+#: A `Step` on its way down, or a `Done` on its way up.
+Bare = tuple[Any, ...]
 #: How long an agent tries to reap what it has killed, in seconds.
 REAP_LIMIT = 5.0
 

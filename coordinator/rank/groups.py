@@ -64,7 +64,7 @@ class Groups:
         self._teams[team.ranks] = team
 
     def _calmly(self, team: Communicators, backend: str, label: str) -> dist.ProcessGroup:
-        """gloo's thread wakes every 10 ms for nothing. With slack it wakes for data, and rarely else.
+        """gloo's thread wakes every 10 ms for nothing. With slack it wakes mostly for data.
 
         Closing a connection waits for one such wake-up, so this is only for a rank that will exit
         and leave the closing to the kernel.

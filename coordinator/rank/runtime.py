@@ -75,7 +75,7 @@ class Runtime:
         self._introduce()
         try:
             with contextlib.suppress(EOFError, ConnectionError):
-                while self._take(self._receive()):
+                while self._take(Step._make(self._receive())):
                     pass
         except (OSError, ValueError):
             if self._steps.fileno() >= 0:  # Otherwise our host has closed it, and the rank is over.
@@ -131,7 +131,7 @@ class Runtime:
             if type(answer) is Failed:
                 self._end_failed_script(answer)
             return False  # A script answers by exiting.
-        self._send(answer)
+        self._send(tuple(answer) if type(answer) is Done else answer)
         if type(answer) is Failed:
             # After a fatal error this lasts until the kill. Exiting would only make victims.
             self._resumed.acquire()

@@ -1,4 +1,4 @@
-"""Linux calls that `os` and `signal` lack, or lack in a Python built for old systems, as conda's."""
+"""Linux calls that `os` and `signal` lack, always or in a build for old systems such as conda's."""
 
 import contextlib
 import ctypes

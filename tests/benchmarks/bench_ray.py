@@ -15,7 +15,7 @@ from coordinator.wire.syscalls import pidfd_open
 from tests.launchers.ray.cluster import Cluster, why_not
 from tests.ray_fixtures import Network, SharedCluster, Tenant, connect
 
-from .measure import Row, sample
+from .measure import Row, by_turns
 
 ROUNDS = 3
 ACTORS = "plain Ray actors"
@@ -116,28 +116,27 @@ def calls(ray):
     tensor = torch.ones(16 << 20)
     actors = [ray.remote(Worker).remote() for _ in range(4)]
 
-    def no_op(call):
-        sample(call, rounds=1, repeat=200)
-        return sample(call, repeat=300, scale=1e6)
-
-    def large(call):
-        call()
-        return sample(call, scale=1e3)
-
     def put_and_read():
         stored = ray.put(tensor)
         return ray.get([actor.read.remote(stored) for actor in actors])
 
-    plain = no_op(lambda: ray.get([actor.nothing.remote() for actor in actors]))
-    put = large(put_and_read)
+    spec = GroupSpec(4, device="cpu")
+    with (
+        coordinator.start_blocking(spec, worker=Worker, launcher=Local()) as here,
+        coordinator.start_blocking(spec, worker=Worker, launcher=Ray()) as there,
+    ):
+        no_ops = [
+            lambda: ray.get([actor.nothing.remote() for actor in actors]),
+            lambda: here.call("nothing"),
+            lambda: there.call("nothing"),
+        ]
+        larges = [put_and_read, lambda: here.call("read", tensor)]
+        by_turns(no_ops, rounds=1, repeat=200)
+        plain, local, through_ray = by_turns(no_ops, rounds=15, repeat=300, scale=1e6)
+        by_turns(larges, rounds=1)
+        put, lent = by_turns(larges, rounds=7, scale=1e3)
     for actor in actors:
         ray.kill(actor)
-    spec = GroupSpec(4, device="cpu")
-    with coordinator.start_blocking(spec, worker=Worker, launcher=Local()) as group:
-        local = no_op(lambda: group.call("nothing"))
-        lent = large(lambda: group.call("read", tensor))
-    with coordinator.start_blocking(spec, worker=Worker, launcher=Ray()) as group:
-        through_ray = no_op(lambda: group.call("nothing"))
     peer = "ray.get on 4 actors"
     return [
         Row("no-op call on 4 local ranks", "µs", local, peer, plain, target=6),

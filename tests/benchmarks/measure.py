@@ -48,5 +48,11 @@ def sample(action, *, rounds=7, repeat=1, scale=1.0):
     return samples
 
 
+def by_turns(actions, *, rounds, **options):
+    """`sample` for each action, in alternating rounds, since a shared machine's speed drifts."""
+    turns = [[sample(action, rounds=1, **options)[0] for action in actions] for _ in range(rounds)]
+    return list(map(list, zip(*turns, strict=True)))
+
+
 def run(name):
     return importlib.import_module(f"tests.benchmarks.bench_{name}").run()

@@ -65,7 +65,7 @@ async def test_only_output_counts_towards_dropping_output():
     ours, theirs = socket.socketpair()
     with theirs:
         uplink = Uplink(Channel(ours, lambda _: None, lambda: None))
-        uplink.done(Done(0, 0, Parcel(bytes(16 << 20))))
+        uplink.done(tuple(Done(0, 0, Parcel(bytes(16 << 20)))))
         for _ in range(1000):
             uplink.output(1, "stdout", ("x" * 8000,))
         uplink.send(Beat())
