@@ -13,7 +13,7 @@ import anyio
 
 from ..protocol.commands import Cause, Condemn, Emit, Finish, Resolve, Send
 from ..protocol.errors import CoordinatorError, FailureKind, GroupError
-from ..protocol.machine import TICK, Machine
+from ..protocol.machine import Machine
 from ..protocol.messages import Done, Output
 from ..protocol.status import State, Status
 from ..wire.exceptions import rebuild
@@ -231,7 +231,7 @@ class Driver:
 
     def _tick(self) -> None:
         now = self._clock()
-        self._arm(now, now + TICK)
+        self._arm(now, now + self._machine.pace)
         speaking = self.hosts.poll()  # Read what has arrived before judging.
         now = self._clock()
         for host in speaking:

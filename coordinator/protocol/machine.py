@@ -8,7 +8,7 @@ Invariants:
 - `Finish` comes exactly once, last.
 
 The driver delivers everything that has arrived before it calls `tick`, and ticks at `wake_at` and
-at least every `TICK` seconds.
+at least every `pace` seconds.
 """
 
 import itertools
@@ -35,7 +35,7 @@ from .status import State
 from .text import name_ranks, shorten
 from .verdict import Verdict
 
-TICK = 0.1
+TICK, SLOW_TICK = 0.1, 0.2
 _CHECKS = {"preflight": preflight.disagreement, "device": preflight.shared_gpu}
 
 
@@ -85,6 +85,10 @@ class Machine:
         if self._stage != "idle":
             return self._stage
         return "drain" if self._drain.active else "call" if self._ledger.jobs else "idle"
+
+    @property
+    def pace(self) -> float:
+        return SLOW_TICK if self.phase == "idle" else TICK
 
     @property
     def wake_at(self) -> float:

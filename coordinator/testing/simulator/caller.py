@@ -9,7 +9,7 @@ from ...control.clock import AwakeClock
 from ...protocol import messages as m
 from ...protocol.commands import Command, Condemn, Emit, Finish, Resolve, Send
 from ...protocol.errors import FailureKind
-from ...protocol.machine import TICK, Machine
+from ...protocol.machine import Machine
 from .clock import Valve
 from .scenario import Request
 from .truth import KEEPS_ORDER, LOSES_NO_WORK, NAMES_THE_CAUSE, Broken
@@ -66,7 +66,7 @@ class Caller:
         while machine.commands:
             self._obey(machine.commands.popleft())
         # A real timer is always a little late, which also gets past rounding.
-        wake_at = clock.now + min(max(machine.wake_at - now, 0) + 1e-6, TICK)
+        wake_at = clock.now + min(max(machine.wake_at - now, 0) + 1e-6, machine.pace)
         if wake_at < self._tick_at and not self.finished:
             self._tick_at = wake_at
             clock.at(wake_at, self._tick, wake_at)
