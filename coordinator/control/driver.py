@@ -145,6 +145,7 @@ class Driver:
 
     async def _main(self) -> None:
         try:
+            self.plan.lease.head_start()  # The first task group imports anyio's backend.
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._launch)
                 announcing = asyncio.create_task(self._announce_failure())

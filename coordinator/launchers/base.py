@@ -42,6 +42,9 @@ class Lease(abc.ABC):
     #: Which of the GPUs that the caller sees is the driver rank's. By default, its local rank.
     driver_gpu: int | None = None
 
+    def head_start(self) -> None:  # noqa: B027
+        """Start what can boot while the coordinator is still importing. Never raises."""
+
     @abc.abstractmethod
     async def acquire(self, waiting: Callable[[str], None]) -> None:
         """Place the group and start its agents, or raise `Diagnosis`.

@@ -1,5 +1,6 @@
 """Runs every rank on this host."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -48,8 +49,12 @@ class _LocalLease(Lease):
         self._launcher, self._ranks = launcher, tuple(range(world_size))
         self._agent: AgentProcess | None = None
 
+    def head_start(self) -> None:
+        with contextlib.suppress(OSError):  # `acquire` meets it again, and can report it.
+            self._agent = self._launcher._take()
+
     async def acquire(self, waiting: Callable[[str], None]) -> None:
-        self._agent = self._launcher._take()
+        self._agent = self._agent or self._launcher._take()
         self.hosts = [local_host(self._agent, self._ranks)]
 
     async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:
