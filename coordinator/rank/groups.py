@@ -14,6 +14,8 @@ from .torch_private import private_group, set_group_timeout
 #: torch has no "never", and overflows on much more than this.
 _LONGEST = 20 * 86400.0
 _GLOO_SLACK = 0.09
+#: The most that the slack may delay a timeout, at which gloo closes its connections one by one.
+_MOST_DELAY = 2.0
 
 
 def as_timeout(seconds: float) -> timedelta:
@@ -70,7 +72,8 @@ class Groups:
         and leave the closing to the kernel.
         """
         calm = backend == "gloo" and self.setup_timeout is None
-        with timer_slack(_GLOO_SLACK) if calm else contextlib.nullcontext():
+        slack = min(_GLOO_SLACK, _MOST_DELAY / team.size)
+        with timer_slack(slack) if calm else contextlib.nullcontext():
             return self._connect(team, backend, label)
 
     def _connect(self, team: Communicators, backend: str, label: str) -> dist.ProcessGroup:
