@@ -1,20 +1,38 @@
 """Runs one of our modules in a fresh interpreter."""
 
-import importlib
+import importlib.machinery
+import importlib.util
 import os
 import sys
 
 
 def command(module: str, *args: object) -> list[str]:
     """The command line that runs `module.main(*args)`, with the arguments as strings."""
-    return [sys.executable, "-P", "-u", os.path.abspath(__file__), module, *map(str, args)]
+    if not sys.executable:
+        raise FileNotFoundError("sys.executable is empty; set it to this environment's python")
+    return [sys.executable, *_options(), os.path.abspath(__file__), module, *map(str, args)]
+
+
+def _options() -> list[str]:
+    """With those of this interpreter that decide which files it loads, and how it names them."""
+    options = ["-P", "-u"]
+    if sys.flags.ignore_environment:
+        options.append("-E")
+    if sys.flags.no_user_site:
+        options.append("-s")
+    if "utf8" in sys._xoptions:
+        options.append(f"-Xutf8={sys.flags.utf8_mode}")
+    return options
 
 
 def _boot(module: str, *args: str) -> None:
-    # This very copy of the package, whatever sys.path would find first.
-    sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
-    importlib.import_module("coordinator")
-    del sys.path[0]
+    # This very copy of the package, whatever sys.path would find first. Its folder stays off that
+    # path, where an old backport in site-packages would hide a module of the standard library.
+    folder = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    spec = importlib.machinery.PathFinder.find_spec("coordinator", [folder])
+    assert spec and spec.loader
+    sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
     importlib.import_module(module).main(*args)
 
 
