@@ -76,6 +76,10 @@ def _noting_reads() -> Iterator[set[str]]:
 def _load(recipe: Recipe) -> Ready:
     if recipe.cwd:
         os.chdir(recipe.cwd)
+    try:
+        os.getcwd()
+    except FileNotFoundError:  # MKL ends a process that imports torch in a deleted directory.
+        os.chdir("/")
     sys.path[:] = recipe.path
     sys.argv[:] = [""]
     gc.disable()  # Imports make much and free little.

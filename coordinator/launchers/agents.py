@@ -10,6 +10,7 @@ import sys
 
 from ..host.boot import command
 from ..host.keeper import SWEEP_LIMIT
+from ..host.linux import is_dumpable
 from ..protocol.messages import REAP_LIMIT
 from ..wire.auth import is_listening, listen
 from .base import Host
@@ -71,14 +72,21 @@ class AgentProcess:
 
 
 def current_directory() -> str | None:
+    """Its name, unless it was deleted or this user can't get there, as after `sudo -u`."""
     try:
-        return os.getcwd()
+        return _enterable(os.getcwd())
     except FileNotFoundError:
         return None
+
+
+def _enterable(path: str) -> str | None:
+    return path if os.access(path, os.X_OK) else None
 
 
 def local_host(agent: AgentProcess, ranks: tuple[int, ...], address: str | None = None) -> Host:
     """A host whose ranks inherit this process's environment, directory and import path."""
     path = tuple(entry for entry in sys.path if isinstance(entry, str))
     name, cwd = socket.gethostname(), current_directory()
+    if cwd is None and is_dumpable():
+        cwd = _enterable(f"/proc/{os.getpid()}/cwd")
     return Host(name, agent.endpoint, agent.secret, ranks, dict(os.environ), cwd, path, address)
