@@ -1,6 +1,7 @@
 """What the caller asks for, checked as it is built."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -25,6 +26,7 @@ BUILT_IN_PHASES = (
 )
 _LATER_STAGES = ("call", "idle", "drain", "close")
 MAX_RANKS = 65536
+_LONGEST_VARIABLE = 128 << 10
 _UNSET: Any = None  # Typed loosely because a built spec always has a number here.
 _DTYPES = ("float64", "float32", "float16", "bfloat16")
 _DTYPE_ALIASES = {"double": "float64", "float": "float32", "half": "float16"}
@@ -167,6 +169,12 @@ def env_for(spec: GroupSpec, rank: int) -> dict[str, str]:
             raise SpecError(f"env[{name!r}] must be a string without NUL, not {value!r}")
         if name in _OUR_VARIABLES:
             raise SpecError(f"env can't set {name}: the coordinator sets it for each rank")
+        try:
+            size = len(f"{name}={value}".encode(sys.getfilesystemencoding(), "surrogateescape"))
+        except UnicodeEncodeError as error:
+            raise SpecError(f"env[{name!r}] can't be encoded: {error}") from None
+        if size >= _LONGEST_VARIABLE:
+            raise SpecError(f"env[{name!r}] has {size} bytes; Linux allows less than 128 KiB")
     return dict(env)
 
 

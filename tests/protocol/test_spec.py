@@ -30,6 +30,8 @@ start = functools.partial(coordinator.start_blocking, GroupSpec(2))
         (lambda: GroupSpec(2, driver_rank=2), "driver_rank"),
         (lambda: GroupSpec(env={"A": 1}), r"env\['A'\]"),
         (lambda: GroupSpec(env={"RANK": "1"}), "RANK"),
+        (lambda: GroupSpec(env={"A": "\ud800"}), r"env\['A'\] can't be encoded"),
+        (lambda: GroupSpec(env={"A": "x" * (128 << 10)}), r"env\['A'\].*128 KiB"),
         (lambda: GroupSpec(process_group="none", custom_all_reduce="require"), "custom_all_reduce"),
         (lambda: Timeouts(call=math.nan), "timeouts.call"),
         (lambda: Timeouts(phase=0), "timeouts.phase"),
