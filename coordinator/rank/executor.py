@@ -78,7 +78,8 @@ class Executor:
             raise AttributeError(f"there is no method {target!r}: this group has no worker")
         method: Callable[..., Any] | None = getattr(worker, target, None)
         if not callable(method):
-            hint = nearest(target, (name for name in dir(worker) if not name.startswith("_")))
+            others = (name for name in dir(worker) if name != target and not name.startswith("_"))
+            hint = nearest(target, others)
             raise AttributeError(f"{type(worker).__name__} has no method {target!r}{hint}")
         return method
 
