@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -114,16 +115,26 @@ class Hosts:
                 await asyncio.wait([attempt], timeout=TICK)
             return attempt.result()
         except OSError as error:
-            where = host.name
-            if not isinstance(host.endpoint, bytes):
-                where += " at {} port {}".format(*host.endpoint)
-            message = f"the caller can't reach the agent on {where}: {error}"
-            raise Diagnosis(message, FailureKind.UNREACHABLE, host.ranks) from error
+            raise _undialled(host, error) from error
         except asyncio.CancelledError:
             attempt.add_done_callback(_discard)
             raise
         finally:
             attempt.cancel()
+
+
+def _undialled(host: Host, error: OSError) -> Diagnosis:
+    where = host.name
+    if not isinstance(host.endpoint, bytes):
+        where += " at {} port {}".format(*host.endpoint)
+    elif isinstance(error, ConnectionError):  # Its socket was listening before it started.
+        return Diagnosis(
+            f"the agent on {where} exited as it started; see this process's stderr. It runs "
+            f"under sys.executable, {sys.executable!r}, which must be this environment's python",
+            FailureKind.EXIT,
+        )
+    message = f"the caller can't reach the agent on {where}: {error}"
+    return Diagnosis(message, FailureKind.UNREACHABLE, host.ranks)
 
 
 def _discard(attempt: asyncio.Task[socket.socket]) -> None:

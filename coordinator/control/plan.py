@@ -1,5 +1,6 @@
 """Checks and seals everything that a start needs, before any process exists."""
 
+import contextlib
 import errno
 import inspect
 import os
@@ -73,6 +74,17 @@ def _check_kernel() -> None:
             ) from None
 
 
+def _check_proc() -> None:
+    """Under another namespace's /proc, we would take strangers' children for ours, to kill."""
+    with contextlib.suppress(OSError):
+        if os.readlink("/proc/self") == str(os.getpid()):
+            return
+    raise CoordinatorError(
+        "rank-coordinator needs the /proc of its own pid namespace, and that is not mounted. "
+        "With unshare, add --mount-proc"
+    )
+
+
 def prepare(
     spec: GroupSpec,
     *,
@@ -83,6 +95,7 @@ def prepare(
     hook: Callable[..., None] | None = None,
 ) -> Plan:
     _check_kernel()
+    _check_proc()
     if not isinstance(spec, GroupSpec):
         raise SpecError(f"spec must be a GroupSpec, not {spec!r}")
     launcher = Local() if launcher is None else launcher

@@ -1,11 +1,15 @@
 """Chooses the address and interface that a host's ranks use. A host's name plays no part."""
 
 import errno
+import fcntl
 import ipaddress
 import socket
+import struct
 
 from ..protocol.errors import Diagnosis, FailureKind
 from ..protocol.messages import Launch
+
+_SIOCGIFFLAGS, _IFF_UP = 0x8913, 1
 
 
 def _addresses() -> dict[str, list[str]]:
@@ -21,6 +25,16 @@ def _addresses() -> dict[str, list[str]]:
         ]
         for name, entries in psutil.net_if_addrs().items()
     }
+
+
+def _loopback_is_down() -> bool:
+    """As in a new network namespace. Binding still works, and torch then retries for minutes."""
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            reply = fcntl.ioctl(probe, _SIOCGIFFLAGS, struct.pack("16s24x", b"lo"))
+    except OSError:
+        return False
+    return not struct.unpack_from("16xH", reply)[0] & _IFF_UP
 
 
 def _loopback() -> str:
@@ -39,6 +53,9 @@ def _loopback() -> str:
 
 def choose(launch: Launch) -> tuple[str, str]:
     """The spec's interface, else the one that the environment gives gloo, else the host's own."""
+    if _loopback_is_down():  # It carries all traffic within a host, whatever the address.
+        problem = "ranks can't meet while the loopback interface is down (ip link set lo up)"
+        raise Diagnosis(problem, FailureKind.UNREACHABLE)
     env = {**launch.environ, **launch.seats[0].env}
     wanted = launch.interface or env.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
     if not wanted and launch.address is None:
