@@ -62,7 +62,10 @@ def exercise(device: torch.device, dtype: str | None) -> None:
 
 def describe(device: torch.device) -> dict[str, object]:
     if device.type == "cpu":
-        return {"device": "cpu", "free_memory": psutil.virtual_memory().available}
+        try:
+            return {"device": "cpu", "free_memory": psutil.virtual_memory().available}
+        except OSError:  # /proc may show only processes, as with systemd's ProcSubset=pid.
+            return {"device": "cpu"}
     return {
         "device": str(device),
         "free_memory": torch.cuda.mem_get_info(device)[0],

@@ -75,5 +75,10 @@ def test_the_proc_of_another_pid_namespace_is_refused():
     assert "CoordinatorError: rank-coordinator needs the /proc of its own" in said
 
 
+def test_a_proc_that_shows_only_processes_is_enough():
+    mount = 'mount -t proc -o subset=pid proc /proc && exec "$@"'
+    assert "Traceback" not in refusal("-Urpfm", "sh", "-c", mount, "sh")
+
+
 def test_a_loopback_interface_that_is_down_is_named():
     assert "GroupError: ranks can't meet while the loopback interface is down" in refusal("-Urn")
