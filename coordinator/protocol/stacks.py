@@ -31,6 +31,11 @@ TRANSFERS = frozenset({"send", "recv"})
 MAKING_A_GROUP = frozenset({"init_process_group", "new_group", "split_group"})
 #: Waits that are not in a function of torch.distributed.
 RENDEZVOUS, REPLY, WORK, BACKWARD = "a rendezvous", "peers.call", "wait()", "backward"
+DDP = "DistributedDataParallel"
+#: Native calls that compute, and also wait for whatever collectives they have issued.
+MAY_COMPUTE = frozenset({BACKWARD, DDP})
+#: Waits that may be for any of the rank's unfinished collectives.
+ON_HANDLES = MAY_COMPUTE | {WORK}
 
 _OURS = re.compile(
     r"/coordinator/((allreduce|control|host|launchers|protocol|rank|service|wire)/|testing/body)"

@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import gc
+import itertools
 import linecache
 import os
 import threading
@@ -34,7 +35,11 @@ _SERVANTS = (
 #: Native methods that block until a GPU stream, and so any collective on it, is done.
 _SYNCHRONISING = frozenset({"item", "tolist", "cpu", "_cuda_synchronize", "synchronize"})
 _ENDS = {"send": "dst", "recv": "src"}
-_CALLING = frozenset({"CALL", "PRECALL", "CACHE", "PUSH_NULL"})
+#: Where DDP runs collectives from native code: to check and copy the model, buffers and buckets.
+_DDP_FILE = "/torch/nn/parallel/distributed.py"
+_DDP_HELPERS = frozenset({"_verify_param_shape_across_processes", "_sync_params_and_buffers"})
+_DISPATCHING = frozenset({"__call__", "redispatch"})
+_CALLING = frozenset({"CALL", "CALL_KW", "PRECALL"})
 
 
 @contextlib.contextmanager
@@ -104,14 +109,22 @@ def other_threads(
     return found
 
 
+def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
+    at = instruction.positions
+    return (at.lineno, at.col_offset) if at else (None, None)
+
+
 def _method_being_called(frame: FrameType) -> str | None:
-    """The `m` of an `x.m()` in progress. Read from bytecode: a notebook's source is not here."""
+    """The `m` of an `x.m(...)` in progress. Read from bytecode: a notebook's source is not here."""
     offset = frame.f_lasti
     before = [i for i in dis.get_instructions(frame.f_code) if i.offset <= offset]
-    if not before or before[-1].opname not in _CALLING or before[-1].arg:
+    if not before or before[-1].opname not in _CALLING or None in _start(before[-1]):
         return None
-    load = next((i for i in reversed(before) if i.opname not in _CALLING), None)
-    return load.argval if load and load.opname in ("LOAD_METHOD", "LOAD_ATTR") else None
+    # `x.m` starts where the call does in the source, and the arguments start later.
+    for owner, load in reversed(list(itertools.pairwise(before))):
+        if load.opname in ("LOAD_METHOD", "LOAD_ATTR") and _start(load) == _start(before[-1]):
+            return None if owner.argval == "os" else str(load.argval)  # `os.wait` is for children.
+    return None
 
 
 def _arguments(frame: FrameType | None, *functions: str) -> Mapping[str, object]:
@@ -121,6 +134,13 @@ def _arguments(frame: FrameType | None, *functions: str) -> Mapping[str, object]
             return dict(frame.f_locals)
         frame = frame.f_back
     return {}
+
+
+def _operator(frame: FrameType) -> str:
+    """The torch operator that is being called, which is all that a compiled graph's stack shows."""
+    code = frame.f_code
+    called = code.co_filename.endswith("/torch/_ops.py") and code.co_name in _DISPATCHING
+    return str(frame.f_locals.get("self")) if called else ""
 
 
 def _transfer(frame: FrameType, op: str, rank: int) -> Wait:
@@ -171,9 +191,16 @@ def known_wait(frame: FrameType, stack: Stack, rank: int, world_size: int) -> Wa
 
 def possible_wait(frame: FrameType, stack: Stack) -> Wait | None:
     """A native call that waits for a collective, if one is unfinished."""
-    if stacks.blocked_in(stack) == stacks.WORK or _method_being_called(frame) == "wait":
+    top = stack[-1]
+    if (
+        stacks.blocked_in(stack) == stacks.WORK
+        or _method_being_called(frame) == "wait"
+        or _operator(frame).startswith("_c10d_functional.wait_tensor")
+    ):
         return Wait(stacks.WORK)
-    return Wait(stacks.BACKWARD) if stack[-1].function == "_engine_run_backward" else None
+    if top.file.endswith(_DDP_FILE) or (stacks.is_torch(top) and top.function in _DDP_HELPERS):
+        return Wait(stacks.DDP)
+    return Wait(stacks.BACKWARD) if top.function == "_engine_run_backward" else None
 
 
 def synchronises(frame: FrameType) -> bool:

@@ -54,6 +54,15 @@ def _key(kind: str, name: str, members: tuple[int, ...]) -> str:
     return f"{kind}:{hashlib.blake2s(repr((name, members)).encode(), digest_size=6).hexdigest()}"
 
 
+def _merged(old: _Source, new: _Source) -> _Source:
+    """A group made again after `destroy_process_group` has the name of the one that we still hold.
+
+    Either may be in use, so only the sum of their operations is an upper bound.
+    """
+    operations = old.backend.operations + new.backend.operations
+    return old._replace(backend=old.backend._replace(operations=operations))
+
+
 def _collective(key: str, entry: dict[str, Any]) -> Collective:
     return Collective(
         key,
@@ -101,7 +110,8 @@ class Recorder:
                 read.add(id(group))
                 for backend in torch_private.backends(group):
                     key = _key(backend.kind, backend.name, members)
-                    sources.setdefault(key, _Source(label, members, backend))
+                    source = _Source(label, members, backend)
+                    sources[key] = _merged(sources[key], source) if key in sources else source
         marks = {
             (kind, str(number)): (at["last_enqueued_collective"], at["last_completed_collective"])
             for kind, record in torch_private.flight_records(entries=False).items()

@@ -37,7 +37,8 @@ def registered_groups() -> dict[Any, tuple[int, ...]]:
     """The process groups in torch's registry, with their ranks in the default group."""
     try:
         table = dict(_c10d()._world.pg_group_ranks)
-        return {group: tuple(ranks) for group, ranks in table.items()}
+        # `new_group` also files what it gives to a rank that is no member, which is an int.
+        return {group: tuple(ranks) for group, ranks in table.items() if not isinstance(group, int)}
     except (AttributeError, TypeError):
         return {}
 

@@ -4,6 +4,7 @@ import contextlib
 import socket
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -58,6 +59,30 @@ def test_counts_agree_after_uneven_transfers_even_when_the_recorder_has_wrapped(
     ]
 
 
+def test_a_rank_outside_a_subgroup_keeps_its_record(group):
+    def program(ctx):
+        watch = watch_on(ctx)
+        dist.new_group([0])
+        dist.barrier()
+        return [entry.op for entry in watch.look(1, Depth.FULL).collectives]
+
+    assert group.call(program) == [["barrier"]] * 3
+
+
+def test_a_default_group_that_is_made_again_is_not_counted_by_the_old_one(local):
+    def program(ctx):
+        watch = watch_on(ctx)
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        for _ in range(20):
+            dist.all_reduce(torch.ones(1))
+        inside = watch.look(1, Depth.FULL)
+        return inside.communicators[inside.collectives[-1].group].issued
+
+    with coordinator.start_blocking(coordinator.GroupSpec(1), launcher=local) as alone:
+        assert alone.call(program) == [20]
+
+
 def test_a_rank_that_keeps_communicating_is_never_made_to_dump_its_record(group):
     def program(ctx):
         watch, recorded = watch_on(ctx), []
@@ -73,19 +98,30 @@ def test_a_rank_that_keeps_communicating_is_never_made_to_dump_its_record(group)
     assert group.call(program) == [[False, False, True]] * 3
 
 
-def test_a_wait_on_a_handle_is_recognised_without_source_code(group):
+@pytest.mark.parametrize(
+    "source",
+    [
+        "dist.all_reduce(torch.ones(7), async_op=True).wait()",
+        "(dist.all_reduce(torch.ones(7), async_op=True)\n.wait(timeout=hour.__abs__()))",
+        # As a compiled graph does it.
+        "ops = torch.ops._c10d_functional\n"
+        "ops.wait_tensor.default(ops.all_reduce(torch.ones(7), 'sum', '0'))",
+    ],
+    ids=["plain", "with a limit", "as an operator"],
+)
+def test_a_wait_on_a_handle_is_recognised_without_source_code(group, source):
     def program(ctx):
         if ctx.rank:
-            ctx.store.wait(["looked"])
+            ctx.store.wait([source])
             return dist.all_reduce(torch.ones(7))
-        code = compile("dist.all_reduce(torch.ones(7), async_op=True).wait()", "<cell>", "exec")
-        thread = threading.Thread(target=exec, args=(code, {"dist": dist, "torch": torch}))
+        names = {"dist": dist, "torch": torch, "hour": timedelta(hours=1)}
+        thread = threading.Thread(target=exec, args=(compile(source, "<cell>", "exec"), names))
         watch = watch_on(ctx)
         thread.start()
         watch._main = thread.ident
         while not (inside := watch.look(1, Depth.LIVE)).wait:
             time.sleep(0.01)
-        ctx.store.set("looked", "")
+        ctx.store.set(source, "")
         thread.join()
         return inside.wait.op, inside.collectives[-1][2:]
 
