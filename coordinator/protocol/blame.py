@@ -83,7 +83,9 @@ def _reason(report: Report) -> object:
 
 def error_details(error: RankError) -> list[str]:
     """The rest of the message, and the innermost frames that are not ours, one the user's own."""
-    lines = [shorten(line) for line in error.message.strip().splitlines()[1:6]]
+    rest = error.message.strip().splitlines()[1:]
+    # A message that quotes a traceback, as a DataLoader's does, ends in the reason.
+    lines = [shorten(line) for line in (rest if len(rest) <= 5 else [*rest[:3], "...", rest[-1]])]
     ours = re.compile(r"/coordinator/(rank/|host/|service/|wire/|testing/body)")
     theirs = [frame for frame in error.stack if not ours.search(frame.file)]
     theirs = [frame for frame, _ in itertools.groupby(theirs)]  # Recursion repeats them.

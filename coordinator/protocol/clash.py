@@ -106,12 +106,16 @@ def find_clash(evidence: Mapping[int, Evidence], among: Collection[int]) -> Verd
         meeting = {r: entry for r, entry in everyone.items() if r in among and not entry.done}
         camps = group_ranks(meeting, _family)
         if len(camps) > 1 and "" not in camps:
+            # Ranks that have just come, or are through as a broadcast allows, show the odd side.
+            meeting = {r: entry for r, entry in everyone.items() if _family(entry)}
+            camps = group_ranks(meeting, _family)
             ops = {r: f"calls {_entered(entry, evidence[r])}" for r, entry in meeting.items()}
             summary = f"{clauses(ops)}, as collective {_name(meeting, evidence)}"
             culprits = _odd_ones(list(camps.values()), meeting, evidence)
             details = tuple(describe_handling(evidence, meeting))
             return Verdict(FailureKind.DEADLOCK, culprits, summary, details, (_SAME_ORDER,))
         if _sizes_differ(meeting):
+            meeting = everyone if _sizes_differ(everyone) else meeting
             culprits = _odd_ones(list(group_ranks(meeting, _bytes).values()), meeting, evidence)
             summary = _size_summary(meeting, evidence)
             return Verdict(FailureKind.MISMATCH, culprits, summary, hints=(_SAME_SIZE,))

@@ -55,7 +55,7 @@ def _stirred(before: _Sighting, seen: Evidence, now: float) -> bool:
     if abs(seen.inside.traffic - before.seen.inside.traffic) > _QUIET_BYTES:
         return True
     used = seen.cpu_seconds - before.seen.cpu_seconds
-    return stacks.waits_in(seen) == stacks.BACKWARD and used > _IDLE_CPU * (now - before.at)
+    return stacks.waits_in(seen) in stacks.MAY_COMPUTE and used > _IDLE_CPU * (now - before.at)
 
 
 def cycle_verdict(
@@ -98,7 +98,7 @@ class Detector:
         settled = self._still_for(min(_SETTLE, self._grace), now)
         if not any(running.get(rank) is not None for rank in settled):
             return None
-        patient = self._still_for(self._grace, now)
+        patient = self.standing(now)
         clash = find_clash(evidence, settled)
         # Ranks yet to come may show which side is the odd one, so wait a little for them.
         if clash and (clash.ranks or find_clash(evidence, patient)):
@@ -113,19 +113,24 @@ class Detector:
             in (settled if stacks.waits_in(evidence[rank]) in stacks.COLLECTIVES else patient)
         }
         helpers = {r for r, seen in evidence.items() if not seen.inside or seen.inside.background}
-        if stuck := waits.doomed(needs, (), helpers):
+        flying = waits.in_flight(evidence)
+        if stuck := waits.doomed(needs, (), helpers, flying):
             return cycle_verdict(evidence, needs, stuck)
         finished = {rank for rank in patient - helpers if running.get(rank) is None} | set(left)
         for step, ranks in members.items():
             # A rank outside the step may be given its part by a call that is yet to be made.
             waiting = {r: found for r, found in needs.items() if r in patient}
             absent = finished.intersection(ranks)
-            stuck = waits.doomed(waiting, absent, helpers)
+            stuck = waits.doomed(waiting, absent, helpers, flying)
             if blamed := absent & waits.awaited(
                 {r: waiting[r] for r in stuck if running[r] == step}, stuck
             ):
                 return _abandoned(evidence, {rank: waiting[rank] for rank in stuck}, blamed)
         return None
+
+    def standing(self, now: float) -> set[int]:
+        """The ranks that have stood still for the whole grace period."""
+        return self._still_for(self._grace, now)
 
     def _track(
         self, now: float, evidence: Mapping[int, Evidence], running: Mapping[int, int | None]

@@ -1,10 +1,12 @@
 """Watches slow steps: says who is waited for, and looks for deadlocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+from . import waits
 from .commands import Command, Emit
 from .deadlock import Detector
 from .errors import FailureKind
+from .evidence import Evidence
 from .ledger import Job, Ledger
 from .messages import Action, Depth
 from .roster import Roster
@@ -14,6 +16,22 @@ from .verdict import Verdict, all_waiting, who_is_awaited
 
 _SLOW = 0.5
 _FIRST_REMINDER, _REMINDER = 2.0, 5.0
+_IN_STEP = (
+    "No rank of a stream goes past a yield until all have reached it, so each must yield between "
+    "the same two collectives."
+)
+
+
+def _stranded(job: Job, evidence: Mapping[int, Evidence], busy: set[int]) -> bool:
+    """Whether only the ranks that are paused after an error could free the `busy` ones."""
+    if not all_waiting(evidence, busy):
+        return False
+    awaited = waits.awaited(waits.needs(evidence), job.waiting)
+    if not awaited.isdisjoint(job.errors):
+        return True
+    # An idle rank outside the call may get its part later, and a thread may act at any time.
+    others = (seen.inside for rank, seen in evidence.items() if rank not in job.errors)
+    return awaited <= {*job.ranks, *busy} and all(each and not each.background for each in others)
 
 
 class Lookout:
@@ -26,15 +44,14 @@ class Lookout:
         out: Callable[[Command], None],
         found: Callable[[float, Job, Verdict], None],
     ) -> None:
-        self._grace, self._detector = grace, Detector(grace)
+        self._detector = Detector(grace)
         self._roster, self._ledger, self._rounds = roster, ledger, rounds
         self._out, self._found = out, found
         self._asking = False
         self._next = 0.0
-        #: The step being watched, when to remind of it, and since when all its ranks have waited.
+        #: The step being watched, and when to remind of it.
         self._watched = -1
         self._remind_at = 0.0
-        self._stranded_at: float | None = None
         #: What launch waits for before any rank exists.
         self.note = ""
 
@@ -55,7 +72,7 @@ class Lookout:
         if job is None or self._asking or now < max(job.began + _SLOW, self._next):
             return
         if job.id != self._watched:
-            self._watched, self._stranded_at = job.id, None
+            self._watched = job.id
             first = _REMINDER if job.action == Action.SETUP else _FIRST_REMINDER
             self._remind_at = job.began + first
         if job.action == Action.SETUP:
@@ -80,13 +97,12 @@ class Lookout:
         self._remind(now, job, lambda: who_is_awaited(evidence, job.waiting))
         members = {id: self._members(id) for id in set(running.values()) if id is not None}
         verdict = self._detector.observe(now, evidence, running, members, left)
-        if not (job.errors and all_waiting(evidence, job.waiting)):
-            self._stranded_at = None
-        elif self._stranded_at is None:
-            self._stranded_at = now
-        elif now - self._stranded_at >= self._grace:
+        busy = {rank for rank, step in running.items() if step is not None}
+        if job.errors and busy <= self._detector.standing(now) and _stranded(job, evidence, busy):
             verdict = Verdict(
                 FailureKind.DEADLOCK, tuple(job.errors), "ranks wait for a failed one"
             )
+        elif verdict and verdict.kind == FailureKind.DEADLOCK and job.action == Action.NEXT:
+            verdict = verdict._replace(hints=(_IN_STEP, *verdict.hints))
         if verdict:
             self._found(now, job, verdict)

@@ -29,7 +29,7 @@ __all__ = [
 def all_waiting(evidence: Mapping[int, Evidence], ranks: Collection[int]) -> bool:
     """Whether each of `ranks` is blocked in a collective, a transfer or a rendezvous."""
     ops = (stacks.waits_in(evidence[rank]) if rank in evidence else None for rank in ranks)
-    return all(op not in (None, stacks.REPLY, stacks.BACKWARD) for op in ops)
+    return all(op not in {None, stacks.REPLY, *stacks.MAY_COMPUTE} for op in ops)
 
 
 def _in_handlers(evidence: Mapping[int, Evidence]) -> set[int]:
@@ -56,6 +56,8 @@ def _sides(
         absent = {r for r in wanted & evidence.keys() if not ops[r] and r not in through}
         if absent and (excused := (elsewhere & through.keys()) - wanted):
             return (elsewhere - excused) | absent, waiting | excused
+        if elsewhere <= waits.doomed({**needs, **through}, (), ()):
+            return set(), waiting | elsewhere
         return elsewhere, waiting
     # The holdup may have finished this step, and be idle or in a later one.
     awaited = waits.awaited(needs, waiting) & evidence.keys()
@@ -64,7 +66,9 @@ def _sides(
     if not holdups and any(ops[rank] == stacks.REPLY for rank in waiting):
         holdups = _in_handlers(evidence)
     # A rank that waits for something else is as absent from a collective as one that works.
-    holdups = holdups or {r for r in awaited - needs.keys() if ops[r] not in stacks.COLLECTIVES}
+    astray = {r for r in awaited - needs.keys() if ops[r] not in stacks.COLLECTIVES}
+    if not holdups and len(astray) <= len(waiting - astray):
+        holdups = astray
     return holdups, waiting - holdups
 
 
@@ -91,21 +95,30 @@ def _unwinding(evidence: Mapping[int, Evidence], overdue: bool) -> dict[int, Ran
     return found
 
 
+def _on_transport(seen: Evidence, needs: tuple[waits.Need, ...]) -> bool:
+    """Whether it is in an operation that, for all that is known, everyone else has entered."""
+    op = stacks.waits_in(seen)
+    if op in stacks.ON_HANDLES:
+        return any(not need.absent for need in needs)
+    entered = not any(need.absent for need in needs)
+    return entered and op in stacks.COLLECTIVES | stacks.MAKING_A_GROUP
+
+
 def _all_wait(evidence: Mapping[int, Evidence], waiting: set[int], phase: str) -> Verdict:
-    needs = waits.needs(evidence)
+    needs = {**waits.needs(evidence), **waits.needs_through_threads(evidence)}
     stuck = waits.doomed(needs, (), ())
     if knot := find_clash(evidence, evidence) or (stuck and cycle_verdict(evidence, needs, stuck)):
         return knot._replace(kind=FailureKind.TIMEOUT)
     summary = describe(evidence, waiting)
     hints = culprit_hints(evidence, ())
-    ops = {stacks.waits_in(evidence[rank]) for rank in waiting}
     theirs = phase == "worker" or phase not in BUILT_IN_PHASES
-    on_transport = stacks.COLLECTIVES | stacks.MAKING_A_GROUP | {stacks.WORK, stacks.BACKWARD}
+    on_transport = all(_on_transport(evidence[rank], needs.get(rank, ())) for rank in waiting)
     # Not every wait is recorded (an irecv is not), and then any of the others may be its other end.
     others = evidence.keys() - waiting if waiting - needs.keys() else set()
-    if theirs and (others or not ops <= on_transport):
+    if theirs and (others or not on_transport):
         summary = f"no culprit is known: {contrast(evidence, waiting, others)}"
-        return Verdict(FailureKind.TIMEOUT, (), summary, hints=hints)
+        details = describe_needs(evidence, {rank: needs.get(rank, ()) for rank in waiting})
+        return Verdict(FailureKind.TIMEOUT, (), summary, tuple(details), hints)
     summary = f"no culprit: every rank entered and none left; {summary}"
     return Verdict(FailureKind.TIMEOUT, (), summary, hints=(*hints, *transport_hints(evidence)))
 

@@ -10,13 +10,16 @@ from typing import NamedTuple
 from . import stacks
 from .evidence import Collective, Evidence, Inside
 
+#: A member may get through one of these while others have yet to enter it.
+_ROOTED = frozenset({"broadcast", "gather", "reduce", "scatter"})
+
 
 class Need(NamedTuple):
     """One thing that a rank may be blocked on."""
 
     #: The ranks that have yet to act. Empty when all have, and the operation is under way.
     absent: frozenset[int]
-    #: One of them is enough, as for a recv from any source.
+    #: One of them may be enough, as for a recv from any source.
     any_one: bool = False
     collective: Collective | None = None
 
@@ -52,7 +55,7 @@ def _for_collective(
     communicator = inside.communicators.get(entry.group)
     others = (other for other in communicator.members if other != rank) if communicator else ()
     absent = frozenset(other for other in others if _may_be_absent(evidence.get(other), entry))
-    return Need(absent, collective=entry)
+    return Need(absent, entry.op in _ROOTED, entry)
 
 
 def _has_group(inside: Inside, name: str) -> bool:
@@ -87,7 +90,7 @@ def _needs_of(rank: int, evidence: Mapping[int, Evidence]) -> Iterator[Need]:
     if op in stacks.COLLECTIVES:
         if inside.collectives and not (last := inside.collectives[-1]).done:
             yield _for_collective(rank, inside, last, evidence)
-    elif op in (stacks.WORK, stacks.BACKWARD) and pending(seen):
+    elif op in stacks.ON_HANDLES and pending(seen):
         for entry in pending(seen):
             yield _for_collective(rank, inside, entry, evidence)
         # The handle may as well be that of an isend or irecv.
@@ -105,26 +108,33 @@ def needs(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
     return {rank: found for rank in evidence if (found := tuple(_needs_of(rank, evidence)))}
 
 
-def needs_through_threads(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
+def in_flight(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
+    """What each rank's unfinished collectives need, whether or not it waits for them."""
     return {
         rank: tuple(_for_collective(rank, seen.inside, entry, evidence) for entry in pending(seen))
         for rank, seen in evidence.items()
-        if seen.inside and stacks.waits_through(seen)
+        if seen.inside
     }
 
 
-def doomed(waits: Needs, finished: Collection[int], helpers: Collection[int]) -> set[int]:
+def needs_through_threads(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
+    flying = in_flight(evidence)
+    return {rank: found for rank, found in flying.items() if stacks.waits_through(evidence[rank])}
+
+
+def doomed(
+    waits: Needs, finished: Collection[int], helpers: Collection[int], flying: Needs | None = None
+) -> set[int]:
     """The largest set of ranks that wait only for each other or for `finished` ranks.
 
-    `helpers` may be blocked themselves, but have other threads that could free the rest.
+    `helpers` may be blocked themselves, but have other threads that could free the rest. So could
+    a callback on a collective in `flying`, if that can still end.
     """
-    stuck = set(waits)
-    while True:
-        lost = (stuck - set(helpers)) | set(finished)
-        still = {rank for rank in stuck if all(need.hopeless(lost) for need in waits[rank])}
-        if still == stuck:
-            return stuck
-        stuck = still
+    lost = (set(waits) - set(helpers)) | set(finished)
+    holds = {rank: (*waits.get(rank, ()), *(flying or {}).get(rank, ())) for rank in lost}
+    while freed := {rank for rank in lost if not all(need.hopeless(lost) for need in holds[rank])}:
+        lost -= freed
+    return {rank for rank, found in waits.items() if all(need.hopeless(lost) for need in found)}
 
 
 def awaited(waits: Needs, starts: Collection[int]) -> set[int]:

@@ -34,7 +34,7 @@ def _waiting(seen: Evidence, op: str) -> str:
         return f"waits in {op} {'to' if op == 'send' else 'from'} rank {wait.peers[0]}"
     if entries and op in stacks.COLLECTIVES:
         return f"waits in {op} {name_collective(entries[-1], seen.inside)}"
-    if entries and op in (stacks.WORK, stacks.BACKWARD):
+    if entries and op in stacks.ON_HANDLES:
         return f"waits for {entries[0].op} {name_collective(entries[0], seen.inside)}"
     return f"waits in {op}"
 

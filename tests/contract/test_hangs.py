@@ -308,6 +308,11 @@ def has_one_batch_fewer(ctx):
         model(torch.ones(2)).sum().backward()
 
 
+def never_wraps_its_model(ctx):
+    if ctx.rank != 2:
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+
+
 def skips_a_functional_collective(ctx):
     from torch.distributed import _functional_collectives as functional
 
@@ -333,6 +338,7 @@ def skips_in_a_private_group(ctx):
         (skips_a_functional_collective, {"world_size": 3}),
         (skips_new_group, {}),
         (has_one_batch_fewer, {"world_size": 3}),
+        (never_wraps_its_model, {"world_size": 3}),
         (skips_in_a_private_group, {"process_group": "private"}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -340,6 +346,18 @@ def skips_in_a_private_group(ctx):
 async def test_each_way_to_deadlock_names_the_rank_at_fault(local, program, spec):
     error = await failure_in_call(local, program, Timeouts(deadlock=0.3, call=30), **spec)
     assert (error.kind, error.ranks) == ("deadlock", (2,)), error
+
+
+async def test_a_stream_that_yields_on_the_wrong_side_of_a_collective_is_told_so(local):
+    def tokens(ctx):
+        if ctx.rank == 2:
+            yield
+        yield reduce(ctx)
+
+    async with coordinator.start(GroupSpec(3, timeouts=QUICK), launcher=local) as group:
+        with pytest.raises(GroupError, match="goes past a yield") as caught:
+            await anext(group.stream(tokens))
+    assert (caught.value.kind, caught.value.ranks) == ("deadlock", (2,))
 
 
 async def test_a_script_rank_that_leaves_before_the_rendezvous_is_a_deadlock(local):
@@ -467,6 +485,32 @@ async def calls_one_subset_and_then_the_rest(group):
     assert await early == [4] * 3
 
 
+async def goes_on_in_a_subgroup_after_a_recoverable_error(group):
+    def program(ctx):
+        rest = dist.new_group([1, 2, 3])
+        if ctx.rank == 0:
+            raise ValueError("a bad request")
+        until, more = time.monotonic() + PAUSE, torch.ones(1)
+        while more.item():
+            dist.all_reduce(more.fill_(time.monotonic() < until), group=rest)
+
+    with pytest.raises(coordinator.CallError, match="a bad request"):
+        await group.options(recover=(ValueError,)).call(program)
+
+
+async def waits_for_a_later_call_after_a_recoverable_error(group):
+    def receive(ctx):
+        if ctx.rank == 0:
+            raise ValueError("a bad request")
+        dist.recv(torch.ones(4), 2)
+
+    early = asyncio.wrap_future(group.options(ranks=[0, 1], recover=(ValueError,)).submit(receive))
+    await asyncio.wait([early], timeout=PAUSE)
+    await group.options(ranks=[2]).call(lambda ctx: dist.send(torch.ones(4), 1))
+    with pytest.raises(coordinator.CallError, match="a bad request"):
+        await early
+
+
 AWKWARD = (
     computes_first,
     overlaps_collectives,
@@ -476,6 +520,8 @@ AWKWARD = (
     sends_in_a_queued_call,
     leaves_a_long_isend_behind,
     calls_one_subset_and_then_the_rest,
+    goes_on_in_a_subgroup_after_a_recoverable_error,
+    waits_for_a_later_call_after_a_recoverable_error,
 )
 
 

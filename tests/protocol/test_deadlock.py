@@ -41,6 +41,28 @@ def test_a_different_collective_needs_no_grace_period():
     )
 
 
+def test_a_rank_that_is_through_a_broadcast_still_shows_which_side_is_odd():
+    world = World(3)
+    through = world.working(2, entry("broadcast", done=True))
+    verdict, _ = watch(by_rank(world.waiting(0, "broadcast"), world.waiting(1), through))
+    assert verdict.ranks == (1,)
+
+
+@pytest.mark.parametrize(("op", "doomed"), [("gather", False), ("all_gather", True)])
+def test_a_rank_may_get_through_a_gather_once_its_slow_root_comes(op, doomed):
+    world = World(3)
+    evidence = by_rank(world.working(0), world.waiting(1, op), world.calling(2, "recv", 1))
+    assert (watch(evidence)[0] is not None) == doomed
+
+
+@pytest.mark.parametrize(("state", "blamed"), [("working", None), ("finished", (1,))])
+def test_a_callback_may_yet_run_while_a_finished_ranks_collective_can_end(state, blamed):
+    world = World(3, inner=(0, 1), outer=(1, 2))
+    chained = world.finished(1, entry(group="inner"))
+    verdict, _ = watch(by_rank(getattr(world, state)(0), chained, world.waiting(2, group="outer")))
+    assert (verdict and verdict.ranks) == blamed
+
+
 def test_two_ranks_that_disagree_name_no_culprit():
     verdict, _ = watch(by_rank(TWO.waiting(0), TWO.waiting(1, "barrier")))
     assert (verdict.kind, verdict.ranks) == ("deadlock", ())

@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from coordinator.protocol.blame import error_details
 from coordinator.protocol.evidence import Evidence, Frame, RankError, Wait
 from coordinator.protocol.messages import Exited
 from coordinator.protocol.verdict import (
@@ -202,3 +203,27 @@ def test_an_unrecorded_wait_beside_finished_ranks_is_not_put_down_to_the_network
     verdict = overdue(by_rank(waiter, *map(FOUR.finished, (1, 2, 3))), [0])
     assert (verdict.ranks, verdict.hints) == ((), ())
     assert verdict.summary.endswith(" while ranks 1-3 have finished")
+
+
+def in_irecv(rank):
+    return FOUR.rank(rank, user(), p2p=True, wait=Wait("wait()"))
+
+
+@pytest.mark.parametrize("first", [in_irecv, FOUR.waiting])
+def test_ranks_that_wait_on_transfers_are_neither_culprits_nor_a_network_fault(first):
+    verdict = overdue(by_rank(first(0), *map(in_irecv, (1, 2, 3))))
+    assert (verdict.ranks, verdict.hints) == ((), ())
+    assert verdict.summary.startswith("no culprit is known")
+
+
+def test_a_cycle_through_other_threads_blames_its_smaller_side():
+    world = World(4, saver=(0, 1, 2, 3))
+    asleep = (*user(), Frame("/usr/lib/python3.11/threading.py", 327, "wait"))
+    threads = {"saver": in_torch("barrier")}
+    saving = (world.rank(r, asleep, entry("barrier", "saver"), threads=threads) for r in (0, 1, 3))
+    assert overdue(world.all_wait_but(*saving)).ranks == (2,)
+
+
+def test_a_long_message_keeps_its_last_line():
+    quoted = "\n".join(["Caught in worker 0.", *["  File ..."] * 9, "OSError: disk full"])
+    assert error_details(ERROR._replace(message=quoted))[-2:] == ["...", "OSError: disk full"]
