@@ -93,7 +93,8 @@ def error_details(error: RankError) -> list[str]:
     if not any(map(is_users, shown)) and (own := list(filter(is_users, theirs))):
         shown[0] = own[-1]
     for frame in shown:
-        lines.append(shorten(f"at {frame.file}:{frame.line} in {frame.function}: {frame.source}"))
+        where = f"at {frame.file}:{frame.line} in {frame.function}"
+        lines.append(shorten(f"{where}: {frame.source}" if frame.source else where))
     return lines
 
 

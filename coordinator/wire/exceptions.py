@@ -24,7 +24,7 @@ _MAX_PICKLE = 1 << 20
 _LOST_PEER = re.compile(
     r"gloo/transport|Gloo connectFullMesh failed|Connection closed by peer"
     r"|remote process exited|ncclRemoteError|NCCL communicator was aborted"
-    r"|failed to pass monitoredBarrier"
+    r"|failed to pass monitoredBarrier|^Operation timed out!"
 )
 #: These come from the same code as a lost peer, but concern only this rank's own sockets.
 _LOCAL_TROUBLE = re.compile(r"server socket has failed|gloo/transport/\w+/device\.cc")

@@ -112,11 +112,18 @@ def test_a_ranks_own_trouble_with_the_network_is_no_lost_peer(failure, action, s
     assert says in str(error)
 
 
-def test_a_monitored_barrier_that_runs_out_is_a_timeout_of_the_absent_rank(failure):
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda dist, limit: dist.monitored_barrier(timeout=limit),
+        lambda dist, limit: dist.barrier(async_op=True).wait(limit),
+    ],
+)
+def test_a_wait_that_runs_out_its_own_limit_is_a_timeout_of_the_absent_rank(failure, wait):
     def body(ctx):
         import torch.distributed as dist
 
-        hang() if ctx.rank == 1 else dist.monitored_barrier(timeout=timedelta(seconds=0.3))
+        hang() if ctx.rank == 1 else wait(dist, timedelta(seconds=0.3))
 
     error = failure(body)
     assert (error.kind, error.ranks) == ("timeout", (1,)), error
