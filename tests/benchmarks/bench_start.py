@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,7 @@ import coordinator
 from coordinator import GroupError, GroupSpec, Local
 from tests.benchmarks.measure import Row, sample
 
+ROUNDS, PEERS = 5, ("torchrun", "spawn")
 PROGRAM = str(Path(__file__).with_name("first_reduce.py"))
 
 
@@ -47,14 +49,29 @@ def cold(tool, size):
     return took, memory / 2**20, told
 
 
-def colds(tool, size, rounds):
-    return [list(each) for each in zip(*(cold(tool, size) for _ in range(rounds)), strict=True)]
-
-
 def importing(code):
     """Seconds in a fresh interpreter, from its start to the end of `code`."""
     return sample(
-        lambda: subprocess.run([sys.executable, "-c", f"{code}; import os; os._exit(0)"]), rounds=5
+        lambda: subprocess.run([sys.executable, "-c", f"{code}; import os; os._exit(0)"]), rounds=1
+    )
+
+
+def colds():
+    """By tool and size, what `cold` gives; and the imports. By turns, as the machine drifts."""
+    runs, torch, everything = defaultdict(lambda: defaultdict(list)), [], []
+    for round in range(ROUNDS):
+        for size, peers in ((4, PEERS), (16, (PEERS[round % 2],)), (64, ())):
+            torch += importing("import torch")
+            for tool in ("ours", *peers):
+                runs[tool][size].append(cold(tool, size))
+        everything += importing("from coordinator import *")
+    return (
+        {
+            tool: {size: list(map(list, zip(*each, strict=True))) for size, each in sizes.items()}
+            for tool, sizes in runs.items()
+        },
+        torch,
+        everything,
     )
 
 
@@ -140,11 +157,9 @@ def warm_rows(torchrun_start, torchrun_told):
 
 
 def run():
-    torch = importing("import torch")
+    runs, torch, everything = colds()
     floor = {"floor_name": "import torch", "floor": torch}
-    ours = {size: colds("ours", size, rounds) for size, rounds in ((4, 5), (16, 3), (64, 3))}
-    torchrun = {4: colds("torchrun", 4, 3), 16: colds("torchrun", 16, 2)}
-    spawn = {4: colds("spawn", 4, 3), 16: colds("spawn", 16, 1)}
+    ours, torchrun, spawn = runs["ours"], runs["torchrun"], runs["spawn"]
     rows = []
     for size, target in ((4, 2), (16, 8)):
         name = f"Cold start to first all-reduce, {size} ranks"
@@ -156,7 +171,6 @@ def run():
     name = "Memory (PSS of the whole tree), 16 ranks"
     rows.append(Row(name, "MiB", ours[16][1], "torchrun", torchrun[16][1], 5))
     rows.append(Row(name, "MiB", ours[16][1], "mp.spawn", spawn[16][1]))
-    everything = importing("from coordinator import *")
     rows.append(
         Row("Importing every name of the package", "s", everything, "import torch", torch, 10)
     )

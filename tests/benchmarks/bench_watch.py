@@ -15,7 +15,7 @@ import coordinator
 
 from .measure import Row
 
-ROUNDS = 7
+ROUNDS = 15
 SHORT, PIECES = 0.25, 6
 #: Watching has begun this long into a call.
 LEAD_IN = 0.6
