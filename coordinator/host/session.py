@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import traceback
 from collections.abc import Coroutine, Iterable
 from typing import Any
 
@@ -210,7 +211,13 @@ class Session:
 
 
 def failure_of(error: BaseException) -> m.HostFailed:
-    """A report of the agent's own error. It imports nothing, since descriptors may have run out."""
+    """A report of the agent's own error. It opens no file, since descriptors may have run out."""
     text = str(error)
-    report = RankError(type(error).__name__, text, repr(error), notes=notes_for(text))
+    places = [
+        f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    report = RankError(
+        type(error).__name__, text, "".join(places) + repr(error), notes=notes_for(text)
+    )
     return m.HostFailed("exception", "the agent failed", report)

@@ -110,7 +110,8 @@ class Template:
             self._loop.remove_reader(self._control)
 
     def _died(self, status: int) -> None:
-        self._read()
+        if self._control.fileno() >= 0:  # One that was discarded has nothing more to say.
+            self._read()
         self.close()
         message = f"the template process {describe_exit(status)}"
         self.death = HostFailed("exit", message, None, status, tuple(self.output.tail))

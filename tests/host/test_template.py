@@ -113,8 +113,11 @@ def test_a_warm_template_is_reused_only_where_its_imports_would_go_the_same_way(
     with preloading(source) as launcher:
         first = run(FLAVOUR="a", OTHER="1")
         assert run(FLAVOUR="a", OTHER="2") == first
-        assert run(FLAVOUR="b")[0] == "b"
+        assert (second := run(FLAVOUR="b"))[0] == "b"
         assert run(FLAVOUR="a") == first
+        # Three are kept, so the one that was used longest ago goes while a group starts.
+        assert [run(FLAVOUR=flavour)[0] for flavour in "cd"] == ["c", "d"]
+        assert existing([first[1], second[1]]) == [first[1]]
 
 
 @pytest.mark.parametrize(
