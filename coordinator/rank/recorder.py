@@ -39,6 +39,7 @@ class Pulse(NamedTuple):
 
     @property
     def unfinished(self) -> bool:
+        """Only a reason to look closer: gloo's threads may note two ends in the wrong order."""
         return any(begun != ended for begun, ended in self.marks.values())
 
 

@@ -296,6 +296,18 @@ def never_sends(ctx):
         dist.recv(torch.ones(4), 2)
 
 
+def never_sends_within_a_subgroup(ctx):
+    group = dist.new_group([2, 3])
+    if ctx.rank == 3:
+        dist.recv(torch.ones(4), group=group, group_src=0)
+
+
+def never_sends_to_who_takes_any_source(ctx):
+    group = dist.new_group([2, 3])
+    if ctx.rank == 3:
+        dist.recv(torch.ones(4), group=group)
+
+
 def skips_new_group(ctx):
     if ctx.rank != 2:
         dist.new_group([1, 2, 3])
@@ -335,6 +347,8 @@ def skips_in_a_private_group(ctx):
         (skips_beside_idle_threads, {}),
         (skips_what_others_await, {}),
         (never_sends, {}),
+        (never_sends_within_a_subgroup, {}),
+        (never_sends_to_who_takes_any_source, {}),
         (skips_a_functional_collective, {"world_size": 3}),
         (skips_new_group, {}),
         (has_one_batch_fewer, {"world_size": 3}),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import socket
 import sys
 import threading
@@ -10,14 +11,24 @@ import time
 import pytest
 
 import coordinator
-from coordinator import CallError, GroupError, GroupSpec, PeerLost, Timeouts
+from coordinator import CallError, GroupError, GroupSpec, PeerLost, SpecError, Timeouts
 from coordinator.host.uplink import Uplink
 from coordinator.launchers.local import _LocalLease
 from coordinator.protocol.messages import Beat, Done, Output
 from coordinator.wire.channel import Channel
 from coordinator.wire.frames import Reader
 from coordinator.wire.parcel import Parcel
-from tests.support import PATIENCE, caller, run_caller, wait_until_dead
+from tests.support import (
+    PATIENCE,
+    Events,
+    caller,
+    existing,
+    hang,
+    pids_of,
+    rank_of,
+    run_caller,
+    wait_until_dead,
+)
 
 
 @pytest.fixture(scope="module")
@@ -219,3 +230,63 @@ def test_a_class_that_comes_back_from_a_rank_is_not_overwritten(group, way):
     assert type(result) is Result
     Result().record()
     assert seen == [way]
+
+
+def test_the_blocking_front_has_every_way_to_call(group):
+    def count(ctx):
+        try:
+            yield from range(3)
+        finally:
+            ctx.state["closed"] = True
+
+    assert group.call_each(lambda ctx, n: ctx.rank + n, {0: (10,), 1: (20,)}) == [10, 21]
+    assert group.call(functools.partial(lambda ctx, by: ctx.rank * by, by=3)) == [0, 3]
+    with group.stream(count) as numbers:
+        assert next(numbers) == [0, 0]
+    assert group.call(lambda ctx: ctx.state.pop("closed")) == [True, True]
+    assert "ranks 0-1" in repr(group.inspect())
+
+
+class Homesick:
+    def __reduce__(self):
+        return sys.exit, ("not here",)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind", "words"),
+    [
+        (lambda group: group.call(7), CallError, "a method's name or a function, not 7"),
+        (lambda group: group.call("step"), CallError, "has no worker"),
+        (lambda group: group.call(lambda ctx: Homesick()), CallError, "can't be unpickled"),
+        (lambda group: group.call_each(rank_of, [(), 5]), SpecError, "5"),
+        (lambda group: group.call_each(rank_of, [()]), SpecError, "one entry for each"),
+        (lambda group: group.options(ranks=[1, 1]), SpecError, "each once"),
+        (lambda group: group.options(ranks=[1], reply_from=0), SpecError, "not among"),
+        (lambda group: group.options(recover=("KeyError",)), SpecError, "exception classes"),
+        (lambda group: group.ctx, SpecError, "driver_rank"),
+    ],
+)
+def test_a_mistake_in_a_call_is_named_and_the_group_lives(group, mistake, kind, words):
+    with pytest.raises(kind, match=words):
+        mistake(group)
+    assert group.call(rank_of) == [0, 1]
+
+
+async def test_cancelling_a_close_aborts_and_reaps(local):
+    class Stubborn:
+        def __init__(self, ctx):
+            self.ctx = ctx
+
+        def close(self):
+            self.ctx.progress("closing")
+            hang()
+
+    events = Events()
+    group = await coordinator.start(GroupSpec(2), worker=Stubborn, launcher=local, on_event=events)
+    async with group:
+        closing = asyncio.create_task(group.close())
+        await asyncio.to_thread(events.wait_for, "progress", 2)
+        closing.cancel()
+        await asyncio.wait([closing])
+        assert closing.cancelled() and not existing(pids_of(group))
+    assert group.status().error.kind == "aborted"

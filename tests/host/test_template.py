@@ -104,6 +104,11 @@ def test_ranks_are_spawned_where_forking_is_unsafe(preloading, source, why):
     assert why in events.of("notice")[0].message and not existing(pids_of(group))
 
 
+def test_a_fork_that_is_insisted_on_fails_where_it_is_unsafe(preloading):
+    with pytest.raises(GroupError, match=r'start_method is "fork", but.*Python threads'):
+        coordinator.start_blocking(GroupSpec(1), launcher=preloading(THREAD, start_method="fork"))
+
+
 def test_a_warm_template_is_reused_only_where_its_imports_would_go_the_same_way(preloading):
     def run(**env):
         with coordinator.start_blocking(GroupSpec(1, env=env), launcher=launcher) as group:

@@ -1,5 +1,6 @@
 """The caller as a rank."""
 
+import asyncio
 import os
 import signal
 import socket
@@ -94,6 +95,46 @@ def test_a_caller_blocked_inline_is_freed_when_its_peer_raises(either, fast_path
         total(ctx)
     assert isinstance(theirs.exception(30).__cause__, ZeroDivisionError)
     assert is_gone(peer)
+
+
+@pytest.mark.parametrize("fast_path", ["auto", "off"])
+def test_a_block_that_lost_its_peer_inline_is_left_with_the_peers_death(local, fast_path):
+    def die_once_waited_for(ctx):
+        ctx.store.wait(["entering"])
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    spec = GroupSpec(2, driver_rank=0, custom_all_reduce=fast_path)
+    with (
+        pytest.raises(GroupError) as caught,
+        coordinator.start_blocking(spec, launcher=local) as group,
+    ):
+        group.options(ranks=[1]).submit(die_once_waited_for)
+        world = group.ctx.world
+        group.ctx.store.set("entering", "")
+        world.all_reduce(torch.ones(1))
+    assert (caught.value.kind, caught.value.ranks) == ("exit", (1,))
+
+
+def test_a_close_ends_the_streams_and_tasks_that_the_callers_rank_left_open(local):
+    async def numbers(ctx):
+        async def idle():
+            try:
+                await asyncio.Event().wait()
+            finally:
+                ctx.state["ended"].append("task")
+
+        ctx.state.update(ended=[], task=asyncio.create_task(idle()))
+        try:
+            await asyncio.sleep(0)
+            yield 1
+            yield 2
+        finally:
+            ctx.state["ended"].append("stream")
+
+    with coordinator.start_blocking(SPEC, launcher=local) as group:
+        state, stream = group.ctx.state, group.stream(numbers)
+        assert next(stream) == [1, 1]
+    wait_until(lambda: state["ended"] == ["stream", "task"], 10)
 
 
 def test_an_abort_interrupts_a_rank_that_spins_in_the_callers_process(local):

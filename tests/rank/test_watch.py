@@ -83,6 +83,11 @@ def test_a_default_group_that_is_made_again_is_not_counted_by_the_old_one(local)
         assert alone.call(program) == [20]
 
 
+def recorded_entries():
+    entries = torch_private.flight_records(entries=True)["gloo"]["entries"]
+    return [entry for entry in entries if not entry["is_p2p"]]
+
+
 def test_a_rank_that_keeps_communicating_is_never_made_to_dump_its_record(group):
     def program(ctx):
         watch, recorded = watch_on(ctx), []
@@ -90,7 +95,7 @@ def test_a_rank_that_keeps_communicating_is_never_made_to_dump_its_record(group)
             if moves:
                 dist.barrier()
             # The recorder notes the end of a collective just after its caller wakes.
-            while watch._recorder.pulse().unfinished:
+            while not all(entry["retired"] for entry in recorded_entries()):
                 time.sleep(0.001)
             recorded.append(watch.look(None, Depth.PROBE).recorded)
         return recorded
@@ -119,7 +124,8 @@ def test_a_wait_on_a_handle_is_recognised_without_source_code(group, source):
         watch = watch_on(ctx)
         thread.start()
         watch._main = thread.ident
-        while not (inside := watch.look(1, Depth.LIVE)).wait:
+        # On its way there, the thread may be seen in the call that issues the collective.
+        while not (inside := watch.look(1, Depth.LIVE)).wait or inside.wait.op == "all_reduce":
             time.sleep(0.01)
         ctx.store.set(source, "")
         thread.join()
