@@ -121,7 +121,9 @@ class BundleLease(RayLease):
     def _shortage(self, _pending: object) -> Diagnosis:
         asked = [bundle.resources for bundle in self._bundles]
         text = placement.describe_shortage(asked, list(live_nodes().values()), free_resources())
-        rules = ", each bundle on a node of its own" if self._ranks_per_node else ""
+        rules = (
+            f", on {len(asked)} different nodes (ranks_per_node)" if self._ranks_per_node else ""
+        )
         if any(bundle.pinned for bundle in self._bundles):
             rules += ", with the driver rank's bundle on the caller's node"
         return Diagnosis(

@@ -149,6 +149,9 @@ def describe_shortage(
     asked: Sequence[Resources], nodes: Sequence[Node], free: Mapping[str, Resources]
 ) -> str:
     """What was asked for, against what each node has free."""
+    asked = [bundle for bundle in asked if bundle != _TOKEN]
+    if not asked:
+        return f"the cluster has {len(nodes)} node{'s' * (len(nodes) != 1)}"
     kinds = Counter(_amounts(bundle) for bundle in asked)
     wanted = " and ".join(f"{count} x ({text})" for text, count in kinds.items())
     names = list(dict.fromkeys(name for bundle in asked for name in bundle))

@@ -12,6 +12,7 @@ from coordinator import GroupError, GroupSpec, Phase, RayActors, SpecError, Time
 from coordinator.launchers.ray.actors import ActorLease
 from coordinator.launchers.ray.remote import look_around
 from tests.ray_fixtures import Tenant
+from tests.support import wait_until_dead
 
 from .cluster import wait_until
 from .support import failure, is_gone, total
@@ -77,9 +78,11 @@ def test_an_abort_kills_the_actors_for_good_even_those_that_ray_would_restart(ra
         GroupSpec(1), launcher=ray_cluster.on_actors([handle], kill=True)
     )
     pid = group.status().ranks[0].pid
+    (child,) = group.call(lambda ctx: os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "600"))
     with pytest.raises(GroupError):
         group.call(lambda ctx: 1 / 0)
     assert is_gone(pid)
+    wait_until_dead([child])
     with pytest.raises(ray.exceptions.ActorDiedError):
         ray.get(handle.ping.remote(), timeout=30)
 

@@ -98,6 +98,14 @@ def test_a_shortage_in_a_large_cluster_lists_only_the_freest_nodes():
     assert text.endswith("92 more nodes have no more")
 
 
+def test_a_shortage_does_not_show_the_filler_of_an_empty_bundle():
+    nodes = cluster(CPU)
+    for each, text in ({}, "the cluster has 1 node"), (CPU, "asked for 1 x (1 CPU); free: node0"):
+        bundles = placement.plan(GroupSpec(2, driver_rank=0), each, nodes, "n0", 1)
+        shown = placement.describe_shortage([bundle.resources for bundle in bundles], nodes, {})
+        assert shown.startswith(text) and "memory" not in shown
+
+
 def test_nodes_get_distinct_printable_names():
     hosts = [("a\x1b", "1"), ("b", "2"), ("b", "3"), ("b", "3")]
     named = placement.name_nodes([(f"id{i}", *host, {}) for i, host in enumerate(hosts)])
