@@ -82,6 +82,23 @@ def _trim(collectives: list[Collective]) -> tuple[Collective, ...]:
     return tuple(collectives[index] for index in sorted(shown))
 
 
+def _lags(entries: Iterable[dict[str, Any]], pulse: Pulse) -> bool:
+    """Whether gloo's entries may yet change under this pulse.
+
+    gloo moves a mark first, and then writes or retires the entry. A thread can be held up in
+    between for any time, since writing takes the GIL.
+    """
+    marks = {group: mark for (kind, group), mark in pulse.marks.items() if kind == "gloo"}
+    unwritten = {(group, begun) for group, (begun, ended) in marks.items() if begun != ended}
+    for entry in entries:
+        group = str(entry["pg_id"])
+        unwritten.discard((group, entry["op_id"]))
+        ended = group in marks and entry["op_id"] <= marks[group][1]
+        if ended and not (entry["retired"] or entry["is_p2p"]):
+            return True
+    return bool(unwritten)
+
+
 class Recorder:
     """Safe from two threads: each attribute is replaced whole, by a value that is true alone."""
 
@@ -125,7 +142,7 @@ class Recorder:
         return cached[1] if cached and cached[0] == pulse else None
 
     def read(self, pulse: Pulse, *, keep: bool) -> Record:
-        """Takes milliseconds. `keep` only a record at rest: entries retire after the marks move."""
+        """Takes milliseconds. `keep` is for a record at rest."""
         records = torch_private.flight_records(entries=True)
         entries = [
             (kind, entry) for kind, record in records.items() for entry in record.get("entries", ())
@@ -156,7 +173,7 @@ class Recorder:
             _trim(collectives),
             frozenset(key for key, count in counts.items() if count is None),
         )
-        if keep:
+        if keep and not _lags(records.get("gloo", {}).get("entries", ()), pulse):
             self._cached = pulse, record
         return record
 

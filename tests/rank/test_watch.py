@@ -4,7 +4,9 @@ import contextlib
 import socket
 import threading
 import time
+import uuid
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -115,23 +117,60 @@ def test_a_rank_that_keeps_communicating_is_never_made_to_dump_its_record(group)
     ids=["plain", "with a limit", "as an operator"],
 )
 def test_a_wait_on_a_handle_is_recognised_without_source_code(group, source):
+    looked = uuid.uuid4().hex
+
     def program(ctx):
         if ctx.rank:
-            ctx.store.wait([source])
+            ctx.store.wait([looked])
             return dist.all_reduce(torch.ones(7))
         names = {"dist": dist, "torch": torch, "hour": timedelta(hours=1)}
         thread = threading.Thread(target=exec, args=(compile(source, "<cell>", "exec"), names))
         watch = watch_on(ctx)
         thread.start()
         watch._main = thread.ident
-        # On its way there, the thread may be seen in the call that issues the collective.
-        while not (inside := watch.look(1, Depth.LIVE)).wait or inside.wait.op == "all_reduce":
+        while True:  # A look at a thread that is still on its way may hold only half of this.
+            inside = watch.look(1, Depth.LIVE)
+            if inside.wait and inside.wait.op == "wait()" and inside.collectives:
+                break
             time.sleep(0.01)
-        ctx.store.set(source, "")
+        ctx.store.set(looked, "")
         thread.join()
         return inside.wait.op, inside.collectives[-1][2:]
 
     assert group.call(program)[0] == ("wait()", ("all_reduce", ((7,),), ("Float",), False))
+
+
+@pytest.mark.parametrize("late", ["written", "retired"])
+def test_an_entry_that_gloo_is_late_with_is_seen_though_no_counter_moves(group, late):
+    looked = uuid.uuid4().hex
+
+    def program(ctx):
+        if ctx.rank:
+            if late == "written":
+                ctx.store.wait([looked])
+            return dist.all_reduce(torch.ones(7))
+        watch, real = watch_on(ctx), torch_private.flight_records
+        work = dist.all_reduce(torch.ones(7), async_op=True)
+        while late == "retired" and not all(entry["retired"] for entry in recorded_entries()):
+            time.sleep(0.001)
+
+        def lagging(entries):
+            records = real(entries=entries)
+            if entries:
+                last = records["gloo"]["entries"].pop()
+                if late == "retired":
+                    records["gloo"]["entries"].append({**last, "retired": False, "state": ""})
+            return records
+
+        with mock.patch.object(torch_private, "flight_records", lagging):
+            for _ in range(3):
+                watch.look(1, Depth.LIVE)
+        seen = [(entry.op, entry.done) for entry in watch.look(1, Depth.LIVE).collectives]
+        ctx.store.set(looked, "")
+        work.wait()
+        return seen
+
+    assert group.call(program)[0] == [("all_reduce", late == "retired")]
 
 
 @contextlib.contextmanager
