@@ -211,7 +211,7 @@ class Session:
 
 
 def failure_of(error: BaseException) -> m.HostFailed:
-    """A report of the agent's own error. It opens no file, since descriptors may have run out."""
+    """The agent's own error. It imports nothing and reads no source: descriptors may be used up."""
     text = str(error)
     places = [
         f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'

@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import threading
-import time
 import uuid
 from datetime import timedelta
 from unittest import mock
@@ -17,6 +16,7 @@ from coordinator.protocol.messages import Depth
 from coordinator.rank import torch_private
 from coordinator.rank.traffic import tcp_bytes
 from coordinator.rank.watch import Watch
+from tests.launchers.ray.cluster import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -85,9 +85,9 @@ def test_a_default_group_that_is_made_again_is_not_counted_by_the_old_one(local)
         assert alone.call(program) == [20]
 
 
-def recorded_entries():
+def all_retired():
     entries = torch_private.flight_records(entries=True)["gloo"]["entries"]
-    return [entry for entry in entries if not entry["is_p2p"]]
+    return all(entry["retired"] or entry["is_p2p"] for entry in entries)
 
 
 def test_a_rank_that_keeps_communicating_is_never_made_to_dump_its_record(group):
@@ -97,8 +97,7 @@ def test_a_rank_that_keeps_communicating_is_never_made_to_dump_its_record(group)
             if moves:
                 dist.barrier()
             # The recorder notes the end of a collective just after its caller wakes.
-            while not all(entry["retired"] for entry in recorded_entries()):
-                time.sleep(0.001)
+            wait_until(all_retired)
             recorded.append(watch.look(None, Depth.PROBE).recorded)
         return recorded
 
@@ -128,11 +127,12 @@ def test_a_wait_on_a_handle_is_recognised_without_source_code(group, source):
         watch = watch_on(ctx)
         thread.start()
         watch._main = thread.ident
-        while True:  # A look at a thread that is still on its way may hold only half of this.
-            inside = watch.look(1, Depth.LIVE)
-            if inside.wait and inside.wait.op == "wait()" and inside.collectives:
-                break
-            time.sleep(0.01)
+
+        def arrived():  # A look at a thread that is still on its way may hold only half of this.
+            seen = watch.look(1, Depth.LIVE)
+            return seen.wait and seen.wait.op == "wait()" and seen.collectives and seen
+
+        inside = wait_until(arrived)
         ctx.store.set(looked, "")
         thread.join()
         return inside.wait.op, inside.collectives[-1][2:]
@@ -151,8 +151,8 @@ def test_an_entry_that_gloo_is_late_with_is_seen_though_no_counter_moves(group, 
             return dist.all_reduce(torch.ones(7))
         watch, real = watch_on(ctx), torch_private.flight_records
         work = dist.all_reduce(torch.ones(7), async_op=True)
-        while late == "retired" and not all(entry["retired"] for entry in recorded_entries()):
-            time.sleep(0.001)
+        if late == "retired":
+            wait_until(all_retired)
 
         def lagging(entries):
             records = real(entries=entries)
