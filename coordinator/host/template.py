@@ -46,6 +46,10 @@ class Make(NamedTuple):
     fork: bool
 
 
+class HandedOver(NamedTuple):
+    """Follows the pids of a forked batch, once the agent is their parent."""
+
+
 @contextlib.contextmanager
 def _noting_reads() -> Iterator[set[str]]:
     """Collects the variables that are looked up by name. A copy of them all does not count."""
@@ -155,6 +159,7 @@ def _serve(control: socket.socket) -> None:
             os.close(fd)
         if os.waitpid(between, 0)[1]:
             raise ChildProcessError("the process that forks the ranks died")
+        control.send(pickle.dumps(HandedOver()))
 
 
 def main() -> None:

@@ -72,11 +72,16 @@ class Template:
         self.ready = await self._reply()
 
     async def make(self, order: Make, fds: Sequence[int]) -> list[int]:
+        """Returns pids only when they are our children: their parent must not change later."""
         try:
             socket.send_fds(self._control, [pickle.dumps(order)], fds)
         except ConnectionError:
             await self._reply()  # It has died; this raises with its status.
-        return list(await self._reply()) if order.fork else [self.pid]
+        if not order.fork:
+            return [self.pid]
+        pids = list(await self._reply())
+        await self._reply()  # HandedOver
+        return pids
 
     def discard(self) -> None:
         self.on_death = lambda _: None

@@ -1,10 +1,12 @@
 """A forked rank is like a spawned one, and ranks are spawned where forking is unsafe."""
 
+import ctypes
 import os
 import re
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 import coordinator
@@ -150,6 +152,28 @@ process.serve_rank = lambda *fds: os._exit(0) if "rank1" in name() else serve(*f
         coordinator.start_blocking(GroupSpec(2), launcher=preloading(source))
     error = caught.value
     assert (error.kind, error.phase, error.ranks, error.exit_code) == ("exit", "launch", (1,), 0)
+
+
+def test_a_rank_has_one_parent_for_as_long_as_the_users_code_runs(preloading):
+    def die_with_parent(ctx):
+        set_parent_death_signal = 1
+        assert ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL, 0, 0, 0) == 0
+        return psutil.Process().parent().name()
+
+    slow_go_between = """
+import os, time
+leave = os._exit
+def dawdle(status):
+    if "template" in open("/proc/self/comm").read():
+        time.sleep(1)
+    leave(status)
+os._exit = dawdle
+"""
+    launcher = preloading(slow_go_between)
+    with coordinator.start_blocking(
+        GroupSpec(1), worker=die_with_parent, launcher=launcher
+    ) as group:
+        assert group.call(lambda ctx: ctx.worker) == ["coord-agent"]
 
 
 def test_a_sigterm_from_a_stranger_does_not_end_our_own_processes(local):

@@ -77,16 +77,19 @@ def test_groups_that_share_a_launcher_each_have_an_agent_and_survive_its_actors_
 
 
 def test_the_error_for_our_actors_death_waits_until_its_keeper_has_swept(ray_launcher):
-    group = coordinator.start_blocking(GroupSpec(1), launcher=ray_launcher)
-    rank, (agent, keeper, actor) = group.status().ranks[0].pid, map(psutil.Process, lineage(group))
-    slow = threading.Timer(1, keeper.resume)  # As when ranks have much memory to give back.
-    keeper.suspend()
-    wait_until(lambda: keeper.status() == psutil.STATUS_STOPPED)
-    psutil.Process(rank).suspend()  # Or it would end itself.
-    agent.kill()
-    actor.kill()
-    slow.start()
-    with pytest.raises(GroupError):
+    with (
+        pytest.raises(GroupError),
+        coordinator.start_blocking(GroupSpec(1), launcher=ray_launcher) as group,
+    ):
+        rank = group.status().ranks[0].pid
+        agent, keeper, actor = map(psutil.Process, lineage(group))
+        slow = threading.Timer(1, keeper.resume)  # As when ranks have much memory to give back.
+        keeper.suspend()
+        wait_until(lambda: keeper.status() == psutil.STATUS_STOPPED)
+        psutil.Process(rank).suspend()  # Or it would end itself.
+        agent.kill()
+        actor.kill()
+        slow.start()
         group.wait()
     assert not psutil.pid_exists(rank)
     slow.join()
