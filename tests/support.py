@@ -15,7 +15,7 @@ from coordinator.wire.syscalls import pidfd_open
 
 ROOT = Path(__file__).parent.parent
 #: How long a test waits for something that should happen at once, on a loaded machine.
-PATIENCE = 60
+PATIENCE = 90
 
 
 def rank_of(ctx):
@@ -49,6 +49,15 @@ def pids_of(group):
 def existing(pids):
     """Zombies count: they have not been reaped."""
     return [pid for pid in pids if psutil.pid_exists(pid)]
+
+
+def wait_until(condition, limit=PATIENCE):
+    """The first true value of `condition()`. For what can be seen only by asking."""
+    deadline = time.monotonic() + limit
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {limit} s"
+        time.sleep(0.02)
+    return value
 
 
 def wait_until_dead(pids):

@@ -123,9 +123,10 @@ def test_too_few_descriptors_is_an_error_that_names_the_limit():
         try:
             coordinator.start_blocking(coordinator.GroupSpec(16))
         except coordinator.GroupError as error:
-            print(error)
+            print(error, error.to_dict()["exception"]["traceback"])
     """)
     assert "RLIMIT_NOFILE, ulimit -n) is 48" in out
+    assert "the agent failed" in out and re.search(r'spawner\.py", line \d+, in make', out)
 
 
 def test_a_caller_with_no_descriptor_to_spare_gets_the_error_and_its_event():

@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from ..service.harness import PATIENCE, until
+from tests.support import PATIENCE, wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 #: With the programs of this Python's environment first, as an installed image has them.
@@ -16,7 +16,10 @@ PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 #: Ray allows several nodes only on an address that is not loopback's. It exists only in `box`.
 NODE = "10.77.9.1"
 #: Added to each `ray start`, so that several fit on one small host.
-RAY_OPTIONS = f"--node-ip-address={NODE} --object-store-memory=100000000"
+RAY_OPTIONS = (
+    f"--node-ip-address={NODE} --object-store-memory=100000000 "
+    "--include-log-monitor=false --no-monitor"
+)
 
 
 def tool(name):
@@ -51,7 +54,7 @@ def client(port, token=None):
 
 def wait_for_probe(process, http, path):
     process.line_with("listening")
-    until(lambda: http.get(path).status_code == 200)
+    wait_until(lambda: http.get(path).status_code == 200)
 
 
 def total(http):

@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -14,19 +13,12 @@ import psutil
 import pytest
 
 from tests.examples.models import EXAMPLES, GPT2, fetch, offline, plain_texts
+from tests.support import wait_until
 
 #: The second is continued with characters that span several tokens.
 PROMPTS = ["The moon is", "日本語の日本語の日本語の"]
 TOKENS = 12
 LONG = {"prompt": "1, 2, 3, 4, 5,", "max_tokens": 1000}
-
-
-def until(find):
-    deadline = time.monotonic() + 120
-    while not (found := find()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
-    return found
 
 
 class Server:
@@ -40,7 +32,7 @@ class Server:
             self.seen.append(self.client.get("/health"))
             return wanted(self.seen[-1].json())
 
-        until(poll)
+        wait_until(poll)
         return self.seen[-1].json()
 
     def tokens_made(self, *, requests):
@@ -78,7 +70,9 @@ def server(plain, tmp_path_factory):
             return re.search(r"running on (http://127\.0\.0\.1:\d+)", log.read_text())
 
         try:
-            with httpx.Client(base_url=until(address)[1], timeout=120, trust_env=False) as client:
+            with httpx.Client(
+                base_url=wait_until(address)[1], timeout=120, trust_env=False
+            ) as client:
                 server = Server(client)
                 server.early = client.post("/generate", json=LONG | {"max_tokens": 1})
                 server.health()

@@ -16,9 +16,8 @@ from coordinator import GroupError, GroupSpec, Phase, Timeouts
 from coordinator.protocol.spec import BUILT_IN_PHASES
 from coordinator.testing.faults import Fault
 from coordinator.testing.injection import start_blocking
-from tests.launchers.ray.cluster import wait_until
 from tests.launchers.ray.support import failure, is_gone, total
-from tests.support import run_caller
+from tests.support import run_caller, wait_until
 
 SPEC = GroupSpec(2, driver_rank=0)
 

@@ -16,7 +16,7 @@ from coordinator.protocol.messages import Depth
 from coordinator.rank import torch_private
 from coordinator.rank.traffic import tcp_bytes
 from coordinator.rank.watch import Watch
-from tests.launchers.ray.cluster import wait_until
+from tests.support import wait_until
 
 
 @pytest.fixture(scope="module")

@@ -7,28 +7,19 @@ import shutil
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import httpx
 import psutil
 
+from tests.support import PATIENCE, wait_until
+
 COMMAND = [sys.executable, "-m", "coordinator"]
-PATIENCE = 90
 
 
 def coordinator(*args, **options):
     command = [*COMMAND, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
-
-
-def until(condition, seconds=PATIENCE):
-    """The first true value of `condition()`. For what can be seen only by asking."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.01)
-    return value
 
 
 def is_running(process):
@@ -133,7 +124,7 @@ class Service(Process):
 
     def ready(self, restarts=0):
         """Its status, once it is ready after at least that many restarts."""
-        until(lambda: self.status()["restarts"] >= restarts and self.is_ready())
+        wait_until(lambda: self.status()["restarts"] >= restarts and self.is_ready())
         return self.status()
 
     def call(self, name, *args, **kwargs):

@@ -12,8 +12,9 @@ from coordinator import GroupError, GroupSpec, Phase
 from coordinator.protocol.spec import BUILT_IN_PHASES
 from coordinator.rank.proofs import prove_collectives
 from coordinator.service import cli
+from tests.support import PATIENCE, wait_until
 
-from .harness import COMMAND, PATIENCE, Process, coordinator, is_running, until
+from .harness import COMMAND, Process, coordinator, is_running
 
 PHASES = [*BUILT_IN_PHASES, "collectives"]
 
@@ -79,7 +80,7 @@ def test_a_terminal_gets_a_live_table_and_then_the_report():
 
 def test_ctrl_c_exits_130_and_leaves_nothing():
     with Process([*COMMAND, "check", "--inject", "hang:0:launch"]) as check:
-        until(lambda: len(check.family()) >= 3)
+        wait_until(lambda: len(check.family()) >= 3)
         family = check.family()
         check.popen.send_signal(signal.SIGINT)
         assert check.exit_status() == 130

@@ -6,7 +6,9 @@ import threading
 
 import pytest
 
-from .harness import PATIENCE, Service, write_config
+from tests.support import PATIENCE
+
+from .harness import Service, write_config
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect

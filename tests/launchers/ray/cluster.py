@@ -12,12 +12,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 
 from coordinator.host.keeper import keep
+from tests.support import wait_until
 
 TOOLS = ("ip", "nft", "unshare", "nsenter", "mount")
 _ROOT = Path(__file__).parents[3]
@@ -33,14 +33,6 @@ def _run(*command, **options):
     subprocess.run(command, check=True, text=True, timeout=30, **options)
 
 
-def wait_until(condition, limit=30):
-    deadline = time.monotonic() + limit
-    while not (outcome := condition()):
-        assert time.monotonic() < deadline, f"not so after {limit} s"
-        time.sleep(0.05)
-    return outcome
-
-
 class Node:
     def __init__(self, cluster, name, number, arguments, env):
         self.name, self.address = name, cluster.address_of(number)
@@ -51,6 +43,7 @@ class Node:
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *arguments]
         start += [f"--node-ip-address={self.address}", f"--object-store-memory={100 << 20}"]
         start += [f"--temp-dir={cluster.folder / name}", "--disable-usage-stats"]
+        start += ["--include-log-monitor=false", "--no-monitor"]  # Processes that no test needs.
         with open(cluster.folder / f"{name}.log", "wb") as log:
             self._keeper = subprocess.Popen(
                 [
@@ -212,7 +205,7 @@ class Cluster:
 
     def _wait_for(self, node):
         log = self.folder / f"{node.name}.log"
-        wait_until(lambda: "--block" in log.read_text() or node._keeper.poll() is not None, 90)
+        wait_until(lambda: "--block" in log.read_text() or node._keeper.poll() is not None)
         assert node._keeper.poll() is None, log.read_text()
 
     def close(self):

@@ -11,8 +11,7 @@ import pytest
 
 import coordinator
 from coordinator import GroupError
-
-from .cluster import wait_until
+from tests.support import wait_until
 
 
 def total(ctx):

@@ -12,9 +12,8 @@ from coordinator import GroupError, GroupSpec, Phase, RayActors, SpecError, Time
 from coordinator.launchers.ray.actors import ActorLease
 from coordinator.launchers.ray.remote import look_around
 from tests.ray_fixtures import Tenant
-from tests.support import wait_until_dead
+from tests.support import wait_until, wait_until_dead
 
-from .cluster import wait_until
 from .support import failure, is_gone, total
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

@@ -11,8 +11,8 @@ import ray
 import coordinator
 from coordinator import GroupError, GroupSpec, Ray, SpecError, Timeouts
 from tests.ray_fixtures import CLUSTER_CPUS
+from tests.support import wait_until
 
-from .cluster import wait_until
 from .support import (
     failure,
     live_actors,

@@ -15,8 +15,9 @@ import ray
 
 import coordinator
 from coordinator import GroupSpec, Ray, SpecError
+from tests.support import wait_until
 
-from .cluster import wait_until, why_not
+from .cluster import why_not
 from .support import failure, live_placement_groups, program, total, wait_until_gone
 
 

@@ -10,7 +10,8 @@ import pytest
 import ray
 import torch
 
-from .cluster import wait_until
+from tests.support import wait_until
+
 from .support import program
 
 EXAMPLES = Path(__file__).parents[3] / "docs" / "examples"

@@ -16,8 +16,8 @@ from coordinator import GroupError, GroupSpec, Phase, Ray, RayActors, Timeouts
 from coordinator.launchers.ray.address import routable_address
 from tests.contract.test_messages import Station
 from tests.ray_fixtures import Tenant, connect
+from tests.support import wait_until
 
-from .cluster import wait_until
 from .support import failure, is_gone, live_placement_groups, total, variable, wait_until_gone
 from .test_bundles import sharing
 
