@@ -5,6 +5,8 @@ import socket
 
 import pytest
 
+from tests.support import PATIENCE
+
 from ..service.harness import Process
 from .conftest import DEPLOY, NODE, RAY_OPTIONS, client, total, wait_for_probe
 
@@ -41,6 +43,7 @@ def ray_start(group, *arguments):
     return " ".join(["ray start", *arguments, *(f"--{k}={v}" for k, v in options.items())])
 
 
+@pytest.mark.timeout(5 * PATIENCE)
 def test_the_pods_commands_and_configuration_bring_up_a_service_that_passes_its_probes(
     box, tmp_path
 ):
@@ -58,6 +61,7 @@ def test_the_pods_commands_and_configuration_bring_up_a_service_that_passes_its_
     command = [*box, *shell, script.replace("ray start", f"ray start {RAY_OPTIONS}")]
     port = SERVICE["ports"][0]["containerPort"]
     with Process(command, cwd=tmp_path) as pod, client(port) as kubelet:
+        pod.line_with("listening", limit=3 * PATIENCE)  # Three nodes start first, one by one.
         for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
             wait_for_probe(pod, kubelet, SERVICE[probe]["httpGet"]["path"])
         for group in GROUPS:

@@ -68,9 +68,9 @@ class Process:
     def output(self):
         return "".join(self.lines)
 
-    def line_with(self, text):
+    def line_with(self, text, limit=PATIENCE):
         with self._grew:
-            self._grew.wait_for(lambda: self._ended or text in self.output, PATIENCE)
+            self._grew.wait_for(lambda: self._ended or text in self.output, limit)
         assert text in self.output, self.output
         return next(line for line in self.lines if text in line)
 

@@ -163,7 +163,8 @@ def _embed(check_wanted: Callable[[], None]) -> Connection:
         on_error.callback(cluster.stop)
         address = cluster.wait_until_up(check_wanted)
         on_error.callback(ray.shutdown)
-        with _loopback_means_loopback():
+        # Ray would swap 127.0.0.1 for this host's outside address, where nothing listens.
+        with _ray_setting("ENABLE_RAY_CLUSTER", False):
             _init(address)
         connection = Connection(cluster)
         on_error.pop_all()
@@ -171,17 +172,22 @@ def _embed(check_wanted: Callable[[], None]) -> Connection:
 
 
 @contextlib.contextmanager
-def _loopback_means_loopback() -> Iterator[None]:
-    """Ray would swap 127.0.0.1 for this host's outside address, where nothing listens."""
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+def _ray_setting(name: str, value: bool) -> Iterator[None]:
+    """Ray reads these from the environment only once, when it is imported."""
+    before = getattr(ray_constants, name)
+    setattr(ray_constants, name, value)
     try:
         yield
     finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
+        setattr(ray_constants, name, before)
 
 
 def _init(address: str) -> None:
-    """Never on the main thread, where Ray would install a SIGTERM handler."""
+    """Leaves SIGTERM to the caller, from whom Ray would take it twice over.
+
+    It sets a Python handler on the main thread, so this never runs there. Its native crash handler
+    aborts the process 3 s after a SIGTERM, and `ray.shutdown()` then resets the signal to default.
+    """
     logger, thread = logging.getLogger("ray._private.worker"), threading.get_ident()
 
     def is_news(record: logging.LogRecord) -> bool:
@@ -189,6 +195,7 @@ def _init(address: str) -> None:
 
     logger.addFilter(is_news)
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.getLogger("ray").level)
+        with _ray_setting("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
+            ray.init(address, log_to_driver=False, logging_level=logging.getLogger("ray").level)
     finally:
         logger.removeFilter(is_news)

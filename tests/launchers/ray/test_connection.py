@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import socket
 import subprocess
 import threading
@@ -15,7 +14,7 @@ import ray
 
 import coordinator
 from coordinator import GroupSpec, Ray, SpecError
-from tests.support import wait_until
+from tests.support import run_caller, wait_until
 
 from .cluster import why_not
 from .support import failure, live_placement_groups, program, total, wait_until_gone
@@ -74,16 +73,22 @@ def test_another_kind_of_server_at_the_address_is_told_apart(ray_unconnected):
     assert "is not Ray's head" in error.summary
 
 
-def test_a_connection_of_ours_is_quiet_lasts_while_held_and_sets_no_handler(ray_unconnected, capfd):
-    handler = signal.getsignal(signal.SIGTERM)
-    with Ray(ray_unconnected.address) as launcher:
-        for _ in range(2):
-            with coordinator.start_blocking(GroupSpec(2), launcher=launcher) as group:
-                assert group.call(total) == [3, 3]
-            assert ray.is_initialized()
-    assert not ray.is_initialized()
-    assert signal.getsignal(signal.SIGTERM) is handler
-    assert "SIGTERM" not in capfd.readouterr().err
+def test_a_connection_of_ours_is_quiet_lasts_while_held_and_leaves_sigterm_alone(ray_unconnected):
+    """A real signal, because `signal.getsignal` can't see a handler that native code has set."""
+    _, err = run_caller(f"""
+        import ray, signal
+        heard = []
+        signal.signal(signal.SIGTERM, lambda *_: heard.append(ray.is_initialized()))
+        with coordinator.Ray({ray_unconnected.address!r}) as launcher:
+            for _ in range(2):
+                with coordinator.start_blocking(coordinator.GroupSpec(2), launcher=launcher) as g:
+                    assert g.call(world_sum) == [2, 2]
+                signal.raise_signal(signal.SIGTERM)
+                assert signal.alarm(0) == 0, "Ray's crash handler has scheduled an abort"
+        signal.raise_signal(signal.SIGTERM)
+        assert heard == [True, True, False], heard
+    """)
+    assert "SIGTERM" not in err
 
 
 def test_a_group_outlives_ray_shutdown_only_as_an_error_and_starts_no_new_cluster(ray_unconnected):
