@@ -15,7 +15,7 @@ from coordinator.wire.syscalls import pidfd_open
 
 ROOT = Path(__file__).parent.parent
 #: How long a test waits for something that should happen at once, on a loaded machine.
-PATIENCE = 90
+PATIENCE = 60
 
 
 def rank_of(ctx):
@@ -51,12 +51,12 @@ def existing(pids):
     return [pid for pid in pids if psutil.pid_exists(pid)]
 
 
-def wait_until(condition, limit=PATIENCE):
+def wait_until(condition, limit=30, pause=0.05):
     """The first true value of `condition()`. For what can be seen only by asking."""
     deadline = time.monotonic() + limit
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {limit} s"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

@@ -55,11 +55,7 @@ def compare_with_gloo(dtype, numel, layout, team):
     expected = tensor.to(wide, copy=True).contiguous()
     dist.all_reduce(expected, group=team.group)
     assert reducer_of(team).reduce(tensor) is tensor
-    if dtype.is_floating_point:  # torch.testing would cost each process a second of imports.
-        slack = 100 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
-        assert tensor.allclose(expected.to(dtype), rtol=torch.finfo(dtype).eps, atol=slack)
-    else:
-        assert tensor.equal(expected.to(dtype))
+    torch.testing.assert_close(tensor, expected.to(dtype))
     return hashlib.sha256(tensor.flatten().clone().view(torch.uint8).numpy()).digest()
 
 

@@ -12,9 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import wait_until
-
-from ..service.harness import Service
+from ..service.harness import Service, until
 from .measure import Row
 
 CLIENTS = 64
@@ -44,7 +42,7 @@ def time_restart(service):
     status = service.ready()
     began = time.perf_counter()
     os.kill(status["ranks"][1]["pid"], signal.SIGKILL)
-    wait_until(lambda: service.status()["restarts"] > status["restarts"] and answers(service))
+    until(lambda: service.status()["restarts"] > status["restarts"] and answers(service))
     return time.perf_counter() - began
 
 
@@ -104,7 +102,7 @@ def run(seconds=60, rounds=3):
         for left in reversed(range(rounds)):
             began = time.perf_counter()
             with Service(config) as service:
-                wait_until(lambda: answers(service))
+                until(lambda: answers(service))
                 cold.append(time.perf_counter() - began)
                 again += [time_restart(service) for _ in range(3)]
                 rows = [] if left else load_rows(service, seconds)

@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support import PATIENCE, wait_until
+from ..service.harness import PATIENCE, until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 #: With the programs of this Python's environment first, as an installed image has them.
@@ -54,7 +54,7 @@ def client(port, token=None):
 
 def wait_for_probe(process, http, path):
     process.line_with("listening")
-    wait_until(lambda: http.get(path).status_code == 200)
+    until(lambda: http.get(path).status_code == 200)
 
 
 def total(http):

@@ -5,9 +5,7 @@ import socket
 
 import pytest
 
-from tests.support import PATIENCE
-
-from ..service.harness import Process
+from ..service.harness import PATIENCE, Process
 from .conftest import DEPLOY, NODE, RAY_OPTIONS, client, total, wait_for_probe
 
 yaml = pytest.importorskip("yaml")

@@ -4,8 +4,6 @@ import subprocess
 
 import pytest
 
-from tests.support import PATIENCE
-
 from ..service.harness import Process
 from .conftest import DEPLOY, NODE, PATH, RAY_OPTIONS, client, tool, total, wait_for_probe
 
@@ -30,10 +28,8 @@ def test_shellcheck_finds_nothing():
     assert (done.returncode, done.stdout) == (0, "")
 
 
-@pytest.mark.timeout(5 * PATIENCE)
 def test_the_job_serves_from_two_nodes_and_drains_on_slurms_signal(box, job):
     with Process([*box, *job(), "serve", DEPLOY / "service.toml"]) as batch, client(8470) as http:
-        batch.line_with("listening", limit=3 * PATIENCE)  # Ray's nodes start first.
         wait_for_probe(batch, http, "/readyz")
         assert total(http) == {"results": [6, 6]}
         batch.family()[0].terminate()

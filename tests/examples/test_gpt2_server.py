@@ -1,5 +1,6 @@
 """The example server, run as a program and driven over HTTP."""
 
+import functools
 import json
 import os
 import re
@@ -21,6 +22,9 @@ TOKENS = 12
 LONG = {"prompt": "1, 2, 3, 4, 5,", "max_tokens": 1000}
 
 
+until = functools.partial(wait_until, limit=120, pause=0.02)
+
+
 class Server:
     def __init__(self, client):
         self.client = client
@@ -32,7 +36,7 @@ class Server:
             self.seen.append(self.client.get("/health"))
             return wanted(self.seen[-1].json())
 
-        wait_until(poll)
+        until(poll)
         return self.seen[-1].json()
 
     def tokens_made(self, *, requests):
@@ -70,9 +74,7 @@ def server(plain, tmp_path_factory):
             return re.search(r"running on (http://127\.0\.0\.1:\d+)", log.read_text())
 
         try:
-            with httpx.Client(
-                base_url=wait_until(address)[1], timeout=120, trust_env=False
-            ) as client:
+            with httpx.Client(base_url=until(address)[1], timeout=120, trust_env=False) as client:
                 server = Server(client)
                 server.early = client.post("/generate", json=LONG | {"max_tokens": 1})
                 server.health()

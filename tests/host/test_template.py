@@ -88,28 +88,29 @@ def preloading(tmp_path, monkeypatch):
 
 
 THREAD = "import threading, time; threading.Thread(target=time.sleep, args=(99,)).start()"
-READS_RANK = "import os; RANK = os.environ.get('RANK')"
-
-
-def test_ranks_are_spawned_where_forking_is_unsafe(preloading):
-    events = Events()
-    launcher = preloading(f"{THREAD}; {READS_RANK}")
-    with coordinator.start_blocking(GroupSpec(2), launcher=launcher, on_event=events) as group:
-        assert group.call(world_sum) == [2, 2]
-        assert group.call(lambda ctx: __import__("preloaded").RANK) == ["0", "1"]
-    assert "Python threads" in events.of("notice")[0].message and not existing(pids_of(group))
 
 
 @pytest.mark.parametrize(
     ("source", "why"),
     [
-        (READS_RANK, "RANK differs between ranks"),
+        (THREAD, "Python threads"),
+        ("import os; RANK = os.environ.get('RANK')", "RANK differs between ranks"),
         ("import torch; torch.set_num_threads(2); torch.ones(10**6).exp()", "native threads"),
     ],
 )
-def test_a_fork_that_is_insisted_on_fails_where_it_is_unsafe(preloading, source, why):
-    with pytest.raises(GroupError, match=f'start_method is "fork", but.*{why}'):
-        coordinator.start_blocking(GroupSpec(2), launcher=preloading(source, start_method="fork"))
+def test_ranks_are_spawned_where_forking_is_unsafe(preloading, source, why):
+    events = Events()
+    launcher = preloading(source)
+    with coordinator.start_blocking(GroupSpec(2), launcher=launcher, on_event=events) as group:
+        assert group.call(world_sum) == [2, 2]
+        if "RANK" in source:
+            assert group.call(lambda ctx: __import__("preloaded").RANK) == ["0", "1"]
+    assert why in events.of("notice")[0].message and not existing(pids_of(group))
+
+
+def test_a_fork_that_is_insisted_on_fails_where_it_is_unsafe(preloading):
+    with pytest.raises(GroupError, match=r'start_method is "fork", but.*Python threads'):
+        coordinator.start_blocking(GroupSpec(1), launcher=preloading(THREAD, start_method="fork"))
 
 
 def test_a_warm_template_is_reused_only_where_its_imports_would_go_the_same_way(preloading):

@@ -29,6 +29,9 @@ from tests.support import wait_until
 LIMIT = 30
 
 
+until = functools.partial(wait_until, limit=LIMIT, pause=0.002)
+
+
 class Mesh:
     """Handlers are registered with `@mesh.handler`, take `ctx` first, and are sent by name."""
 
@@ -74,7 +77,7 @@ class Mesh:
         return behind({rank: post.counters() for rank, post in enumerate(self.posts)})
 
     def drain(self):
-        wait_until(lambda: not self.behind() or not self.failures.empty())
+        until(lambda: not self.behind() or not self.failures.empty())
         assert self.failures.empty(), self.failures.get()
 
     def close(self):
@@ -98,7 +101,7 @@ def make_mesh():
     yield lambda **options: meshes.append(Mesh(**options)) or meshes[-1]
     for mesh in meshes:
         mesh.close()
-    wait_until(lambda: our_threads() <= before)
+    until(lambda: our_threads() <= before)
     assert [mesh.failures.get() for mesh in meshes if not mesh.failures.empty()] == []
 
 
@@ -272,7 +275,7 @@ def test_a_done_callback_counts_as_unfinished_work(mesh, gate):
     mesh[0].call(1, "answer").add_done_callback(lambda _: (entered.set(), gate.wait(LIMIT)))
     asked.set()
     assert entered.wait(LIMIT)
-    wait_until(lambda: mesh.behind() == [(1, 0, 1, 0)])
+    until(lambda: mesh.behind() == [(1, 0, 1, 0)])
     assert mesh.posts[0].counters().running == ("a done-callback of answer from rank 1",)
     gate.set()
     mesh.drain()
@@ -304,9 +307,9 @@ def test_a_finaliser_may_release_a_hold_in_the_middle_of_a_count(mesh):
 def test_a_rank_is_busy_only_while_something_is_outstanding(mesh, gate):
     mesh.handlers["slow"] = lambda ctx: gate.wait(LIMIT)
     mesh[0].call(1, "slow")
-    wait_until(lambda: [post.busy() for post in mesh.posts] == [True, True, False])
+    until(lambda: [post.busy() for post in mesh.posts] == [True, True, False])
     gate.set()
-    wait_until(lambda: not any(post.busy() for post in mesh.posts))
+    until(lambda: not any(post.busy() for post in mesh.posts))
 
 
 # Errors
@@ -535,7 +538,7 @@ def test_no_more_handlers_run_at_once_than_the_cap(mesh, low_limits, gate):
     mesh.handlers["slow"] = lambda ctx: (started.put(None), gate.wait(LIMIT))
     for _ in range(5):
         mesh[0].send(1, "slow")
-    wait_until(lambda: started.qsize() == 2 and not mesh.posts[1]._pool._watching)
+    until(lambda: started.qsize() == 2 and not mesh.posts[1]._pool._watching)
     assert mesh.posts[1].counters().running == ("slow from rank 0 (2 times)",)
     gate.set()
     mesh.drain()

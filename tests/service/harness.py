@@ -1,6 +1,7 @@
 """Runs the real command in a process of its own."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -12,14 +13,18 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support import PATIENCE, wait_until
+from tests.support import wait_until
 
 COMMAND = [sys.executable, "-m", "coordinator"]
+PATIENCE = 90
 
 
 def coordinator(*args, **options):
     command = [*COMMAND, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+
+
+until = functools.partial(wait_until, limit=PATIENCE, pause=0.01)
 
 
 def is_running(process):
@@ -124,7 +129,7 @@ class Service(Process):
 
     def ready(self, restarts=0):
         """Its status, once it is ready after at least that many restarts."""
-        wait_until(lambda: self.status()["restarts"] >= restarts and self.is_ready())
+        until(lambda: self.status()["restarts"] >= restarts and self.is_ready())
         return self.status()
 
     def call(self, name, *args, **kwargs):

@@ -7,9 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support import wait_until
-
-from .harness import Service, events, write_config
+from .harness import Service, events, until, write_config
 
 CONFIG = """
 [http]
@@ -31,7 +29,7 @@ def shared(tmp_path_factory):
 def service(shared):
     yield shared
     assert shared.results("total", 1) == [3, 3]
-    wait_until(lambda: shared.status()["in_flight"] == 0)
+    until(lambda: shared.status()["in_flight"] == 0)
 
 
 def connect(service, request):
@@ -149,7 +147,7 @@ def test_a_full_queue_gets_503_while_probes_still_answer(service, tmp_path):
     gate = tmp_path / "gate"
     with ThreadPoolExecutor(8) as pool:
         queued = [pool.submit(service.results, "held", str(gate), n) for n in range(8)]
-        wait_until(lambda: service.status()["in_flight"] == 8)
+        until(lambda: service.status()["in_flight"] == 8)
         reply, ready = service.call("total", 1), service.is_ready()
         gate.touch()
     assert (reply.status_code, reply.headers["Retry-After"], ready) == (503, "1", True)
@@ -194,7 +192,7 @@ def test_a_client_that_leaves_closes_the_generator_at_one_yield_on_all_ranks(ser
     before = service.results("streams")[0][0]
     with service.stream("count", 10**9) as reply:
         next(events(reply))
-    wait_until(lambda: service.status()["in_flight"] == 0)
+    until(lambda: service.status()["in_flight"] == 0)
     first, second = service.results("streams")
     assert first == second
     assert first[0] == before + 1
@@ -205,7 +203,7 @@ def test_a_client_that_stops_reading_loses_its_stream(service):
     body = json.dumps({"args": [10**9], "kwargs": {"padding": 1 << 20}}).encode()
     head = b"POST /stream/count HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
     with connect(service, head % len(body) + body):
-        wait_until(lambda: service.results("streams")[0][0] == before + 1)
+        until(lambda: service.results("streams")[0][0] == before + 1)
 
 
 @pytest.mark.parametrize(

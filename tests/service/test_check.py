@@ -12,9 +12,8 @@ from coordinator import GroupError, GroupSpec, Phase
 from coordinator.protocol.spec import BUILT_IN_PHASES
 from coordinator.rank.proofs import prove_collectives
 from coordinator.service import cli
-from tests.support import PATIENCE, wait_until
 
-from .harness import COMMAND, Process, coordinator, is_running
+from .harness import COMMAND, PATIENCE, Process, coordinator, is_running, until
 
 PHASES = [*BUILT_IN_PHASES, "collectives"]
 
@@ -80,7 +79,7 @@ def test_a_terminal_gets_a_live_table_and_then_the_report():
 
 def test_ctrl_c_exits_130_and_leaves_nothing():
     with Process([*COMMAND, "check", "--inject", "hang:0:launch"]) as check:
-        wait_until(lambda: len(check.family()) >= 3)
+        until(lambda: len(check.family()) >= 3)
         family = check.family()
         check.popen.send_signal(signal.SIGINT)
         assert check.exit_status() == 130

@@ -11,9 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support import wait_until
-
-from .harness import Service, coordinator, events, is_running, write_config
+from .harness import Service, coordinator, events, is_running, until, write_config
 
 TOKEN = "s3cret-token"
 
@@ -58,7 +56,7 @@ def test_a_slow_start_is_alive_not_ready_and_shows_progress(tmp_path):
     gate = tmp_path / "gate"
     with Service(write_config(tmp_path, f'worker_args.gate = "{gate}"')) as service:
         assert service.http.get("/livez").status_code == 200
-        progress = wait_until(lambda: service.status()["ranks"][1]["progress"])
+        progress = until(lambda: service.status()["ranks"][1]["progress"])
         assert progress == "loading <b>shard</b> 1 of 2"
         assert (service.status()["phase"], service.is_ready()) == ("worker", False)
         assert service.metric("coordinator_state", state="starting") == 1
@@ -132,7 +130,7 @@ def test_methods_that_are_not_listed_have_no_route(resilient):
 def test_it_is_not_ready_during_a_back_off_and_exits_1_when_restarts_run_out(tmp_path):
     text = '[worker_args]\nfail = "no\\u001b[2Jweights"\n[restart]\nmax_restarts = 2\nbackoff = 1'
     with Service(write_config(tmp_path, text), json_logs=False) as service:
-        wait_until(lambda: service.metric("coordinator_failures_total", kind="exception") >= 2)
+        until(lambda: service.metric("coordinator_failures_total", kind="exception") >= 2)
         assert not service.is_ready()
         family = service.family()
         assert service.exit_status() == 1
@@ -147,15 +145,15 @@ def test_sigterm_to_every_process_loses_no_call_or_stream(tmp_path, manager):
     env = {"NOTIFY_SOCKET": "@" + manager.getsockname()[1:].decode()}
     told = []
     with Service(write_config(tmp_path), env=env) as service, ThreadPoolExecutor(6) as pool:
-        wait_until(lambda: told.extend(heard(manager)) or "READY=1" in told)
+        until(lambda: told.extend(heard(manager)) or "READY=1" in told)
         assert service.is_ready()
         with service.stream("count", 3, gate=str(gate)) as stream:
             calls = [pool.submit(service.results, "held", str(gate), n) for n in range(6)]
-            wait_until(lambda: service.status()["in_flight"] == 7)
+            until(lambda: service.status()["in_flight"] == 7)
             family = service.family()
             for pid in [service.popen.pid, *(process.pid for process in family)] * 2:
                 os.kill(pid, signal.SIGTERM)
-            wait_until(lambda: not service.is_ready())
+            until(lambda: not service.is_ready())
             state, refused = service.status()["state"], service.call("total", 1)
             gate.touch()
             assert [name for name, _ in events(stream)] == ["message"] * 3 + ["end"]
@@ -173,7 +171,7 @@ def test_a_call_that_outlasts_the_drain_is_answered_and_the_exit_is_1(tmp_path):
     with Service(config) as service, ThreadPoolExecutor(1) as pool:
         service.ready()
         call = pool.submit(service.call, "held", str(tmp_path / "never"))
-        wait_until(lambda: service.status()["in_flight"])
+        until(lambda: service.status()["in_flight"])
         service.popen.terminate()
         assert service.exit_status() == 1
         assert call.result().status_code == 500
@@ -185,8 +183,8 @@ def test_sigterm_during_the_start_exits_0_and_the_watchdog_is_fed_until_then(tmp
     config = write_config(tmp_path, f'worker_args.gate = "{tmp_path}/never"')
     told = []
     with Service(config, env=env) as service:
-        wait_until(lambda: told.extend(heard(manager)) or told.count("WATCHDOG=1") > 1)
-        family = wait_until(service.family)
+        until(lambda: told.extend(heard(manager)) or told.count("WATCHDOG=1") > 1)
+        family = until(service.family)
         service.popen.terminate()
         assert service.exit_status() == 0
     assert "READY=1" not in told + heard(manager)

@@ -14,11 +14,10 @@ import typer
 from coordinator import GroupSpec, Supervisor
 from coordinator.service.cli import app
 from coordinator.service.settings import load
-from tests.support import PATIENCE
 
 from ..deploy.conftest import tool
 from ..support import ROOT
-from .harness import Service, coordinator
+from .harness import PATIENCE, Service, coordinator
 
 TRAIN = """
 import torch.distributed as dist

@@ -6,9 +6,7 @@ import threading
 
 import pytest
 
-from tests.support import PATIENCE
-
-from .harness import Service, write_config
+from .harness import PATIENCE, Service, write_config
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect

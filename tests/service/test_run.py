@@ -15,9 +15,8 @@ from coordinator import GroupSpec
 from coordinator.service.run import count_ranks
 from coordinator.service.script import Script
 from coordinator.service.torchrun import translate
-from tests.support import PATIENCE
 
-from .harness import COMMAND, Process, coordinator, is_running
+from .harness import COMMAND, PATIENCE, Process, coordinator, is_running
 
 DDP = """
     import json, os, sys

@@ -205,7 +205,7 @@ class Cluster:
 
     def _wait_for(self, node):
         log = self.folder / f"{node.name}.log"
-        wait_until(lambda: "--block" in log.read_text() or node._keeper.poll() is not None)
+        wait_until(lambda: "--block" in log.read_text() or node._keeper.poll() is not None, 90)
         assert node._keeper.poll() is None, log.read_text()
 
     def close(self):

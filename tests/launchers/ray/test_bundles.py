@@ -77,10 +77,7 @@ def test_groups_that_share_a_launcher_each_have_an_agent_and_survive_its_actors_
 
 
 def test_the_error_for_our_actors_death_waits_until_its_keeper_has_swept(ray_launcher):
-    with (
-        pytest.raises(GroupError),
-        coordinator.start_blocking(GroupSpec(1), launcher=ray_launcher) as group,
-    ):
+    with coordinator.start_blocking(GroupSpec(1), launcher=ray_launcher) as group:
         rank = group.status().ranks[0].pid
         agent, keeper, actor = map(psutil.Process, lineage(group))
         slow = threading.Timer(1, keeper.resume)  # As when ranks have much memory to give back.
@@ -90,8 +87,9 @@ def test_the_error_for_our_actors_death_waits_until_its_keeper_has_swept(ray_lau
         agent.kill()
         actor.kill()
         slow.start()
-        group.wait()
-    assert not psutil.pid_exists(rank)
+        with pytest.raises(GroupError):
+            group.wait()
+        assert not psutil.pid_exists(rank)
     slow.join()
 
 
