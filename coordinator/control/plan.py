@@ -123,6 +123,7 @@ def prepare(
         spec.timeouts.collective,
         spec.timeouts.heartbeat,
         _sealed("hook", hook),
+        spec.share_gpus,
     )
     steps = tuple((name, functions.get(name)) for name in names[1:])
     envs = tuple(env_for(spec, rank) for rank in range(spec.world_size))

@@ -99,6 +99,7 @@ class Settings(NamedTuple):
     heartbeat: float
     #: A sealed `hook(ctx, step)`, run before each step. The test harness injects faults with it.
     hook: Sealed = None
+    share_gpus: bool = False
 
 
 class Setup(NamedTuple):

@@ -109,6 +109,8 @@ class GroupSpec:
     env: Mapping[str, str] | Callable[[int], Mapping[str, str]] | None = None
     interface: str | None = None
     driver_rank: int | None = None
+    #: Lets a host run more ranks than it has GPUs. For development: they then talk over sockets.
+    share_gpus: bool = False
 
     def __post_init__(self) -> None:
         self._settle_sizes()
@@ -123,6 +125,8 @@ class GroupSpec:
             check_count("seed", self.seed, 0, 2**64 - 1)
         if self.driver_rank is not None:
             check_count("driver_rank", self.driver_rank, 0, self.world_size - 1)
+        if not isinstance(self.share_gpus, bool):
+            raise SpecError(f"share_gpus must be True or False, not {self.share_gpus!r}")
         if not isinstance(self.timeouts, Timeouts):
             raise SpecError(f"timeouts must be a Timeouts, not {self.timeouts!r}")
         if self.interface is not None and not (isinstance(self.interface, str) and self.interface):

@@ -81,6 +81,7 @@ class GroupTable(Table):
     process_group: Word | None = None
     custom_all_reduce: Annotated[str, BeforeValidator(_switch)] | None = None
     interface: str | None = None
+    share_gpus: bool | None = None
     env: Variables | None = None
     timeouts: TimeoutsTable = TimeoutsTable()
 
@@ -149,6 +150,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
 _WANTED = {
     "int": "must be a whole number",
     "float": "must be a number",
+    "bool": "must be true or false",
     "model": "must be a table",
     "dict": "must be a table",
     "tuple": "must be a list of names",
