@@ -35,7 +35,9 @@ def usable_cpus(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgro
 def for_ranks(launch: Launch, interface: str) -> list[dict[str, str]]:
     """For each seat: the whole environment of a process of ours, or a hosted rank's additions."""
     network = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    inherited = {name: launch.environ.get(name, value) for name, value in network.items()}
+    # A group of one host is on loopback, where its ranks' own groups with other hosts can't be.
+    defaults = {} if launch.address is None else network
+    inherited = {**defaults, **{n: launch.environ[n] for n in network if n in launch.environ}}
     threads = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // len(launch.seats)))}
     return [
         {

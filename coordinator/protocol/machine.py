@@ -36,7 +36,6 @@ from .text import name_ranks, shorten
 from .verdict import Verdict
 
 TICK, SLOW_TICK = 0.1, 0.2
-_CHECKS = {"preflight": preflight.disagreement, "device": preflight.shared_gpu}
 
 
 class Machine:
@@ -316,9 +315,12 @@ class Machine:
             self._drain.wait(now, self._close_by, partial(self._last_step, Action.LEAVE))
         elif job.action == Action.LEAVE:
             self._kill(now, clean=True)
-        elif job.name in _CHECKS and (verdict := _CHECKS[job.name](job.values)):
+        elif verdict := preflight.objection(job.name, job.values, self._settings.share_gpus):
             self.fail(now, verdict)
         else:
+            if job.name == "device" and (shared := preflight.shared_gpu(job.values)):
+                text = f"{shared.summary}, so NCCL joins ranks by sockets, which is slow"
+                self._out(Emit("notice", job.name, None, text))
             self.roster.results[job.name] = job.values if job.name != "preflight" else {}
             self.timings[job.name] = took = now - job.began
             self._out(Emit("phase_finished", job.name, None, f"{took:.3f} s"))

@@ -9,6 +9,13 @@ from .verdict import Verdict
 Facts = Mapping[int, Mapping[str, str]]
 
 
+def objection(phase: str, facts: Facts, share_gpus: bool) -> Verdict | None:
+    """Why the start can't go on after this phase, given what the ranks returned from it."""
+    if phase == "preflight":
+        return disagreement(facts)
+    return shared_gpu(facts) if phase == "device" and not share_gpus else None
+
+
 def disagreement(facts: Facts) -> Verdict | None:
     """The fields whose value differs between ranks. A field that a rank lacks is "unset" there."""
     first = next(iter(facts.values()))
@@ -40,6 +47,8 @@ def shared_gpu(facts: Facts) -> Verdict | None:
                 FailureKind.PLACEMENT,
                 tuple(ranks),
                 f"{name_ranks(ranks)} are on the same GPU, {gpu}",
-                hints=("Each rank needs a GPU of its own. Check CUDA_VISIBLE_DEVICES.",),
+                hints=(
+                    "Check CUDA_VISIBLE_DEVICES. For development, share_gpus=True allows this.",
+                ),
             )
     return None

@@ -41,6 +41,8 @@ _OURS = re.compile(
     r"/coordinator/((allreduce|control|host|launchers|protocol|rank|service|wire)/|testing/body)"
 )
 _RUNTIME = "/coordinator/rank/runtime.py"
+#: Their functions stand in for torch's, and call them.
+_WRAPPERS = ("/coordinator/rank/rendezvous.py", "/coordinator/rank/transfers.py")
 _STANDARD = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!site-packages/|dist-packages/)")
 _TORCH = re.compile(r"-packages/torch/|/torch/(distributed|autograd)/")
 _STORE_WAIT = re.compile(r"(?i)^(?!.* if .* else ).*store(\(\))?\.(wait|get|multi_get)\(")
@@ -96,6 +98,7 @@ def place(stack: Stack) -> str:
 
 def blocked_in(stack: Stack) -> str | None:
     """The operation in which this stack waits for other ranks, if it shows one."""
+    stack = tuple(frame for frame in stack if not frame.file.endswith(_WRAPPERS))
     if not stack:
         return None
     top = stack[-1]

@@ -15,32 +15,46 @@ def resolve_kind(asked: str) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def gpu_index(identity: Identity) -> int:
+def gpu_index(identity: Identity, share: bool) -> int:
     """Entries of CUDA_VISIBLE_DEVICES are opaque: only their count and order matter."""
     count = torch.cuda.device_count()
     # A Ray actor sees only the GPU that it was given.
     index = 0 if identity.hosted == "actor" and count == 1 else identity.local_rank
     if identity.gpu is not None:
         index = identity.gpu
+    if share and count:
+        return index % count
     if index >= count:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         shown = "unset" if visible is None else repr(visible)
+        fewer = (
+            "Use fewer ranks on this host, share_gpus=True for development, or" if count else "Use"
+        )
         raise Diagnosis(
             f"rank {identity.rank} needs GPU {index}, but torch {torch.__version__} sees {count} "
-            f"on {identity.host} (CUDA_VISIBLE_DEVICES is {shown}). "
-            'Use fewer ranks on this host, or device="cpu".',
+            f'on {identity.host} (CUDA_VISIBLE_DEVICES is {shown}). {fewer} device="cpu".',
             FailureKind.PLACEMENT,
             (identity.rank,),
         )
     return index
 
 
-def claim(kind: str, identity: Identity) -> torch.device:
+def claim(kind: str, identity: Identity, share: bool) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
-    device = torch.device("cuda", gpu_index(identity))
+    device = torch.device("cuda", gpu_index(identity, share))
     torch.cuda.set_device(device)
     return device
+
+
+def sharing_variables(identity: Identity) -> dict[str, str]:
+    """For a rank that may be on another's GPU, which NCCL allows only to ranks of different hosts.
+
+    A host's first ranks, one for each GPU, stay as they are. Each further set poses as a host.
+    """
+    if not (turn := identity.local_rank // torch.cuda.device_count()):
+        return {}
+    return {"NCCL_HOSTID": f"{identity.host}-{identity.host_index}-{turn}"}
 
 
 def check_dtype(device: torch.device, dtype: str | None) -> None:

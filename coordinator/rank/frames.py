@@ -6,6 +6,7 @@ import gc
 import itertools
 import linecache
 import os
+import re
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from types import FrameType
@@ -38,6 +39,8 @@ _ENDS = {"send": "dst", "recv": "src"}
 #: Where DDP runs collectives from native code: to check and copy the model, buffers and buckets.
 _DDP_FILE = "/torch/nn/parallel/distributed.py"
 _DDP_HELPERS = frozenset({"_verify_param_shape_across_processes", "_sync_params_and_buffers"})
+#: With the functions of ours that stand in for some of torch's.
+_IN_TORCH = re.compile(r"/torch/|/coordinator/rank/(rendezvous|transfers)\.py$")
 _DISPATCHING = frozenset({"__call__", "redispatch"})
 _CALLING = frozenset({"CALL", "CALL_KW", "PRECALL"})
 
@@ -129,7 +132,7 @@ def _method_being_called(frame: FrameType) -> str | None:
 
 def _arguments(frame: FrameType | None, *functions: str) -> Mapping[str, object]:
     """Only for torch's frames: reading a frame's locals keeps them alive until it returns."""
-    while frame is not None and "/torch/" in frame.f_code.co_filename:
+    while frame is not None and _IN_TORCH.search(frame.f_code.co_filename):
         if frame.f_code.co_name in functions:
             return dict(frame.f_locals)
         frame = frame.f_back

@@ -94,14 +94,18 @@ class Groups:
             store.wait(["met"])
         timeout = as_timeout(min(self.setup_timeout or self._timeout, self._timeout))
         self.connecting = team.size if backend == "gloo" else 0
+        gpu = ctx.device if backend == "nccl" else None
         if self.private:
             name = f"{self._name}/{label}/{team.ranks[0]}"
-            group = private_group(
-                backend, store, team.rank, team.ranks, timeout, name, self._interface
-            )
+            group = private_group(gpu, store, team.rank, team.ranks, timeout, name, self._interface)
         elif first:
             dist.init_process_group(
-                backend, store=store, rank=ctx.rank, world_size=ctx.world_size, timeout=timeout
+                backend,
+                store=store,
+                rank=ctx.rank,
+                world_size=ctx.world_size,
+                timeout=timeout,
+                device_id=gpu,
             )
             self._owns_default, group = True, dist.group.WORLD
         else:
@@ -121,7 +125,7 @@ class Groups:
             if team._reducer:
                 team._reducer.interrupt()
         for group in list(self._made):
-            if not self.leaving and group.name() == "nccl":
+            if not self.leaving and group.name().startswith("nccl"):
                 with contextlib.suppress(Exception):
                     group.abort()
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ..allreduce import Team, negotiate
 from ..protocol.errors import Diagnosis, FailureKind
 from ..protocol.messages import Address, Identity, Setup
-from . import device, facts, reach
+from . import device, facts, reach, surroundings
 from .context import Communicators, RankContext
 from .groups import Groups, as_timeout
 from .resolver import no_dns
@@ -92,7 +92,10 @@ class Phases:
         return facts.gather(self._kind)
 
     def device(self) -> dict[str, object]:
-        self._ctx.device = claimed = device.claim(self._kind, self._identity)
+        share = self._settings.share_gpus and self._kind == "cuda"
+        self._ctx.device = claimed = device.claim(self._kind, self._identity, share)
+        if share:
+            surroundings.set_variables(device.sharing_variables(self._identity), self._undo)
         device.check_dtype(claimed, self._settings.dtype)
         device.exercise(claimed, self._settings.dtype)
         return device.describe(claimed)

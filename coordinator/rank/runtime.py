@@ -18,7 +18,7 @@ from ..wire import frames
 from ..wire.channel import hang_up
 from ..wire.exceptions import capture
 from ..wire.payload import unseal
-from . import surroundings, torch_private
+from . import rendezvous, surroundings
 from .context import Communicators, RankContext
 from .executor import Executor
 from .groups import Groups
@@ -222,7 +222,7 @@ class Runtime:
         return self._executor.resolve(target)
 
     def _script(self, step: Step) -> None:
-        torch_private.allow_other_stores(int(os.environ["MASTER_PORT"]))
+        os.environ[rendezvous.AGENT_STORE] = "True"  # As torchrun spells it.
         try:
             self._executor.finish(unseal(step.payload)(self.ctx))
         except SystemExit as error:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 
 from ..protocol.messages import Identity, Setup
+from . import rendezvous
 
 
 def _apply(changes: Mapping[str, str | None]) -> None:
@@ -17,6 +18,15 @@ def _apply(changes: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
+def set_variables(changes: Mapping[str, str | None], undo: contextlib.ExitStack) -> None:
+    """`undo` puts back each one that nobody has changed again."""
+    before = {name: os.environ.get(name) for name in changes}
+    undo.callback(
+        lambda: _apply({n: old for n, old in before.items() if os.environ.get(n) == changes[n]})
+    )
+    _apply(changes)
+
+
 def settle(identity: Identity, setup: Setup, undo: contextlib.ExitStack) -> None:
     changes = {
         **identity.environ,
@@ -24,18 +34,20 @@ def settle(identity: Identity, setup: Setup, undo: contextlib.ExitStack) -> None
         "MASTER_PORT": str(setup.store[1]),
         "GROUP_WORLD_SIZE": str(setup.hosts),
         "TORCHELASTIC_RUN_ID": setup.settings.group,
-        "TORCHELASTIC_USE_AGENT_STORE": "True",  # So that rank 0 does not start a second store.
+        # For the rank's child processes. Under torchrun's "True", torch's Python would have nobody
+        # host any store. Its native code alone reads "true", and excuses rank 0 from hosting ours.
+        rendezvous.AGENT_STORE: "true",
     }
     if identity.hosted and setup.settings.process_group == "private":
         # The process may be a rank of another group, which these variables describe.
         changes = {name: value for name, value in changes.items() if not _describes_group(name)}
-        # Its other groups may span hosts where this one has only loopback. Ours is given its
-        # interface directly under gloo, and NCCL chooses one for the whole process.
+        # Ours is given its interface directly under gloo. NCCL chooses one for the whole process.
         changes.pop("GLOO_SOCKET_IFNAME", None)
         if "NCCL_SOCKET_IFNAME" in os.environ or identity.interface == "lo":
             changes.pop("NCCL_SOCKET_IFNAME", None)
-    undo.callback(_apply, {name: os.environ.get(name) for name in changes})
-    _apply(changes)
+    else:
+        rendezvous.tell_stores_apart(setup.store[1], identity.interface, undo)
+    set_variables(changes, undo)
     if not identity.hosted:
         if identity.cwd:
             os.chdir(identity.cwd)

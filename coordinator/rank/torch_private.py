@@ -5,9 +5,11 @@ halfway through the import.
 """
 
 import contextlib
+import functools
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -107,24 +109,23 @@ def set_group_timeout(group: Any, timeout: timedelta) -> None:
         _c10d()._set_pg_timeout(timeout, group)
 
 
-def allow_other_stores(our_port: int) -> None:
-    """Where a script names a port of its own, rank 0 hosts that store, as without a launcher.
-
-    torch would take it for ours, and every rank would dial it until the group's timeout.
-    """
-    rendezvous: Any = sys.modules.get("torch.distributed.rendezvous")
-    if (create := getattr(rendezvous, "_create_c10d_store", None)) is None:
+def wrap(
+    owner: Any, name: str, wrapper: Callable[[Any], Callable[..., Any]], undo: contextlib.ExitStack
+) -> None:
+    """Replace a function of torch's with `wrapper(function)`, if this torch has it."""
+    if (original := vars(owner).get(name)) is None:
         return
+    replacement = functools.wraps(original)(wrapper(getattr(owner, name)))
+    setattr(owner, name, replacement)
 
-    def create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
-        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = str(port == our_port)
-        return create(hostname, port, *args, **kwargs)
-
-    rendezvous._create_c10d_store = create_store
+    @undo.callback
+    def unwrap() -> None:
+        if vars(owner).get(name) is replacement:
+            setattr(owner, name, original)
 
 
 def private_group(
-    backend: str,
+    gpu: Any,
     store: Any,
     rank: int,
     ranks: tuple[int, ...],
@@ -132,17 +133,22 @@ def private_group(
     name: str,
     interface: str,
 ) -> Any:
-    """A process group that torch's registry does not know. torch has no public way to make one."""
+    """A process group that torch's registry does not know: NCCL's on `gpu`, or without one gloo's.
+
+    torch has no public way to make one. Where it has two NCCL classes this is the older, which
+    keeps its own record of collectives.
+    """
     torch = sys.modules["torch"]
     try:
         group = _native("ProcessGroup")(store, rank, len(ranks))
-        if backend == "gloo":
+        if gpu is None:
             maker, device, kind = _native("ProcessGroupGloo"), "cpu", group.BackendType.GLOO
             options = maker._Options()
             options._devices = [maker.create_device(interface=interface)]
         else:
             maker, device, kind = _native("ProcessGroupNCCL"), "cuda", group.BackendType.NCCL
             options = maker.Options()
+            group.bound_device_id = gpu
         options._timeout, options.group_name = timeout, name
         options.global_ranks_in_group = list(ranks)
         group._set_default_backend(kind)

@@ -34,6 +34,11 @@ Interface = Annotated[
 ]
 
 
+ShareGpus = Annotated[
+    bool, Option("--share-gpus", help="Allow more ranks than GPUs on a host, for development.")
+]
+
+
 def _seconds(help: str) -> Any:
     return Option(metavar="TIME", help=help)
 
@@ -67,6 +72,7 @@ def check(
     pp: Annotated[int, Option(metavar="N", help="Pipeline-parallel size.")] = 1,
     dp: Annotated[int, Option(metavar="N", help="Data-parallel size.")] = 1,
     device: Annotated[str, Option(metavar="KIND", help="auto, cpu or cuda.")] = "auto",
+    share_gpus: ShareGpus = False,
     dtype: Annotated[str | None, Option(metavar="NAME", help="A dtype to try on it.")] = None,
     custom_all_reduce: Annotated[
         str, Option(metavar="MODE", help="auto, require or off.")
@@ -100,6 +106,8 @@ def check(
     if ranks is not None or (tp, pp, dp) == (1, 1, 1):
         shape["world_size"] = 2 if ranks is None else ranks
     choices: dict[str, Any] = {"device": device, "custom_all_reduce": custom_all_reduce}
+    # With nothing asked for, this host is checked with whatever it has. A notice tells of sharing.
+    choices["share_gpus"] = share_gpus or (device == "auto" and ray in (None, "local"))
     spec = GroupSpec(
         **shape, **choices, dtype=dtype, interface=interface, timeouts=limits(timeout, faults)
     )
@@ -125,7 +133,14 @@ def run(
         str | None,
         Option(metavar="KIND", help="cuda reserves and checks a GPU per rank; cpu does not."),
     ] = None,
+    share_gpus: ShareGpus = False,
     interface: Interface = None,
+    env: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME[=VALUE]", help="A variable for the ranks; alone, with its value here."
+        ),
+    ] = None,
     max_restarts: Annotated[int, Option(metavar="N", help="Runs after a failure.")] = 0,
     timeout: Annotated[str, _seconds("For each run of the script.")] = "inf",
     deadlock: Annotated[str | None, _seconds("Before a deadlock is called; inf: never.")] = None,
@@ -138,7 +153,7 @@ def run(
 ) -> None:
     """Run a script written for torchrun, under supervision. It takes torchrun's options too."""
     from .launchers import choose_launcher
-    from .run import count_ranks, limits, run_script
+    from .run import count_ranks, limits, read_variables, run_script
     from .script import Script
 
     if node_rank:
@@ -151,7 +166,9 @@ def run(
         max_restarts=max_restarts,
         world_size=world_size,
         # As under torchrun, it is the script that picks a device; but Ray must reserve it.
-        device=device or ("cpu" if ray is None else "auto"),
+        device=device or ("auto" if ray or share_gpus else "cpu"),
+        share_gpus=share_gpus,
+        env=read_variables(env or ()),
         interface=interface,
         timeouts=limits(timeout, deadlock, grace),
     )

@@ -18,6 +18,8 @@ _OUR_FRAME = re.compile(r'(?m)^  File ".*/coordinator/(?:rank|service)/.*\n(?:  
 _OPTIONS = {
     r"Timeouts\.(call|phases\['\w+'\]) or call ctx\.progress\(\)": "--timeout",
     r"Timeouts\.deadlock; math\.inf": "--deadlock; inf",
+    r"share_gpus=True": "--share-gpus",
+    r'device="cpu"': "--device cpu",
 }
 
 

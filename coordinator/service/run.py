@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..control.start import start
@@ -82,10 +83,22 @@ def limits(timeout: str, deadlock: str | None, grace: str) -> Timeouts:
     return Timeouts(**chosen)
 
 
-def run_script(script: Script, launcher: Launcher, *, max_restarts: int, **shape: Any) -> int:
+def read_variables(entries: Iterable[str]) -> dict[str, str]:
+    """From `NAME=VALUE`, or `NAME` for the value that this process has."""
+    variables = {}
+    for name, given, value in (entry.partition("=") for entry in entries):
+        if not given and name not in os.environ:
+            raise SpecError(f"--env {name}: it is not set here; write {name}=VALUE")
+        variables[name] = value if given else os.environ[name]
+    return variables
+
+
+def run_script(
+    script: Script, launcher: Launcher, *, max_restarts: int, env: Mapping[str, str], **shape: Any
+) -> int:
     """`shape` has fields of `GroupSpec`. Returns the exit status."""
     check_count("--max-restarts", max_restarts, 0, 10**9)
-    variables = {"TORCHELASTIC_MAX_RESTARTS": str(max_restarts)}
+    variables = {**env, "TORCHELASTIC_MAX_RESTARTS": str(max_restarts)}
     spec = functools.partial(GroupSpec, process_group="none", custom_all_reduce="off", **shape)
     if launcher.preload:
         search_first([script.folder])
@@ -95,8 +108,8 @@ def run_script(script: Script, launcher: Launcher, *, max_restarts: int, **shape
             for restart in range(max_restarts + 1):
                 if restart:
                     complain(f"restart {restart} of {max_restarts}")
-                env = {**variables, "TORCHELASTIC_RESTART_COUNT": str(restart)}
-                if await _run_once(script, spec(env=env), launcher):
+                variables["TORCHELASTIC_RESTART_COUNT"] = str(restart)
+                if await _run_once(script, spec(env=variables), launcher):
                     return 0
         return FAILED
 

@@ -10,11 +10,14 @@ import types
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..protocol.errors import SpecError
 from ..protocol.text import nearest
 from .modules import find_module, search_first
+
+if TYPE_CHECKING:
+    from ..rank.context import RankContext
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,10 @@ class Script:
         """What reports call this step."""
         return self.name
 
-    def __call__(self, ctx: object) -> None:
+    def __call__(self, ctx: "RankContext") -> None:
+        if ctx.device.type == "cuda" and ctx.device.index != ctx.local_rank:
+            # It shares a GPU, and scripts take this variable for their GPU's index.
+            os.environ["LOCAL_RANK"] = str(ctx.device.index)
         search_first([self.folder])
         sys.argv = [self.name, *self.args]
         os.environ["TORCHELASTIC_RUN_ID"] = self.run_id

@@ -10,6 +10,8 @@ from typing import Any
 
 import cloudpickle
 
+from .gpu_tensors import reduce_from_gpu
+
 _defined_here: "weakref.WeakSet[type]" = weakref.WeakSet()
 _received: "weakref.WeakSet[type]" = weakref.WeakSet()
 
@@ -23,6 +25,8 @@ def _fill(cls: type, packed: tuple[Callable[[type, Any], object], Any]) -> None:
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        if moved := reduce_from_gpu(value):
+            return moved
         reduced = super().reducer_override(value)
         if type(reduced) is not tuple or len(reduced) < 6 or not isinstance(value, type):
             return reduced

@@ -1,0 +1,38 @@
+"""How a CUDA tensor travels: as a copy in host memory.
+
+torch's own pickle would start CUDA in the reader, on the GPU that has the writer's index. Here it
+goes to the reader's current GPU if the reader has started CUDA, and otherwise stays on the CPU.
+"""
+
+import sys
+from typing import Any
+
+
+def _started_cuda() -> bool:
+    """It imports nothing, and another thread may be halfway through importing torch."""
+    return bool(getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)())
+
+
+def _arrive(tensor: Any, requires_grad: bool) -> Any:
+    return (tensor.cuda() if _started_cuda() else tensor).requires_grad_(requires_grad)
+
+
+def _as_storage(data: Any, dtype: Any) -> Any:
+    storage, typed = data.untyped_storage(), sys.modules["torch"].TypedStorage
+    return storage if dtype is None else typed(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def reduce_from_gpu(value: Any) -> tuple[Any, ...] | None:
+    """What to pickle in place of `value`, if it holds GPU memory itself."""
+    if not _started_cuda():
+        return None
+    torch = sys.modules["torch"]
+    if type(value) is torch.Tensor and value.is_cuda and not vars(value):
+        return _arrive, (value.detach().cpu(), value.requires_grad)
+    # Subclasses, and tensors with attributes, come down to one of these.
+    typed = type(value) is torch.TypedStorage
+    storage = value._untyped_storage if typed else value
+    if type(storage) is torch.UntypedStorage and storage.is_cuda:
+        data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        return _as_storage, (data, value.dtype if typed else None)
+    return None
