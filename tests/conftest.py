@@ -1,6 +1,12 @@
+import os
+
 import pytest
 
 from coordinator import Local
+
+# The tests use CPU tensors under device="auto", so GPUs are hidden from all but those that ask.
+os.environ.setdefault("TESTS_VISIBLE_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 pytest_plugins = ["pytester", "tests.ray_fixtures"]
 

@@ -22,6 +22,10 @@ class Courier:
         self._errands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=f"coordinator-{name}", daemon=True)
 
+    @property
+    def queued(self) -> int:
+        return self._errands.qsize()
+
     def put(self, errand: Callable[[], object]) -> None:
         if self._thread.ident is None:
             self._thread.start()

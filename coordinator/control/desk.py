@@ -1,7 +1,7 @@
 """Where the caller's threads leave requests for the coordinator's, and get their answers."""
 
+import contextlib
 import itertools
-import threading
 from collections.abc import Callable
 
 from ..protocol.commands import Resolve
@@ -11,44 +11,42 @@ Sink = Callable[[Resolve | None], None]
 
 
 class Desk:
-    """Every sink that is not forgotten is called exactly once."""
+    """Every sink that is not forgotten is called exactly once, by whoever takes it out.
+
+    There is no lock: a signal handler may interrupt `take`, and then wait for the group's end.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # A stream's finaliser may interrupt its holder.
         self._tickets = itertools.count()
         self._sinks: dict[int, Sink] = {}
-        self._shut = False
+        self._shut = self._dismissed = False
 
     def take(self, sink: Sink | None, forward: Callable[[int], object] | None = None) -> int:
-        """Under the lock, so that requests are forwarded in order and none after `shut`."""
-        with self._lock:
-            ticket = next(self._tickets)
-            if not self._shut:
-                if sink:
-                    self._sinks[ticket] = sink
-                if forward:
-                    forward(ticket)
-                return ticket
+        ticket = next(self._tickets)
         if sink:
-            sink(None)
+            self._sinks[ticket] = sink
+        if forward and not self._shut:
+            with contextlib.suppress(RuntimeError):  # The loop has just closed.
+                forward(ticket)
+        if self._dismissed:
+            self._answer(ticket, None)
         return ticket
 
     def forget(self, ticket: int) -> None:
-        with self._lock:
-            self._sinks.pop(ticket, None)
+        self._sinks.pop(ticket, None)
 
     def answer(self, answer: Resolve) -> None:
-        if sink := self._sinks.pop(answer.ticket, None):
-            sink(answer)
+        self._answer(answer.ticket, answer)
 
     def shut(self) -> None:
-        with self._lock:
-            self._shut = True
+        self._shut = True
 
     def dismiss(self) -> None:
         """Tell everyone who still waits that the group has ended."""
-        with self._lock:
-            self._shut = True
-            sinks, self._sinks = self._sinks, {}
-        for sink in sinks.values():
-            sink(None)
+        self._shut = self._dismissed = True
+        for ticket in self._sinks.copy():
+            self._answer(ticket, None)
+
+    def _answer(self, ticket: int, answer: Resolve | None) -> None:
+        if sink := self._sinks.pop(ticket, None):
+            sink(answer)

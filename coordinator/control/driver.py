@@ -17,6 +17,7 @@ from ..protocol.machine import Machine
 from ..protocol.messages import Done, Output
 from ..protocol.status import State, Status
 from ..wire.exceptions import rebuild
+from ..wire.limits import require_descriptors
 from ..wire.parcel import Spare
 from .clock import AwakeClock
 from .courier import Courier, in_thread
@@ -69,6 +70,7 @@ class Driver:
         self._ready = self.desk.take(on_ready)
         try:
             with contextlib.ExitStack() as on_error:
+                require_descriptors(3)
                 self._loop = asyncio.SelectorEventLoop()
                 on_error.callback(self._loop.close)
                 self._loop.set_exception_handler(self._broke)
@@ -94,6 +96,9 @@ class Driver:
     def cancel_drain(self, ticket: int) -> None:
         self._soon(partial(self._step, self._machine.cancel_drain, ticket))
 
+    def hasten(self) -> None:
+        self._soon(partial(self._step, self._machine.hasten))
+
     def status(self) -> Status:
         machine, plan = self._machine, self.plan
         paths = machine.roster.results.get("custom_all_reduce", {}).values()
@@ -108,7 +113,7 @@ class Driver:
             dict(machine.timings),
             path,
             reason,
-            self._printer.dropped,
+            self._printer.account.dropped,
         )
 
     # On the coordinator's thread
@@ -130,7 +135,6 @@ class Driver:
             self.spare.close()
             self.desk.dismiss()
             self.results.close()
-            self._printer.close(0)  # Closed already, unless we crashed.
             self._journal.courier.close()
 
     def _crashed(self, error: BaseException) -> None:
@@ -159,7 +163,8 @@ class Driver:
         else:
             self._state = "closed"
             self._journal.record(Emit("closed", "close"))
-        self._printer.close(_FLUSH_LIMIT if self.error else min(self.plan.spec.timeouts.drain, 10))
+        limit = _FLUSH_LIMIT if self.error else min(self.plan.spec.timeouts.drain, 10)
+        self._printer.flush(limit, patient=not self.error)
         self._journal.courier.close(_FLUSH_LIMIT)
 
     async def _launch(self) -> None:

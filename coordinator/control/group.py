@@ -13,13 +13,21 @@ from ..protocol.messages import Action
 from ..protocol.report import Inspection
 from ..protocol.status import Status
 from ..rank.context import RankContext
-from ..wire.exceptions import capture, lost_peer
+from ..wire.exceptions import capture
+from ..wire.origins import lost_peer
 from ..wire.payload import seal
 from .desk import Sink
 from .driver import Driver
 from .requests import ArgsByRank, Options, Recover, Request, Target, name_of, raise_ended
 from .streams import BlockingStream, Stream
-from .waiting import Ask, answer, answer_blocking, asking_abort, despite_cancellation
+from .waiting import (
+    Ask,
+    answer,
+    answer_blocking,
+    asking_abort,
+    despite_cancellation,
+    despite_interruption,
+)
 
 
 class _Calls:
@@ -226,7 +234,7 @@ class BlockingGroup(_Life, BlockingCalls):
             self._raise_failure()
 
     def abort(self, reason: str = "abort() was called") -> None:
-        answer_blocking(self._driver, asking_abort(self._driver, str(reason)))
+        despite_interruption(self._driver, asking_abort(self._driver, str(reason)))
         self._aborted()
 
     def __enter__(self) -> Self:
@@ -236,5 +244,5 @@ class BlockingGroup(_Life, BlockingCalls):
         if error is None:
             self.close()
         else:
-            answer_blocking(self._driver, self._ask_leave(error))
+            despite_interruption(self._driver, self._ask_leave(error))
             self._left(error)

@@ -14,6 +14,8 @@ from .courier import Courier
 
 _logger = logging.getLogger("coordinator")
 _logger.addHandler(logging.NullHandler())
+#: Past this, a slow listener misses progress events, of which ranks can make any number.
+_MOST_QUEUED = 10_000
 _LEVELS = {"failed": logging.ERROR, "notice": logging.WARNING, "phase_started": logging.DEBUG}
 
 
@@ -35,6 +37,8 @@ class Journal:
         self.courier = Courier("events")
 
     def record(self, emit: Emit, error: GroupError | None = None) -> None:
+        if emit.kind == "progress" and self.courier.queued > _MOST_QUEUED:
+            return
         event = Event(emit.kind, time.time(), emit.phase, emit.rank, emit.message, error)
         self.courier.put(lambda: self._deliver(event))
 

@@ -12,7 +12,13 @@ from .driver import Driver
 from .group import BlockingGroup, Group
 from .plan import Plan, prepare
 from .requests import raise_ended
-from .waiting import answer, answer_blocking, asking_abort, despite_cancellation
+from .waiting import (
+    answer,
+    answer_blocking,
+    asking_abort,
+    despite_cancellation,
+    despite_interruption,
+)
 
 __all__ = ["Plan", "Starting", "begin_blocking", "prepare", "start", "start_blocking"]
 
@@ -54,7 +60,7 @@ def begin_blocking(plan: Plan) -> BlockingGroup:
         ready = answer_blocking(driver, driver.begin)
     except BaseException:
         if driver.running:
-            answer_blocking(driver, asking_abort(driver, "the start was interrupted"))
+            despite_interruption(driver, asking_abort(driver, "the start was interrupted"))
         raise
     if ready is None:
         raise_ended(driver)

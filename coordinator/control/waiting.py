@@ -43,6 +43,16 @@ def asking_abort(driver: Driver, reason: str) -> Ask:
     return partial(driver.request, lambda machine, now, _: machine.abort(now, reason))
 
 
+def despite_interruption(driver: Driver, ask: Ask) -> None:
+    """Wait for the group's end, which `ask` brings about. A Ctrl-C cuts the grace short."""
+    try:
+        answer_blocking(driver, ask)
+    except BaseException:
+        driver.hasten()
+        answer_blocking(driver, ask)
+        raise
+
+
 async def despite_cancellation(driver: Driver, ask: Ask) -> None:
     """Wait for the group's end, which `ask` brings about in bounded time. Then let a cancel in."""
     loop = asyncio.get_running_loop()
@@ -55,5 +65,8 @@ async def despite_cancellation(driver: Driver, ask: Ask) -> None:
                 await asyncio.shield(ended)
             except asyncio.CancelledError as error:
                 cancelled = error
+                # As after a second Ctrl-C, when `asyncio.run` cancels what the first has cancelled.
+                if (task := asyncio.current_task()) and task.cancelling() > 1:
+                    driver.hasten()
     if cancelled:
         raise cancelled

@@ -53,22 +53,20 @@ class Children:
             async with asyncio.timeout(0.05):
                 await self._death.wait()
 
-    async def terminate(self, pids: Collection[int], grace: float) -> None:
-        """SIGTERM, then wait for up to `grace` seconds."""
-        deadline = self._loop.time() + grace
+    async def terminate(self, pids: Collection[int]) -> None:
+        """SIGTERM, then wait for them. The caller sets the time limit."""
         for pid in pids:
             self.signal(pid, signal.SIGTERM)
             self.signal(pid, signal.SIGCONT)
-        while self._watchers.keys() & pids and self._loop.time() < deadline:
+        while self._watchers.keys() & pids:
             await self._next_death()
 
     async def sweep(self, spare: Collection[int] = ()) -> tuple[int, ...]:
         """Kill and reap every descendant but `spare` and theirs. Returns what would not die."""
-        deadline = self._loop.time() + REAP_LIMIT
+        began = self._loop.time()
         while left := (linux.children() | self._watchers.keys()) - set(spare):
-            if self._loop.time() >= deadline:
+            if (elapsed := self._loop.time() - began) >= REAP_LIMIT:
                 break
-            for pid in left:
-                linux.kill(pid)
+            linux.kill_all(left, elapsed)
             await self._next_death()
         return tuple(sorted(left))

@@ -69,10 +69,9 @@ def _watch(owner_fd: int, tether: int | None) -> None:
 
 def _sweep() -> set[int]:
     """Kill one generation at a time: each death hands us the next."""
-    deadline = time.monotonic() + SWEEP_LIMIT
-    while (left := linux.children()) and time.monotonic() < deadline:
-        for pid in left:
-            linux.kill(pid)
+    began = time.monotonic()
+    while (left := linux.children()) and (elapsed := time.monotonic() - began) < SWEEP_LIMIT:
+        linux.kill_all(left, elapsed)
         if not linux.reap():
             signal.sigtimedwait({signal.SIGCHLD}, 0.05)
     return left

@@ -8,7 +8,7 @@ import signal
 import socket
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..protocol.evidence import Inside
 from ..protocol.messages import REAP_LIMIT, Depth, Failed, Hello, Inspect, Looked, Seat
@@ -18,6 +18,9 @@ from . import linux
 from .inspection import Subject
 from .output import OutputPipe
 from .uplink import Uplink
+
+if TYPE_CHECKING:
+    import psutil
 
 
 class Link:
@@ -35,6 +38,8 @@ class Link:
         self._ids = itertools.count()
         self._pidfd: int | None = None
         self._gone = asyncio.Event()
+        #: What an actor has started, noted while that can still be seen.
+        self._family: set[psutil.Process] = set()
         self._loop = asyncio.get_running_loop()
 
     def wire_up(self, closing: contextlib.ExitStack) -> list[int]:
@@ -42,6 +47,7 @@ class Link:
         fds = []
         for stream in ("stdout", "stderr"):
             self._pipes.append(OutputPipe(partial(self._uplink.output, self.rank, stream)))
+            self._pipes[-1].is_congested = self._uplink.is_congested
             fds.append(self._pipes[-1].write_end)
             closing.callback(os.close, fds[-1])
         for name in ("steps", "side"):
@@ -122,24 +128,37 @@ class Link:
             self.rank, self.pid, self._hello.thread, self._hello.dump_fd, output, self._ask
         )
 
-    async def kill_actor(self, grace: float) -> tuple[int, ...]:
+    async def terminate_actor(self) -> None:
+        """SIGTERM to the process that hosts this rank, then wait. The caller sets the limit."""
+        self._note_family()
+        await self._signal_actor(signal.SIGTERM)
+
+    async def kill_actor(self) -> tuple[int, ...]:
         """End the process that hosts this rank, and what it started. Returns it if it survives."""
         import psutil
 
-        if self._pidfd is None or self._gone.is_set():
-            return ()
-        family: list[psutil.Process] = []
-        with contextlib.suppress(psutil.Error):
-            family = psutil.Process(self.pid).children(recursive=True)
-        for number, limit in ((signal.SIGTERM, grace), (signal.SIGKILL, REAP_LIMIT)):
-            if limit:
-                with contextlib.suppress(OSError):  # TimeoutError is one.
-                    pidfd_send_signal(self._pidfd, number)
-                    await asyncio.wait_for(self._gone.wait(), limit)
-        for process in family:
+        self._note_family()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._signal_actor(signal.SIGKILL), REAP_LIMIT)
+        for process in self._family:
             with contextlib.suppress(psutil.Error):
-                process.kill()
-        return () if self._gone.is_set() or not psutil.pid_exists(self.pid) else (self.pid,)
+                if not linux.cleans_up(process.pid):
+                    process.kill()
+        gone = self._pidfd is None or self._gone.is_set() or not psutil.pid_exists(self.pid)
+        return () if gone else (self.pid,)
+
+    def _note_family(self) -> None:
+        import psutil
+
+        if self._pidfd is not None and not self._gone.is_set():
+            with contextlib.suppress(psutil.Error):
+                self._family |= set(psutil.Process(self.pid).children(recursive=True))
+
+    async def _signal_actor(self, number: int) -> None:
+        if self._pidfd is not None and not self._gone.is_set():
+            with contextlib.suppress(OSError):
+                pidfd_send_signal(self._pidfd, number)
+                await self._gone.wait()
 
     def close(self) -> None:
         self.alive = False

@@ -4,11 +4,20 @@ import contextlib
 import ctypes
 import fcntl
 import os
+import re
+import select
 import signal
 import struct
+from collections.abc import Iterable
+
+from ..wire.syscalls import pidfd_open
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_PR_GET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 3, 15, 36
+#: How long a sweep spares the processes that `cleans_up` recognises.
+CLEANUP_LIMIT = 1.0
+#: multiprocessing's, loky's, and torch's under the "file_system" sharing strategy.
+_CLEANER = re.compile(rb"\0-c\0from [\w.]+\.resource_tracker import main|/torch_shm_manager\0")
+_PR_SET_PDEATHSIG, _PR_GET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 3, 15, 36
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
 
 
@@ -16,6 +25,31 @@ def become_subreaper() -> None:
     """Orphans among our descendants become our children, so `setsid` is no way out."""
     if _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_CHILD_SUBREAPER) failed")
+
+
+def die_with(agent: int) -> None:
+    """Have the kernel kill this process when the agent dies, even if its keeper has died too.
+
+    It watches the present parent, so a forked process first waits for its go-between to exit.
+    """
+    if (parent := os.getppid()) != agent:
+        with contextlib.suppress(ProcessLookupError), open(pidfd_open(parent), "rb") as pidfd:
+            exited = select.poll()
+            exited.register(pidfd, select.POLLIN)
+            while os.getppid() != agent and not exited.poll(1000):
+                os.kill(agent, 0)  # Raises if the agent has gone, and `parent` is whoever took us.
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != agent:
+        os._exit(1)
+
+
+def cleans_up(pid: int) -> bool:
+    """Whether it is a helper that removes shared memory once its users have died."""
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            return bool(_CLEANER.search(file.read(4096)))
+    except OSError:
+        return False
 
 
 def set_name(name: str) -> None:
@@ -52,6 +86,13 @@ def kill(pid: int, number: int = signal.SIGKILL) -> None:
     """Only for a child that we have not reaped: its pid can't have been reused."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
+
+
+def kill_all(pids: Iterable[int], elapsed: float) -> None:
+    """One round of a sweep that began `elapsed` seconds ago."""
+    for pid in pids:
+        if elapsed >= CLEANUP_LIMIT or not cleans_up(pid):
+            kill(pid)
 
 
 def reap() -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""Reads a process's output as it comes, so that writing never blocks it."""
+"""Reads a process's output as it comes, so that writing blocks it only if the caller stalls."""
 
 import asyncio
 import codecs
@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 _LONGEST_LINE = 8192
 _PARTIAL_LINE_WAIT = 0.5
+_CONGESTION_WAIT = 0.02
 #: torch says this when it connects to our store without DNS, as `rank.resolver` has it do.
 _HARMLESS = "[c10d] The hostname of the client socket cannot be retrieved"
 _LINE_END = re.compile(r"\r\n|\n|\r")
@@ -21,12 +22,13 @@ class OutputPipe:
         self._fd, self.write_end = os.pipe()
         os.set_blocking(self._fd, False)
         self.emit = emit
+        self.is_congested: Callable[[], bool] = bool
         self.tail: deque[str] = deque(maxlen=120)
         self._partial = ""
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._fd, self._read)
+        self._listen()
 
     def catch_up(self) -> None:
         """Take what has been written so far. Bounded, since a grandchild may go on writing."""
@@ -41,6 +43,17 @@ class OutputPipe:
             self._loop.remove_reader(self._fd)
             os.close(self._fd)
             self._fd = -1
+
+    def _listen(self) -> None:
+        if self._fd >= 0:
+            self._loop.add_reader(self._fd, self._readable)
+
+    def _readable(self) -> None:
+        if self.is_congested():
+            self._loop.remove_reader(self._fd)
+            self._loop.call_later(_CONGESTION_WAIT, self._listen)
+        else:
+            self._read()
 
     def _read(self) -> bool:
         try:

@@ -40,6 +40,7 @@ class Session:
         self._spawner: Spawner | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._attached = asyncio.Event()
+        self._hastened = asyncio.Event()
         self._kill_actors = False
         self._oom_kills: int | None = None
         channel.on_message, channel.on_close = self._obey, self.abandon
@@ -71,6 +72,8 @@ class Session:
 
     def _obey(self, message: Any) -> None:
         if self.sweeping:
+            if isinstance(message, m.Kill):
+                self._hastened.set()
             return
         if type(message) is tuple:
             self._fan_out(message)
@@ -168,7 +171,9 @@ class Session:
                 link for link in self._links.values() if link.alive and link.hosted != "driver"
             ]
             stopped = tuple(link.rank for link in watched if inspection.is_stopped(link.pid))
-            self.uplink.send(m.Beat(stopped))
+            ours = self._spawner.helpers() if self._spawner else {}
+            helpers = (f"{ours[pid]} (pid {pid})" for pid in ours if inspection.is_stopped(pid))
+            self.uplink.send(m.Beat(stopped, tuple(helpers)))
             await asyncio.sleep(interval)
 
     async def _inspect(self, request: m.Inspect) -> None:
@@ -192,22 +197,27 @@ class Session:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         doomed = self._kill_actors and not kill.clean
         links = self._links.values()
-        actors = [
-            link.kill_actor(kill.grace) for link in links if doomed and link.hosted == "actor"
-        ]
-        survivors = await asyncio.gather(self._kill_ours(kill.grace), *actors)
+        actors = [link for link in links if doomed and link.hosted == "actor"]
+        if kill.grace:
+            await self._terminate(actors, kill.grace)
+        if self._spawner:
+            self._spawner.close()
+        survivors = await asyncio.gather(
+            self._children.sweep(spare=self._templates.pids), *map(Link.kill_actor, actors)
+        )
         for link in links:
             link.close()
         self.seat_arrivals()
         self.uplink.send(m.Swept(tuple(pid for some in survivors for pid in some)))
 
-    async def _kill_ours(self, grace: float) -> tuple[int, ...]:
-        if grace:
-            ours = [link.pid for link in self._links.values() if link.alive and not link.hosted]
-            await self._children.terminate(ours, grace)
-        if self._spawner:
-            self._spawner.close()
-        return await self._children.sweep(spare=self._templates.pids)
+    async def _terminate(self, actors: Iterable[Link], grace: float) -> None:
+        ours = [link.pid for link in self._links.values() if link.alive and not link.hosted]
+        ending = asyncio.gather(self._children.terminate(ours), *map(Link.terminate_actor, actors))
+        waits: list[asyncio.Future[Any]] = [ending, asyncio.create_task(self._hastened.wait())]
+        await asyncio.wait(waits, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()
+        await asyncio.gather(*waits, return_exceptions=True)
 
 
 def failure_of(error: BaseException) -> m.HostFailed:

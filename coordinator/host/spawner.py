@@ -32,6 +32,8 @@ class Spawner:
         #: Discarded at the end of the group, unlike the one that is kept warm.
         self._transient: list[Template] = []
         self._warm: Template | None = None
+        #: Whether each process that has been made is the store.
+        self._made: dict[int, bool] = {}
         #: The environment that each rank's process began with.
         self.born_with: dict[int, Mapping[str, str]] = {}
 
@@ -55,19 +57,26 @@ class Spawner:
             await template.loaded()
             await self._order(template, [each], fork=False)
 
+    def helpers(self) -> dict[int, str]:
+        """The processes other than ranks that the group depends on now, by pid."""
+        templates = (each.pid for each in self._transient if each.pid not in self._made)
+        store = (pid for pid, is_store in self._made.items() if is_store)
+        return dict.fromkeys(templates, "the template process") | dict.fromkeys(store, "the store")
+
     def close(self) -> None:
         for template in self._transient:
             template.discard()
         if self._warm:
             self._warm.output.catch_up()
             self._warm.on_death = lambda _: None
-            self._warm.output.emit = lambda _: None
+            self._warm.output.emit, self._warm.output.is_congested = lambda _: None, bool
 
     def _start(self, env: Mapping[str, str]) -> Template:
         return self._use(Template(self._children, self._recipe, env))
 
     def _use(self, template: Template) -> Template:
         template.output.emit = partial(self._uplink.output, None, "stderr")
+        template.output.is_congested = self._uplink.is_congested
         self._transient.append(template)
         return template
 
@@ -109,6 +118,7 @@ class Spawner:
                 if isinstance(owner, Link):
                     owner.pid, owner.alive, on_exit = pid, True, owner.exited
                     self.born_with[owner.rank] = template.env
+                self._made[pid] = not isinstance(owner, Link)
                 self._children.watch(pid, on_exit)
 
     def _store_died(self, status: int) -> None:

@@ -16,9 +16,12 @@ import traceback
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from . import linux
+
+if TYPE_CHECKING:
+    from ..rank.exiting import Inheritance
 
 CONTROL_FD = 3
 DATAGRAM = 1 << 18
@@ -50,6 +53,14 @@ class HandedOver(NamedTuple):
     """Follows the pids of a forked batch, once the agent is their parent."""
 
 
+class _Origin(NamedTuple):
+    """What each process takes over from the template."""
+
+    agent: int
+    sigterm: Any
+    inherited: "Inheritance"
+
+
 @contextlib.contextmanager
 def _noting_reads() -> Iterator[set[str]]:
     """Collects the variables that are looked up by name. A copy of them all does not count."""
@@ -77,7 +88,7 @@ def _noting_reads() -> Iterator[set[str]]:
         os.environ.__class__ = plain
 
 
-def _load(recipe: Recipe) -> Ready:
+def _load(recipe: Recipe) -> tuple[Ready, "Inheritance"]:
     if recipe.cwd:
         os.chdir(recipe.cwd)
     try:
@@ -88,46 +99,54 @@ def _load(recipe: Recipe) -> Ready:
     sys.argv[:] = [""]
     gc.disable()  # Imports make much and free little.
     with _noting_reads() as read:
-        from ..rank import process
+        from ..rank import exiting, process
 
+        inherited = exiting.Inheritance()
         for module in recipe.preload:
             importlib.import_module(module)
-    gc.freeze()  # A collection in a rank would write to, and so copy, every shared page.
+    inherited.freeze()
     gc.enable()
-    return Ready(process.fork_hazard(), frozenset(read))
+    return Ready(process.fork_hazard(), frozenset(read)), inherited
 
 
-def _become(role: int | None, fds: Sequence[int], others: Sequence[int], sigterm: Any) -> NoReturn:
+def _become(
+    role: int | None, fds: Sequence[int], others: Sequence[int], origin: _Origin
+) -> NoReturn:
     from ..rank import process
 
     try:
         for fd in others:
             os.close(fd)
         os.setpgid(0, 0)
+        linux.die_with(origin.agent)
         if role is None:
             linux.set_name("coord-store")
             process.serve_store(fds[0])
         linux.set_name(f"coord-rank{role}")
-        signal.signal(signal.SIGTERM, sigterm)
+        signal.signal(signal.SIGTERM, origin.sigterm)
         for target, fd in enumerate(fds[:2], 1):
             os.dup2(fd, target)
             os.close(fd)
-        process.serve_rank(*fds[2:])
+        process.serve_rank(fds[2], fds[3], origin.inherited)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def _make(control: socket.socket, order: Make, fds: list[int], sigterm: Any) -> None:
+def _make(control: socket.socket, order: Make, fds: list[int], origin: _Origin) -> None:
     """Fork each role, or become the only one. Returns only in the process that forked."""
+    from ..rank import process
+
+    if order.fork:
+        process.forget_resource_tracker()
     pids, rest = [], fds
     for role in order.roles:
         count = 1 if role is None else 4
         own, rest = rest[:count], rest[count:]
         if not order.fork or not (pid := _fork()):
             others = [control.detach(), *(fd for fd in fds if fd not in own)]
-            _become(role, own, others, sigterm)
+            _become(role, own, others, origin)
         pids.append(pid)
     control.send(pickle.dumps(pids))
 
@@ -138,9 +157,9 @@ def _fork() -> int:
         return os.fork()
 
 
-def _serve(control: socket.socket) -> None:
-    ready = _load(pickle.loads(control.recv(DATAGRAM)))
-    sigterm = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+def _serve(control: socket.socket, agent: int) -> None:
+    ready, inherited = _load(pickle.loads(control.recv(DATAGRAM)))
+    origin = _Origin(agent, signal.signal(signal.SIGTERM, signal.SIG_IGN), inherited)
     control.send(pickle.dumps(ready))
     while True:
         data, fds, flags, _ = socket.recv_fds(control, DATAGRAM, 4 * BATCH)
@@ -153,7 +172,7 @@ def _serve(control: socket.socket) -> None:
         order = pickle.loads(data)
         # The go-between forks the batch and exits, which hands the ranks to the agent.
         if not order.fork or not (between := _fork()):
-            _make(control, order, fds, sigterm)
+            _make(control, order, fds, origin)
             os._exit(0)
         for fd in fds:
             os.close(fd)
@@ -162,12 +181,13 @@ def _serve(control: socket.socket) -> None:
         control.send(pickle.dumps(HandedOver()))
 
 
-def main() -> None:
+def main(agent: str) -> None:
     linux.set_name("coord-template")
+    linux.die_with(int(agent))
     os.set_inheritable(CONTROL_FD, False)
     control = socket.socket(fileno=CONTROL_FD)
     try:
-        _serve(control)
+        _serve(control, int(agent))
     except BaseException as error:
         from ..wire.exceptions import capture
 

@@ -47,7 +47,7 @@ class Template:
         try:
             self._control.send(pickle.dumps(recipe))
             self._control.setblocking(False)
-            pipe, argv = self.output.write_end, command("coordinator.host.template")
+            pipe, argv = self.output.write_end, command("coordinator.host.template", os.getpid())
             moves = ((pipe, 1), (pipe, 2), (theirs.fileno(), CONTROL_FD))
             actions = [(os.POSIX_SPAWN_DUP2, *move) for move in moves]
             self.pid = os.posix_spawn(argv[0], argv, env, file_actions=actions)

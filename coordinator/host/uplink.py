@@ -8,7 +8,7 @@ from ..wire.channel import Channel
 
 _BATCH_WAIT = 0.005
 _STEP = Done._fields.index("step")
-#: Output is dropped when this much of it waits, so that it can't bury a report of a failure.
+#: Output is not read while this much of it waits, so that it can't bury a report of a failure.
 _MAX_BACKLOG = 4 << 20
 
 
@@ -17,7 +17,6 @@ class Uplink:
         self.channel = channel
         self._batch: list[FromHost | Output | Bare] = []
         self._owed: dict[int, int] = {}
-        self._dropped: dict[int | None, int] = {}
         self._timer_set = False
         #: At most this much of the channel's backlog is output. The rest is results.
         self._unsent_output = 0
@@ -48,13 +47,14 @@ class Uplink:
         self, rank: int | None, stream: Literal["stdout", "stderr"], lines: tuple[str, ...]
     ) -> None:
         self._unsent_output = min(self._unsent_output, self.channel.backlog)
-        if self._unsent_output > _MAX_BACKLOG:
-            self._dropped[rank] = self._dropped.get(rank, 0) + len(lines)
-        else:
-            self._flush()
-            before = self.channel.backlog
-            self.send(Output(rank, stream, lines))
-            self._unsent_output += max(0, self.channel.backlog - before)
+        self._flush()
+        before = self.channel.backlog
+        self.send(Output(rank, stream, lines))
+        self._unsent_output += max(0, self.channel.backlog - before)
+
+    def is_congested(self) -> bool:
+        """Whether the caller is not taking output, as when it is stopped."""
+        return min(self._unsent_output, self.channel.backlog) > _MAX_BACKLOG
 
     def _expire(self) -> None:
         self._timer_set = False
@@ -62,8 +62,5 @@ class Uplink:
 
     def _flush(self) -> None:
         batch, self._batch = self._batch, []
-        if self._dropped:
-            batch[:0] = [Output(rank, "stderr", (), n) for rank, n in self._dropped.items()]
-            self._dropped.clear()
         if batch:
             self.channel.send(batch)

@@ -18,7 +18,13 @@ from .text import describe_exit, name_ranks, shorten
 from .verdict import Verdict, hints_for
 
 Report = Failed | Exited
-_VICTIM_ABORT = re.compile(r"gloo::IoException|Connection (closed|reset) by peer|ncclRemoteError")
+#: torch aborts a rank that has waited too long in NCCL.
+_WATCHDOG = "Watchdog caught collective operation timeout"
+#: Only as gloo and NCCL themselves say it: a program may log a lost connection of its own.
+_VICTIM_ABORT = re.compile(
+    r"gloo::IoException|gloo/transport/.*Connection (closed|reset) by peer|ncclRemoteError"
+    f"|{_WATCHDOG}"
+)
 _NOISE = re.compile(
     r'Extension modules|  File "(<string>", .*<module>|.*/coordinator/(rank|host)/)'
 )
@@ -174,14 +180,18 @@ def from_verdict(
     )
 
 
+def _timed_out(report: Report) -> bool:
+    if isinstance(report, Failed):
+        return bool(_TIMED_OUT.search(report.error.message))
+    return any(_WATCHDOG in line for line in report.output)
+
+
 def from_victims(
     reports: Mapping[int, Report], explained: Verdict | None, first_left: int | None
 ) -> Verdict:
     """The verdict when ranks lost a peer and nobody has owned up."""
     # A rank that gives up closes its connections, so the others' errors follow from its timeout.
-    expired = [
-        r for r in reports.values() if isinstance(r, Failed) and _TIMED_OUT.search(r.error.message)
-    ]
+    expired = list(filter(_timed_out, reports.values()))
     first = next(iter(expired or reports.values()))
     error = first.error if isinstance(first, Failed) else None
     said = f"rank {first.rank} {_what(first)}"

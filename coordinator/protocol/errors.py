@@ -1,4 +1,4 @@
-"""The errors that callers see, and the two that ranks raise to classify a failure."""
+"""The errors that callers see, and those by which ranks classify a failure."""
 
 import copy
 import enum
@@ -92,6 +92,10 @@ class GroupError(CoordinatorError):
 
 class PeerLost(RuntimeError):
     """Raised on a rank that lost a peer or its group. Such a rank is a victim, not a culprit."""
+
+
+class Unanimous(Exception):
+    """Among a call's `recover` types: any error that all ranks raise before they communicate."""
 
 
 class Diagnosis(RuntimeError):

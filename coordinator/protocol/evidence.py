@@ -36,6 +36,8 @@ class RankError(NamedTuple):
     diagnosis: tuple[FailureKind, tuple[int, ...]] | None = None
     #: Facts about the rank's host that bear on this error, such as a limit that was reached.
     notes: tuple[str, ...] = ()
+    #: torch or other native code raised it, or what it wraps. Only then do its words mean anything.
+    from_torch: bool = False
 
 
 class Collective(NamedTuple):

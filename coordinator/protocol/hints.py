@@ -35,7 +35,9 @@ _STORAGE = "It is in uninterruptible sleep, which points to a hung file system o
 
 
 def hints_for(error: RankError) -> tuple[str, ...]:
-    """What the text of an exception suggests."""
+    """What the text of one of torch's exceptions suggests."""
+    if not error.from_torch:
+        return ()
     return tuple(hint for pattern, hint in _BY_MESSAGE.items() if re.search(pattern, error.message))
 
 

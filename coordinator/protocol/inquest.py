@@ -193,6 +193,10 @@ class Inquest:
 
 def unrecovered(job: Job, scene: Scene, roster: Roster) -> Cause:
     """The cause when a call's errors were recoverable, but the ranks are no longer in step."""
+    if not job.errors:
+        summary = f"the stream ended on {name_ranks(job.exhausted)} while others communicated on"
+        verdict = Verdict(FailureKind.MISMATCH, tuple(sorted(job.exhausted)), summary)
+        return blame.from_verdict(verdict, scene, roster)
     reports = {
         rank: Failed(rank, job.id, error._replace(lost_peer=False))
         for rank, error in job.errors.items()

@@ -7,10 +7,10 @@ some deadline always is.
 """
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from .evidence import RankError
-from .messages import Action, Sealed, Step
+from .messages import Action, Exchange, Sealed, Step
 
 
 class Job:
@@ -18,7 +18,7 @@ class Job:
 
     def __init__(self, step: Step, ranks: Sequence[int], limit: float, now: float) -> None:
         self.id, self.action, self.name = step.id, step.action, step.name
-        self.ranks = ranks
+        self.ranks, self.is_for_all = ranks, step.ranks is None
         self.limit = limit
         self.waiting = set(ranks)
         self.unstarted = len(ranks)
@@ -26,21 +26,16 @@ class Job:
         self.values: dict[int, Sealed] = {}
         #: Errors that the call may yet recover from.
         self.errors: dict[int, RankError] = {}
-        self.issued: dict[int, Mapping[str, int]] = {}
+        #: Those of their ranks that could not begin the call.
+        self.skipped: tuple[int, ...] = ()
+        #: And those whose error is recoverable only if every rank raises it, with when it came.
+        self.tentative: dict[int, float] = {}
+        self.exchanges: dict[int, Exchange] = {}
         self.exhausted: tuple[int, ...] = ()
 
     @property
     def is_call(self) -> bool:
         return Action.CALL <= self.action <= Action.SCRIPT
-
-    def half_done(self) -> bool:
-        """Whether two ranks have issued different numbers of collectives on one communicator."""
-        counts: dict[str, int] = {}
-        return any(
-            counts.setdefault(name, count) != count
-            for issued in self.issued.values()
-            for name, count in issued.items()
-        )
 
 
 class Ledger:

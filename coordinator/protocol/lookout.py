@@ -1,5 +1,6 @@
 """Watches slow steps: says who is waited for, and looks for deadlocks."""
 
+import math
 from collections.abc import Callable, Mapping
 
 from . import waits
@@ -15,6 +16,8 @@ from .text import name_ranks
 from .verdict import Verdict, all_waiting, who_is_awaited
 
 _SLOW = 0.5
+#: The same for a call that will fail the group unless the other ranks raise too.
+_SLOW_TO_RAISE = 0.05
 _FIRST_REMINDER, _REMINDER = 2.0, 5.0
 _IN_STEP = (
     "No rank of a stream goes past a yield until all have reached it, so each must yield between "
@@ -69,7 +72,10 @@ class Lookout:
 
     def tick(self, now: float) -> None:
         job = self._oldest()
-        if job is None or self._asking or now < max(job.began + _SLOW, self._next):
+        if job is None or self._asking:
+            return
+        due = job.progressed + _SLOW_TO_RAISE if job.tentative else math.inf
+        if now < min(due, max(job.began + _SLOW, self._next)):
             return
         if job.id != self._watched:
             self._watched = job.id
@@ -98,7 +104,9 @@ class Lookout:
         members = {id: self._members(id) for id in set(running.values()) if id is not None}
         verdict = self._detector.observe(now, evidence, running, members, left)
         busy = {rank for rank, step in running.items() if step is not None}
-        if job.errors and busy <= self._detector.standing(now) and _stranded(job, evidence, busy):
+        went_on = job.tentative and any(all_waiting(evidence, [rank]) for rank in job.waiting)
+        standing = busy <= self._detector.standing(now)
+        if went_on or (job.errors and standing and _stranded(job, evidence, busy)):
             verdict = Verdict(
                 FailureKind.DEADLOCK, tuple(job.errors), "ranks wait for a failed one"
             )

@@ -17,13 +17,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from . import blame, preflight
+from . import blame, preflight, recovery
 from . import messages as m
 from .blame import Report, Scene
 from .commands import Cause, Command, Condemn, Emit, Finish, Resolve, Send
 from .drain import Drain
 from .errors import FailureKind
 from .evidence import RankError
+from .exits import Exits, time_for_threads
 from .inquest import Inquest, silent_host, unrecovered
 from .ledger import Job, Ledger
 from .lookout import Lookout
@@ -32,7 +33,8 @@ from .roster import Roster
 from .rounds import Rounds
 from .spec import Timeouts
 from .status import State
-from .text import name_ranks, shorten
+from .stopped import Stopped
+from .text import shorten
 from .verdict import Verdict
 
 TICK, SLOW_TICK = 0.1, 0.2
@@ -69,11 +71,13 @@ class Machine:
             timeouts.deadlock, self.roster, self._ledger, self._rounds, out, self._deadlocked
         )
         self._inquest: Inquest | None = None
+        self._exits = Exits(out)
         self._unlaunched: set[int] = set()
         self._store: m.Address | None = None
         self._any_hosted = False
-        self._stopped: dict[int, dict[int, float]] = {}
+        self._stopped = Stopped(self.roster, timeouts.heartbeat)
         self._close_by = math.inf
+        self._grace = timeouts.grace
         #: Once killing has begun: its deadline, the hosts that have swept, and their survivors.
         self._sweep_by: float | None = None
         self._swept: set[int] = set()
@@ -121,6 +125,7 @@ class Machine:
         self._unlaunched = set(range(len(hosts)))
         self._any_hosted = any(seat.hosted for _, plan in hosts for seat in plan.seats)
         for index, (_, plan) in enumerate(hosts):
+            self._exits.expect(seat.rank for seat in plan.seats if not seat.hosted)
             self._out(Send((index,), plan))
 
     def launch_overdue(self, now: float) -> bool:
@@ -171,6 +176,12 @@ class Machine:
             summary = shorten(f"aborted {scene.where}: {reason}", 500)
             self._condemn(now, Cause(FailureKind.ABORTED, scene.phase, (), summary))
 
+    def hasten(self, _now: float) -> None:
+        """The caller will not wait for `Timeouts.grace`."""
+        self._grace = 0.0
+        if self._sweep_by is not None and not self.finished:
+            self._out(Send(self.roster.hosts_of(), m.Kill(0.0, clean=False)))
+
     def fail(self, now: float, verdict: Verdict) -> None:
         """The launcher could not place or reach the group."""
         if self._sweep_by is None:
@@ -196,11 +207,13 @@ class Machine:
         match message:
             case m.Done():
                 self._done(now, message)
-            case m.Failed() if message.recoverable:
+            case m.Failed() if message.recovery:
                 self._set_back(now, message)
             case m.Exited() if message.rank in self.roster.left:
-                pass
+                self._exits.exited(message)
+                self._sweep_if_exited(now)
             case m.Exited() if message.status == 0 and self._runs(message.rank, Action.SCRIPT):
+                self._exits.exited(message)
                 self._done(now, m.Done(message.rank, 0))
             case m.Failed() | m.Exited():
                 self._hear(now, message)
@@ -209,9 +222,7 @@ class Machine:
             case m.Notice():
                 self._out(Emit("notice", self.phase, message.rank, message.message))
             case m.Beat():
-                since = self._stopped.pop(host, {})
-                if message.stopped:
-                    self._stopped[host] = {rank: since.get(rank, now) for rank in message.stopped}
+                self._stopped.hear(now, host, message)
             case m.Launched():
                 self._launched(now, host, message)
             case m.Inspected():
@@ -242,6 +253,7 @@ class Machine:
         elif not self._judge_deadlines(now):
             self._drain.tick(now)
             self._lookout.tick(now)
+            self._sweep_if_exited(now)
 
     # Steps
 
@@ -274,8 +286,8 @@ class Machine:
     def _done(self, now: float, done: m.Done) -> None:
         job = self._ledger.answer(done.rank, now)
         job.values[done.rank] = done.value
-        if done.issued is not None:
-            job.issued[done.rank] = done.issued
+        if done.exchange:
+            job.exchanges[done.rank] = done.exchange
         if done.exhausted:
             job.exhausted += (done.rank,)
         if self.state == "starting":
@@ -287,16 +299,23 @@ class Machine:
     def _set_back(self, now: float, failed: m.Failed) -> None:
         job = self._ledger.answer(failed.rank, now, pause=True)
         job.errors[failed.rank] = failed.error
-        if failed.issued is not None:
-            job.issued[failed.rank] = failed.issued
+        if failed.exchange:
+            job.exchanges[failed.rank] = failed.exchange
+        if failed.recovery == m.Recovery.SKIPPED:
+            job.skipped += (failed.rank,)
+        elif failed.recovery == m.Recovery.UNANIMOUS:
+            job.tentative[failed.rank] = now
         self._answered(now, job, failed.rank)
 
     def _answered(self, now: float, job: Job, rank: int) -> None:
         if self._inquest:
             self._inquest.finished(now, rank)
+        if job.tentative and (self._inquest or recovery.disagree(job)):
+            self._give_up(now, job)
+            return
         if job.waiting:
             return
-        if job.errors and job.half_done():
+        if (job.errors or job.exhausted) and recovery.half_done(job):
             self._condemn(now, unrecovered(job, self._scene(job), self.roster))
             return
         self._ledger.retire(job, now)
@@ -314,7 +333,7 @@ class Machine:
             # A worker's close may have sent messages of its own.
             self._drain.wait(now, self._close_by, partial(self._last_step, Action.LEAVE))
         elif job.action == Action.LEAVE:
-            self._kill(now, clean=True)
+            self._await_exits(now)
         elif verdict := preflight.objection(job.name, job.values, self._settings.share_gpus):
             self.fail(now, verdict)
         else:
@@ -341,10 +360,20 @@ class Machine:
         self._last_step(Action.CLOSE, now)
 
     def _last_step(self, action: Action, now: float) -> None:
-        if self.roster.left:  # A script's ranks have gone already.
-            self._kill(now, clean=True)
+        if self.roster.left:  # A script's ranks have left already.
+            self._await_exits(now)
         else:
-            self._dispatch(now, Step(next(self._ids), action, "close"), math.inf)
+            limit = time_for_threads(self._close_by - now) if action == Action.LEAVE else None
+            self._dispatch(now, Step(next(self._ids), action, "close", limit), math.inf)
+
+    def _await_exits(self, now: float) -> None:
+        self._exits.begin(now, self._close_by)
+        self._close_by = math.inf
+        self._sweep_if_exited(now)
+
+    def _sweep_if_exited(self, now: float) -> None:
+        if self._healthy and self._exits.are_over(now):
+            self._kill(now, clean=True)
 
     # Failure
 
@@ -368,31 +397,38 @@ class Machine:
         scene = self._scene(self._ledger.current(report.rank))
         self._open_inquest(now, scene).hear(now, report, scene)
 
+    def _give_up(self, now: float, job: Job) -> None:
+        """Not every rank raises the call's tentative errors, so they are failures after all."""
+        scene = self._scene(job)
+        for rank in job.tentative:
+            report = m.Failed(rank, job.id, job.errors[rank])
+            self._open_inquest(now, scene).hear(now, report, scene)
+
     def _stuck(self, now: float, scene: Scene, verdict: Verdict) -> None:
         if self._healthy:
             self._open_inquest(now, scene).stuck(now, lambda _: verdict)
 
     def _deadlocked(self, now: float, job: Job, verdict: Verdict) -> None:
-        self._stuck(now, self._scene(job), verdict)
+        if job.tentative:
+            self._give_up(now, job)
+        else:
+            self._stuck(now, self._scene(job), verdict)
 
     def _judge_deadlines(self, now: float) -> bool:
         """Whether one was missed."""
-        heartbeat, limit = self._timeouts.heartbeat, self._timeouts.drain
-        stopped = [
-            rank
-            for host, ranks in self._stopped.items()
-            for rank, since in ranks.items()
-            if self.roster.heard[host] - since >= heartbeat
-        ]
-        running = self._ledger.running.values()
-        if stopped:
-            summary = f"{name_ranks(stopped)} stopped by a signal for {heartbeat:g} s"
-            hints = ("Timeouts.heartbeat sets how long a rank may stay stopped.",)
-            verdict = Verdict(FailureKind.TIMEOUT, tuple(sorted(stopped)), summary, hints=hints)
+        limit, running = self._timeouts.drain, self._ledger.running.values()
+        late = next((job for job in running if now - job.progressed >= job.limit), None)
+        helper = self._stopped.helper(overdue=late is not None)
+        if verdict := self._stopped.ranks():
             self._stuck(now, self._scene(), verdict)
-        elif job := next((job for job in running if now - job.progressed >= job.limit), None):
+        elif helper and self.state == "starting":  # A running group may never need it again.
+            self.fail(now, helper)
+        elif job := next((job for job in running if recovery.is_overdue(job, now)), None):
+            self._give_up(now, job)
+        elif job := late:
             setting = "Timeouts.call" if job.is_call else f"Timeouts.phases[{job.name!r}]"
             summary = f"no progress for {job.limit:g} s"
+            summary += f", and {helper.summary}" if helper else ""
             inquest = self._open_inquest(now, self._scene(job))
             inquest.overdue(now, job, summary, f"{setting} or call ctx.progress()")
         elif now >= min(self._drain.deadline, self._close_by):
@@ -410,7 +446,7 @@ class Machine:
             self._kill(now, clean=False)
 
     def _kill(self, now: float, *, clean: bool) -> None:
-        grace = 0.0 if clean else self._timeouts.grace
+        grace = 0.0 if clean else self._grace
         self._sweep_by = now + grace + m.REAP_LIMIT + 2
         self._out(Send(self.roster.hosts_of(), m.Kill(grace, clean)))
         if not self.roster.heard:

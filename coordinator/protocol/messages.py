@@ -60,9 +60,9 @@ class Action(enum.IntEnum):
     OPEN = 3  # the same; makes a generator, which the step's id then names
     NEXT = 4  # the stream's id
     SHUT = 5  # the stream's id
-    SCRIPT = 6  # sealed function; the process exits when it ends
+    SCRIPT = 6  # sealed function; the process then exits
     CLOSE = 7  # the worker's close()
-    LEAVE = 8  # destroy the groups; a process of ours then exits
+    LEAVE = 8  # seconds to wait for threads; destroy the groups; a process of ours then exits
 
 
 class Step(NamedTuple):
@@ -133,7 +133,7 @@ class Count(NamedTuple):
 
 
 class Kill(NamedTuple):
-    """Ends the group on a host. After a clean close it only sweeps up."""
+    """Ends the group on a host. After a clean close it only sweeps up. A second ends the grace."""
 
     grace: float
     clean: bool
@@ -189,13 +189,40 @@ class Launched(NamedTuple):
     store: Address | None
 
 
+#: A group's name, and the global ranks that send and receive.
+Route = tuple[str, int, int]
+ANY_SOURCE = -1
+
+
+class Exchange(NamedTuple):
+    """What a rank communicated in one call."""
+
+    #: A bit for each rank in an operation that this one began.
+    partners: int
+    #: Where the call may be recovered: the collectives issued so far, by communicator.
+    collectives: dict[str, int] | None = None
+    #: Likewise its transfers, so far and in this call. Over both ends, matched ones add up to 0.
+    balances: dict[Route, tuple[int, int]] | None = None
+
+    def involves(self, rank: int) -> bool:
+        return bool(self.partners >> rank & 1)
+
+
+class Recovery(enum.IntEnum):
+    """Whether the group may outlive a rank's error."""
+
+    NONE = 0
+    IN_STEP = 1  # if the call leaves nothing half done
+    SKIPPED = 2  # the same, and this rank could not begin the call
+    UNANIMOUS = 3  # if every rank raises the same type before it communicates
+
+
 class Done(NamedTuple):
     rank: int
     step: int
     #: Sealed for a call; plain data for a built-in phase.
     value: Sealed = None
-    #: Collectives issued so far, by communicator, where the call may be recovered.
-    issued: dict[str, int] | None = None
+    exchange: Exchange | None = None
     #: A stream's generator has ended.
     exhausted: bool = False
 
@@ -205,9 +232,9 @@ class Failed(NamedTuple):
     #: None for an error outside any step, such as in a peer message's handler.
     step: int | None
     error: RankError
-    #: The rank now waits for `Resume`, so that its next collective can't pair with a stale one.
-    recoverable: bool = False
-    issued: dict[str, int] | None = None
+    #: With any, the rank waits for `Resume`, so its next collective can't pair with a stale one.
+    recovery: Recovery = Recovery.NONE
+    exchange: Exchange | None = None
 
 
 class Progress(NamedTuple):
@@ -243,6 +270,8 @@ class HostFailed(NamedTuple):
 class Beat(NamedTuple):
     #: Ranks that a signal has stopped.
     stopped: tuple[int, ...] = ()
+    #: Likewise the store, and templates that ranks are awaited from, each as a report names it.
+    helpers: tuple[str, ...] = ()
 
 
 class Inspected(NamedTuple):
@@ -261,7 +290,6 @@ class Output(NamedTuple):
     rank: int | None
     stream: Literal["stdout", "stderr"]
     lines: tuple[str, ...]
-    dropped: int = 0
 
 
 class Swept(NamedTuple):

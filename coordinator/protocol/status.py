@@ -58,7 +58,7 @@ class Status:
     #: The path behind `ctx.tp.all_reduce`, and why it is not the fast one.
     all_reduce: str | None = None
     all_reduce_reason: str | None = None
-    #: Lines of the ranks' output that a slow reader made us drop.
+    #: Lines of the ranks' output that could not be written, or for which there was no room.
     dropped_lines: int = 0
 
     def to_dict(self) -> dict[str, Any]:

@@ -10,12 +10,14 @@ from functools import partial
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
-from ..protocol.errors import Diagnosis
-from ..protocol.messages import Action, Done, Failed, Step
+from ..protocol.errors import Diagnosis, Unanimous
+from ..protocol.messages import Action, Done, Failed, Recovery, Step
 from ..protocol.text import nearest
-from ..wire.exceptions import capture, lost_peer
+from ..wire.exceptions import capture
+from ..wire.origins import is_device_error, is_out_of_memory, lost_peer
 from ..wire.payload import seal, unseal
 from .context import RankContext
+from .exchanges import Exchanges
 from .modes import Modes
 
 Recover = tuple[type[BaseException], ...]
@@ -27,6 +29,15 @@ async def _awaited(awaitable: Awaitable[Any]) -> Any:
     return await awaitable
 
 
+def _recovery(error: Exception, recover: Recover) -> Recovery:
+    if not recover or lost_peer(error) or isinstance(error, Diagnosis):
+        return Recovery.NONE
+    if isinstance(error, recover):
+        return Recovery.IN_STEP
+    harmless = Unanimous in recover and not (is_device_error(error) or is_out_of_memory(error))
+    return Recovery.UNANIMOUS if harmless else Recovery.NONE
+
+
 class _Stream(NamedTuple):
     items: Any
     recover: Recover
@@ -36,8 +47,8 @@ class _Stream(NamedTuple):
 
 
 class Executor:
-    def __init__(self, ctx: RankContext, issued: Callable[[], dict[str, int]]) -> None:
-        self._ctx, self._issued = ctx, issued
+    def __init__(self, ctx: RankContext, exchanges: Callable[[], Exchanges]) -> None:
+        self._ctx, self._exchanges = ctx, exchanges
         #: Made for the first coroutine and then kept, since the worker's objects are bound to it.
         self._loop: asyncio.AbstractEventLoop | None = None
         self._streams: dict[int, _Stream] = {}
@@ -85,32 +96,42 @@ class Executor:
 
     def call(self, step: Step) -> Done | Failed:
         """Raises whatever the group can't survive."""
-        rank = self._ctx.rank
+        rank, exchanges = self._ctx.rank, self._exchanges()
         try:
             work, recover = self._prepare(step)
         except Exception as error:
-            return Failed(rank, step.id, capture(error), recoverable=True)
+            return Failed(rank, step.id, capture(error), Recovery.SKIPPED)
+        before = exchanges.mark()
         try:
             value = self.finish(work())
-        except recover as error:
-            if lost_peer(error) or isinstance(error, Diagnosis):
+        except Exception as error:
+            if not (recovery := _recovery(error, recover)):
                 raise
-            return Failed(rank, step.id, capture(error), True, self._issued())
-        issued = self._issued() if recover else None
+            exchange = exchanges.since(before, counted=True)
+            assert exchange
+            if step.ranks and exchanges.awaits_outsiders(exchange, step.ranks):
+                raise
+            return Failed(rank, step.id, capture(error), recovery, exchange)
+        exchange = exchanges.since(before, counted=bool(recover))
         try:
             if step.action == Action.OPEN:
                 self._open(step, value, recover)
             elif value is _END:
-                return Done(rank, step.id, None, issued, exhausted=True)
+                return Done(rank, step.id, None, exchange, exhausted=True)
             elif type(value) in _GENERATORS:
                 raise TypeError(f"{step.name!r} gives a generator; iterate over it with stream()")
             elif value is not None and (step.reply is None or rank in step.reply):
-                return Done(rank, step.id, seal(value, "borrow"), issued)
+                return Done(rank, step.id, seal(value, "borrow"), exchange)
         except Exception as error:
+            if is_device_error(error):  # Copying a result is where a kernel's error first shows.
+                raise
             if step.action != Action.OPEN:
                 error.add_note(f"The result of {step.name!r} can't be pickled.")
-            return Failed(rank, step.id, capture(error), True, issued)
-        return Done(rank, step.id, None, issued)
+            return Failed(rank, step.id, capture(error), Recovery.IN_STEP, exchange)
+        finally:
+            if exchange and exchange.partners and step.action in (Action.OPEN, Action.NEXT):
+                self._has_communicated(step.id if step.action == Action.OPEN else step.payload)
+        return Done(rank, step.id, None, exchange)
 
     def _prepare(self, step: Step) -> tuple[Callable[[], Any], Recover]:
         if step.action == Action.SHUT:
@@ -125,6 +146,11 @@ class Executor:
         if not isinstance(value, Iterator | AsyncIterator):
             raise TypeError(f"{step.name!r} returned a {type(value).__name__}, not a generator")
         self._streams[step.id] = _Stream(value, recover, contextvars.copy_context(), Modes())
+
+    def _has_communicated(self, number: int) -> None:
+        if stream := self._streams.get(number):
+            listed = tuple(kind for kind in stream.recover if kind is not Unanimous)
+            self._streams[number] = stream._replace(recover=listed)
 
     def _next(self, stream: _Stream) -> Any:
         with stream.modes.resumed():

@@ -74,6 +74,7 @@ class Hosted:
 
     @contextlib.contextmanager
     def _around_phase(self, name: str) -> Iterator[None]:
+        self._tethers.store = self.runtime.store_address
         before = _TorchGlobals()
         if name == "process_group" and not self.runtime.groups.private:
             self.runtime.undo.callback(before.restore)
@@ -171,7 +172,8 @@ class _TorchGlobals:
             dist.destroy_process_group()
         if not dist.is_initialized():
             set_group_count(self._count)  # A stale count would misname every later group.
-            sys.excepthook = self._hook
+            if getattr(sys.excepthook, "__module__", None) == dist.distributed_c10d.__name__:
+                sys.excepthook = self._hook
 
 
 def _throw(thread: threading.Thread, exception: type[BaseException]) -> None:

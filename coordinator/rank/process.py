@@ -1,32 +1,25 @@
 """The life of a process of ours that has torch: is it safe to fork, and what does it become."""
 
-import atexit
-import contextlib
 import ctypes
 import faulthandler
-import gc
-import io
 import os
 import signal
 import socket
 import sys
 import threading
 import warnings
-import weakref
 from typing import NoReturn
 
 import numpy.random
 import torch
 import torch.distributed as dist
 
-from ..protocol.messages import Action
 from ..wire.exceptions import exit_status
+from . import exiting
 from .resolver import no_dns
 from .runtime import Runtime
 
 _SEED_AT_IMPORT = torch.initial_seed()
-#: The concrete base of all files. Checks against the abstract one are slow.
-_FILE = io.IOBase.__mro__[1]
 
 
 def cuda_initialised() -> bool:
@@ -74,45 +67,31 @@ def serve_store(listener: int) -> NoReturn:
         signal.pause()
 
 
-def _keep_operators_registered() -> None:
-    """At exit torch unregisters its operators, which costs a fork as much as its whole start."""
-    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
-        if (target := finalizer.peek()) and isinstance(target[0], torch.library.Library):
-            finalizer.atexit = False
-
-
-def _wind_down(action: Action) -> None:
-    """What the interpreter does on exit and users rely on, without its slow teardown of modules."""
-    if action == Action.SCRIPT:
-        threading._shutdown()  # type: ignore[attr-defined]  # Joins threads and executors.
-    _keep_operators_registered()
-    atexit._run_exitfuncs()
-    files = [each for each in gc.get_objects() if issubclass(type(each), _FILE)]
-    # A compressed file writes its end only when closed, and then into one of the other files.
-    packed = [file for file in files if type(file).__module__ in ("gzip", "bz2", "lzma")]
-    for method, chosen in (
-        ("flush", files),
-        ("close", packed),
-        ("flush", [*files, sys.stdout, sys.stderr]),
-    ):
-        for file in chosen:
-            with contextlib.suppress(Exception):
-                getattr(file, method)()
-    ctypes.CDLL(None).fflush(None)
-
-
-def serve_rank(steps: int, side: int) -> NoReturn:
+def serve_rank(steps: int, side: int, inherited: exiting.Inheritance) -> NoReturn:
     # A fork copies the generators' state; Python's own reseeds itself.
     numpy.random.seed()
     if torch.initial_seed() == _SEED_AT_IMPORT:
         torch.default_generator.seed()
     faulthandler.enable(all_threads=False)
     runtime = Runtime(socket.socket(fileno=steps), socket.socket(fileno=side))
-    runtime.wind_down = _wind_down
     runtime.on_lost = lambda: os.kill(os.getpid(), signal.SIGKILL)
     try:
         runtime.run()
     except SystemExit as error:  # From a signal handler of the user's, between steps.
-        _wind_down(Action.LEAVE)
-        os._exit(exit_status(error))
-    os._exit(0)
+        runtime.exit_status = exit_status(error)
+        exiting.join_threads(None)
+        exiting.run_exit_hooks()
+
+    def release() -> None:
+        runtime.ctx.worker = None
+        runtime.ctx.state.clear()
+
+    exiting.finalize(runtime.exit_status, inherited, release)
+
+
+def forget_resource_tracker() -> None:
+    """In a fork. One that an import started would clean up only when the template ends."""
+    module = sys.modules.get("multiprocessing.resource_tracker")
+    if module and (tracker := module._resource_tracker)._fd is not None:
+        os.close(tracker._fd)
+        tracker._fd = tracker._pid = None

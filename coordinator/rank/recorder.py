@@ -111,7 +111,7 @@ class Recorder:
         #: Each communicator's last entry, which the recorder may since have overwritten.
         self._lasts: dict[str, dict[str, Any]] = {}
 
-    def _groups(self) -> Iterable[tuple[str, tuple[int, ...], Any]]:
+    def groups(self) -> Iterable[tuple[str, tuple[int, ...], Any]]:
         for team in self._teams():
             for attribute, suffix in (("group", ""), ("cpu_group", "_cpu")):
                 yield team.name + suffix, tuple(team.ranks), getattr(team, attribute, None)
@@ -123,7 +123,7 @@ class Recorder:
     def pulse(self) -> Pulse:
         sources: dict[str, _Source] = {}
         read = set()
-        for label, members, group in self._groups():
+        for label, members, group in self.groups():
             if group is not None and id(group) not in read:
                 read.add(id(group))
                 for backend in torch_private.backends(group):

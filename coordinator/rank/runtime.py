@@ -8,7 +8,7 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from ..protocol import messages as m
 from ..protocol.layout import teams_of
@@ -18,12 +18,14 @@ from ..wire import frames
 from ..wire.channel import hang_up
 from ..wire.exceptions import capture
 from ..wire.payload import unseal
-from . import rendezvous, surroundings
+from . import exiting, rendezvous, surroundings
 from .context import Communicators, RankContext
+from .exchanges import Exchanges
 from .executor import Executor
 from .groups import Groups
 from .peers import Post
 from .phases import Phases
+from .sender import Sender
 from .side import Side
 from .watch import Watch, enable_stack_dump
 
@@ -36,8 +38,10 @@ def _exit_status(answer: Done | Failed) -> int:
 
 class Runtime:
     identity: m.Identity
+    store_address: m.Address
 
     def __init__(self, steps: socket.socket, side: socket.socket, *, worker: object = None) -> None:
+        self._send = Sender(steps).send
         self.ctx = RankContext(self._send, worker)
         self.groups = Groups(self.ctx)
         #: Puts back what the rank changed in its process. For whoever hosts the rank to close.
@@ -47,21 +51,20 @@ class Runtime:
         self.around_phase: Callable[[str], contextlib.AbstractContextManager[Any]] = (
             contextlib.nullcontext
         )
-        #: Runs when a process of ours is about to exit, as the last part of its last step.
-        self.wind_down: Callable[[Action], None] = lambda _: None
         self._pid = os.getpid()
         self._steps = steps
         steps.setblocking(True)  # Whatever default timeout an import has set.
         self._reader, self._inbox = frames.Reader(), deque[Any]()
-        self._send_lock = threading.RLock()
         self._side = Side(side, self._answer, self._lost, self._fail)
-        self._executor = Executor(self.ctx, lambda: self._watch.issued())
+        self._executor = Executor(self.ctx, lambda: self._exchanges)
         self._resumed = threading.Semaphore(0)
         self._past_worker_phase = threading.Event()
         self._step: int | None = None
         self._post: Post | None = None
         self._hook: Callable[[RankContext, Step], None] | None = None
         self._built_worker = self._cut_off = False
+        #: What a process of ours exits with, once `run` has returned.
+        self.exit_status = 0
         self.undo.callback(hang_up, steps)
         self.undo.callback(self._side.stop)
 
@@ -95,6 +98,8 @@ class Runtime:
             ctx.world_size,
             self._executor.current_loop,
         )
+        self._exchanges = Exchanges(ctx.rank, self.groups.teams, self._watch)
+        self._exchanges.transfers.install(self.undo)
         # A caller that holds the GIL stops the coordinator too, so nobody would ask for a dump.
         dump_fd = None if identity.hosted == "driver" else enable_stack_dump(self.undo)
         self._side.start(m.Hello(dump_fd, threading.get_native_id()))
@@ -104,13 +109,6 @@ class Runtime:
             self._executor.idle_until_readable(self._steps)
             self._inbox.extend(self._reader.read(self._steps.recv_into))
         return self._inbox.popleft()
-
-    def _send(self, message: object) -> None:
-        with self._send_lock:
-            try:  # noqa: SIM105  This is the hot path, where `suppress` costs.
-                frames.send(self._steps, message)
-            except OSError:
-                pass  # The agent has hung up, which the side thread sees too.
 
     def _fail(self, error: BaseException) -> None:
         self._send(Failed(self.identity.rank, None, capture(error)))
@@ -127,16 +125,15 @@ class Runtime:
         if os.getpid() != self._pid:  # The user's code forked, and the child ran on to here.
             os._exit(_exit_status(answer))
         self._step = None
-        if step.action == Action.SCRIPT:
-            if type(answer) is Failed:
-                self._end_failed_script(answer)
-            return False  # A script answers by exiting.
+        if step.action == Action.SCRIPT and type(answer) is Failed:
+            self._end_failed_script(answer)
+            return False
         self._send(tuple(answer) if type(answer) is Done else answer)
         if type(answer) is Failed:
             # After a fatal error this lasts until the kill. Exiting would only make victims.
             self._resumed.acquire()
             return True
-        return step.action != Action.LEAVE
+        return step.action not in (Action.SCRIPT, Action.LEAVE)
 
     def _perform(self, step: Step) -> Done | Failed:
         action, value = step.action, None
@@ -153,15 +150,26 @@ class Runtime:
         elif action == Action.SCRIPT:
             self._script(step)
         elif action == Action.LEAVE:
-            if self._post:  # Or a slow exit would keep dialling peers that have gone.
-                self._post.close()
-            self.groups.leaving = True
-            self.groups.destroy(exiting=not self.identity.hosted)
-            self.wind_down(Action.LEAVE)
+            self._leave(step.payload)
         return Done(self.ctx.rank, step.id, value)
+
+    def _leave(self, limit: float) -> None:
+        ours = not self.identity.hosted
+        if self._post:  # Or a slow exit would keep dialling peers that have gone.
+            self._post.close()
+        if ours and (threads := exiting.join_threads(limit)):  # They may still need the groups.
+            self.ctx._notice(
+                f"rank {self.ctx.rank} exits without its thread {', '.join(threads[:3])}, which "
+                "outlasted Timeouts.drain. End it in the worker's close(), or make it a daemon"
+            )
+        self.groups.leaving = True
+        self.groups.destroy(exiting=ours)
+        if ours:
+            exiting.run_exit_hooks()
 
     def _set_up(self, setup: m.Setup) -> None:
         ctx, identity, settings = self.ctx, self.identity, setup.settings
+        self.store_address = setup.store
         surroundings.settle(identity, setup, self.undo)
         sizes = settings.tensor_parallel, settings.pipeline_parallel, settings.data_parallel
         teams = {"world": tuple(range(ctx.world_size)), **teams_of(ctx.rank, *sizes)}
@@ -228,17 +236,17 @@ class Runtime:
         except SystemExit as error:
             if error.code not in (None, 0):
                 raise
-        self.wind_down(Action.SCRIPT)
+        exiting.join_threads(None)
+        exiting.run_exit_hooks()
 
-    def _end_failed_script(self, failed: Failed) -> NoReturn:
+    def _end_failed_script(self, failed: Failed) -> None:
         """As under `python`: its files and exit hooks get their turn, within the grace."""
         # The abort's SIGTERM is for scripts that still run. This one's handler must not see it.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         self._send(failed)
-        try:
-            self.wind_down(Action.SCRIPT)
-        finally:
-            os._exit(_exit_status(failed))
+        self.exit_status = _exit_status(failed)
+        exiting.join_threads(None)
+        exiting.run_exit_hooks()
 
     # On the side thread
 

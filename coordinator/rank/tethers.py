@@ -1,28 +1,35 @@
 """Finds the gloo and store connections of a hosted rank, so that an abort can cut them.
 
 gloo's `abort()` does not wake a blocked thread, but the end of its connection does. torch offers no
-way to reach those sockets, so they are recognised by two marks together: they appeared while the
-rank was making its groups, and they carry a kernel timeout, which gloo and the store set and
-Python, asyncio and gRPC do not.
+way to reach those sockets, so they are found among those that appeared while the rank was making
+its groups: the store's by their other end, and gloo's because gloo's own event loop watches them.
 
 A rank that waits for a peer to dial has no connection to cut yet, so it is first given one.
 """
 
 import contextlib
 import os
+import re
 import socket
 import stat
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ..protocol.messages import Address
 
 #: All that a peer says when it dials gloo: which of the listener's pairs it is, counted from 0.
 _PAIR_NUMBER = struct.Struct("n")
 _DIAL_LIMIT = 0.1
+_EPOLL = "anon_inode:[eventpoll]"
+_WATCHED = re.compile(r"(?m)^tfd:.* ino:([0-9a-f]+)")
 
 
 class Tethers:
     def __init__(self) -> None:
+        #: The address of the group's store, once it is known.
+        self.store: Address | None = None
         self._lock = threading.Lock()
         self._made: set[int] = set()
         #: The sockets that existed when the window that is now open began.
@@ -48,10 +55,12 @@ class Tethers:
         with self._lock:
             sockets = _sockets()
             self._note(sockets)
-            inodes = self._made & sockets.keys()
-        for inode in inodes:
-            with contextlib.suppress(OSError), _borrowed(sockets[inode], inode) as sock:
-                if any(sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16)):
+            made = {inode: fd for inode, fd in sockets.items() if inode in self._made}
+        of_gloo = {inode for _, watched in _loops_of_gloo(made) for inode in watched}
+        for inode in (of_gloo | made.keys()) & sockets.keys():
+            with contextlib.suppress(OSError, ValueError), _borrowed(sockets[inode], inode) as sock:
+                host, port = sock.getpeername()[:2]  # Raises for a listener.
+                if inode in of_gloo or (str(host).removeprefix("::ffff:"), port) == self.store:
                     sock.shutdown(socket.SHUT_RD)
 
     def stand_in(self, size: int) -> None:
@@ -59,13 +68,12 @@ class Tethers:
         with self._lock:
             sockets = _sockets()
             fresh = set() if self._before is None else sockets.keys() - self._before
-        for inode in fresh:
+        for listener, _ in _loops_of_gloo({inode: sockets[inode] for inode in fresh}):
             with contextlib.suppress(OSError):
-                if listener := _listener_of_gloo(sockets[inode], inode):
-                    # gloo waits for the lowest that is missing, and fails only when it has come.
-                    for pair in reversed(range(size)):
-                        with socket.create_connection(listener, _DIAL_LIMIT) as sock:
-                            sock.sendall(_PAIR_NUMBER.pack(pair), socket.MSG_NOSIGNAL)
+                # gloo waits for the lowest that is missing, and fails only when it has come.
+                for pair in reversed(range(size)):
+                    with socket.create_connection(listener, _DIAL_LIMIT) as sock:
+                        sock.sendall(_PAIR_NUMBER.pack(pair), socket.MSG_NOSIGNAL)
 
     def _note(self, sockets: dict[int, int]) -> None:
         if self._before is not None:
@@ -98,6 +106,22 @@ def _borrowed(fd: int, inode: int) -> Iterator[socket.socket]:
             sock.detach()
     finally:
         os.close(copy)
+
+
+def _loops_of_gloo(made: Mapping[int, int]) -> Iterator[tuple[Address, set[int]]]:
+    """For each of gloo's loops whose listener is among `made`: its address, and what it watches.
+
+    Unlike those of Python, libuv and gRPC, gloo's epoll is inheritable.
+    """
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if os.get_inheritable(fd) and os.readlink(f"/proc/self/fd/{fd}") == _EPOLL:
+                listing = Path(f"/proc/self/fdinfo/{fd}").read_text()
+                watched = {int(inode, 16) for inode in _WATCHED.findall(listing)}
+                for inode in watched & made.keys():
+                    with contextlib.suppress(OSError):
+                        if listener := _listener_of_gloo(made[inode], inode):
+                            yield listener, watched
 
 
 def _listener_of_gloo(fd: int, inode: int) -> tuple[str, int] | None:

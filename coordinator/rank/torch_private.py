@@ -45,6 +45,11 @@ def registered_groups() -> dict[Any, tuple[int, ...]]:
         return {}
 
 
+def registry_stamp() -> list[int]:
+    """Changes when a group is made or destroyed."""
+    return list(map(id, getattr(getattr(_c10d(), "_world", None), "pg_group_ranks", ())))
+
+
 def default_group() -> Any:
     return getattr(getattr(_c10d(), "_world", None), "default_pg", None)
 
@@ -76,6 +81,18 @@ def backends(group: Any) -> list[Backend]:
                 count = part._get_sequence_number_for_group()
                 found[kind] = Backend(kind, part.options.group_name, count)
     return list(found.values())
+
+
+def counter(group: Any) -> Callable[[Any], int]:
+    """A function of `group` that grows with each operation. It holds no reference to the group."""
+    devices = {}
+    for device in group._device_types:
+        with contextlib.suppress(RuntimeError):  # A backend that does not count.
+            (backend := group._get_backend(device))._get_sequence_number_for_group()
+            devices[backend.name()] = device
+    return lambda group: sum(
+        group._get_backend(device)._get_sequence_number_for_group() for device in devices.values()
+    )
 
 
 def flight_records(*, entries: bool) -> dict[str, dict[str, Any]]:

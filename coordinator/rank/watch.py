@@ -56,6 +56,7 @@ class Watch:
         self._place = rank, world_size
         self._inherited = frozenset(threading.enumerate() if hosted else ())
         self._recorder = Recorder(teams, lambda: torch_private.default_place() == self._place)
+        self.groups = self._recorder.groups
         self._pulse: Pulse | None = None
         self._issued: tuple[object, dict[str, int]] = None, {}
         if not hosted:
@@ -70,6 +71,15 @@ class Watch:
         except _UNREADABLE:
             self._issued = None, {}
         return {**self._issued[1], **_counts(self._recorder.reducers())}
+
+    def unfinished_with(self) -> set[int]:
+        """The members of the groups in which a collective is unfinished."""
+        with contextlib.suppress(*_UNREADABLE):
+            record = self._recorder.read(self._recorder.pulse(), keep=False)
+            keys = {entry.group for entry in record.collectives if not entry.done}
+            used = (each for key, each in record.communicators.items() if key in keys)
+            return {member for communicator in used for member in communicator.members}
+        return set()
 
     def look(self, step: int | None, depth: Depth) -> Inside:
         """Never raises: it reads what the main thread is changing, and must not fail the rank."""

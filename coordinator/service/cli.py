@@ -1,7 +1,6 @@
 """The `coordinator` command. Each subcommand imports what it needs when it runs."""
 
 import io
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,8 +11,9 @@ from typer.core import TyperCommand, TyperOption
 
 from ..protocol.errors import CoordinatorError, SpecError
 from ..protocol.version import VERSION
-from .ending import FAILED, INTERRUPTED, MISUSED, complain
-from .torchrun import translate
+from ..wire.limits import notes_for, require_descriptors
+from .ending import FAILED, INTERRUPTED, MISUSED, complain, flush_output
+from .torchrun import read_environment, translate
 
 app = typer.Typer(
     add_completion=False,
@@ -23,6 +23,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Exit status: 0 success, 1 the group failed, 2 wrong usage, 130 interrupted.",
 )
+
+#: What a command needs for itself. With fewer it would fail at some arbitrary point.
+_FEWEST_DESCRIPTORS = 18
 
 Ranks = Annotated[int | None, Option("-n", "--ranks", metavar="N", help="Ranks in all.")]
 RayAddress = Annotated[
@@ -63,6 +66,7 @@ def _root(
     ] = False,
 ) -> None:
     """Start a group of torch.distributed ranks, or say exactly why not."""
+    require_descriptors(_FEWEST_DESCRIPTORS)
 
 
 @app.command()
@@ -158,6 +162,7 @@ def run(
 
     if node_rank:
         raise SpecError("--node-rank must be 0: one command starts the ranks of all hosts")
+    per_node = read_environment(per_node, ranks_given=ranks is not None, nodes_given=bool(nnodes))
     found = Script.find(script, args or (), module=module, run_id=rdzv_id)
     world_size, ranks_per_node = count_ranks(ranks, per_node, nnodes, on_ray=ray is not None)
     status = run_script(
@@ -207,21 +212,20 @@ def serve(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # As on stderr: any text prints in any locale.
         sys.stdout.reconfigure(errors="backslashreplace")
+    sys.exit(flush_output(_run_command()))
+
+
+def _run_command() -> int:
     try:
         app(prog_name="coordinator")
+    except SystemExit as exit:
+        return int(exit.code or 0)
     except CoordinatorError as error:
         complain(str(error))
-        sys.exit(MISUSED if isinstance(error, SpecError) else FAILED)
+        return MISUSED if isinstance(error, SpecError) else FAILED
+    except OSError as error:  # This process's own: a full disk, or no descriptor left.
+        complain("\n  hint: ".join([str(error), *notes_for(str(error))]))
+        return FAILED
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
-    finally:
-        _drop_unread_output()
-
-
-def _drop_unread_output() -> None:
-    """Keeps a reader that left early, such as `head`, from changing our exit status."""
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        try:
-            stream.flush()
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return INTERRUPTED
+    return 0

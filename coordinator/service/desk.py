@@ -15,9 +15,11 @@ from ..control.supervisor import Supervisor
 from ..protocol.errors import CoordinatorError
 from ..protocol.status import Status
 from ..protocol.text import nearest, shorten
+from ..rank.frames import no_collection
 from .metrics import Metrics
-from .replies import Refusal, read_arguments
+from .replies import Refusal, read_body
 from .settings import Settings
+from .targets import parse_arguments
 from .worker import Method
 
 
@@ -28,6 +30,8 @@ class Ticket:
     #: Set once the request is known to name a method, and about to go to the ranks.
     method: str = ""
     admitted: bool = False
+    #: The ranks are done with it. It keeps its place in the queue until its client has the answer.
+    answered: bool = False
     status: int = 200
 
 
@@ -47,7 +51,9 @@ class Desk:
         return dataclasses.replace(status, state="draining") if draining else status
 
     def in_flight(self) -> list[str]:
-        return [ticket.method for ticket in self._tickets if ticket.admitted]
+        return [
+            ticket.method for ticket in self._tickets if ticket.admitted and not ticket.answered
+        ]
 
     def group(self) -> Group:
         """The group that takes calls now. Raises a 503 if none does."""
@@ -68,12 +74,20 @@ class Desk:
 
     @contextlib.contextmanager
     def ticket(self) -> Iterator[Ticket]:
-        ticket, began = Ticket(), time.perf_counter()
+        ticket = Ticket()
         self._tickets.add(ticket)
         try:
             yield ticket
         finally:
             self._tickets.remove(ticket)
+
+    @contextlib.contextmanager
+    def answering(self, ticket: Ticket) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            ticket.answered = True
             self._returned.set()
             self.metrics.requests.labels(ticket.method, ticket.status).inc()
             if ticket.admitted:
@@ -81,26 +95,26 @@ class Desk:
 
     async def admit(
         self, ticket: Ticket, request: Request, *, streaming: bool
-    ) -> tuple[Any, list[Any], dict[str, Any]]:
-        """A view of the group to call, and the arguments. Raises a `Refusal` otherwise."""
+    ) -> tuple[Any, bytes]:
+        """A view of the group to call, and the body. Raises a `Refusal` otherwise.
+
+        The ranks parse the body again: parsed, it can take thirty times its size while it queues.
+        """
         http, name = self.settings.config.http, request.path_params["name"]
         if len(self._tickets) > http.max_queued:
             raise Refusal(503, f"{http.max_queued} calls are in flight already (http.max_queued)")
         method = _find(await self._methods(), name)
         ticket.method = name
-        args, kwargs = await read_arguments(request, http)
-        if method.generator and not streaming:
-            raise Refusal(400, f"{name} is a generator: use /stream/{name}")
-        try:
-            if method.signature is not None:
-                method.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise Refusal(422, f"{name}{method.signature}: {shorten(str(error))}") from None
+        body = await read_body(request, http)
+        with no_collection():
+            objection = _objection(name, method, body, streaming)
+        if objection:
+            raise objection
         # Asked again, since the body may have taken long. Nothing is awaited from here on, so a
         # shutdown either refuses this call or waits for it.
         view = self.group().options(recover=self.settings.worker.recoverable())
         ticket.admitted = True
-        return view, args, kwargs
+        return view, body
 
     async def _methods(self) -> dict[str, Method]:
         """Asked once of each group, since a restart may have loaded new code."""
@@ -115,6 +129,22 @@ class Desk:
     async def _list_methods(self, group: Group) -> dict[str, Method]:
         first, *others = await group.call(self.settings.worker.list_methods)
         return {name: first[name] for name in first if all(name in other for other in others)}
+
+
+def _objection(name: str, method: Method, body: bytes, streaming: bool) -> Refusal | None:
+    """Returned, since a traceback would keep the parsed body until the answer has been sent."""
+    try:
+        args, kwargs = parse_arguments(body)
+    except ValueError as error:
+        return Refusal(400, str(error))
+    if method.generator and not streaming:
+        return Refusal(400, f"{name} is a generator: use /stream/{name}")
+    try:
+        if method.signature is not None:
+            method.signature.bind(*args, **kwargs)
+    except TypeError as error:
+        return Refusal(422, f"{method.usage(name)}: {shorten(str(error))}")
+    return None
 
 
 def _find(methods: dict[str, Method], name: str) -> Method:

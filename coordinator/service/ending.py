@@ -8,12 +8,15 @@ import sys
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
+from ..control.printer import finish, say
 from ..protocol.errors import FailureKind, GroupError
 from ..protocol.text import printable, signal_name
 
 FAILED = 1
 MISUSED = 2
 INTERRUPTED = 130
+#: How long a command that was told to stop waits for a reader that takes nothing.
+_HASTY_PATIENCE = 1.0
 _OUR_FRAME = re.compile(r'(?m)^  File ".*/coordinator/(?:rank|service)/.*\n(?:    .*\n)*')
 _OPTIONS = {
     r"Timeouts\.(call|phases\['\w+'\]) or call ctx\.progress\(\)": "--timeout",
@@ -29,8 +32,7 @@ def plain(text: str) -> str:
 
 
 def complain(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"coordinator: {plain(text)}", file=sys.stderr, flush=True)
+    say(f"coordinator: {text}")
 
 
 def report(error: GroupError) -> None:
@@ -56,7 +58,25 @@ def leave_now(status: int) -> None:
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with contextlib.suppress(OSError, RuntimeError):
             stream.flush()
+    finish(limit=_HASTY_PATIENCE / 4)
     os._exit(status)
+
+
+def flush_output(status: int) -> int:
+    """Writes what is left. Returns the exit status, which is no success if output was lost."""
+    for number in stop_signals():
+        signal.signal(number, signal.default_int_handler)  # Ends the wait.
+    whole = finish(_HASTY_PATIENCE) if status > 128 else finish()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # The exit flushes again.
+            # A reader that left early, such as `head`, does not change the status.
+            if not status and not isinstance(error, BrokenPipeError):
+                complain(f"can't write the output: {error.strerror}")
+                whole = False
+    return status or (0 if whole else FAILED)
 
 
 def stop_signals() -> list[int]:

@@ -9,6 +9,7 @@ from typing import TextIO
 import structlog
 from structlog.typing import EventDict, Processor
 
+from ..control.printer import say
 from .ending import plain, traceback_in
 from .schema import LogTable
 
@@ -28,7 +29,7 @@ def configure_logs(options: LogTable) -> None:
         _drop_empty,
         structlog.processors.JSONRenderer() if as_json else _as_text,
     ]
-    handler = logging.StreamHandler(sys.stderr)
+    handler = _Handler(sys.stderr)
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(processors=render, foreign_pre_chain=stamps)
     )
@@ -58,6 +59,20 @@ def _as_text(logger: object, level: str, record: EventDict) -> str:
     below = f"{traceback_in(report)}{report['text']}" if report else record.pop("exception", "")
     line = "  ".join([head, *(f"{key}={value}" for key, value in record.items())])
     return plain(f"{line}\n{below}".rstrip().replace("\n", "\n    "))
+
+
+class _Handler(logging.Handler):
+    """Queues its lines, so that a slow reader holds up no request, probe or restart."""
+
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__()
+        self._stream = stream
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            say(self.format(record), self._stream, wait=False)
+        except Exception:
+            self.handleError(record)
 
 
 class _Records(io.TextIOBase):

@@ -5,17 +5,15 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import pydantic_core
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from ..protocol.errors import CallError, GroupError
-from ..protocol.text import nearest, shorten
+from ..protocol.text import shorten
 from ..wire.exceptions import RemoteError
 from .schema import HttpTable
 from .targets import Rejected, Unencodable
 
-_SHAPE = '{"args": [...], "kwargs": {...}}'
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -61,14 +59,14 @@ def join_results(results: Sequence[bytes | Unencodable]) -> bytes:
     return b'{"results":[%b]}' % b",".join(encoded)
 
 
-async def read_arguments(request: Request, http: HttpTable) -> tuple[list[Any], dict[str, Any]]:
+async def read_body(request: Request, http: HttpTable) -> bytes:
     try:
         async with asyncio.timeout(http.client_timeout):
             body = await _read_body(request, http.max_body)
     except (TimeoutError, ClientDisconnect):
         limit = f"{http.client_timeout:g} s (http.client_timeout)"
         raise Refusal(408, f"the body did not arrive within {limit}") from None
-    return _parse(body.removeprefix(b"\xef\xbb\xbf").strip() or b"{}")
+    return body.removeprefix(b"\xef\xbb\xbf").strip() or b"{}"
 
 
 async def _read_body(request: Request, limit: int) -> bytes:
@@ -82,20 +80,3 @@ async def _read_body(request: Request, limit: int) -> bytes:
     if size > limit:
         raise Refusal(413, f"the body is over the limit of {limit:d} bytes (http.max_body)")
     return bytes(body)
-
-
-def _parse(body: bytes) -> tuple[list[Any], dict[str, Any]]:
-    try:
-        data = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False)
-    except ValueError as error:
-        raise Refusal(400, f"the body is not JSON: {error}") from None
-    if not isinstance(data, dict):
-        raise Refusal(400, f"the body must be an object: {_SHAPE}")
-    args, kwargs = data.pop("args", []), data.pop("kwargs", {})
-    if data:
-        key = shorten(next(iter(data)), 60)
-        hint = nearest(key, ("args", "kwargs"))
-        raise Refusal(400, f"unknown key {key!r}{hint}; the body must be {_SHAPE}")
-    if not isinstance(args, list) or not isinstance(kwargs, dict):
-        raise Refusal(400, f"args must be a list and kwargs an object: {_SHAPE}")
-    return args, kwargs

@@ -21,6 +21,8 @@ from .page import page
 from .replies import Refusal, join_results, json_reply
 from .targets import Call, Stream
 
+#: Seconds of silence after which a stream sends a comment, so that no proxy takes it for dead.
+_KEEP_ALIVE = 5.0
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
 
 
@@ -77,28 +79,29 @@ class _Calls:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._desk.ticket() as ticket:
-            try:
-                reply = await self._answer(ticket, Request(scope, receive), send)
-            except (Refusal, CallError, GroupError) as error:
-                reply = _refuse(ticket, error).reply()
-        if reply is not None:
-            await reply(scope, receive, send)
+            with self._desk.answering(ticket):
+                try:
+                    reply = await self._answer(ticket, Request(scope, receive), send)
+                except (Refusal, CallError, GroupError) as error:
+                    reply = _refuse(ticket, error).reply()
+            if reply is not None:
+                await _send_whole(reply, send)
 
     async def _answer(self, ticket: Ticket, request: Request, send: Send) -> Response | None:
         # A client that leaves keeps its place in the queue, since the ranks still have the work.
-        view, args, kwargs = await self._desk.admit(ticket, request, streaming=False)
-        results = await view.call(Call(ticket.method), args, kwargs)
+        view, body = await self._desk.admit(ticket, request, streaming=False)
+        results = await view.call(Call(ticket.method), body)
         return Response(join_results(results), media_type="application/json")
 
 
 class _Streams(_Calls):
     async def _answer(self, ticket: Ticket, request: Request, send: Send) -> None:
-        view, args, kwargs = await self._desk.admit(ticket, request, streaming=True)
-        items = view.stream(Stream(ticket.method), args, kwargs)
+        view, body = await self._desk.admit(ticket, request, streaming=True)
+        items = view.stream(Stream(ticket.method), body)
         left = asyncio.ensure_future(request.receive())  # Only a disconnect follows the body.
         try:
             async with contextlib.aclosing(_events(ticket, items)) as events:
-                # The status waits for the first item, so that a rejected request gets its 4xx.
+                # The status waits for the first event, so that a rejected request gets its 4xx.
                 event: bytes | None = await anext(events)
                 await send(
                     {"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS}
@@ -122,11 +125,29 @@ class _Streams(_Calls):
         return True
 
 
+async def _send_whole(reply: Response, send: Send) -> None:
+    """Returns when little of it is left in our buffers, since the last send waits for that."""
+    start = {"status": reply.status_code, "headers": reply.raw_headers}
+    await send({"type": "http.response.start", **start})
+    await send({"type": "http.response.body", "body": reply.body, "more_body": True})
+    await send({"type": "http.response.body"})
+
+
 async def _events(ticket: Ticket, items: AsyncIterator[Any]) -> AsyncGenerator[bytes, None]:
-    """Raises what comes before the first item; after it, an error is the last event."""
+    """Raises what comes before the first event; after it, an error is the last event."""
     begun = False
     try:
-        async for results in items:
+        while True:
+            item = asyncio.ensure_future(anext(items, None))
+            try:
+                while not (await asyncio.wait([item], timeout=_KEEP_ALIVE))[0]:
+                    yield b": waiting\n\n"
+                    begun = True
+            finally:
+                item.cancel()
+                await asyncio.gather(item, return_exceptions=True)
+            if (results := item.result()) is None:
+                break
             yield b"data: %b\n\n" % join_results(results)
             begun = True
     except (Refusal, CallError, GroupError) as error:

@@ -1,6 +1,5 @@
 """`coordinator run`: a torchrun script on a group of ours."""
 
-import contextlib
 import functools
 import os
 import subprocess
@@ -8,6 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..control.printer import say
 from ..control.start import start
 from ..launchers.base import Launcher
 from ..launchers.ray import Ray
@@ -16,7 +16,7 @@ from ..protocol.spec import GroupSpec, Timeouts, check_count, check_seconds
 from ..protocol.status import Event
 from ..protocol.text import printable
 from .durations import option_seconds
-from .ending import FAILED, complain, plain, report, traceback_in, until_signalled
+from .ending import FAILED, complain, report, traceback_in, until_signalled
 from .modules import search_first
 from .script import Script
 
@@ -130,8 +130,8 @@ async def _run_once(script: Script, spec: GroupSpec, launcher: Launcher) -> bool
 def _tell(launcher: Launcher, event: Event) -> None:
     placing = event.kind == "waiting" and event.phase == "launch" and isinstance(launcher, Ray)
     if event.error is not None:  # Now, since the error is raised only after the grace.
-        with contextlib.suppress(OSError):
-            print(plain(traceback_in(event.error.to_dict())), end="", file=sys.stderr)
+        if trace := traceback_in(event.error.to_dict()):
+            say(trace.removesuffix("\n"))
         report(event.error)
     elif event.kind == "notice" or placing:
         complain(printable(event.message))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import math
 import signal
 import socket
 from collections import Counter
@@ -29,11 +30,16 @@ _LAST_ANSWERS_SECONDS = 5
 def serve_group(settings: Settings) -> int:
     """Returns the exit status."""
     with _listen(settings.address, settings.config.http.port) as listener:
+        # Connections inherit it. The kernel ends one whose client takes nothing for that long.
+        milliseconds = min(math.ceil(settings.config.http.client_timeout * 1000), 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         configure_logs(settings.config.log)
         return asyncio.run(Service(settings).run(listener))
 
 
 def _listen(address: str, port: int) -> socket.socket:
+    if address == "::" and not socket.has_dualstack_ipv6():  # It stands for every address.
+        address = "0.0.0.0"
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
         listener = socket.create_server(

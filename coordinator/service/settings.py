@@ -85,7 +85,8 @@ def _settle(config: Config, folder: Path) -> Settings:
         recover = tuple(_exception(name, folders) for name in config.http.recover)
     with _within("[launcher]"):
         launcher = _launcher(config.launcher, folders)
-    recipe = Recipe(reference, config.worker_args, folders, recover, config.http.methods)
+    unanimous = "recover" not in config.http.model_fields_set
+    recipe = Recipe(reference, config.worker_args, folders, recover, config.http.methods, unanimous)
     return Settings(config, spec, launcher, recipe, *_listener(config.http, folder))
 
 

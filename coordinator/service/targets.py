@@ -10,11 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pydantic_core
 
+from ..protocol.text import nearest, shorten
+from ..rank.frames import no_collection
+
 if TYPE_CHECKING:
     from ..rank.context import RankContext
 
 #: The key in `ctx.state` of the `recover` types that are not built in.
 RECOVER = "coordinator.recover"
+_SHAPE = '{"args": [...], "kwargs": {...}}'
 
 
 class Rejected(Exception):
@@ -27,13 +31,33 @@ class Unencodable(NamedTuple):
     reason: str
 
 
+def parse_arguments(body: bytes) -> tuple[list[Any], dict[str, Any]]:
+    """Raises `ValueError`."""
+    try:
+        with no_collection():  # Or a body of many small lists takes three times as long.
+            data = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        raise ValueError(f"the body is not JSON: {error}") from None
+    if not isinstance(data, dict):
+        raise ValueError(f"the body must be an object: {_SHAPE}")
+    args, kwargs = data.pop("args", []), data.pop("kwargs", {})
+    if data:
+        key = shorten(next(iter(data)), 60)
+        hint = nearest(key, ("args", "kwargs"))
+        raise ValueError(f"unknown key {key!r}{hint}; the body must be {_SHAPE}")
+    if not isinstance(args, list) or not isinstance(kwargs, dict):
+        raise ValueError(f"args must be a list and kwargs an object: {_SHAPE}")
+    return args, kwargs
+
+
 class Call:
     """A target that runs one method, under that method's name in reports."""
 
     def __init__(self, name: str) -> None:
         self.__name__ = name
 
-    def __call__(self, ctx: "RankContext", args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, ctx: "RankContext", body: bytes) -> Any:
+        args, kwargs = parse_arguments(body)
         with _rejecting(ctx):
             result = getattr(ctx.worker, self.__name__)(*args, **kwargs)
             if inspect.isawaitable(result):
@@ -49,7 +73,8 @@ class Call:
 class Stream(Call):
     """The same as a generator. A method that returns no iterator yields its result once."""
 
-    def __call__(self, ctx: "RankContext", args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, ctx: "RankContext", body: bytes) -> Any:
+        args, kwargs = parse_arguments(body)
         with _rejecting(ctx):
             result = getattr(ctx.worker, self.__name__)(*args, **kwargs)
         if inspect.isawaitable(result) or isinstance(result, AsyncIterator):

@@ -1,5 +1,6 @@
 """Rewrites torchrun's options, in any of its spellings, as those of `coordinator run`."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..protocol.errors import SpecError
@@ -56,6 +57,22 @@ def translate(words: Sequence[str], ours: Mapping[str, bool]) -> list[str]:
         elif name not in _NEEDLESS:
             kept += [name, *value]
     return kept
+
+
+def read_environment(per_node: str | None, *, ranks_given: bool, nodes_given: bool) -> str | None:
+    """torchrun takes its options from `PET_*` too. Returns the value for `--nproc-per-node`.
+
+    A scheduler that sets them for several nodes starts this command on each, and each would run
+    the whole job alone.
+    """
+    alone = {"PET_NNODES": ("1", "1:1"), "PET_NODE_RANK": ("0",)}
+    for name, values in () if nodes_given else alone.items():
+        if (value := os.environ.get(name, "").strip()) and value not in values:
+            raise SpecError(
+                f"{name} is {value}, but commands on several nodes can't join one group. Run it "
+                "on one node, with --ray and --nnodes; or give --nnodes 1 to run alone here"
+            )
+    return per_node or (None if ranks_given else os.environ.get("PET_NPROC_PER_NODE") or None)
 
 
 def _read(word: str, rest: Iterator[str], known: Mapping[str, bool]) -> tuple[str, list[str]]:

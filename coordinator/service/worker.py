@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..protocol.errors import SpecError
+from ..protocol.errors import SpecError, Unanimous
 from ..protocol.spec import Phase
 from ..protocol.text import nearest
 from .modules import search_first
@@ -37,6 +37,10 @@ class Method(NamedTuple):
     #: Without annotations or default values; None where Python can't tell.
     signature: inspect.Signature | None
     generator: bool
+
+    def usage(self, name: str) -> str:
+        """Such as `generate(prompt, limit=...)`."""
+        return f"{name}{self.signature}".replace("=Ellipsis", "=...")
 
 
 def outlast_sigterm(ctx: "RankContext") -> None:
@@ -70,6 +74,8 @@ class Recipe:
     recover: tuple[str, ...]
     #: The methods to serve; None for all public ones.
     methods: tuple[str, ...] | None
+    #: Whether any error that all ranks raise before they communicate is recovered too.
+    unanimous: bool = False
 
     def __call__(self, ctx: "RankContext") -> Any:
         search_first(self.folders)
@@ -86,7 +92,8 @@ class Recipe:
         return self._checked_later(worker) if inspect.isawaitable(worker) else self._checked(worker)
 
     def recoverable(self) -> tuple[type[Exception], ...]:
-        return (Rejected, *(getattr(builtins, name) for name in self.recover if ":" not in name))
+        listed = (getattr(builtins, name) for name in self.recover if ":" not in name)
+        return (Rejected, *listed, *[Unanimous] * self.unanimous)
 
     def list_methods(self, ctx: "RankContext") -> dict[str, Method]:
         names = _public_methods(ctx.worker) if self.methods is None else self.methods

@@ -1,5 +1,6 @@
 """The pytest plugin. It loads into every test run, so it imports the rest only when asked."""
 
+import warnings
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +34,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
+    # Our extra installs pytest-asyncio, which would warn a project that has never set it up.
+    if config.pluginmanager.hasplugin("asyncio") and config.getini("asyncio_mode") == "strict":
+        warnings.filterwarnings("ignore", '.*"asyncio_default_fixture_loop_scope" is unset')
     config.addinivalue_line(
         "markers",
         "ranks(n, timeout=None, **spec): run the test on each rank of a fresh group; "

@@ -2,7 +2,12 @@
 
 import contextlib
 import os
+import re
 import resource
+
+from .syscalls import memfd_create
+
+_SHM = re.compile(r"shared memory|/dev/shm/|</torch_\d")
 
 
 def _limit(which: int) -> str:
@@ -10,14 +15,23 @@ def _limit(which: int) -> str:
     return "unlimited" if soft == resource.RLIM_INFINITY else str(soft)
 
 
-def shm_notes() -> tuple[str, ...]:
+def require_descriptors(count: int) -> None:
+    """Raises `OSError` unless that many are free. asyncio's half-made loop prints a traceback."""
+    with contextlib.ExitStack() as closing:
+        for _ in range(count):
+            closing.callback(os.close, memfd_create("coordinator-probe"))
+
+
+def shm_notes(*, refused: bool = False) -> tuple[str, ...]:
+    """If it is nearly full, or has `refused` an allocation, which leaves it as empty as before."""
     with contextlib.suppress(OSError):
         disk = os.statvfs("/dev/shm")
         size, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
-        if size and free < min(size // 10, 64 << 20):
+        full = free < min(size // 10, 64 << 20)
+        if size and (full or refused):
             return (
-                f"/dev/shm is full: {free >> 20} of {size >> 20} MiB free. "
-                "Enlarge it, for example with docker run --shm-size.",
+                f"/dev/shm is {'full' if full else 'too small'}: {free >> 20} of {size >> 20} MiB "
+                "free. Enlarge it, for example with docker run --shm-size.",
             )
     return ()
 
@@ -33,6 +47,7 @@ def notes_for(text: str) -> tuple[str, ...]:
             "The limit on processes and threads (RLIMIT_NPROC, ulimit -u) is "
             f"{_limit(resource.RLIMIT_NPROC)}. Check it and the cgroup's pids.max.",
         )
-    if "no space left" in text or "shared memory" in text:
-        return shm_notes()
+    no_space, about_shm = "no space left" in text, _SHM.search(text)
+    if no_space or about_shm:
+        return shm_notes(refused=bool(no_space and about_shm))
     return ()

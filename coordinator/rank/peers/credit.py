@@ -11,7 +11,7 @@ class Credit:
 
     def __init__(self, receiver: int) -> None:
         self._receiver = receiver
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may send while its thread waits.
         self._changed = threading.Condition(self._lock)
         #: The owner adds each letter's cost, under a lock of its own.
         self.charged = 0

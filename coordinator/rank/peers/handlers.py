@@ -14,6 +14,7 @@ from .coroutines import Coroutines
 from .jobs import Job, current, waiting
 from .letters import ERROR, RESULT, Letter, cost, pack, unpack_request
 from .pool import Pool
+from .reentry import reentry
 
 #: Spares the commonest results a slow check.
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
@@ -73,6 +74,10 @@ class Handlers:
 
     def wait(self, arrived: "threading.Lock", timeout: float) -> bool:
         """Acquire the lock, and let other handlers start meanwhile."""
+        if reentry.inside:
+            raise CallError(
+                "a signal handler or a finaliser can't wait for a reply while it interrupts a send"
+            )
         if self._coroutines is not None and threading.current_thread() is self._coroutines.thread:
             raise CallError(
                 "an async handler must await a reply: result() would block the event loop that "

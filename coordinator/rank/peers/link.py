@@ -183,19 +183,20 @@ class Link:
     def _write(self, sock: socket.socket) -> bool:
         """Whether there is nothing more to write."""
         unsent = self._unsent
-        while unsent:
-            try:
+        try:
+            while unsent:
                 count = sock.send(unsent[0], socket.MSG_NOSIGNAL)
-            except BlockingIOError:
-                return False
-            except OSError:
-                # Nothing may follow half a frame. The reader sees the end, and dials again.
-                with contextlib.suppress(OSError):
-                    sock.shutdown(socket.SHUT_RDWR)
-                unsent.clear()
-                break
-            if count < len(unsent[0]):
-                unsent[0] = memoryview(unsent[0])[count:]
-                return False
-            unsent.popleft()
+                if count < len(unsent[0]):
+                    unsent[0] = memoryview(unsent[0])[count:]
+                    return False
+                unsent.popleft()
+        except BlockingIOError:
+            return False
+        except BaseException as error:  # Also a signal handler's, before `count` was noted.
+            # Nothing may follow half a frame. The reader sees the end, and dials again.
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+            unsent.clear()
+            if not (isinstance(error, OSError) and error.errno):
+                raise
         return True

@@ -21,6 +21,7 @@ from .jobs import current
 from .letters import CALL, ERROR, SEND, Letter, cost, name_of, pack_request
 from .link import Link, Origin, call_soon
 from .pool import Pool
+from .reentry import reentry
 from .reply import Reply
 
 #: How long `close` waits for the loop, and then for handlers that are still running.
@@ -119,22 +120,31 @@ class Post:
         return reply
 
     def hold(self, name: str) -> Callable[[], None]:
-        ticket = next(self._tickets)
-        with self._lock:
-            self._check_open()
-            self._tally.sending(self.rank)
-            self._holds[ticket] = name
-            self._unfinished_holds += 1
+        ticket, unreleased = next(self._tickets), [name]
+
+        def begin() -> None:
+            with self._lock:
+                self._check_open()
+                self._tally.sending(self.rank)
+                self._holds[ticket] = name
+                self._unfinished_holds += 1
+            if not unreleased:  # A signal handler took and released it before this could run.
+                release()
 
         def release() -> None:
             # A finaliser may run this on a thread that has the lock.
+            unreleased.clear()
             self._holds.pop(ticket, None)
 
+        reentry.run(begin)
         return release
 
     # For `Handlers`
 
     def dispatch(self, receiver: int, letter: Letter, reply: Reply | None = None) -> None:
+        reentry.run(self._dispatch, receiver, letter, reply)
+
+    def _dispatch(self, receiver: int, letter: Letter, reply: Reply | None) -> None:
         with self._lock:
             self._check_open()
             if reply is not None:
@@ -168,7 +178,7 @@ class Post:
 
     def _pack(self, receiver: int, name: str, target: Target, args: tuple[Any, ...]) -> Sealed:
         if credit := self._credits.get(receiver):
-            if current.get() is None:
+            if current.get() is None and not reentry.inside:
                 credit.wait_for_credit(self._settings.collective_timeout)
             else:
                 credit.check_overdraft()

@@ -187,10 +187,10 @@ class Rank:
             self.die(0)
             self.left = True
             return
-        issued = {"gloo": self.issued} if step.id >= 0 else None
+        issued = m.Exchange(0, {"gloo": self.issued}) if step.id >= 0 else None
         if error:
             self._paused = True
-            self.host.say(m.Failed(self.rank, step.id, error, True, issued))
+            self.host.say(m.Failed(self.rank, step.id, error, m.Recovery.IN_STEP, issued))
             return
         self.host.say(m.Done(self.rank, step.id, self._result(step), issued))
         if step.action == m.Action.LEAVE:

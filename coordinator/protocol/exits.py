@@ -1,0 +1,44 @@
+"""The wait for ranks' processes to exit by themselves, once the group has closed cleanly.
+
+Their work is done and only destructors are left, so nothing that happens now fails the group.
+"""
+
+from collections.abc import Callable, Iterable
+
+from .commands import Command, Emit
+from .messages import Exited
+from .text import describe_exit, name_ranks
+
+#: Left of the close's time for what follows the wait for threads, and at least given to the exits.
+_RESERVE = 2.0
+
+
+def time_for_threads(left: float) -> float:
+    return max(left - _RESERVE, left / 2, 0.001)
+
+
+class Exits:
+    def __init__(self, out: Callable[[Command], None]) -> None:
+        self._out = out
+        self._running: set[int] = set()
+        self._deadline: float | None = None
+
+    def expect(self, ranks: Iterable[int]) -> None:
+        self._running.update(ranks)
+
+    def begin(self, now: float, deadline: float) -> None:
+        self._deadline = max(deadline, now + _RESERVE)
+
+    def exited(self, exit: Exited) -> None:
+        if exit.rank in self._running and exit.status:
+            text = f"rank {exit.rank} {describe_exit(exit.status)} in its destructors"
+            self._out(Emit("notice", "close", exit.rank, f"{text}, after its work was done"))
+        self._running.discard(exit.rank)
+
+    def are_over(self, now: float) -> bool:
+        if self._deadline is None or (self._running and now < self._deadline):
+            return False
+        if self._running:
+            text = f"killing {name_ranks(self._running)}, still in destructors at Timeouts.drain"
+            self._out(Emit("notice", "close", None, text))
+        return True

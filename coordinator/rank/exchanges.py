@@ -1,0 +1,104 @@
+"""With whom a rank communicated during one call. Cheap enough to be read for every call."""
+
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
+
+from ..protocol.messages import ANY_SOURCE, Exchange, Route
+from . import torch_private
+from .context import Communicators
+from .transfers import Transfers
+from .watch import Watch
+
+#: How long a finished collective may take to be recorded as such.
+_RECORDING_LAG = 0.5
+
+
+class _Group(NamedTuple):
+    #: A strong reference would keep its connections open after the user has destroyed it.
+    ref: "weakref.ref[Any]"
+    name: str
+    members: tuple[int, ...]
+    count: Callable[[Any], int]
+
+
+class Mark(NamedTuple):
+    """The counters at one moment."""
+
+    operations: dict[int, int]
+    begun: dict[str, int]
+    balances: dict[Route, int]
+
+
+class Exchanges:
+    def __init__(self, rank: int, teams: Callable[[], list[Communicators]], watch: Watch) -> None:
+        self._rank, self._teams, self._watch = rank, teams, watch
+        self.transfers = Transfers(rank, self._members)
+        self._known: tuple[object, dict[int, _Group]] = None, {}
+
+    def mark(self) -> Mark:
+        operations = {
+            key: group.count(counted)
+            for key, group in self._groups().items()
+            if (counted := group.ref()) is not None
+        }
+        return Mark(operations, dict(self.transfers.begun), dict(self.transfers.balances))
+
+    def since(self, before: Mark, *, counted: bool) -> Exchange | None:
+        """None if nothing happened. `counted` adds what proves that ranks are in step."""
+        now = self.mark()
+        if now == before and not counted:
+            return None
+        partners: set[int] = set()
+        for key, group in self._groups().items():
+            # gloo counts transfers among a group's operations.
+            transfers = now.begun.get(group.name, 0) - before.begun.get(group.name, 0)
+            if now.operations.get(key, 0) - before.operations.get(key, 0) > transfers:
+                partners.update(group.members)
+        changes = Counter(now.balances)
+        changes.subtract(before.balances)
+        partners.update(end for route, n in changes.items() if n for end in route[1:])
+        mask = sum(1 << rank for rank in partners - {ANY_SOURCE})
+        if not counted:
+            return Exchange(mask)
+        balances = {route: (total, changes[route]) for route, total in now.balances.items()}
+        return Exchange(mask, self._watch.issued(), balances)
+
+    def awaits_outsiders(self, exchange: Exchange, ranks: Collection[int]) -> bool:
+        """Whether an operation with a partner outside `ranks` is unfinished."""
+
+        def any_outside(others: Iterable[int]) -> bool:
+            return any(r != ANY_SOURCE and exchange.involves(r) for r in set(others) - set(ranks))
+
+        if not any_outside(range(exchange.partners.bit_length())):
+            return False
+        deadline = time.monotonic() + _RECORDING_LAG
+        while any_outside(self.transfers.unfinished() | self._watch.unfinished_with()):
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(0.01)
+        return False
+
+    def _members(self, group: Any) -> tuple[int, ...]:
+        known = self._groups().get(id(group))
+        return known.members if known else ()
+
+    def _groups(self) -> dict[int, _Group]:
+        teams = self._teams()
+        stamp = torch_private.registry_stamp(), [id(team._reducer) for team in teams]
+        if stamp != self._known[0]:
+            found = {
+                id(group): _Group(
+                    weakref.ref(group), group.group_name, members, torch_private.counter(group)
+                )
+                for _, members, group in self._watch.groups()
+                if len(members) > 1 and torch_private.backends(group)
+            }
+            for team in teams:
+                if reducer := team._reducer:
+                    count = lambda reducer: reducer.issued  # noqa: E731
+                    found[id(reducer)] = _Group(weakref.ref(reducer), "", team.ranks, count)
+            self._known = stamp, found
+        return self._known[1]

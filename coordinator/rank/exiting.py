@@ -1,0 +1,150 @@
+"""Ends a rank's process as Python would, less the teardown of the libraries that it was born with.
+
+In a fork, that teardown copies most of the pages that ranks share, and takes longer than a start.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import signal
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from ..protocol import stacks
+from ..protocol.evidence import Frame
+from . import frames
+
+#: The concrete base of all files. Checks against the abstract one are slow.
+_FILE = io.IOBase.__mro__[1]
+_PACKAGE = __name__.partition(".")[0]
+_libc = ctypes.CDLL(None)
+
+
+def _open_files() -> "weakref.WeakSet[Any]":
+    """Those made since the last `gc.freeze`."""
+    return weakref.WeakSet(each for each in gc.get_objects() if issubclass(type(each), _FILE))
+
+
+def _native_libraries() -> set[str]:
+    """Less the standard library's own, which have nothing to save at exit."""
+    with open("/proc/self/maps", errors="replace") as maps:
+        paths = {line.split(None, 5)[-1].strip() for line in maps if ".so" in line}
+    return {path for path in paths if "/lib-dynload/" not in path}
+
+
+def _is_installed(name: str, module: object) -> bool:
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    ours = name.partition(".")[0] in (_PACKAGE, "__main__", "__mp_main__")
+    return ours or not isinstance(file, str) or not stacks.is_users(Frame(file, 0, ""))
+
+
+class Inheritance:
+    """What the template had loaded. Make it before the preloaded modules, and `freeze` after."""
+
+    def __init__(self) -> None:
+        self.libraries = _native_libraries()
+        self._modules = set(sys.modules)
+        self.installed: list[str] = []
+        self.has_users_modules = False
+        self.files: weakref.WeakSet[Any] = weakref.WeakSet()
+        gc.freeze()
+
+    def freeze(self) -> None:
+        """A collection in a rank would write to, and so copy, every shared page."""
+        modules = dict(sys.modules)
+        preloaded = modules.keys() - self._modules
+        own = {name for name in preloaded if not _is_installed(name, modules[name])}
+        self.has_users_modules = bool(own)
+        self.installed = list(modules.keys() - own - {"sys", "builtins", "__main__", "__mp_main__"})
+        self.files = _open_files()
+        gc.freeze()
+
+
+class _Overdue(BaseException):
+    pass
+
+
+def join_threads(limit: float | None) -> list[str]:
+    """Waits for executors and for threads that are not daemons. Describes those that outlast it."""
+    shutdown: Callable[[], None] = threading._shutdown  # type: ignore[attr-defined]
+    threading._shutdown = lambda: None  # type: ignore[attr-defined]  # The exit calls it again.
+
+    def interrupt(number: int, frame: object) -> None:
+        raise _Overdue
+
+    with contextlib.suppress(_Overdue):
+        if limit is not None:
+            signal.signal(signal.SIGALRM, interrupt)
+            signal.setitimer(signal.ITIMER_REAL, min(limit, 1e8))
+        try:
+            shutdown()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        return []
+    with frames.no_collection():
+        tops = sys._current_frames()
+    return [
+        f"{thread.name!r} in {stacks.place(frames.stack_of(top, sources=False))}"
+        for thread in threading.enumerate()[1:]
+        if not thread.daemon and (top := tops.get(thread.ident or 0))
+    ]
+
+
+def run_exit_hooks() -> None:
+    # torch would unregister its operators, which costs a fork as much as its whole start.
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        if (target := finalizer.peek()) and isinstance(target[0], torch.library.Library):
+            finalizer.atexit = False
+    atexit._run_exitfuncs()
+
+
+class _Files:
+    """Sees to the files that a kept module or a daemon thread holds, which nothing else closes."""
+
+    def __init__(self, files: "weakref.WeakSet[Any]") -> None:
+        self._files = files
+
+    def flush(self) -> None:
+        for file in list(self._files):
+            with contextlib.suppress(Exception):  # Closed, or not for writing.
+                file.flush()
+
+    def __del__(self) -> None:
+        # A compressed file writes its end only when closed, and then into one of the other files.
+        for file in list(self._files):
+            if type(file).__module__ in ("gzip", "bz2", "lzma"):
+                with contextlib.suppress(Exception):
+                    file.close()
+        self.flush()
+
+
+def finalize(status: int, inherited: Inheritance, release: Callable[[], None]) -> NoReturn:
+    """Runs destructors, also native ones, and exits. `release` drops what the rank holds."""
+    files = _Files(_open_files() | inherited.files)
+    files.flush()  # In case a destructor never returns.
+    vars(sys)["_coordinator_files"] = files  # The interpreter clears this module last.
+    del files
+    release()
+    if _native_libraries() <= inherited.libraries and not os.environ.get("LD_PRELOAD"):
+        # Only torch has native destructors. These run first, newest first, and skip them.
+        for function, argument in (("_exit", status), ("fflush", 0)):
+            _libc["__cxa_atexit"](_libc[function], ctypes.c_void_p(argument), None)
+    if inherited.has_users_modules:
+        gc.unfreeze()
+    # The interpreter tears down only what it finds in sys.modules, and this frame outlives it.
+    _kept = [sys.modules.pop(name, None) for name in inherited.installed]
+    for name in list(sys.modules):
+        # A module that is gone is not cleared, though a kept one may still refer to its globals.
+        if type(sys.modules[name]) is ModuleType:
+            vars(sys.modules[name])["__coordinator_module__"] = sys.modules[name]
+    ctypes.pythonapi.Py_Exit(status)
+    raise AssertionError("Py_Exit returned")
