@@ -1,6 +1,8 @@
 """What many tests need: ranks' work, and ways to watch processes."""
 
 import contextlib
+import functools
+import os
 import select
 import subprocess
 import sys
@@ -111,3 +113,19 @@ def run_caller(source, **options):
         out, err = process.communicate(timeout=PATIENCE)
     assert process.returncode == 0, err
     return out, err
+
+
+def show_gpus(environ):
+    """Undoes conftest.py's hiding of them."""
+    environ.pop("CUDA_VISIBLE_DEVICES", None)
+    if environ["TESTS_VISIBLE_GPUS"] != "all":
+        environ["CUDA_VISIBLE_DEVICES"] = environ["TESTS_VISIBLE_GPUS"]
+    return environ
+
+
+@functools.cache
+def gpu_count():
+    if not Path("/dev/nvidiactl").exists():
+        return 0
+    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.check_output(command, env=show_gpus(dict(os.environ))))

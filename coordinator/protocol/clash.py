@@ -104,6 +104,8 @@ def find_clash(evidence: Mapping[int, Evidence], among: Collection[int]) -> Verd
     """A collective that ranks in `among` have entered, differently, and none of them has left."""
     for everyone in _meetings(evidence):
         meeting = {r: entry for r, entry in everyone.items() if r in among and not entry.done}
+        if meeting and next(iter(meeting.values())).group.startswith("nccl"):
+            meeting = everyone  # A rank may get through the wrong collective, with wrong data.
         camps = group_ranks(meeting, _family)
         if len(camps) > 1 and "" not in camps:
             # Ranks that have just come, or are through as a broadcast allows, show the odd side.

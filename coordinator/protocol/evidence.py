@@ -6,6 +6,14 @@ from .errors import FailureKind
 
 #: Makes a rank write its stack. It is SIGRTMAX - 3; applications mostly count up from SIGRTMIN.
 DUMP_SIGNAL = 61
+#: Ends the name of a communicator's twin, which also counts what CUDA graphs have launched.
+LAUNCHES = "/launches"
+#: Follows a backend's kind in the name that its transfers, and unknown groups, are listed under.
+OTHER = ":other"
+
+#: A group's name, and the global ranks that send and receive.
+Route = tuple[str, int, int]
+ANY_SOURCE = -1
 
 
 class Frame(NamedTuple):
@@ -51,6 +59,8 @@ class Collective(NamedTuple):
     sizes: tuple[tuple[int, ...], ...]
     dtypes: tuple[str, ...]
     done: bool
+    #: The GPU is known to have reached it.
+    started: bool = False
 
 
 class Communicator(NamedTuple):
@@ -96,6 +106,10 @@ class Inside(NamedTuple):
     recorded: bool = True
     #: Bytes that its TCP connections have carried. Counted only while it may be in a transfer.
     traffic: int = 0
+    #: It uses NCCL, and its main thread synchronises or spins, as CUDA does to wait.
+    may_wait_for_gpu: bool = False
+    #: The sends and receives that it has begun. Given only while it uses NCCL.
+    transfers: dict[Route, int] | None = None
 
 
 class Evidence(NamedTuple):

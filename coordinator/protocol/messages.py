@@ -9,7 +9,7 @@ out to its ranks and sends their answers up in batches (lists).
 import enum
 from typing import Any, Literal, NamedTuple
 
-from .evidence import Counters, Evidence, Inside, RankError
+from .evidence import Counters, Evidence, Inside, RankError, Route
 
 #: The user's data, pickled. Only the two ends open it.
 Sealed = Any
@@ -187,11 +187,6 @@ class Launched(NamedTuple):
     pids: dict[int, int]
     #: From the first host only.
     store: Address | None
-
-
-#: A group's name, and the global ranks that send and receive.
-Route = tuple[str, int, int]
-ANY_SOURCE = -1
 
 
 class Exchange(NamedTuple):

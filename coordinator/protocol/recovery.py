@@ -5,8 +5,8 @@ It may only if the call left nothing half done, which a later call would complet
 
 from collections import Counter
 
+from .evidence import ANY_SOURCE, Route
 from .ledger import Job
-from .messages import ANY_SOURCE, Route
 
 #: How long after the first rank the others may raise an error that is recoverable only if all do.
 _AGREEMENT_LIMIT = 3.0

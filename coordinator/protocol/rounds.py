@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from .commands import Command, Send
 from .evidence import Evidence
 from .messages import Depth, Inspect, Inspected
+from .replays import with_replays
 from .roster import Roster
 
 _LIMITS = {Depth.GLANCE: 0.5, Depth.PROBE: 2.0, Depth.LIVE: 4.0, Depth.FULL: 4.0}
@@ -42,12 +43,17 @@ class Rounds:
                 round.evidence[seen.rank] = seen._replace(progress=progress.get(seen.rank))
             round.silent.discard(host)
             if not round.silent:
-                self._open.pop(answer.id).then(now, round)
+                self._end(now, answer.id)
 
     def tick(self, now: float) -> None:
         for number, round in list(self._open.items()):
             if now >= round.deadline:
-                self._open.pop(number).then(now, round)
+                self._end(now, number)
+
+    def _end(self, now: float, number: int) -> None:
+        round = self._open.pop(number)
+        round.evidence = with_replays(round.evidence)
+        round.then(now, round)
 
     @property
     def wake_at(self) -> float:

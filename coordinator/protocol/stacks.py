@@ -42,7 +42,7 @@ _OURS = re.compile(
 )
 _RUNTIME = "/coordinator/rank/runtime.py"
 #: Their functions stand in for torch's, and call them.
-_WRAPPERS = ("/coordinator/rank/rendezvous.py", "/coordinator/rank/transfers.py")
+_WRAPPERS = tuple(f"/coordinator/rank/{name}.py" for name in ("graphs", "rendezvous", "transfers"))
 _STANDARD = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!site-packages/|dist-packages/)")
 _TORCH = re.compile(r"-packages/torch/|/torch/(distributed|autograd)/")
 _STORE_WAIT = re.compile(r"(?i)^(?!.* if .* else ).*store(\(\))?\.(wait|get|multi_get)\(")
@@ -104,6 +104,8 @@ def blocked_in(stack: Stack) -> str | None:
     top = stack[-1]
     if is_c10d(top) and top.function in COLLECTIVES | TRANSFERS | {"monitored_barrier"}:
         return top.function
+    if is_c10d(top) and top.function in ("isend", "irecv"):  # NCCL's first one waits to connect.
+        return top.function[1:]
     if is_torch(top):
         functions = {frame.function for frame in itertools.takewhile(is_torch, reversed(stack))}
         if "wait_tensor" in functions:  # Where DTensor and functional collectives block.

@@ -109,6 +109,11 @@ def _all_wait(evidence: Mapping[int, Evidence], waiting: set[int], phase: str) -
     stuck = waits.doomed(needs, (), ())
     if knot := find_clash(evidence, evidence) or (stuck and cycle_verdict(evidence, needs, stuck)):
         return knot._replace(kind=FailureKind.TIMEOUT)
+    if slow := waits.slow_gpus(evidence):
+        summary = f"the GPU of {name_ranks(slow)} has not reached the collective, as others have"
+        details = [describe(evidence, waiting)]
+        hints: tuple[str, ...] = ("A kernel that was launched before it has not ended.",)
+        return Verdict(FailureKind.TIMEOUT, tuple(sorted(slow)), summary, tuple(details), hints)
     summary = describe(evidence, waiting)
     hints = culprit_hints(evidence, ())
     theirs = phase == "worker" or phase not in BUILT_IN_PHASES

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from . import stacks
-from .evidence import Collective, Evidence, Inside
+from .evidence import OTHER, Collective, Evidence, Inside, Route
 
 #: A member may get through one of these while others have yet to enter it.
 _ROOTED = frozenset({"broadcast", "gather", "reduce", "scatter"})
@@ -58,6 +58,25 @@ def _for_collective(
     return Need(absent, entry.op in _ROOTED, entry)
 
 
+def _for_receives(rank: int, inside: Inside, evidence: Mapping[int, Evidence]) -> Need:
+    """On NCCL. A send may be buffered, but no receive ends before its sender has begun."""
+
+    def is_behind(route: Route, count: int) -> bool:
+        theirs = (seen := evidence.get(route[1])) and seen.inside and seen.inside.transfers
+        return isinstance(theirs, dict) and theirs.get(route, 0) < count
+
+    ours = (inside.transfers or {}).items()
+    return Need(frozenset(r[1] for r, count in ours if r[2] == rank and is_behind(r, count)))
+
+
+def _for_entry(
+    rank: int, inside: Inside, entry: Collective, evidence: Mapping[int, Evidence]
+) -> Need:
+    if entry.group.startswith("nccl") and entry.group.endswith(OTHER):
+        return _for_receives(rank, inside, evidence)
+    return _for_collective(rank, inside, entry, evidence)
+
+
 def _has_group(inside: Inside, name: str) -> bool:
     return any(made.name == name or not name for made in inside.communicators.values())
 
@@ -92,7 +111,7 @@ def _needs_of(rank: int, evidence: Mapping[int, Evidence]) -> Iterator[Need]:
             yield _for_collective(rank, inside, last, evidence)
     elif op in stacks.ON_HANDLES and pending(seen):
         for entry in pending(seen):
-            yield _for_collective(rank, inside, entry, evidence)
+            yield _for_entry(rank, inside, entry, evidence)
         # The handle may as well be that of an isend or irecv.
         for used in inside.communicators.values():
             if used.p2p:
@@ -111,7 +130,7 @@ def needs(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
 def in_flight(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
     """What each rank's unfinished collectives need, whether or not it waits for them."""
     return {
-        rank: tuple(_for_collective(rank, seen.inside, entry, evidence) for entry in pending(seen))
+        rank: tuple(_for_entry(rank, seen.inside, entry, evidence) for entry in pending(seen))
         for rank, seen in evidence.items()
         if seen.inside
     }
@@ -120,6 +139,13 @@ def in_flight(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
 def needs_through_threads(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
     flying = in_flight(evidence)
     return {rank: found for rank, found in flying.items() if stacks.waits_through(evidence[rank])}
+
+
+def slow_gpus(evidence: Mapping[int, Evidence]) -> set[int]:
+    """Ranks whose GPU has not reached their first unfinished collective, as another's has."""
+    firsts = {rank: entries[0] for rank, seen in evidence.items() if (entries := pending(seen))}
+    reached = {entry[:2] for entry in firsts.values() if entry.started}
+    return {rank for rank, entry in firsts.items() if not entry.started and entry[:2] in reached}
 
 
 def doomed(

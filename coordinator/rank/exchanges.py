@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from ..protocol.messages import ANY_SOURCE, Exchange, Route
+from ..protocol.evidence import ANY_SOURCE, Route
+from ..protocol.messages import Exchange
 from . import torch_private
 from .context import Communicators
 from .transfers import Transfers

@@ -147,7 +147,7 @@ def _operator(frame: FrameType) -> str:
 
 
 def _transfer(frame: FrameType, op: str, rank: int) -> Wait:
-    arguments = _arguments(frame, op)
+    arguments = _arguments(frame, op, f"i{op}")
     group, end = arguments.get("group") or torch_private.default_group(), _ENDS[op]
     members = torch_private.registered_groups().get(group, ())
     if not members or end not in arguments:

@@ -1,6 +1,7 @@
 """Makes and destroys a rank's process groups."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -9,13 +10,16 @@ import torch.distributed as dist
 from ..protocol.errors import Diagnosis, FailureKind
 from ..wire.syscalls import timer_slack
 from .context import Communicators, RankContext
-from .torch_private import private_group, set_group_timeout
+from .surroundings import set_variables
+from .torch_private import private_group, record_starts, set_group_timeout
 
 #: torch has no "never", and overflows on much more than this.
 _LONGEST = 20 * 86400.0
 _GLOO_SLACK = 0.09
 #: The most that the slack may delay a timeout, at which gloo closes its connections one by one.
 _MOST_DELAY = 2.0
+#: With either on, torch aborts the process when NCCL fails. A hosted rank's is not ours to end.
+_ENDS_THE_PROCESS = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING")
 
 
 def as_timeout(seconds: float) -> timedelta:
@@ -71,9 +75,11 @@ class Groups:
         Closing a connection waits for one such wake-up, so this is only for a rank that will exit
         and leave the closing to the kernel.
         """
-        calm = backend == "gloo" and self.setup_timeout is None
-        slack = min(_GLOO_SLACK, _MOST_DELAY / team.size)
-        with timer_slack(slack) if calm else contextlib.nullcontext():
+        with contextlib.ExitStack() as meanwhile:
+            if backend == "gloo" and self.setup_timeout is None:
+                meanwhile.enter_context(timer_slack(min(_GLOO_SLACK, _MOST_DELAY / team.size)))
+            elif backend == "nccl" and self.setup_timeout is not None:
+                set_variables({n: os.environ.get(n, "0") for n in _ENDS_THE_PROCESS}, meanwhile)
             return self._connect(team, backend, label)
 
     def _connect(self, team: Communicators, backend: str, label: str) -> dist.ProcessGroup:
@@ -115,6 +121,7 @@ class Groups:
         self.connecting = 0
         assert isinstance(group, dist.ProcessGroup)
         self._made.append(group)
+        record_starts(group)
         if self.setup_timeout:
             set_group_timeout(group, as_timeout(self._timeout))
         return group

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ..allreduce import Team, negotiate
 from ..protocol.errors import Diagnosis, FailureKind
 from ..protocol.messages import Address, Identity, Setup
-from . import device, facts, reach, surroundings
+from . import device, facts, reach, surroundings, torch_private
 from .context import Communicators, RankContext
 from .groups import Groups, as_timeout
 from .resolver import no_dns
@@ -79,6 +79,13 @@ class Phases:
         if (current := getattr(self._ctx, "device", None)) and current.type == "cuda":
             torch.cuda.set_device(current)
 
+    def finish_gpu_work(self) -> None:
+        """While every rank is still there, so that a collective that one has skipped shows."""
+        if (current := self._ctx.device).type == "cuda" and self._has_groups:
+            # Other streams of a process that is not ours are its owner's.
+            stream = torch.cuda.current_stream(current)
+            stream.synchronize() if self._identity.hosted else torch.cuda.synchronize(current)
+
     def preflight(self) -> dict[str, str]:
         ctx, several_hosts = self._ctx, self._setup.hosts > 1
         if several_hosts:
@@ -102,7 +109,12 @@ class Phases:
 
     def process_group(self) -> None:
         if self._has_groups:
-            self._groups.make(self._ctx.world)
+            self._groups.make(world := self._ctx.world)
+            if world.rank == 0 and not torch_private.backends(world.group):
+                self._ctx._notice(
+                    f"torch {torch.__version__} keeps no record of {world.group.name()}'s "
+                    "collectives that we can read, so a deadlock shows only as a timeout"
+                )
 
     def warmup(self) -> None:
         if self._has_groups:

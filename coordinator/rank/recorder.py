@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from ..protocol.evidence import Collective, Communicator
+from ..protocol.evidence import OTHER, Collective, Communicator
 from ..protocol.text import ranges
 from . import torch_private
 
@@ -55,6 +55,20 @@ def _key(kind: str, name: str, members: tuple[int, ...]) -> str:
     return f"{kind}:{hashlib.blake2s(repr((name, members)).encode(), digest_size=6).hexdigest()}"
 
 
+def _kinds(sources: dict[str, _Source]) -> set[str]:
+    return {"gloo", *(source.backend.kind for source in sources.values())}
+
+
+def _end_batches(entries: list[dict[str, Any]]) -> None:
+    """NCCL lists a batch's transfers and then the batch, and ever retires only the last."""
+    ended: dict[int, bool] = {}
+    for entry in reversed(entries):
+        if entry["profiling_name"] == "nccl:coalesced":
+            ended[entry["pg_id"]] = entry["retired"] or entry.get("state") == "completed"
+        elif entry["is_p2p"] and ended.get(entry["pg_id"]):
+            entry["retired"] = True
+
+
 def _merged(old: _Source, new: _Source) -> _Source:
     """A group made again after `destroy_process_group` has the name of the one that we still hold.
 
@@ -72,6 +86,7 @@ def _collective(key: str, entry: dict[str, Any]) -> Collective:
         tuple(map(tuple, entry["input_sizes"][:64])),
         tuple(entry["input_dtypes"][:64]),
         entry["retired"] or entry.get("state") == "completed",
+        entry.get("state") == "started",
     )
 
 
@@ -120,7 +135,7 @@ class Recorder:
                 label = {"default_pg": "world", "undefined": f"ranks {ranges(members)}"}
                 yield label.get(group.group_desc, group.group_desc), members, group
 
-    def pulse(self) -> Pulse:
+    def sources(self) -> dict[str, _Source]:
         sources: dict[str, _Source] = {}
         read = set()
         for label, members, group in self.groups():
@@ -130,9 +145,13 @@ class Recorder:
                     key = _key(backend.kind, backend.name, members)
                     source = _Source(label, members, backend)
                     sources[key] = _merged(sources[key], source) if key in sources else source
+        return sources
+
+    def pulse(self) -> Pulse:
+        sources = self.sources()
         marks = {
             (kind, str(number)): (at["last_enqueued_collective"], at["last_completed_collective"])
-            for kind, record in torch_private.flight_records(entries=False).items()
+            for kind, record in torch_private.flight_records(_kinds(sources), entries=False).items()
             for number, at in record.get("pg_status", {}).items()
         }
         return Pulse(sources, marks)
@@ -143,7 +162,8 @@ class Recorder:
 
     def read(self, pulse: Pulse, *, keep: bool) -> Record:
         """Takes milliseconds. `keep` is for a record at rest."""
-        records = torch_private.flight_records(entries=True)
+        records = torch_private.flight_records(_kinds(pulse.sources), entries=True)
+        _end_batches(records.get("nccl", {}).get("entries", []))
         entries = [
             (kind, entry) for kind, record in records.items() for entry in record.get("entries", ())
         ]
@@ -158,15 +178,19 @@ class Recorder:
             if entry["time_created_ns"] >= self._since:
                 key = keys.get((kind, entry["process_group"][0]))
                 if entry["is_p2p"] or not key:
-                    key = f"{kind}:other"
+                    key = kind + OTHER
                 lasts[key] = entry
                 collectives.append(_collective(key, entry))
         self._lasts = {**self._lasts, **lasts}
-        whole = bool(entries) and entries[0][1]["record_id"] == 0
-        whole = whole and entries[0][1]["time_created_ns"] >= self._since
+        whole = {
+            kind
+            for kind, record in records.items()
+            for first in record.get("entries", ())[:1]
+            if first["record_id"] == 0 and first["time_created_ns"] >= self._since
+        }
         counts = {
-            key: self._count(key, pulse, whole and source.backend[:2] in keys, key in lasts)
-            for key, source in pulse.sources.items()
+            key: self._count(key, pulse, kind in whole and (kind, name) in keys, key in lasts)
+            for key, (_, _, (kind, name, _)) in pulse.sources.items()
         }
         record = Record(
             {key: _communicator(source, counts[key]) for key, source in pulse.sources.items()},
@@ -186,6 +210,8 @@ class Recorder:
         if last is None:
             return 0 if whole else None
         begun, _ = pulse.marks.get((kind, str(last["pg_id"])), (None, None))
+        if kind in torch_private.HOOKED:  # The hook numbers collectives apart from the backend.
+            return begun
         current = last["op_id"] <= operations and (fresh or begun == last["op_id"])
         return last["collective_seq_id"] if current else None
 
@@ -207,7 +233,7 @@ class Recorder:
 
 
 def _communicator(source: _Source, count: int | None) -> Communicator:
-    _, name, operations = source.backend
-    issued = operations if count is None else count
-    p2p = count is None or operations > count
+    kind, name, operations = source.backend
+    issued = operations if count is None and kind == "gloo" else count
+    p2p = kind == "gloo" and (count is None or operations > count)
     return Communicator(source.label, source.members, issued, name, p2p)

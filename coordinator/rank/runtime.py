@@ -100,6 +100,8 @@ class Runtime:
         )
         self._exchanges = Exchanges(ctx.rank, self.groups.teams, self._watch)
         self._exchanges.transfers.install(self.undo)
+        self._watch.transfers = self._exchanges.transfers.counts
+        self._watch.graphs.install(self.undo)
         # A caller that holds the GIL stops the coordinator too, so nobody would ask for a dump.
         dump_fd = None if identity.hosted == "driver" else enable_stack_dump(self.undo)
         self._side.start(m.Hello(dump_fd, threading.get_native_id()))
@@ -147,6 +149,7 @@ class Runtime:
             value = self._phase(step)
         elif action == Action.CLOSE:
             self._executor.close_worker(ours=self._built_worker)
+            self._phases.finish_gpu_work()
         elif action == Action.SCRIPT:
             self._script(step)
         elif action == Action.LEAVE:

@@ -5,15 +5,19 @@ halfway through the import.
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-_RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")
+_RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+#: From torch 2.15, what "nccl" builds. A hook records for these, in recorders named after them.
+HOOKED = ("nccl2", "nccl-lazy")
+_CAPTURE_MODE_RELAXED = 2
 _RECORDER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
@@ -77,7 +81,7 @@ def backends(group: Any) -> list[Backend]:
     found = {}
     for part in parts:
         with contextlib.suppress(AttributeError, RuntimeError):
-            if (kind := part.name()) in ("gloo", "nccl") and kind not in found:
+            if (kind := part.name()) in (*_RECORDERS, *HOOKED) and kind not in found:
                 count = part._get_sequence_number_for_group()
                 found[kind] = Backend(kind, part.options.group_name, count)
     return list(found.values())
@@ -95,19 +99,50 @@ def counter(group: Any) -> Callable[[Any], int]:
     )
 
 
-def flight_records(*, entries: bool) -> dict[str, dict[str, Any]]:
+def flight_records(kinds: Iterable[str], *, entries: bool) -> dict[str, dict[str, Any]]:
     """What the flight recorders hold, by backend. Without `entries`, only their counters."""
     records = {}
-    for kind, function in zip(("gloo", "nccl"), _RECORDERS, strict=True):
-        with contextlib.suppress(TypeError, RuntimeError, pickle.UnpicklingError):
+    for kind in kinds:
+        dump = _native(_RECORDERS.get(kind, _RECORDERS["gloo"]))
+        which = {"backend": kind} if kind in HOOKED else {}
+        queries_events = entries and kind == "nccl"
+        with (
+            contextlib.suppress(TypeError, RuntimeError, pickle.UnpicklingError),
+            _beside_captures() if queries_events else contextlib.nullcontext(),
+        ):
             # With stack traces, the first dump takes seconds.
-            records[kind] = pickle.loads(_native(function)(entries, False, False))
+            records[kind] = pickle.loads(dump(entries, False, False, **which))
     return records
+
+
+@contextlib.contextmanager
+def _beside_captures() -> Iterator[None]:
+    """Lets this thread query CUDA events without spoiling a graph that another is capturing."""
+    try:
+        exchange = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuThreadExchangeStreamCaptureMode
+    except OSError:  # ROCm.
+        yield
+        return
+    mode = ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED))
+    exchange(mode)
+    try:
+        yield
+    finally:
+        exchange(mode)
+
+
+def record_starts(group: Any) -> None:
+    """Has NCCL's recorder note when the GPU reaches each collective, unless the user has chosen."""
+    if "TORCH_NCCL_ENABLE_TIMING" not in os.environ and any(
+        backend.kind == "nccl" for backend in backends(group)
+    ):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            group._enable_collectives_timing()
 
 
 def limit_gloo_recorder(entries: int) -> None:
     """Makes dumps cheap, unless the user has chosen a size. Works only before the first use."""
-    dump = _native(_RECORDERS[0])
+    dump = _native(_RECORDERS["gloo"])
     if dump is None or any(name in os.environ for name in _RECORDER_SIZE):
         return
     os.environ[_RECORDER_SIZE[0]] = str(entries)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..protocol.messages import ANY_SOURCE, Route
+from ..protocol.evidence import ANY_SOURCE, Route
 from .torch_private import wrap
 
 
@@ -18,6 +18,8 @@ class Transfers:
         self._rank, self._members = rank, members
         #: How many were begun, by the group's name.
         self.begun: Counter[str] = Counter()
+        #: The same by route.
+        self.counts: Counter[Route] = Counter()
         #: Each send adds a number that stands for its tag, and each receive subtracts it.
         self.balances: Counter[Route] = Counter()
         self._handles: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -54,6 +56,7 @@ class Transfers:
             peer = ANY_SOURCE if index == ANY_SOURCE else members[index]
             ends = (self._rank, peer) if sign > 0 else (peer, self._rank)
             self.begun[group.group_name] += 1
+            self.counts[group.group_name, *ends] += 1
             self.balances[group.group_name, *ends] += sign * hash((int(tag),))
             if handle is not None:  # NCCL gives none inside a batch.
                 self._handles[handle] = peer

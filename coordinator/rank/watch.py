@@ -6,15 +6,17 @@ import faulthandler
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 
 from ..protocol import stacks
-from ..protocol.evidence import DUMP_SIGNAL, Inside, RankError, Stack, Wait
+from ..protocol.evidence import DUMP_SIGNAL, LAUNCHES, Communicator, Inside, RankError, Route, Wait
 from ..protocol.messages import Depth
 from ..wire.exceptions import capture
 from ..wire.syscalls import memfd_create
 from . import frames, torch_private
+from .graphs import Graphs
+from .peers.pace import ThreadClock
 from .recorder import Pulse, Record, Recorder, Team
 from .tasks import suspended
 from .traffic import tcp_bytes
@@ -57,6 +59,10 @@ class Watch:
         self._inherited = frozenset(threading.enumerate() if hosted else ())
         self._recorder = Recorder(teams, lambda: torch_private.default_place() == self._place)
         self.groups = self._recorder.groups
+        self.graphs = Graphs(self._on_nccl)
+        #: The sends and receives begun, for whoever counts them to fill.
+        self.transfers: Mapping[Route, int] = {}
+        self._clock = ThreadClock()
         self._pulse: Pulse | None = None
         self._issued: tuple[object, dict[str, int]] = None, {}
         if not hosted:
@@ -71,6 +77,10 @@ class Watch:
         except _UNREADABLE:
             self._issued = None, {}
         return {**self._issued[1], **_counts(self._recorder.reducers())}
+
+    def _on_nccl(self) -> dict[str, int]:
+        sources = self._recorder.sources().items()
+        return {key: each.backend.operations for key, each in sources if key.startswith("nccl")}
 
     def unfinished_with(self) -> set[int]:
         """The members of the groups in which a collective is unfinished."""
@@ -120,9 +130,14 @@ class Watch:
         pulse, custom = self._recorder.pulse(), self._recorder.reducers()
         activity = sum(source.backend.operations for source in pulse.sources.values())
         activity += sum(map(sum, pulse.marks.values())) + sum(_counts(custom).values())
-        op = stacks.blocked_in(inside.stack)
-        record = self._record(pulse, inside.step is None or bool(op) or pulse.unfinished, deep)
-        wait = self._wait(frame, inside.stack, record) if frame else None
+        op, launches = stacks.blocked_in(inside.stack), self._launches(pulse)
+        if any(key.startswith("nccl") for key in pulse.sources):
+            activity += sum(self.graphs.corrections.copy().values())
+            spins = bool(frame and (frames.synchronises(frame) or self._clock.wants_a_core()))
+            inside = inside._replace(may_wait_for_gpu=spins, transfers=dict(self.transfers))
+        wanted = inside.step is None or bool(op or launches) or pulse.unfinished
+        record = self._record(pulse, wanted, deep)
+        wait = self._wait(frame, inside, record) if frame else None
         if wait and wait.op not in stacks.MAKING_A_GROUP:
             inside = inside._replace(traffic=tcp_bytes())
         inside = inside._replace(activity=activity, wait=wait)
@@ -132,18 +147,28 @@ class Watch:
         in_torch = bool(inside.stack) and stacks.is_c10d(inside.stack[-1])
         first, last = (custom, record) if in_torch else (record, custom)
         return inside._replace(
-            communicators={**record.communicators, **custom.communicators},
+            communicators={**record.communicators, **custom.communicators, **launches},
             collectives=first.collectives + last.collectives,
             recorded=True,
         )
 
-    def _wait(self, frame: FrameType, stack: Stack, record: Record | None) -> Wait | None:
+    def _launches(self, pulse: Pulse) -> dict[str, Communicator]:
+        """A twin of each communicator whose collectives are in a CUDA graph."""
+        corrections = {} if self.graphs.capturing else self.graphs.corrections.copy()
+        return {
+            key + LAUNCHES: Communicator(label, members, backend.operations + corrections[key])
+            for key, (label, members, backend) in pulse.sources.items()
+            if key in corrections
+        }
+
+    def _wait(self, frame: FrameType, inside: Inside, record: Record | None) -> Wait | None:
+        stack = inside.stack
         if stacks.blocked_in(stack) not in (None, stacks.WORK):
             return frames.known_wait(frame, stack, *self._place)
         if record is None:
             return None
         unfinished = {entry.group for entry in record.collectives if not entry.done}
-        if any(group.startswith("nccl") for group in unfinished) and frames.synchronises(frame):
+        if any(group.startswith("nccl") for group in unfinished) and inside.may_wait_for_gpu:
             return Wait(stacks.WORK)
         wait = frames.possible_wait(frame, stack)
         transfers = any(communicator.p2p for communicator in record.communicators.values())

@@ -34,7 +34,9 @@ class Shard:
 
 
 def main(question="What is the capital of France?"):
-    spec = coordinator.GroupSpec(tensor_parallel=3)  # The model has three key-value heads.
+    # The model has three key-value heads. transformers takes a whole GPU for each rank as soon as
+    # it sees one, so they are hidden. With three or more, leave out `device` and `env`.
+    spec = coordinator.GroupSpec(tensor_parallel=3, device="cpu", env={"CUDA_VISIBLE_DEVICES": ""})
     # Imported once, before the ranks are forked, rather than once by each.
     launcher = coordinator.Local(preload=["transformers.models.llama.modeling_llama"])
     with coordinator.start_blocking(spec, worker=Shard, launcher=launcher) as group:

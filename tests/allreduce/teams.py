@@ -8,6 +8,8 @@ from datetime import timedelta
 
 import cloudpickle
 
+from tests.support import show_gpus
+
 LIMIT = 60
 
 
@@ -68,7 +70,12 @@ def _serve(pipe, rank, size, path, device):
     warnings.simplefilter("error")
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    device = torch.device("cuda", rank) if device == "cuda" else torch.device("cpu")
+    if device == "cuda":  # With too few GPUs, the members share them.
+        show_gpus(os.environ)
+        turn, index = divmod(rank, torch.cuda.device_count())
+        os.environ.update(NCCL_HOSTID=f"turn{turn}", TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
+        device = f"cuda:{index}"
+    device = torch.device(device)
     options = {"init_method": f"file://{path}", "rank": rank, "world_size": size}
     if device.type == "cuda":
         torch.cuda.set_device(device)

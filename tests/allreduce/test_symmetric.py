@@ -14,6 +14,7 @@ from coordinator.allreduce.symmetric import BUFFER_BYTES, ONE_SHOT_BYTES, algori
 from coordinator.allreduce.vote import VoteLost, vote
 from coordinator.protocol.errors import Diagnosis
 from tests.allreduce.teams import Teams
+from tests.support import gpu_count
 
 
 @pytest.mark.parametrize(
@@ -123,12 +124,9 @@ def test_a_flaw_between_one_pair_loses_the_vote_everywhere(teams, flaw, culprit,
     assert ranks == (culprit,)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.skipif(not gpu_count(), reason="needs a GPU")
 @pytest.mark.parametrize("size", [2, 3, 4, 8])
 def test_on_gpus_sums_equal_nccls(size):
-    if torch.cuda.device_count() < size:
-        pytest.skip(f"needs {size} GPUs")
-
     def body(team):
         assert negotiate(team, "auto").path == "nccl"
         choice = negotiate(team, "require")

@@ -209,7 +209,7 @@ def test_an_exception_that_cannot_be_rebuilt_or_printed_still_arrives(failure):
 
 def test_a_death_halfway_through_a_message_is_an_exit(failure):
     def die(ctx):
-        ctx._send.__self__._steps.sendall(struct.pack("<QI", 1000, 0) + b"half")
+        ctx._send.__self__._sock.sendall(struct.pack("<QI", 1000, 0) + b"half")
         os.kill(os.getpid(), signal.SIGKILL)
 
     error = failure(on_rank_1(die))

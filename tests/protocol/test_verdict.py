@@ -127,7 +127,9 @@ def test_a_wait_on_the_store_is_a_rendezvous_and_idleness_is_not():
     ],
 )
 def test_an_error_with_a_known_cause_gets_its_hint(message, hint):
-    assert [hint in given for given in hints_for(ERROR._replace(message=message))] == [True]
+    error = ERROR._replace(message=message)
+    assert [hint in given for given in hints_for(error._replace(from_torch=True))] == [True]
+    assert hints_for(error) == (), "the user's own error has the same words"
 
 
 def test_an_ordinary_error_gets_no_hint():

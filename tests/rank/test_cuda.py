@@ -1,5 +1,6 @@
-"""The CUDA branches: their decisions against a pretend driver, and the real thing given a GPU."""
+"""The CUDA branches' decisions, against a pretend driver. tests/gpu has the real thing."""
 
+import re
 import shutil
 import subprocess
 from types import SimpleNamespace
@@ -10,14 +11,19 @@ import torch
 import coordinator
 from coordinator import GroupError, GroupSpec
 from coordinator.protocol.errors import Diagnosis
-from coordinator.protocol.preflight import disagreement, shared_gpu
+from coordinator.protocol.preflight import disagreement, objection, shared_gpu
 from coordinator.rank import device, facts
-from tests.support import run_caller
+from tests.support import ROOT, run_caller
 
 
 def seat(local_rank, hosted=None):
     return SimpleNamespace(
-        rank=local_rank + 8, local_rank=local_rank, host="box", hosted=hosted, gpu=None
+        rank=local_rank + 8,
+        local_rank=local_rank,
+        host="box",
+        host_index=0,
+        hosted=hosted,
+        gpu=None,
     )
 
 
@@ -25,15 +31,17 @@ def test_a_rank_takes_the_gpu_at_its_local_rank_whatever_the_entries_are(monkeyp
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-ab12,7")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", (chosen := []).append)
-    assert [device.claim("cuda", seat(1))] == chosen == [torch.device("cuda", 1)]
-    with pytest.raises(Diagnosis, match=r"needs GPU 2.*sees 2.*'GPU-ab12,7'") as caught:
-        device.claim("cuda", seat(2))
+    assert [device.claim("cuda", seat(1), False)] == chosen == [torch.device("cuda", 1)]
+    with pytest.raises(
+        Diagnosis, match=r"needs GPU 2.*sees 2.*'GPU-ab12,7'.*share_gpus=True"
+    ) as caught:
+        device.claim("cuda", seat(2), False)
     assert (caught.value.kind, caught.value.ranks) == ("placement", (10,))
 
 
 def test_an_actor_takes_the_one_gpu_it_sees(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert device.gpu_index(seat(3, "actor")) == 0
+    assert device.gpu_index(seat(3, "actor"), False) == 0
 
 
 def test_bfloat16_is_refused_on_an_old_gpu(monkeypatch):
@@ -58,6 +66,7 @@ def test_ranks_must_agree_on_the_device_kind_and_on_nccl(monkeypatch):
 def test_two_ranks_on_one_gpu_are_refused():
     verdict = shared_gpu({0: {"gpu": "a"}, 1: {"gpu": "b"}, 2: {"gpu": "a"}})
     assert (verdict.kind, verdict.ranks) == ("placement", (0, 2))
+    assert objection("device", {0: {"gpu": "a"}, 1: {"gpu": "a"}}, share_gpus=True) is None
     assert shared_gpu({0: {"device": "cpu"}, 1: {"device": "cpu"}}) is None
 
 
@@ -88,16 +97,22 @@ def test_the_driver_is_asked_whether_an_import_initialised_cuda(tmp_path):
     assert out == "False False an import initialised CUDA\n"
 
 
-@pytest.mark.parametrize("mode", ["default", "private"])
-@pytest.mark.parametrize("size", [1, 2])
-def test_a_group_reduces_on_real_gpus(local, size, mode):
-    if torch.cuda.device_count() < size:
-        pytest.skip(f"needs {size} GPU(s)")
+@pytest.mark.parametrize("gpus", [1, 2, 8])
+def test_ranks_that_share_a_gpu_are_on_different_hosts_to_nccl(monkeypatch, gpus):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    seats = [seat(rank) for rank in range(5)]
+    places = [(device.gpu_index(s, True), *device.sharing_variables(s).values()) for s in seats]
+    assert len(set(places)) == 5
+    assert places[:gpus] == [(index,) for index in range(min(gpus, 5))]
+    assert all(place[0] < gpus for place in places)
 
-    def reduce(ctx):
-        total = ctx.tp.all_reduce(torch.ones(4, device=ctx.device))
-        return torch.cuda.current_device(), ctx.world.group.name(), total.sum().item()
 
-    spec = GroupSpec(size, device="cuda", dtype="float16", process_group=mode)
-    with coordinator.start_blocking(spec, launcher=local) as group:
-        assert group.call(reduce) == [(rank, "nccl", 4 * size) for rank in range(size)]
+def test_every_example_asks_for_cpus_or_can_share_gpus():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    code = [
+        block for page in pages for block in re.findall(r"(?s)```python(.*?)```", page.read_text())
+    ]
+    code += [path.read_text() for path in (ROOT / "docs/examples").glob("*.py")]
+    specs = [spec for text in code for spec in re.findall(r"(?:GroupSpec|mark\.ranks)\(.*", text)]
+    assert len(specs) > 10
+    assert [spec for spec in specs if not re.search('device="cpu"|share_gpus=True', spec)] == []

@@ -86,7 +86,7 @@ def test_a_default_group_that_is_made_again_is_not_counted_by_the_old_one(local)
 
 
 def all_retired():
-    entries = torch_private.flight_records(entries=True)["gloo"]["entries"]
+    entries = torch_private.flight_records(["gloo"], entries=True)["gloo"]["entries"]
     return all(entry["retired"] or entry["is_p2p"] for entry in entries)
 
 
@@ -154,8 +154,8 @@ def test_an_entry_that_gloo_is_late_with_is_seen_though_no_counter_moves(group, 
         if late == "retired":
             wait_until(all_retired)
 
-        def lagging(entries):
-            records = real(entries=entries)
+        def lagging(kinds, entries):
+            records = real(kinds, entries=entries)
             if entries:
                 last = records["gloo"]["entries"].pop()
                 if late == "retired":
