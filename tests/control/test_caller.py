@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import signal
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -170,26 +169,19 @@ def test_output_carries_its_rank_and_stays_text(local, capsys):
     assert sorted(err.splitlines()) == [f"[rank {r}] no newline \\xff" for r in (0, 1)]
 
 
-def test_a_slow_reader_blocks_no_rank_and_every_dropped_line_is_counted(local, monkeypatch):
-    class Slow(list):
-        go = threading.Event()
+def test_a_listener_that_is_far_behind_misses_progress_and_nothing_else(local, monkeypatch):
+    monkeypatch.setattr("coordinator.control.journal._MOST_QUEUED", 50)
+    go, events = threading.Event(), Events()
 
-        def write(self, text):
-            assert self.go.wait(PATIENCE)
-            self.extend(text.splitlines())
+    def listen(event):
+        if event.kind == "progress":
+            go.wait(PATIENCE)
+        events(event)
 
-        def flush(self):
-            pass
-
-    monkeypatch.setattr(sys, "stdout", lines := Slow())
-    monkeypatch.setattr(sys, "stderr", notes := Slow())
-    with coordinator.start_blocking(GroupSpec(2), launcher=local) as group:
-        assert group.call(lambda ctx: os.write(1, b"x" * (24 << 20))) == [24 << 20] * 2
-        Slow.go.set()
-    dropped = group.status().dropped_lines
-    assert dropped and sum(int(re.search(r"\d+", note)[0]) for note in notes) == dropped
-    assert all(re.fullmatch(r"\[rank [01]\] x{1,8192}", line) for line in lines)
-    assert len(lines) + dropped >= 2 * (24 << 20) // 8192
+    with coordinator.start_blocking(GroupSpec(1), launcher=local, on_event=listen) as group:
+        group.call(lambda ctx: [ctx.progress("tick") for _ in range(500)])
+        go.set()
+    assert events.wait_for("closed") and 50 <= len(events.of("progress")) < 60
 
 
 def test_a_stuck_or_raising_on_event_does_not_stop_the_group(local, caplog):

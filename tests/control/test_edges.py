@@ -14,7 +14,7 @@ import coordinator
 from coordinator import CallError, GroupError, GroupSpec, PeerLost, SpecError, Timeouts
 from coordinator.host.uplink import Uplink
 from coordinator.launchers.local import _LocalLease
-from coordinator.protocol.messages import Beat, Done, Output
+from coordinator.protocol.messages import Done
 from coordinator.wire.channel import Channel
 from coordinator.wire.frames import Reader
 from coordinator.wire.parcel import Parcel
@@ -72,29 +72,17 @@ def test_a_host_is_not_silent_while_a_large_result_crosses_a_slow_link(local, mo
         assert group.call(lambda ctx: bytes(1_500_000)) == [bytes(1_500_000)]
 
 
-async def test_only_output_counts_towards_dropping_output():
+async def test_only_output_counts_towards_pausing_output():
     ours, theirs = socket.socketpair()
     with theirs:
         uplink = Uplink(Channel(ours, lambda _: None, lambda: None))
         uplink.done(tuple(Done(0, 0, Parcel(bytes(16 << 20)))))
+        congested = []
         for _ in range(1000):
+            congested.append(uplink.is_congested())
             uplink.output(1, "stdout", ("x" * 8000,))
-        uplink.send(Beat())
-        heard, arrived = [], asyncio.Event()
-
-        def hear(batch):
-            heard.extend(batch)
-            if type(batch[-1]) is Beat:
-                arrived.set()
-
-        coordinators = Channel(theirs, hear, arrived.set)
-        await arrived.wait()
-        coordinators.close()
         uplink.channel.close()
-    output = [message for message in heard if type(message) is Output]
-    kept = sum(len(message.lines) for message in output)
-    assert 500 < kept < 1000
-    assert kept + sum(message.dropped for message in output) == 1000
+    assert 500 < congested.index(True) < 600
 
 
 def test_a_task_group_hides_neither_a_victim_nor_a_cause(local):

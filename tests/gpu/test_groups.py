@@ -50,7 +50,8 @@ def test_results_start_no_cuda_in_the_caller_and_follow_it_once_it_has():
                 [(tensors, layer)] = group.call(results)
                 assert [t.to_dense().sum().item() for t in tensors] == [15] * 4
                 assert [type(t) for t in tensors[1:3]] == [torch.nn.Parameter, Marked]
-                print({t.device.type for t in (*tensors, layer.weight)}, torch.cuda.is_initialized())
+                kinds = {t.device.type for t in (*tensors, layer.weight)}
+                print(kinds, torch.cuda.is_initialized())
                 torch.cuda.init()
     """)
     assert out == "{'cpu'} False\n{'cuda'} True\n"

@@ -1,6 +1,7 @@
 """A `Watch` of its own on each of three real ranks."""
 
 import contextlib
+import pickle
 import socket
 import threading
 import uuid
@@ -135,7 +136,7 @@ def test_a_wait_on_a_handle_is_recognised_without_source_code(group, source):
         inside = wait_until(arrived)
         ctx.store.set(looked, "")
         thread.join()
-        return inside.wait.op, inside.collectives[-1][2:]
+        return inside.wait.op, inside.collectives[-1][2:6]
 
     assert group.call(program)[0] == ("wait()", ("all_reduce", ((7,),), ("Float",), False))
 
@@ -262,3 +263,59 @@ def test_without_torchs_private_interfaces_there_are_still_stacks(monkeypatch):
 def test_a_look_that_goes_wrong_proves_nothing_and_does_not_raise():
     inside = Watch(0, list, lambda: 1 / 0, True).look(1, Depth.PROBE)
     assert (inside.step, inside.background, inside.recorded) == (1, True, False)
+
+
+@pytest.mark.skipif(not hasattr(dist.distributed_c10d, "FlightRecorderHook"), reason="torch 2.15")
+@pytest.mark.parametrize("name", torch_private.HOOKED)
+def test_the_collectives_of_torchs_newer_nccl_backends_are_read(start_group, name):
+    """The recorder and its hook are torch's own. The backend is a stand-in of the same name."""
+
+    def program(ctx):
+        native = torch._C._distributed_c10d
+
+        class Work(native.Work):
+            def wait(self, timeout=None):
+                return True
+
+        class Backend(native.Backend):
+            options, operations = native.Backend.Options(name), 0
+
+            def name(self):
+                return name
+
+            def _get_sequence_number_for_group(self):
+                return self.operations
+
+            def allreduce(self, *args):
+                self.operations += 1
+                return Work()
+
+            getBackendName, send = name, allreduce
+
+        def create(given, _):
+            Backend.options.group_name = given.group_id
+            return ctx.state.setdefault("backend", Backend(given.group_rank, given.group_size))
+
+        dist.Backend.register_backend("stand_in", create, extended_api=True, devices=["cpu"])
+        dist.init_process_group("stand_in", store=dist.HashStore(), rank=0, world_size=2)
+        watch = Watch(threading.get_ident(), list, bool, False, 0, 2)
+        dist.all_reduce(torch.ones(3))
+        dist.isend(torch.ones(1), 1)
+        dist.all_reduce(torch.ones(4))
+        inside = watch.look(1, Depth.LIVE)
+        [(key, communicator)] = inside.communicators.items()
+        return communicator.issued, [e[1:4] for e in inside.collectives if e.group == key]
+
+    with start_group.blocking(coordinator.GroupSpec(1, process_group="none")) as group:
+        expected = [(1, "all_reduce", ((3,),)), (2, "all_reduce", ((4,),))]
+        assert group.call(program) == [(2, expected)]
+
+
+def test_a_newer_nccl_backend_is_read_from_the_recorder_of_its_name(monkeypatch):
+    asked = []
+    dump = lambda *_, backend="gloo": asked.append(backend) or pickle.dumps({})  # noqa: E731
+    monkeypatch.setattr(torch._C._distributed_c10d, "_dump_fr_trace", dump)
+    backend = mock.Mock(**{"name.return_value": "nccl2"})
+    group = mock.Mock(_device_types=["cuda"], **{"_get_backend.return_value": backend})
+    kinds = [found.kind for found in torch_private.backends(group)]
+    assert list(torch_private.flight_records(kinds, entries=False)) == asked == ["nccl2"]

@@ -53,6 +53,15 @@ class Shard:
         summed = self.ctx.tp.all_reduce(torch.tensor([float(number + self.ctx.rank)]))
         return summed.item() * times
 
+    def evaluate(self, source):
+        return eval(source)
+
+    def fail(self, error):
+        raise error
+
+    def size(self, value):
+        return len(value)
+
     def echo(self, value):
         return value
 

@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import py_compile
 import re
 import signal
@@ -296,3 +297,31 @@ def test_a_stop_reaches_the_scripts_handler_and_leaves_nothing(write, number):
 )
 def test_torchruns_counts_become_a_size_and_a_placement(ranks, per_node, nodes, on_ray, counts):
     assert count_ranks(ranks, per_node, nodes, on_ray=on_ray) == counts
+
+
+@pytest.mark.parametrize("variable", ["PET_NNODES=2", "PET_NNODES=1:4", "PET_NODE_RANK=1"])
+def test_a_pod_of_a_job_on_several_nodes_does_not_run_alone(tmp_path, variable):
+    (script := tmp_path / "train.py").write_text("print('trained')")
+    name, value = variable.split("=")
+    done = coordinator("run", script, env={**os.environ, name: value})
+    assert (done.returncode, done.stdout) == (2, "")
+    assert f"{name} is {value}" in done.stderr
+
+
+def test_ranks_come_from_a_one_node_jobs_variables_and_env_adds_to_theirs(tmp_path):
+    (script := tmp_path / "show.py").write_text(
+        "import os; print(*map(os.environ.get, ['WORLD_SIZE', 'A', 'B']))"
+    )
+    env = {**os.environ, "PET_NNODES": "1", "PET_NPROC_PER_NODE": "2", "B": "here"}
+    done = coordinator("run", "--env", "A=x=y", "--env", "B", script, env=env)
+    assert sorted(done.stdout.splitlines()) == [f"[rank {rank}] 2 x=y here" for rank in (0, 1)]
+    done = coordinator("run", "--env", "UNSET_HERE", script)
+    assert (done.returncode, "it is not set here" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("arguments", ["check", "run x.py", "serve x.toml"])
+def test_too_few_descriptors_are_named_without_a_traceback(arguments):
+    limited = ["sh", "-c", 'ulimit -n 8; exec "$@"', "sh", *COMMAND, *arguments.split()]
+    done = subprocess.run(limited, capture_output=True, text=True, timeout=PATIENCE)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 2)
+    assert "ulimit -n) is 8" in done.stderr

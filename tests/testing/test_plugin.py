@@ -228,3 +228,10 @@ def test_the_manuals_examples_pass(pytester):
     reports = run_suite(pytester, "\n".join(examples))
     assert not not_passed(reports)
     assert len(reports) >= len(re.findall(r"def test_", manual)) >= 3
+
+
+def test_a_project_without_any_configuration_gets_no_warning(tmp_path):
+    (tmp_path / "test_plain.py").write_text("def test_plain(): pass")
+    command = [sys.executable, "-m", "pytest", "-q", "-W", "error"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr, "arning" in done.stdout) == (0, "", False), done.stdout

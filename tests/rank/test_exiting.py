@@ -1,0 +1,142 @@
+"""A clean close does what Python's own exit does."""
+
+import gzip
+import os
+import shutil
+import subprocess
+import textwrap
+import threading
+import time
+
+import pytest
+
+import coordinator
+from coordinator import GroupSpec, Timeouts
+from tests.service.harness import coordinator as command
+from tests.support import Events, hang, world_sum
+
+MODULE = """
+    import gzip, os, sqlite3
+
+    class Saver:
+        def __init__(self, name):
+            self.name, self.cycle = name, self
+            self.file = open(name, "w")
+
+        def __del__(self):
+            self.file.write(os.path.basename(self.name))
+            self.file.close()
+
+    class Holder:
+        packed = gzip.open("packed.gz", "wt")
+
+    log = open("log", "w")
+    saver = Saver("global")
+    database = sqlite3.connect("database")
+    database.execute("pragma journal_mode=wal")
+    database.execute("create table t (x)")
+
+    def write():
+        log.write("entry")
+        Holder.packed.write("entry")
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "audit.py").write_text(textwrap.dedent(MODULE))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    return tmp_path
+
+
+def assert_all_saved(folder):
+    assert [(folder / name).read_text() for name in ("log", "global", "own")] == [
+        *("entry", "global", "own")
+    ]
+    assert gzip.decompress((folder / "packed.gz").read_bytes()) == b"entry"
+    assert not (folder / "database-wal").exists(), "the connection's native destructor removes it"
+
+
+@pytest.mark.parametrize("preload", [(), ["audit"]], ids=["imported", "preloaded"])
+def test_files_are_closed_and_destructors_run(local, folder, preload):
+    def worker(ctx):
+        import audit
+
+        audit.write()
+        return audit.Saver("own")
+
+    launcher = coordinator.Local(preload=preload) if preload else local
+    coordinator.start_blocking(GroupSpec(1), worker=worker, launcher=launcher).close()
+    assert_all_saved(folder)
+
+
+@pytest.mark.parametrize("ending", ["", "raise ValueError"], ids=["ends", "fails"])
+def test_so_they_are_after_a_script(folder, ending):
+    (folder / "main.py").write_text(
+        f"import audit\naudit.write()\nx = audit.Saver('own')\n{ending}"
+    )
+    assert command("run", "main.py").returncode == bool(ending)
+    assert_all_saved(folder)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs cc")
+def test_a_native_librarys_destructors_run(start_group, folder):
+    source = """
+        #include <stdio.h>
+        #include <stdlib.h>
+        static void handler(void) { fputs("a", fopen("atexit", "w")); }
+        __attribute__((constructor)) static void begin(void) { atexit(handler); }
+        __attribute__((destructor)) static void end(void) { fputs("d", fopen("destructor", "w")); }
+    """
+    compiler = ["cc", "-shared", "-fPIC", "-o", "libsave.so", "-xc", "-"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    with start_group.blocking(GroupSpec(1)) as group:
+        group.call(lambda ctx: __import__("ctypes").CDLL("./libsave.so") and None)
+    assert (folder / "atexit").read_text() + (folder / "destructor").read_text() == "ad"
+
+
+def test_a_thread_is_waited_for_and_still_has_its_group(start_group, tmp_path):
+    def save(ctx):
+        threading.main_thread().join()
+        (tmp_path / str(ctx.rank)).write_text(str(world_sum(ctx)))
+
+    with start_group.blocking(GroupSpec(2)) as group:
+        group.call(lambda ctx: threading.Thread(target=save, args=(ctx,)).start())
+    assert [(tmp_path / rank).read_text() for rank in "01"] == ["2", "2"]
+
+
+def test_a_thread_that_never_ends_is_named_and_the_close_goes_on(start_group, tmp_path):
+    def step(ctx):
+        threading.Thread(target=hang, name="metrics").start()
+        ctx.state["file"] = open(tmp_path / "kept", "w")  # noqa: SIM115
+        ctx.state["file"].write("all")
+
+    spec = GroupSpec(1, timeouts=Timeouts(drain=4))
+    with start_group.blocking(spec, on_event=(events := Events())) as group:
+        group.call(step)
+    assert "'metrics' in hang (support.py" in events.wait_for("notice")[0].message
+    assert (tmp_path / "kept").read_text() == "all"
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        (os.abort, "killed by SIGABRT in its destructors"),
+        (lambda: time.sleep(600), "killing rank 0"),
+    ],
+    ids=["crashes", "hangs"],
+)
+def test_a_destructor_that_fails_is_named_and_fails_no_finished_group(start_group, ending, words):
+    class Worker:
+        def __init__(self, ctx):
+            pass
+
+        def __del__(self):
+            ending()
+
+    spec = GroupSpec(1, timeouts=Timeouts(drain=4))
+    group = start_group.blocking(spec, worker=Worker, on_event=(events := Events()))
+    group.close()
+    assert group.status().state == "closed"
+    assert words in events.wait_for("notice")[0].message

@@ -1,0 +1,104 @@
+"""A handler may run between any two bytecodes of ours, and use the context."""
+
+import os
+import signal
+import socket
+import threading
+
+import pytest
+
+from coordinator import GroupError, GroupSpec
+from coordinator.control.desk import Desk
+from coordinator.rank.peers.link import Link
+from coordinator.rank.sender import Sender
+from coordinator.wire.frames import Reader
+
+
+def tick(ctx, handler, interval=0.001):
+    signal.signal(signal.SIGALRM, lambda *_: handler())
+    signal.setitimer(signal.ITIMER_REAL, interval, interval)
+
+
+def test_progress_from_a_handler_damages_no_result(start_group):
+    def step(ctx):
+        tick(ctx, lambda: ctx.progress("tick"))
+        return bytes(40 << 20)
+
+    with start_group.blocking(GroupSpec(1)) as group:
+        assert all(group.call(step) == [bytes(40 << 20)] for _ in range(3))
+
+
+def test_a_handler_that_raises_during_a_send_leaves_the_frame_whole():
+    def interrupt(*_):
+        raise TimeoutError
+
+    def interrupt_once_it_writes():
+        theirs.recv(1, socket.MSG_PEEK)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    ours, theirs = socket.socketpair()
+    before, received, reader = signal.signal(signal.SIGUSR1, interrupt), [], Reader()
+    with ours, theirs:
+        try:
+            with pytest.raises(TimeoutError):
+                threading.Thread(target=interrupt_once_it_writes).start()
+                Sender(ours).send(bytes(8 << 20))
+        finally:
+            signal.signal(signal.SIGUSR1, before)
+        theirs.settimeout(60)
+        while not received:
+            received += reader.read(theirs.recv_into)
+    assert received == [bytes(8 << 20)]
+
+
+def note(ctx, what):
+    ctx.state.setdefault("seen", []).append(what)
+
+
+def test_a_handler_may_send_and_hold_while_it_interrupts_a_send(start_group):
+    def step(ctx):
+        def handler(*_):
+            ctx.peers.send(1, note, "inner")
+            ctx.peers.hold().release()
+
+        def interrupted(*args):  # Where the link's lock is held.
+            Link._write = write
+            signal.raise_signal(signal.SIGUSR1)
+            return write(*args)
+
+        ctx.peers.call(1, note, "connect").result()
+        signal.signal(signal.SIGUSR1, handler)
+        write, Link._write = Link._write, interrupted
+        ctx.peers.send(1, note, "outer")
+
+    with start_group.blocking(GroupSpec(2)) as group:
+        group.options(ranks=[0], timeout=20).call(step)
+        group.drain()
+        assert group.call(lambda ctx: ctx.state.get("seen"))[1] == ["connect", "outer", "inner"]
+
+
+def test_a_handlers_timeout_is_its_ranks_error(start_group):
+    def step(ctx):
+        def overdue():
+            raise TimeoutError("the user's own limit")
+
+        signal.signal(signal.SIGALRM, lambda *_: overdue())
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        while os.getpid():
+            ctx.progress("busy")
+
+    with pytest.raises(GroupError, match="the user's own limit"):
+        start_group.blocking(GroupSpec(1)).call(step)
+
+
+def test_the_callers_handler_may_wait_for_the_groups_end_while_it_interrupts_a_request():
+    desk, answers = Desk(), []
+
+    def interrupted(ticket):
+        ending = threading.Thread(target=desk.dismiss, daemon=True)
+        ending.start()
+        ending.join(20)
+        assert not ending.is_alive()
+
+    desk.take(answers.append, interrupted)
+    assert answers == [None]
