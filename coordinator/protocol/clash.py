@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 
 from . import stacks
 from .errors import FailureKind
-from .evidence import Collective, Evidence, Verdict
+from .evidence import LAUNCHES, Collective, Evidence, Verdict
 from .messages import Exited
 from .text import group_ranks, minority, name_ranks, printable
 from .waits import name_collective
@@ -100,11 +100,18 @@ def _entered(entry: Collective, seen: Evidence) -> str:
     return op if op and op in stacks.COLLECTIVES and is_last else entry.op
 
 
+def _numbered_alike_on_nccl(meeting: Meeting, evidence: Mapping[int, Evidence]) -> bool:
+    """Replays of CUDA graphs take no numbers, so ranks that use them may count differently."""
+    key = next(iter(meeting.values())).group
+    insides = filter(None, (evidence[rank].inside for rank in meeting))
+    return key.startswith("nccl") and all(key + LAUNCHES not in i.communicators for i in insides)
+
+
 def find_clash(evidence: Mapping[int, Evidence], among: Collection[int]) -> Verdict | None:
     """A collective that ranks in `among` have entered, differently, and none of them has left."""
     for everyone in _meetings(evidence):
         meeting = {r: entry for r, entry in everyone.items() if r in among and not entry.done}
-        if meeting and next(iter(meeting.values())).group.startswith("nccl"):
+        if meeting and _numbered_alike_on_nccl(everyone, evidence):
             meeting = everyone  # A rank may get through the wrong collective, with wrong data.
         camps = group_ranks(meeting, _family)
         if len(camps) > 1 and "" not in camps:

@@ -4,11 +4,12 @@ Every doubt is settled toward "it can end": a wait that the evidence does not pi
 `Need`, and a rank without one counts as free to help the others.
 """
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from . import stacks
-from .evidence import OTHER, Collective, Evidence, Inside, Route
+from .evidence import LAUNCHES, OTHER, Collective, Evidence, Inside, Route
 
 #: A member may get through one of these while others have yet to enter it.
 _ROOTED = frozenset({"broadcast", "gather", "reduce", "scatter"})
@@ -49,12 +50,21 @@ def _may_be_absent(seen: Evidence | None, entry: Collective) -> bool:
     return theirs is not None and theirs.issued is not None and theirs.issued < entry.sequence
 
 
+def _launched(seen: Evidence | None, key: str) -> int:
+    known = seen.inside.communicators if seen and seen.inside else {}
+    communicator = known.get(key + LAUNCHES) or known.get(key)
+    return (communicator and communicator.issued) or 0
+
+
 def _for_collective(
     rank: int, inside: Inside, entry: Collective, evidence: Mapping[int, Evidence]
 ) -> Need:
     communicator = inside.communicators.get(entry.group)
     others = (other for other in communicator.members if other != rank) if communicator else ()
     absent = frozenset(other for other in others if _may_be_absent(evidence.get(other), entry))
+    if entry.group.startswith("nccl"):  # A member may have entered it by replaying a CUDA graph.
+        own = _launched(evidence[rank], entry.group) or math.inf
+        absent = frozenset(r for r in absent if _launched(evidence.get(r), entry.group) < own)
     return Need(absent, entry.op in _ROOTED, entry)
 
 

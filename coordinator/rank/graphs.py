@@ -35,12 +35,12 @@ class Graphs:
             return capture_begin
 
         def ending(end: Function) -> Function:
-            def capture_end(graph: Any) -> None:
+            def capture_end(graph: Any, *args: Any, **kwargs: Any) -> None:
                 if (before := self._before.get(graph)) is not None:
                     self._held[graph] = Counter(self._issued()) - before
                     self.corrections.subtract(self._held[graph])
                     del self._before[graph]
-                end(graph)
+                end(graph, *args, **kwargs)
 
             return capture_end
 

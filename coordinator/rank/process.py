@@ -20,6 +20,8 @@ from .resolver import no_dns
 from .runtime import Runtime
 
 _SEED_AT_IMPORT = torch.initial_seed()
+#: For the threads of a rank that exits between steps. Its group fails, and is waiting to hear.
+_UNASKED_EXIT_LIMIT = 1.0
 
 
 def cuda_initialised() -> bool:
@@ -79,7 +81,7 @@ def serve_rank(steps: int, side: int, inherited: exiting.Inheritance) -> NoRetur
         runtime.run()
     except SystemExit as error:  # From a signal handler of the user's, between steps.
         runtime.exit_status = exit_status(error)
-        exiting.join_threads(None)
+        exiting.join_threads(_UNASKED_EXIT_LIMIT)
         exiting.run_exit_hooks()
 
     def release() -> None:

@@ -90,13 +90,19 @@ def backends(group: Any) -> list[Backend]:
 def counter(group: Any) -> Callable[[Any], int]:
     """A function of `group` that grows with each operation. It holds no reference to the group."""
     devices = {}
-    for device in group._device_types:
-        with contextlib.suppress(RuntimeError):  # A backend that does not count.
-            (backend := group._get_backend(device))._get_sequence_number_for_group()
-            devices[backend.name()] = device
-    return lambda group: sum(
-        group._get_backend(device)._get_sequence_number_for_group() for device in devices.values()
-    )
+    with contextlib.suppress(AttributeError, RuntimeError):
+        devices = {group._get_backend(device).name(): device for device in group._device_types}
+
+    def count(group: Any) -> int:
+        total = 0
+        for device in devices.values():
+            try:  # noqa: SIM105  This runs for every call, where `suppress` costs.
+                total += group._get_backend(device)._get_sequence_number_for_group()
+            except RuntimeError:  # A backend that does not count.
+                pass
+        return total
+
+    return count
 
 
 def flight_records(kinds: Iterable[str], *, entries: bool) -> dict[str, dict[str, Any]]:

@@ -47,6 +47,16 @@ def test_a_rank_that_skips_a_replay_is_named_only_while_the_others_spin():
     assert [replayed(True), replayed(False), replayed(True, launches=5)] == [(1,), None, None]
 
 
+def test_a_member_that_has_replayed_a_collective_is_not_absent_from_it():
+    def replayed(rank, launches):
+        seen = on_nccl(THREE.finished(rank), 4)
+        seen.inside.communicators["nccl:world" + LAUNCHES] = Communicator("", (0, 1, 2), launches)
+        return seen
+
+    assert deadlock(waiting(0, entry()), replayed(1, 5), replayed(2, 5)) is None
+    assert deadlock(waiting(0, entry()), replayed(1, 4), replayed(2, 5)) == (1,)
+
+
 def test_a_receive_is_hopeless_only_if_its_sender_has_not_begun():
     def receiving(sent):
         receiver = waiting(0, entry("recv 0<-1", "nccl" + OTHER), transfers={("0", 1, 0): 2})

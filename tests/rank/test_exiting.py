@@ -32,11 +32,10 @@ MODULE = """
 
     log = open("log", "w")
     saver = Saver("global")
-    database = sqlite3.connect("database")
-    database.execute("pragma journal_mode=wal")
-    database.execute("create table t (x)")
 
     def write():
+        Holder.database = sqlite3.connect("database")
+        Holder.database.executescript("pragma journal_mode=wal; create table t (x)")
         log.write("entry")
         Holder.packed.write("entry")
 """

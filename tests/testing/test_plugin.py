@@ -1,6 +1,8 @@
 """The `start_group` fixture, and the plugin beside other plugins."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
