@@ -12,8 +12,10 @@ import os
 import signal
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -127,6 +129,20 @@ class _Files:
         self.flush()
 
 
+def _let_gloo_rest() -> None:
+    """Its thread frees a collective's tensors last, under the GIL. In a teardown that aborts."""
+
+    def is_busy(task: Path) -> bool:
+        with contextlib.suppress(OSError):  # The thread has ended.
+            return b"(pt_gloo_runloop) R" in (task / "stat").read_bytes()
+        return False
+
+    for _ in range(500):
+        time.sleep(0.001)
+        if not any(map(is_busy, Path("/proc/self/task").iterdir())):
+            return
+
+
 def finalize(status: int, inherited: Inheritance, release: Callable[[], None]) -> NoReturn:
     """Runs destructors, also native ones, and exits. `release` drops what the rank holds."""
     files = _Files(_open_files() | inherited.files)
@@ -134,6 +150,7 @@ def finalize(status: int, inherited: Inheritance, release: Callable[[], None]) -
     vars(sys)["_coordinator_files"] = files  # The interpreter clears this module last.
     del files
     release()
+    _let_gloo_rest()
     if _native_libraries() <= inherited.libraries and not os.environ.get("LD_PRELOAD"):
         # Only torch has native destructors. These run first, newest first, and skip them.
         for function, argument in (("_exit", status), ("fflush", 0)):

@@ -174,6 +174,10 @@ def wrap(
     if (original := vars(owner).get(name)) is None:
         return
     replacement = functools.wraps(original)(wrapper(getattr(owner, name)))
+    with contextlib.suppress(AttributeError):  # Or torch.compile would try to trace it, and warn.
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(replacement.__code__, skip)  # type: ignore[attr-defined]
     setattr(owner, name, replacement)
 
     @undo.callback

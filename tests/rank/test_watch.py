@@ -5,6 +5,7 @@ import pickle
 import socket
 import threading
 import uuid
+import warnings
 from datetime import timedelta
 from unittest import mock
 
@@ -266,8 +267,8 @@ def test_a_look_that_goes_wrong_proves_nothing_and_does_not_raise():
 
 
 @pytest.mark.skipif(not hasattr(dist.distributed_c10d, "FlightRecorderHook"), reason="torch 2.15")
-@pytest.mark.parametrize("name", torch_private.HOOKED)
-def test_the_collectives_of_torchs_newer_nccl_backends_are_read(start_group, name):
+@pytest.mark.parametrize("kind", torch_private.HOOKED)
+def test_the_collectives_of_torchs_newer_nccl_backends_are_read(start_group, kind):
     """The recorder and its hook are torch's own. The backend is a stand-in of the same name."""
 
     def program(ctx):
@@ -278,10 +279,10 @@ def test_the_collectives_of_torchs_newer_nccl_backends_are_read(start_group, nam
                 return True
 
         class Backend(native.Backend):
-            options, operations = native.Backend.Options(name), 0
+            options, operations = native.Backend.Options(kind), 0
 
             def name(self):
-                return name
+                return kind
 
             def _get_sequence_number_for_group(self):
                 return self.operations
@@ -319,3 +320,18 @@ def test_a_newer_nccl_backend_is_read_from_the_recorder_of_its_name(monkeypatch)
     group = mock.Mock(_device_types=["cuda"], **{"_get_backend.return_value": backend})
     kinds = [found.kind for found in torch_private.backends(group)]
     assert list(torch_private.flight_records(kinds, entries=False)) == asked == ["nccl2"]
+
+
+def test_counting_transfers_is_invisible_to_torch_compile(start_group):
+    def program(ctx):
+        @torch.compile(backend="eager")
+        def stage(x):
+            dist.recv(x := x * 2, 0) if ctx.rank else dist.send(x := x * 2, 1)
+            return x + 1
+
+        with warnings.catch_warnings(record=True) as caught:
+            result = stage(torch.tensor([1.0 - ctx.rank])).item()
+        return result, [str(each.message) for each in caught if "Dynamo" in str(each.message)]
+
+    with start_group.blocking(coordinator.GroupSpec(2)) as group:
+        assert group.call(program) == [(3, [])] * 2
