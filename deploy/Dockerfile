@@ -4,6 +4,11 @@
 #   docker run -p 8470:8470 -v "$PWD/token:/run/secrets/token:ro" --stop-timeout 100 rank-coordinator
 FROM python:3.11-slim
 
+# Triton compiles C, and torch.compile C++, while the model runs.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc g++ libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+
 COPY pyproject.toml README.md /src/
 COPY coordinator /src/coordinator
 RUN pip install --no-cache-dir /src \
@@ -19,4 +24,5 @@ EXPOSE 8470
 HEALTHCHECK --interval=10s --start-period=30m \
     CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8470); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)"]
 ENTRYPOINT ["coordinator"]
-CMD ["serve", "service.toml", "--host", "0.0.0.0", "--token-file", "/run/secrets/token", "--json-logs"]
+# "::" is every address, IPv6 and IPv4.
+CMD ["serve", "service.toml", "--host", "::", "--token-file", "/run/secrets/token", "--json-logs"]

@@ -1,6 +1,8 @@
-# Needs the KubeRay operator, an image built from deploy/Dockerfile, and a token:
+# Needs the KubeRay operator, an image built from deploy/Dockerfile, and two tokens, one for
+# the service's clients and one for Ray:
 #
-#   kubectl create secret generic coordinator --from-literal=token="$(openssl rand -hex 24)"
+#   kubectl create secret generic coordinator \
+#     --from-file=token=<(openssl rand -hex 24) --from-file=ray-token=<(openssl rand -hex 32 | tr -d '\n')
 #   kubectl apply -f deploy/kuberay.yaml
 apiVersion: v1
 kind: ConfigMap
@@ -18,7 +20,7 @@ data:
     address = "auto"
 
     [http]
-    host = "0.0.0.0"
+    host = "::"  # IPv6 and IPv4
     port = 8470
     token_file = "/run/secrets/coordinator/token"
 
@@ -46,6 +48,11 @@ spec:
         containers:
           - name: ray-head
             image: rank-coordinator:0.1.0
+            env:
+              - {name: RAY_AUTH_MODE, value: token}
+              - name: RAY_AUTH_TOKEN
+                valueFrom:
+                  secretKeyRef: {name: coordinator, key: ray-token}
             ports:
               - {name: gcs-server, containerPort: 6379}
             resources:
@@ -71,8 +78,13 @@ spec:
           containers:
             - name: ray-worker
               image: rank-coordinator:0.1.0
+              env:
+                - {name: RAY_AUTH_MODE, value: token}
+                - name: RAY_AUTH_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: coordinator, key: ray-token}
               resources:
-                # For GPU ranks, add nvidia.com/gpu.
+                # For GPU ranks, add nvidia.com/gpu here, and device = "cuda" to [group] above.
                 limits: {cpu: "4", memory: 16Gi}
               readinessProbe:
                 tcpSocket: {port: 6380}
@@ -111,6 +123,11 @@ spec:
               ray start --address=ranks-head-svc:6379 --num-cpus=0 --num-gpus=0
               --object-store-memory=100000000
               && exec coordinator serve /etc/coordinator/service.toml
+          env:
+            - {name: RAY_AUTH_MODE, value: token}
+            - name: RAY_AUTH_TOKEN
+              valueFrom:
+                secretKeyRef: {name: coordinator, key: ray-token}
           ports:
             - {name: http, containerPort: 8470}
           resources:
@@ -133,7 +150,9 @@ spec:
         - name: config
           configMap: {name: coordinator}
         - name: token
-          secret: {secretName: coordinator}
+          secret:
+            secretName: coordinator
+            items: [{key: token, path: token}]
 ---
 apiVersion: v1
 kind: Service
@@ -144,7 +163,7 @@ spec:
   ports:
     - {name: http, port: 8470, targetPort: http}
 ---
-# Ray, torch's store and gloo trust whoever reaches them, so only the HTTP port is open to others.
+# torch's store and gloo trust whoever reaches them, so only the HTTP port is open to others.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -25,11 +25,25 @@ port=${RAY_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 address=${nodes[0]}:$port
 export RAY_USAGE_STATS_ENABLED=0
 
+# Ray's token is yours if you have one, or else made for this job. It travels in the environment:
+# other users can read a command line, and the other nodes may not have your file.
+export RAY_AUTH_MODE=${RAY_AUTH_MODE:-token}
+if [ "$RAY_AUTH_MODE" = token ] && [ -z "${RAY_AUTH_TOKEN:-}" ]; then
+    if [ -n "${RAY_AUTH_TOKEN_PATH:-}" ] || [ -s ~/.ray/auth_token ]; then
+        RAY_AUTH_TOKEN=$(cat "${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token}")
+    else
+        RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
+    fi
+    export RAY_AUTH_TOKEN
+fi
+
 steps=()
 trap 'kill "${steps[@]}" 2>/dev/null || true; wait' EXIT
 
+# Ranks inherit the environment of their node's Ray. Without --export, srun would repeat the one
+# given to sbatch, and drop the rest of the job's variables.
 start_ray() {
-    srun --nodes=1 --ntasks=1 --nodelist="$1" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    srun --export=ALL --nodes=1 --ntasks=1 --nodelist="$1" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
         ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" "${@:2}" &
     steps+=($!)
 }

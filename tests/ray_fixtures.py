@@ -24,6 +24,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+    RAY_AUTH_MODE="token",  # The default only from Ray 2.61.
     RAY_AUTH_TOKEN=secrets.token_hex(16),  # So that Ray writes none into the real home.
 )
 

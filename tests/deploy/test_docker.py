@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 from ..service.harness import Process
-from .conftest import DEPLOY, PATH, client, total, wait_for_probe
+from .conftest import DEPLOY, PATH, answers_over_ipv6, client, total, wait_for_probe
 
 LINES = (DEPLOY / "Dockerfile").read_text().replace("\\\n", " ").splitlines()
 STEPS = [line.split(None, 1) for line in LINES if line and not line.startswith("#")]
@@ -15,6 +15,11 @@ LAST = dict(STEPS)
 def test_the_image_does_not_run_as_root():
     assert int(LAST["USER"]) > 0
     assert f"useradd --uid {LAST['USER']} " in LAST["RUN"]
+
+
+def test_the_image_has_the_compilers_that_triton_and_torch_compile_call():
+    (install,) = (rest.split() for name, rest in STEPS if "apt-get install" in rest)
+    assert {"gcc", "g++", "libc6-dev"} <= set(install)
 
 
 def test_everything_that_is_copied_exists_and_is_not_ignored():
@@ -41,6 +46,7 @@ def test_its_command_serves_as_process_1_and_stops_on_sigterm(box, tmp_path):
     with Process([*box, *command], cwd=tmp_path) as image, client(LAST["EXPOSE"], "t0ken") as http:
         wait_for_probe(image, http, "/readyz")
         assert is_healthy()
+        assert answers_over_ipv6(LAST["EXPOSE"])
         assert total(http) == {"results": [6, 6]}
         image.family()[0].terminate()
         assert image.exit_status() == 0

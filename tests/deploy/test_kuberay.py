@@ -1,16 +1,34 @@
 """No Kubernetes runs here. The objects are checked, and the pods' commands are run on one host."""
 
+import re
+import shlex
 import shutil
 import socket
 
 import pytest
 
 from ..service.harness import PATIENCE, Process
-from .conftest import DEPLOY, NODE, RAY_OPTIONS, client, total, wait_for_probe
+from .conftest import (
+    DEPLOY,
+    NODE,
+    RAY_OPTIONS,
+    answers_over_ipv6,
+    client,
+    ray_refuses_strangers,
+    total,
+    wait_for_probe,
+)
 
 yaml = pytest.importorskip("yaml")
 
-OBJECTS = {item["kind"]: item for item in yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())}
+TEXT = (DEPLOY / "kuberay.yaml").read_text()
+OBJECTS = {item["kind"]: item for item in yaml.safe_load_all(TEXT)}
+#: What the command at the top of the file makes.
+SECRETS = {
+    re.search(r"create secret generic (\S+)", TEXT)[1]: {
+        key: f"secret-{key}" for key in re.findall(r"--from-file=([\w-]+)=", TEXT)
+    }
+}
 CLUSTER = OBJECTS["RayCluster"]
 GROUPS = [CLUSTER["spec"]["headGroupSpec"], *CLUSTER["spec"]["workerGroupSpecs"]]
 POD = OBJECTS["Deployment"]["spec"]["template"]
@@ -34,11 +52,29 @@ def test_selectors_and_ports_find_their_pods():
         assert fenced <= template["metadata"]["labels"].items()
 
 
+def inside(container, *command):
+    """A shell line that runs `command` with the container's variables, and no other pod's."""
+
+    def value(entry):
+        source = entry.get("valueFrom", {}).get("secretKeyRef")
+        return SECRETS[source["name"]][source["key"]] if source else entry["value"]
+
+    variables = [f"{entry['name']}={value(entry)}" for entry in container.get("env", ())]
+    return shlex.join(["env", *variables, *command])
+
+
 def ray_start(group, *arguments):
     """What the operator runs in a pod of this group."""
-    cpus = group["template"]["spec"]["containers"][0]["resources"]["limits"]["cpu"]
-    options = {"num-cpus": cpus, **group["rayStartParams"]}
-    return " ".join(["ray start", *arguments, *(f"--{k}={v}" for k, v in options.items())])
+    (container,) = group["template"]["spec"]["containers"]
+    options = {"num-cpus": container["resources"]["limits"]["cpu"], **group["rayStartParams"]}
+    flags = (f"--{name}={value}" for name, value in options.items())
+    return inside(container, "ray", "start", *arguments, *flags)
+
+
+def wait_for_head(group):
+    """What the operator's init container runs, with the variables of the pod's own container."""
+    (container,) = group["template"]["spec"]["containers"]
+    return inside(container, "ray", "health-check", f"--address={NODE}:6379")
 
 
 @pytest.mark.timeout(5 * PATIENCE)
@@ -51,12 +87,18 @@ def test_the_pods_commands_and_configuration_bring_up_a_service_that_passes_its_
         return text.replace(f"{CLUSTER['metadata']['name']}-head-svc", NODE)
 
     (tmp_path / "service.toml").write_text(relocated(OBJECTS["ConfigMap"]["data"]["service.toml"]))
-    (tmp_path / "token").write_text("t0ken")
+    (secret,) = (volume["secret"] for volume in POD["spec"]["volumes"] if "secret" in volume)
+    for item in secret["items"]:
+        (tmp_path / item["path"]).write_text(SECRETS[secret["secretName"]][item["key"]])
     shutil.copy(DEPLOY / "example_worker.py", tmp_path)
-    *shell, own = SERVICE["command"]
-    nodes = [ray_start(GROUPS[0], "--head"), ray_start(GROUPS[1], f"--address={NODE}:6379")]
-    script = " && ".join([*nodes, relocated(own)])
-    command = [*box, *shell, script.replace("ray start", f"ray start {RAY_OPTIONS}")]
+    head, workers = GROUPS
+    pods = [
+        ray_start(head, "--head"),
+        wait_for_head(workers),
+        ray_start(workers, f"--address={NODE}:6379"),
+        f"exec {inside(SERVICE, *map(relocated, SERVICE['command']))}",
+    ]
+    command = [*box, "sh", "-c", " && ".join(pods).replace("ray start", f"ray start {RAY_OPTIONS}")]
     port = SERVICE["ports"][0]["containerPort"]
     with Process(command, cwd=tmp_path) as pod, client(port) as kubelet:
         pod.line_with("listening", limit=3 * PATIENCE)  # Three nodes start first, one by one.
@@ -65,7 +107,9 @@ def test_the_pods_commands_and_configuration_bring_up_a_service_that_passes_its_
         for group in GROUPS:
             probe = group["template"]["spec"]["containers"][0]["readinessProbe"]
             socket.create_connection((NODE, probe["tcpSocket"]["port"]), 5).close()
-        with client(port, "t0ken") as http:
+        assert answers_over_ipv6(port)
+        assert ray_refuses_strangers(box, f"{NODE}:6379")
+        with client(port, "secret-token") as http:
             assert total(http) == {"results": [6, 6]}
         pod.family()[0].terminate()
         assert pod.exit_status() == 0
