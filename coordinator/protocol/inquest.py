@@ -28,8 +28,12 @@ _CPU_TO_FAIL = 0.03
 def silent_host(roster: Roster, host: int, scene: Scene, why: str) -> Cause:
     name, ranks = roster.host_names[host], roster.host_ranks[host]
     summary = f"host {name} ({name_ranks(ranks)}) became unreachable {scene.where}: {why}"
-    hint = "Check that the host and its agent are running, and the network in between."
-    return Cause(FailureKind.UNREACHABLE, scene.phase, ranks, summary, hints=(hint,), host=name)
+    hints = (
+        "Check that the host and its agent are running, and the network in between.",
+        "If it is a Kubernetes pod, look for OOMKilled in its status: when one process runs out of "
+        "memory, the whole container is killed.",
+    )
+    return Cause(FailureKind.UNREACHABLE, scene.phase, ranks, summary, hints=hints, host=name)
 
 
 def _is_aside(report: Report) -> bool:

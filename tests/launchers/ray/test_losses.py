@@ -27,6 +27,7 @@ def test_a_group_runs_over_ipv6_and_a_node_that_dies_is_unreachable(cluster):
     error = caught.value
     assert (error.kind, error.host, error.ranks) == ("unreachable", "bee", (ranks["bee"].rank,))
     assert is_gone(ranks["ant"].pid)
+    assert any("OOMKilled" in hint for hint in error.hints)
 
 
 def test_the_loss_of_rays_head_is_an_error_before_ray_ends_the_caller(cluster):
