@@ -52,8 +52,9 @@ class Lookout:
         #: The step being watched, and when to remind of it.
         self._watched = -1
         self._remind_at = 0.0
-        #: What launch waits for before any rank exists.
+        #: What the launcher has said that it waits for.
         self.note = ""
+        self._starting = ""
 
     def _oldest(self) -> Job | None:
         return next(iter(self._ledger.jobs.values()), None)
@@ -76,7 +77,12 @@ class Lookout:
             first = _REMINDER if job.action == Action.SETUP else _FIRST_REMINDER
             self._remind_at = job.began + first
         if job.action == Action.SETUP:
-            self._remind(now, job, lambda: self.note or f"starting {name_ranks(job.waiting)}")
+            # Until there are hosts no rank is starting, and only the launcher knows what is.
+            starting = f"starting {name_ranks(job.waiting)}"
+            news = self._roster.host_names and not self.note and starting != self._starting
+            if news and now >= self._remind_at:
+                self._starting = starting
+                self._remind(now, job, lambda: starting)
             return
         self._asking, before = True, self._running()
         self._rounds.ask(now, Depth.PROBE, lambda now, round: self._probed(now, round, job, before))
