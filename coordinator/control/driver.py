@@ -164,6 +164,7 @@ class Driver:
 
     async def _launch(self) -> None:
         plan, lease = self.plan, self.plan.lease
+        lease.notify = partial(self._step, lambda _, text: self._machine.notice(text))
         try:
             await lease.acquire(partial(self._step, lambda _, note: self._machine.placing(note)))
             await self.hosts.connect()

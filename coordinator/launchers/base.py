@@ -41,6 +41,8 @@ class Lease(abc.ABC):
     local = False
     #: Which of the GPUs that the caller sees is the driver rank's. By default, its local rank.
     driver_gpu: int | None = None
+    #: Tells the user of something that is no failure. The coordinator sets it before `acquire`.
+    notify: Callable[[str], None]
 
     def head_start(self) -> None:  # noqa: B027
         """Start what can boot while the coordinator is still importing. Never raises."""

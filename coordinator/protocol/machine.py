@@ -114,6 +114,11 @@ class Machine:
         if note and self._healthy:
             self._out(Emit("waiting", "launch", None, note))
 
+    def notice(self, message: str) -> None:
+        """The launcher has news that is no failure."""
+        if self._healthy:
+            self._out(Emit("notice", self.phase, None, message))
+
     def placed(self, now: float, hosts: Sequence[tuple[str, m.Launch]]) -> None:
         if not self._healthy:
             return

@@ -10,6 +10,7 @@ from ray.exceptions import RayActorError, RayError
 from ...protocol.errors import Diagnosis, FailureKind, SpecError
 from ...protocol.spec import GroupSpec
 from ...protocol.text import name_ranks
+from . import gpus
 from .connection import in_worker, result_of
 from .fleet import Fleet
 from .lease import RayLease, last_line
@@ -71,6 +72,7 @@ class ActorLease(RayLease):
         nodes = {rank: actor.node for rank, actor in found.items()}
         if self._spec.driver_rank is not None:
             nodes[self._spec.driver_rank] = self._connection.node
+        self._check_nodes(nodes)
         return nodes
 
     def _attach(self) -> None:
@@ -89,7 +91,7 @@ class ActorLease(RayLease):
         return call.remote(function, *args)
 
     def _environ(self, ranks: Sequence[int], environ: dict[str, str]) -> dict[str, str]:
-        return {**environ, "CUDA_VISIBLE_DEVICES": ""}  # Only the store runs in it.
+        return gpus.restrict(environ, ())  # Only the store runs in it.
 
     def _unplace(self, failed: bool) -> None:
         refs = list(self._attaching.values())

@@ -16,19 +16,27 @@ _SETTINGS = b"\x04"
 
 
 def check_address(address: object) -> None:
-    if address in (None, "auto", "local"):
-        return
-    if isinstance(address, str) and address.startswith("ray://"):
+    if address not in (None, "auto", "local") and (mistake := why_not_an_address(address)):
         raise SpecError(
-            f"address is {address!r}, but Ray Client is not supported: the caller dials each node "
-            "itself, so run it on a node of the cluster, for example with `ray job submit`"
+            f"address must be 'host:port', 'auto' or 'local', not {address!r}: {mistake}"
         )
+
+
+def why_not_an_address(address: object) -> str | None:
+    """Why this can't be where a head is, if it can't."""
+    text = address if isinstance(address, str) else ""
+    if text.startswith("ray://"):
+        return (
+            "Ray Client is not supported. The caller dials each node itself, so run it on a node "
+            "of the cluster, for example with `ray job submit`"
+        )
+    if text.startswith(("http://", "https://")):
+        return "a URL names Ray's dashboard, which takes jobs. The head's usual port is 6379"
     try:
-        split_address(address if isinstance(address, str) else "")
+        split_address(text)
     except ValueError:
-        raise SpecError(
-            f"address must be 'host:port', 'auto' or 'local', not {address!r}"
-        ) from None
+        return "the head's usual port is 6379"
+    return None
 
 
 def split_address(address: str) -> tuple[str, int]:

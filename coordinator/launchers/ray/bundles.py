@@ -1,5 +1,6 @@
 """The lease of the `Ray` launcher: a placement group decides the nodes and the GPUs."""
 
+import itertools
 import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -12,11 +13,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ...protocol.errors import Diagnosis, FailureKind, SpecError
 from ...protocol.spec import GroupSpec
 from ...protocol.text import name_ranks, printable
-from . import placement
+from . import gpus, placement
 from .connection import free_resources, in_worker, live_nodes
 from .fleet import Fleet, Outpost
+from .given import given_bundles
 from .lease import RayLease, last_line
-from .placement import Bundle, Resources
+from .placement import Resources
 from .remote import assigned_gpus
 
 #: Enough to learn which GPU a bundle has, while the caller's own actors use most of it.
@@ -33,6 +35,7 @@ class BundleLease(RayLease):
         address: str | None,
         *,
         given: PlacementGroup | None,
+        chosen: Sequence[int] | None,
         ranks_per_node: int | None,
         resources: Resources,
     ) -> None:
@@ -42,7 +45,11 @@ class BundleLease(RayLease):
         self._given = given
         self._ranks_per_node = ranks_per_node
         self._resources = resources
-        self._bundles = [] if given is None else _given_bundles(spec, given)
+        #: The bundles that have ranks, by their index in the placement group.
+        self._bundles = {} if given is None else given_bundles(spec, given, chosen)
+        self._caller_has_group = bool(
+            ray.is_initialized() and ray.util.get_current_placement_group()
+        )
         self._ours: PlacementGroup | None = None
         self._steward: Outpost | None = None
         #: A caller that is itself an actor or task with a GPU brings that GPU to its rank.
@@ -55,22 +62,27 @@ class BundleLease(RayLease):
     def _place(self) -> Mapping[int, str]:
         group = self._given or self._reserve()
         nodes = self._wait_for_nodes(group)
-        seats = [bundle.ranks for bundle in self._bundles]
+        seats = {index: bundle.ranks for index, bundle in self._bundles.items()}
         if group is self._ours:
-            seats = placement.seat(self._bundles, nodes)
-        by_rank = {rank: node for ranks, node in zip(seats, nodes, strict=True) for rank in ranks}
+            seats = dict(enumerate(placement.seat([*self._bundles.values()], [*nodes.values()])))
+        by_rank = {rank: nodes[index] for index, ranks in seats.items() for rank in ranks}
         driver = self._spec.driver_rank
         if driver is not None and by_rank[driver] != self._connection.node:
             raise Diagnosis(
-                f"driver_rank is {driver}, but bundle {driver} of the placement group is not on "
+                f"driver_rank is {driver}, but its bundle of the placement group is not on "
                 "the caller's node",
                 FailureKind.PLACEMENT,
                 (driver,),
             )
-        for bundle, ranks in zip(self._bundles, seats, strict=True):
-            self._cpus |= dict.fromkeys(ranks, bundle.resources.get("CPU", 0) / len(ranks))
-        self._learn_gpus(group, [tuple(r for r in s if r not in self._brought) for s in seats])
-        self._refuse_shared_gpus(by_rank)
+        for index, ranks in seats.items():
+            cpus = self._bundles[index].resources.get("CPU", 0)
+            self._cpus |= dict.fromkeys(ranks, cpus / len(ranks))
+        self._check_nodes(by_rank)  # A draining node would never run the task that learns GPUs.
+        self._learn_gpus(group, {i: self._wanting_gpus(i, ranks) for i, ranks in seats.items()})
+        if self._spec.share_gpus:
+            self._take_turns(by_rank)
+        else:
+            self._refuse_shared_gpus(by_rank)
         if driver is not None and driver in self._gpus:
             self.driver_gpu = _index_in_caller(self._gpus[driver], driver)
         return by_rank
@@ -79,17 +91,18 @@ class BundleLease(RayLease):
         nodes, here = list(self._nodes.values()), self._connection.node
         embedded = self._connection.embedded is not None
         each = placement.resources_per_rank(self._spec, nodes, self._resources, embedded=embedded)
-        self._bundles = placement.plan(
+        bundles = placement.plan(
             self._spec, each, nodes, here, self._ranks_per_node, caller_has_gpu=bool(self._brought)
         )
+        self._bundles = dict(enumerate(bundles))
         spread = self._ranks_per_node is not None
-        if embedded and not placement.fits(self._bundles, nodes, here, spread):
+        if embedded and not placement.fits(bundles, nodes, here, spread):
             raise self._shortage(())  # It will never grow, so there is nothing to wait for.
         options: dict[str, Any] = {
-            "bundles": [dict(bundle.resources) for bundle in self._bundles],
+            "bundles": [dict(bundle.resources) for bundle in bundles],
             "strategy": "STRICT_SPREAD" if spread else "PACK",
             "bundle_label_selector": [
-                {"ray.io/node-id": here} if bundle.pinned else {} for bundle in self._bundles
+                {"ray.io/node-id": here} if bundle.pinned else {} for bundle in bundles
             ],
         }
         made = self._reserve_by_steward(options) if in_worker() else None
@@ -106,31 +119,47 @@ class BundleLease(RayLease):
         self._steward = None
         return None
 
-    def _wait_for_nodes(self, group: PlacementGroup) -> list[str]:
+    def _wait_for_nodes(self, group: PlacementGroup) -> dict[int, str]:
         while True:
             _, outcome = next(self._results({0: group.ready()}, self._shortage, usual=1))
             table = ray.util.placement_group_table(group)
             if isinstance(outcome, RayError) or table.get("state", "REMOVED") == "REMOVED":
                 raise Diagnosis("the placement group has been removed", FailureKind.PLACEMENT)
-            nodes = [table["bundles_to_node_id"][index] for index in range(len(self._bundles))]
-            if all(nodes):
+            nodes = {index: table["bundles_to_node_id"][index] for index in self._bundles}
+            if all(nodes.values()):
                 return nodes
             self._overdue = self._shortage(())  # It has lost a node and is being placed again.
             self._unwanted.wait(0.2)
 
     def _shortage(self, _pending: object) -> Diagnosis:
-        asked = [bundle.resources for bundle in self._bundles]
-        text = placement.describe_shortage(asked, list(live_nodes().values()), free_resources())
+        asked = [bundle.resources for bundle in self._bundles.values()]
+        nodes = list(live_nodes().values())
+        text = placement.describe_shortage(asked, nodes, free_resources())
+        wanted = sum(bundle.get("GPU", 0) for bundle in asked) + len(self._brought)
+        if 0 < placement.count_gpus(nodes) < wanted and not (self._spec.share_gpus or self._given):
+            text += ". With share_gpus=True, or --share-gpus, ranks share the GPUs that there are"
+        if self._caller_has_group and self._given is None:
+            text += (
+                ". The caller is in a placement group itself, and this is a second one. To run the "
+                "ranks in the caller's, use Ray(placement_group="
+                "ray.util.get_current_placement_group(), bundles=[...])"
+            )
         rules = (
             f", on {len(asked)} different nodes (ranks_per_node)" if self._ranks_per_node else ""
         )
-        if any(bundle.pinned for bundle in self._bundles):
+        if any(bundle.pinned for bundle in self._bundles.values()):
             rules += ", with the driver rank's bundle on the caller's node"
         return Diagnosis(
             f"Ray has not scheduled the placement group{rules}: {text}", FailureKind.PLACEMENT
         )
 
-    def _learn_gpus(self, group: PlacementGroup, seats: Sequence[tuple[int, ...]]) -> None:
+    def _wanting_gpus(self, index: int, ranks: tuple[int, ...]) -> tuple[int, ...]:
+        others = tuple(rank for rank in ranks if rank not in self._brought)
+        only_one = self._bundles[index].resources.get("GPU", 0) <= 1
+        # In the caller's own bundle, that one is the caller's, and they can only be sharing it.
+        return () if self._given and only_one and others != ranks else others
+
+    def _learn_gpus(self, group: PlacementGroup, seats: Mapping[int, tuple[int, ...]]) -> None:
         """Only something that runs in a bundle is told its GPUs, which stay the bundle's after."""
 
         def overdue(indices: Collection[int]) -> Diagnosis:
@@ -144,24 +173,31 @@ class BundleLease(RayLease):
 
         asking = {
             index: _assigned_gpus.options(
-                num_gpus=_SLIVER if amount <= 1 else len(seats[index]),
+                num_gpus=_SLIVER if amount <= 1 else min(len(seats[index]), amount),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
                 runtime_env=self._fleet.runtime_env,
             ).remote()
-            for index, bundle in enumerate(self._bundles)
+            for index, bundle in self._bundles.items()
             if (amount := bundle.resources.get("GPU"))
             and seats[index]
             and self._spec.device != "cpu"
         }
-        for index, gpus in self._results(asking, overdue):
-            if isinstance(gpus, RayError):
+        for index, answer in self._results(asking, overdue):
+            if isinstance(answer, RayError):
                 raise Diagnosis(
-                    f"could not learn the GPUs of {name_ranks(seats[index])}: {last_line(gpus)}",
+                    f"could not learn the GPUs of {name_ranks(seats[index])}: {last_line(answer)}",
                     FailureKind.PLACEMENT,
                     seats[index],
-                ) from gpus
-            in_order = sorted(gpus, key=lambda gpu: (len(gpu), gpu))
+                ) from answer
+            in_order = sorted(answer, key=lambda gpu: (len(gpu), gpu))
             self._gpus |= zip(seats[index], in_order, strict=False)
+
+    def _take_turns(self, nodes: Mapping[int, str]) -> None:
+        """A node's ranks go round its GPUs, so the driver rank must be told which is its own."""
+        if (driver := self._spec.driver_rank) is not None and driver not in self._brought:
+            ranks = sorted(rank for rank, node in nodes.items() if node == nodes[driver])
+            reserved = dict.fromkeys(self._gpus[rank] for rank in ranks if rank in self._gpus)
+            self._gpus |= zip(ranks, itertools.cycle(reserved), strict=False)
 
     def _refuse_shared_gpus(self, nodes: Mapping[int, str]) -> None:
         owners: dict[tuple[str, str], int] = {}
@@ -169,14 +205,14 @@ class BundleLease(RayLease):
             if (first := owners.setdefault((nodes[rank], gpu), rank)) != rank:
                 raise Diagnosis(
                     f"Ray gave ranks {first} and {rank} the same GPU, {printable(gpu)}, and NCCL "
-                    "needs one each: reserve whole GPUs",
+                    "needs one each: reserve whole GPUs, or set share_gpus=True",
                     FailureKind.PLACEMENT,
                     (first, rank),
                 )
 
     def _environ(self, ranks: Sequence[int], environ: dict[str, str]) -> dict[str, str]:
         # Empty for CPU ranks, so that they can't wander onto GPUs that Ray gave to others.
-        environ["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[r] for r in ranks if r in self._gpus)
+        environ = gpus.restrict(environ, (self._gpus[r] for r in ranks if r in self._gpus))
         # Ray sets 1 for our actor, which has no CPU. Any other value is the user's.
         asked = (self._fleet.runtime_env or {}).get("env_vars", {})
         if environ.get("OMP_NUM_THREADS") == "1" and "OMP_NUM_THREADS" not in asked:
@@ -197,31 +233,13 @@ class BundleLease(RayLease):
 
 def _index_in_caller(gpu: str, rank: int) -> int:
     """The caller may have initialised CUDA, so what it sees can't be changed."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if (index := placement.index_of_gpu(gpu, visible)) is None:
+    variable = gpus.deciding_variable(os.environ)
+    visible = os.environ.get(variable)
+    if (index := gpus.index_of(gpu, visible)) is None:
         raise Diagnosis(
             f"Ray reserved GPU {printable(gpu)} for the driver rank, but the caller's "
-            f"CUDA_VISIBLE_DEVICES is {visible!r}: give it the value that its node's Ray has",
+            f"{variable} is {visible!r}: give it the value that its node's Ray has",
             FailureKind.PLACEMENT,
             (rank,),
         )
     return index
-
-
-def _given_bundles(spec: GroupSpec, group: PlacementGroup) -> list[Bundle]:
-    if not ray.is_initialized() or group.is_empty:
-        raise SpecError("placement_group does not belong to a cluster that this process is on")
-    asked = group.bundle_specs
-    if len(asked) != spec.world_size:
-        raise SpecError(
-            f"placement_group has {len(asked)} bundles, but world_size is {spec.world_size}: "
-            "it needs one for each rank"
-        )
-    without = [rank for rank, bundle in enumerate(asked) if not bundle.get("GPU")]
-    mixed = spec.device == "auto" and len(without) < len(asked)
-    if without and (spec.device == "cuda" or mixed):
-        raise SpecError(
-            f"placement_group has no GPU for {name_ranks(without)}: give every bundle one, "
-            'or set device="cpu"'
-        )
-    return [Bundle((rank,), bundle) for rank, bundle in enumerate(asked)]

@@ -2,17 +2,19 @@
 
 import contextlib
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
 from ray._private import ray_constants, services
-from ray.exceptions import RayError
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray.exceptions import AuthenticationError, RayError
 
 from ...protocol.errors import Diagnosis, FailureKind, SpecError
 from ...protocol.text import printable
-from .address import same_endpoint, why_no_head
+from .address import same_endpoint, why_no_head, why_not_an_address
 from .embedded import EmbeddedCluster
 from .placement import Node, Resources, name_nodes
 
@@ -36,6 +38,11 @@ class Connection:
     def is_current(self) -> bool:
         """Check before using Ray: after a `ray.shutdown()`, any call would start a new cluster."""
         return bool(ray.is_initialized()) and _identity() == self.identity
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether we called `ray.init`."""
+        return self is _ours
 
     def share(self) -> "Connection":
         with _counts:
@@ -99,7 +106,15 @@ def connect(address: str | None, check_wanted: Callable[[], None]) -> Connection
 
 def live_nodes() -> dict[str, Node]:
     fields = ("NodeID", "NodeManagerHostname", "NodeManagerAddress", "Resources")
-    return name_nodes([tuple(map(node.get, fields)) for node in ray.nodes() if node["Alive"]])
+    nodes = name_nodes([tuple(map(node.get, fields)) for node in ray.nodes() if node["Alive"]])
+    draining = draining_nodes()
+    return {id: node._replace(draining=id in draining) for id, node in nodes.items()}
+
+
+def draining_nodes() -> dict[str, float | None]:
+    """The nodes that take no new work, each with the time at which it goes, if that is known."""
+    deadlines = ray._private.state.state.get_draining_nodes()
+    return {id: milliseconds / 1000 or None for id, milliseconds in deadlines.items()}
 
 
 def in_worker() -> bool:
@@ -135,18 +150,33 @@ def _check_same_cluster(address: str | None, *, embedded: bool) -> None:
 
 
 def _join(address: str) -> Connection:
+    variable = os.environ.get("RAY_ADDRESS") if address == "auto" else None
+    if variable not in (None, "", "auto") and (mistake := why_not_an_address(variable)):
+        raise Diagnosis(
+            f"RAY_ADDRESS must be the head's 'host:port', or unset, not {variable!r}: {mistake}",
+            FailureKind.UNREACHABLE,
+        )
     try:
         head = services.canonicalize_bootstrap_address(address) or address
     except ConnectionError:
         raise Diagnosis(
             "no Ray cluster was found on this host or in RAY_ADDRESS", FailureKind.UNREACHABLE
         ) from None
-    if "://" in head or (reason := why_no_head(head)):
-        reason = "Ray Client is not supported" if "://" in head else reason
+    if reason := why_no_head(head):
         where = address if head == address else f"{address} ({head})"
         raise Diagnosis(f"no Ray cluster at {where}: {reason}", FailureKind.UNREACHABLE)
     try:
+        # In `ray.init`, some versions retry a refused token for 20 s and then hide the reason.
+        ensure_token_if_auth_enabled(create_token_if_missing=False)
+        ray._raylet.GcsClient(address=head)  # type: ignore[attr-defined]
         _init(head)
+    except AuthenticationError as error:
+        ray.shutdown()
+        raise Diagnosis(
+            f"could not join the Ray cluster at {address}, because this process's token is missing "
+            f"or wrong. Ray says: {printable(str(error))}",
+            FailureKind.UNREACHABLE,
+        ) from None
     except Exception as error:
         ray.shutdown()
         raise Diagnosis(
@@ -163,8 +193,12 @@ def _embed(check_wanted: Callable[[], None]) -> Connection:
         on_error.callback(cluster.stop)
         address = cluster.wait_until_up(check_wanted)
         on_error.callback(ray.shutdown)
-        # Ray would swap 127.0.0.1 for this host's outside address, where nothing listens.
-        with _ray_setting("ENABLE_RAY_CLUSTER", False):
+        with (
+            # Ray would swap 127.0.0.1 for this host's outside address, where nothing listens.
+            _ray_setting("ENABLE_RAY_CLUSTER", False),
+            # Under `uv run` it would copy the caller's folder, to rebuild the caller's own Python.
+            _ray_setting("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        ):
             _init(address)
         connection = Connection(cluster)
         on_error.pop_all()

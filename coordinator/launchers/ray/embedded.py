@@ -90,7 +90,14 @@ def _ensure_token() -> None:
     """Make the user's token if there is none, as a bare `ray.init()` does. Both ends need it."""
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
-    ensure_token_if_auth_enabled(create_token_if_missing=True)
+    try:
+        ensure_token_if_auth_enabled(create_token_if_missing=True)
+    except Exception as error:  # Its class depends on Ray's version.
+        raise Diagnosis(
+            "the embedded Ray cluster has no token: set RAY_AUTH_TOKEN to any secret. "
+            f"Ray says: {shorten(printable(str(error)))}",
+            FailureKind.PLACEMENT,
+        ) from None
 
 
 def _kept_inside(home: Path) -> dict[str, str]:
@@ -98,12 +105,14 @@ def _kept_inside(home: Path) -> dict[str, str]:
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_ADDRESS": "",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this means loopback.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     }
     token = os.path.expanduser("~/.ray/auth_token")
-    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys() and os.path.exists(token):
+    given = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
+    if not given and os.path.exists(token):
         changes["RAY_AUTH_TOKEN_PATH"] = token
     return changes
 

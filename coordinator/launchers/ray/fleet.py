@@ -1,7 +1,13 @@
-"""A launcher's actors, one for each node of each group, kept warm while the launcher is held."""
+"""A launcher's actors, one for each node of each group, kept warm while the launcher is held.
+
+Ray never counts a node with a live actor as idle, even one without resources. So that an autoscaler
+can remove them, nodes other than the caller's keep an unused actor only for `IDLE_LIMIT` seconds.
+"""
 
 import concurrent.futures
+import math
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +21,7 @@ from .connection import Connection, result_of
 from .errands import Errands
 from .remote import NodeActor, Steward, outwait, whereabouts
 
+IDLE_LIMIT = 60.0
 _STOP_LIMIT = 5.0
 #: How long a node that may be frozen or cut off has to show that it is not.
 _HASTY_LIMIT = 0.3
@@ -32,6 +39,8 @@ class Outpost(NamedTuple):
     warm: bool = False
     #: The pid of its keeper, once it has one.
     keeper: int | None = None
+    #: When it is dismissed, if it is still idle then.
+    expires: float = math.inf
 
 
 class Fleet:
@@ -42,6 +51,7 @@ class Fleet:
         self._idle: list[Outpost] = []
         #: What the idle actors were made through. Holding it keeps an embedded cluster up.
         self._connection: Connection | None = None
+        self._timer: threading.Timer | None = None
 
     def use(self, connection: Connection) -> None:
         """Called by each lease before it takes anything."""
@@ -50,6 +60,7 @@ class Fleet:
             if stale is not None and stale.identity == connection.identity:
                 return
             self._idle = []
+            self._cancel_timer()
             self._connection = connection.share() if self._is_held() else None
         if stale is not None:
             stale.release()
@@ -73,10 +84,30 @@ class Fleet:
     def keep(self, outpost: Outpost) -> bool:
         """Whether it was kept. The holder lets go before `cool` runs, so nothing slips past it."""
         with self._lock:
-            kept = self._is_held() and self._connection is not None
-            if kept:
-                self._idle.append(outpost._replace(warm=True))
-            return kept
+            if not self._is_held() or self._connection is None:
+                return False
+            limit = math.inf if outpost.node == self._connection.node else IDLE_LIMIT
+            self._idle.append(outpost._replace(warm=True, expires=time.monotonic() + limit))
+            self._set_timer()
+            return True
+
+    def _set_timer(self) -> None:
+        """For the first actor to expire. Called under the lock."""
+        first = min((outpost.expires for outpost in self._idle), default=math.inf)
+        if self._timer is None and first < math.inf:
+            self._timer = threading.Timer(first - time.monotonic(), self._expire)
+            self._timer.name, self._timer.daemon = "coordinator-ray-idle", True
+            self._timer.start()
+
+    def _expire(self) -> None:
+        with self._lock:
+            if self._timer is not threading.current_thread() or self._connection is None:
+                return  # `cool` came first.
+            now, connection, self._timer = time.monotonic(), self._connection.share(), None
+            expired = [outpost for outpost in self._idle if outpost.expires <= now]
+            self._idle = [outpost for outpost in self._idle if outpost.expires > now]
+            self._set_timer()
+        self._end(expired, connection)
 
     def dismiss(self, sound: Sequence[Outpost], doubtful: Sequence[Outpost] = ()) -> list[int]:
         """End the actors, and return the pids that their agents could not reap.
@@ -104,17 +135,22 @@ class Fleet:
         with self._lock:
             idle, connection = self._idle, self._connection
             self._idle, self._connection = [], None
-        if connection is None:
-            return
+            self._cancel_timer()
+        if connection is not None:
+            ending = Errands().submit(lambda: self._end(idle, connection), last=True)
+            concurrent.futures.wait([ending], _COOL_LIMIT)
 
-        def end() -> None:
-            try:
-                if connection.is_current:
-                    self.dismiss(idle)
-            finally:
-                connection.release()
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
 
-        concurrent.futures.wait([Errands().submit(end, last=True)], _COOL_LIMIT)
+    def _end(self, idle: Sequence[Outpost], connection: Connection) -> None:
+        try:
+            if connection.is_current:
+                self.dismiss(idle)
+        finally:
+            connection.release()
 
 
 def _answers(refs: list[Any], limit: float) -> list[tuple[Any, Any]]:

@@ -53,8 +53,10 @@ class Ray(_OnRay):
 
     address: str | None = None
     _: KW_ONLY
-    #: The caller's own reservation: rank i runs in bundle i. It is never removed.
+    #: The caller's own reservation. It is never removed.
     placement_group: "PlacementGroup | None" = None
+    #: For each rank, the index of its bundle in `placement_group`. By default, rank i has bundle i.
+    bundles: Sequence[int] | None = None
     ranks_per_node: int | None = None
     #: Reserved for each rank, over the default of one GPU, or one CPU for CPU ranks.
     resources_per_rank: Mapping[str, float] | None = None
@@ -66,6 +68,10 @@ class Ray(_OnRay):
             check_count("ranks_per_node", self.ranks_per_node)
         if self.resources_per_rank is not None:
             _check_resources(self.resources_per_rank)
+        if self.bundles is not None:
+            self.bundles = _checked_bundles(self.bundles)
+            if self.placement_group is None:
+                raise SpecError("bundles needs placement_group, whose bundles it names")
         if self.placement_group is None:
             return
         if not _is_instance(self.placement_group, "ray.util.placement_group", "PlacementGroup"):
@@ -84,6 +90,7 @@ class Ray(_OnRay):
             self._agents(),
             self.address,
             given=self.placement_group,
+            chosen=self.bundles,
             ranks_per_node=self.ranks_per_node,
             resources=self.resources_per_rank or {},
         )
@@ -127,6 +134,15 @@ def _is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def _checked_bundles(bundles: object) -> tuple[int, ...]:
+    if not isinstance(bundles, list | tuple | range) or not bundles:
+        raise SpecError(f"bundles must be a list with an index for each rank, not {bundles!r}")
+    for rank, index in enumerate(bundles):
+        if isinstance(index, bool) or not isinstance(index, int) or index < 0:
+            raise SpecError(f"bundles[{rank}] must be a bundle's index, from 0 up, not {index!r}")
+    return tuple(bundles)
+
+
 def _check_resources(resources: object) -> None:
     if not isinstance(resources, Mapping):
         raise SpecError(f"resources_per_rank must map names to amounts, not {resources!r}")
@@ -140,4 +156,7 @@ def _check_resources(resources: object) -> None:
                 f"not {amount!r}"
             )
     if resources.get("GPU", 1) not in (0, 1):
-        raise SpecError("resources_per_rank['GPU'] must be 0 or 1: a rank has one whole GPU")
+        raise SpecError(
+            "resources_per_rank['GPU'] must be 0 or 1: a rank has one whole GPU, "
+            "unless GroupSpec.share_gpus lets it share one"
+        )

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import anyio
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnschedulableError, RayError
 
 from ...protocol.errors import Diagnosis, FailureKind
 from ...protocol.spec import GroupSpec
@@ -22,11 +22,13 @@ from ..agents import current_directory
 from ..base import Host, Lease
 from . import connection
 from .address import split_address, why_no_head
+from .draining import watch_draining
 from .errands import Errands
 from .fleet import Fleet, Outpost
 from .head import watch_head
 from .placement import Node
 from .remote import Station, whereabouts
+from .workdir import was_asked_for
 
 K = TypeVar("K")
 _TICK = 0.05
@@ -58,8 +60,10 @@ class RayLease(Lease):
         self._unwanted = threading.Event()
         self._overdue: Diagnosis | None = None
         self._silence = Diagnosis(
-            f"Ray ({address or 'its head'}) has not answered. It must be up, and the caller must "
-            "run on one of its nodes",
+            "the embedded Ray cluster has not answered"
+            if address == "local"
+            else f"Ray ({address or 'its head'}) has not answered. It must be up, and the caller "
+            "must run on one of its nodes",
             FailureKind.UNREACHABLE,
         )
         self._announce: Callable[[str], None] | None = None
@@ -67,12 +71,15 @@ class RayLease(Lease):
         self._outposts: dict[str, Outpost] = {}
         #: The node of each host whose agent may serve another group.
         self._reusable: dict[str, str] = {}
+        #: The nodes that Ray has begun to drain while the group ran.
+        self._draining: set[str] = set()
+        self._in_copy: list[str] = []
         self._undo = contextlib.ExitStack()
         self._connected = False
 
     @abc.abstractmethod
     def _place(self) -> Mapping[int, str]:
-        """The node of each rank."""
+        """The node of each rank, once `_check_nodes` has passed them."""
 
     @abc.abstractmethod
     def _environ(self, ranks: Sequence[int], environ: dict[str, str]) -> dict[str, str]:
@@ -93,15 +100,38 @@ class RayLease(Lease):
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(deliver, text)
 
+        def say_if_connecting() -> None:
+            if not self._connected:
+                embedding = self._address == "local"
+                deliver("starting an embedded Ray cluster" if embedding else "connecting to Ray")
+
         self._announce, self._errands = announce, Errands()
+        loop.call_later(_USUAL_WAIT, say_if_connecting)
         self.hosts = await asyncio.wrap_future(self._errands.submit(self._acquire))
         self.local = all(isinstance(host.endpoint, bytes) for host in self.hosts)
+        if self._in_copy and not self.in_actors:  # The user's actors stay where Ray put them.
+            self.notify(
+                f"ranks on {shorten(', '.join(self._in_copy))} work in the runtime environment's "
+                "working_dir, which `uv run` makes Ray set, and not in the caller's folder. It is "
+                "a copy that lacks what git ignores, and Ray deletes it with whatever is written "
+                "there: use absolute paths for data and results"
+            )
 
     def overdue(self) -> Exception | None:
         return self._overdue
 
     async def watch(self) -> None:
-        await watch_head(self._connection.head, self._spec.timeouts.heartbeat)
+        by_name = {host.name: host for host in self.hosts}
+        hosts = {node: by_name[self._nodes[node].name] for node in self._outposts}
+
+        def draining(node: str, news: str) -> None:
+            self._draining.add(node)
+            self.notify(news)
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch_head, self._connection.head, self._spec.timeouts.heartbeat)
+            if not self._connection.embedded:
+                await watch_draining(self._connection, self._errands, hosts, draining)
 
     async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:
         self._unwanted.set()
@@ -135,13 +165,28 @@ class RayLease(Lease):
         ranks: dict[str, list[int]] = {}
         for rank, node in sorted(self._place().items()):
             ranks.setdefault(node, []).append(rank)
-        if not ranks.keys() <= self._nodes.keys():  # An autoscaler has added some.
-            self._nodes = connection.live_nodes()
-        for node in ranks.keys() - self._nodes.keys():
-            raise Diagnosis(f"Ray has lost node {node}", FailureKind.UNREACHABLE, ranks[node])
         stations = self._open(ranks)
         self._overdue = None
         return [self._host(node, ranks[node], stations[node]) for node in ranks]
+
+    def _check_nodes(self, nodes: Mapping[int, str]) -> None:
+        """Raises unless the node of each of these ranks can take new work."""
+        live = connection.live_nodes()
+        # An autoscaler may have added some. The others keep the names that they had.
+        self._nodes = live | self._nodes
+        for node in dict.fromkeys(nodes.values()):
+            if node in live and not live[node].draining:
+                continue
+            name = self._nodes[node].name if node in self._nodes else node
+            ranks = sorted(rank for rank in nodes if nodes[rank] == node)
+            if node not in live:
+                raise Diagnosis(f"Ray has lost node {name}", FailureKind.UNREACHABLE, ranks)
+            raise Diagnosis(
+                f"Ray is draining {name}, the node for {name_ranks(ranks)}, and starts nothing new "
+                "there. It is being preempted or scaled down",
+                FailureKind.PLACEMENT,
+                ranks,
+            )
 
     def _open(self, ranks: Mapping[str, Sequence[int]]) -> dict[str, Station]:
         def overdue(nodes: Collection[str]) -> Diagnosis:
@@ -162,8 +207,11 @@ class RayLease(Lease):
             self._check_answer(node, ranks[node], version)
         head, caller = split_address(self._connection.head)[0], whereabouts()
         known = [head, *(self._nodes[node].address for node in list(ranks)[:4])]
+        asked = was_asked_for(self._fleet.runtime_env, we_connected=self._connection.is_ours)
         opening = {
-            node: outpost.actor.open.remote(caller, self._nodes[node].address, known, self._folder)
+            node: outpost.actor.open.remote(
+                caller, self._nodes[node].address, known, self._folder, asked
+            )
             for node, outpost in self._outposts.items()
         }
         stations = {}
@@ -180,9 +228,11 @@ class RayLease(Lease):
     def _check_answer(self, node: str, ranks: Sequence[int], answer: object) -> None:
         name = self._nodes[node].name
         if isinstance(answer, RayError):
+            self._check_nodes(dict.fromkeys(ranks, node))
+            advice = ". Every node needs rank-coordinator, installed or from the runtime_env"
             raise Diagnosis(
-                f"our actor for {name_ranks(ranks)} did not start on {name}: {last_line(answer)}. "
-                "Every node needs rank-coordinator, installed or from the runtime_env",
+                f"our actor for {name_ranks(ranks)} did not start on {name}: {last_line(answer)}"
+                + ("" if isinstance(answer, ActorUnschedulableError) else advice),
                 FailureKind.PLACEMENT,
                 ranks,
             ) from answer
@@ -195,7 +245,10 @@ class RayLease(Lease):
             )
 
     def _host(self, node: str, ranks: Sequence[int], station: Station) -> Host:
-        environ = dict(station.environ)
+        workplace = station.workplace
+        if workplace.in_unasked_copy:
+            self._in_copy.append(self._nodes[node].name)
+        environ = dict(workplace.environ)
         if self._connection.embedded:
             self._connection.embedded.restore(environ)
         return Host(
@@ -204,8 +257,8 @@ class RayLease(Lease):
             station.secret,
             tuple(ranks),
             self._environ(ranks, environ),
-            station.cwd,
-            tuple(dict.fromkeys([*station.path, *self._import_path])),
+            workplace.cwd,
+            tuple(dict.fromkeys([*workplace.path, *self._import_path])),
             station.address,
         )
 
@@ -219,7 +272,8 @@ class RayLease(Lease):
                 sound = {node for name, node in self._reusable.items() if name not in broken}
                 doubtful = [post for post in self._outposts.values() if post.node not in sound]
                 spare = [self._outposts[node] for node in sound]
-                unkept = [post for post in spare if not self._fleet.keep(post)]
+                # A draining node waits for its last actor before it goes.
+                unkept = [p for p in spare if p.node in self._draining or not self._fleet.keep(p)]
                 survivors = self._fleet.dismiss(unkept, doubtful)
             return survivors
 

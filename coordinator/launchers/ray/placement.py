@@ -2,15 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from ...protocol.spec import GroupSpec
-from ...protocol.text import printable
+from ...protocol.text import printable, shorten
 
 Resources = Mapping[str, float]
 _NODES_SHOWN = 8
+#: Ray counts resources in parts this small.
+_PARTS = 10_000
 #: Ray refuses an empty bundle, and every node has memory.
 _TOKEN = {"memory": 1.0}
 
@@ -22,6 +24,8 @@ class Node(NamedTuple):
     #: An IP address or a host name: whatever the node was started with.
     address: str
     total: Resources
+    #: Ray is about to remove it, and places nothing new on it.
+    draining: bool = False
 
 
 class Bundle(NamedTuple):
@@ -72,6 +76,9 @@ def plan(
     """
     # The caller is running already, often on a head that offers no CPU. At most it needs a GPU.
     for_driver = () if caller_has_gpu else ("GPU",)
+    nodes = [node for node in nodes if not node.draining]
+    if spec.share_gpus and each.get("GPU") and 0 < count_gpus(nodes) < spec.world_size:
+        return _sharing(spec, each, for_driver, nodes, here, ranks_per_node)
     bundles_of = partial(_bundles, spec, each, for_driver)
     if ranks_per_node is not None:
         return bundles_of(ranks_per_node)
@@ -83,6 +90,35 @@ def plan(
     # Too small a cluster. An autoscaler may add nodes like the largest that it has.
     most = max((_copies(each, node.total) for node in nodes), default=0)
     return bundles_of(next((size for size in sizes if size <= most), 1))
+
+
+def count_gpus(nodes: Iterable[Node]) -> int:
+    return int(sum(node.total.get("GPU", 0) for node in nodes if not node.draining))
+
+
+def _sharing(
+    spec: GroupSpec,
+    each: Resources,
+    for_driver: Sequence[str],
+    nodes: Sequence[Node],
+    here: str,
+    ranks_per_node: int | None,
+) -> list[Bundle]:
+    """Bundles with the largest fraction of a GPU for each rank that the cluster has room for."""
+    held = "GPU" not in for_driver  # The caller has one already, which Ray gives to nobody else.
+    spare, wanting = count_gpus(nodes) - held, spec.world_size - held
+    if not spare:  # Every rank joins the caller on its GPU.
+        rest = {name: amount for name, amount in each.items() if name != "GPU"}
+        return _bundles(spec, rest, (), spec.world_size)
+
+    def bundles_for(sharers: int) -> list[Bundle]:
+        fraction = max(_PARTS // sharers, 1) / _PARTS
+        # Ray cuts a fraction from a single GPU, so bundles of one rank leave the least unused.
+        return _bundles(spec, {**each, "GPU": fraction}, for_driver, ranks_per_node or 1)
+
+    fewest, spread = math.ceil(wanting / spare), ranks_per_node is not None
+    choices = map(bundles_for, range(fewest, min(wanting, ranks_per_node or fewest) + 1))
+    return next((b for b in choices if fits(b, nodes, here, spread)), bundles_for(fewest))
 
 
 def _bundles(
@@ -100,7 +136,8 @@ def _bundles(
 
 def _whole_above_one(resources: Resources) -> Resources:
     """Ray takes fractions only below 1."""
-    return {name: math.ceil(round(x, 4)) if x > 1 else x for name, x in resources.items()}
+    rounded = {name: round(x, 4) for name, x in resources.items()}
+    return {name: math.ceil(x) if x > 1 else x for name, x in rounded.items()}
 
 
 def _copies(asked: Resources, has: Resources) -> float:
@@ -119,7 +156,9 @@ def fits(bundles: Sequence[Bundle], nodes: Sequence[Node], here: str, spread: bo
             for name, amount in bundle.resources.items():
                 room[here][name] -= amount
     rest = [bundle for bundle in bundles if not bundle.pinned]
-    return not rest or sum(_copies(rest[0].resources, has) for has in room.values()) >= len(rest)
+    most = 1 if spread else math.inf
+    copies = (min(_copies(rest[0].resources, has), most) for has in room.values())
+    return not rest or sum(copies) >= len(rest)
 
 
 def seat(bundles: Sequence[Bundle], nodes: Sequence[str]) -> list[tuple[int, ...]]:
@@ -137,21 +176,16 @@ def seat(bundles: Sequence[Bundle], nodes: Sequence[str]) -> list[tuple[int, ...
     return seats
 
 
-def index_of_gpu(gpu: str, visible: str | None) -> int | None:
-    """Where a process with this CUDA_VISIBLE_DEVICES finds `gpu`, if it does."""
-    if visible is None:
-        return int(gpu) if gpu.isdecimal() else None
-    entries = [entry.strip() for entry in visible.split(",")]
-    return entries.index(gpu) if gpu in entries else None
-
-
 def describe_shortage(
     asked: Sequence[Resources], nodes: Sequence[Node], free: Mapping[str, Resources]
 ) -> str:
     """What was asked for, against what each node has free."""
     asked = [bundle for bundle in asked if bundle != _TOKEN]
+    draining = shorten(", ".join(node.name for node in nodes if node.draining))
+    aside = f"; Ray is draining {draining}, and places nothing there" if draining else ""
     if not asked:
-        return f"the cluster has {len(nodes)} node{'s' * (len(nodes) != 1)}"
+        return f"the cluster has {len(nodes)} node{'s' * (len(nodes) != 1)}{aside}"
+    nodes = [node for node in nodes if not node.draining]
     kinds = Counter(_amounts(bundle) for bundle in asked)
     wanted = " and ".join(f"{count} x ({text})" for text, count in kinds.items())
     names = list(dict.fromkeys(name for bundle in asked for name in bundle))
@@ -169,7 +203,7 @@ def describe_shortage(
     lines = [line(node) for node in sorted(nodes, key=amounts_free, reverse=True)[:_NODES_SHOWN]]
     if len(nodes) > _NODES_SHOWN:
         lines.append(f"{len(nodes) - _NODES_SHOWN} more nodes have no more")
-    return f"asked for {wanted}; free: {'; '.join(lines)}"
+    return f"asked for {wanted}; free: {'; '.join(lines) or 'nothing'}{aside}"
 
 
 def _amounts(resources: Resources) -> str:

@@ -15,8 +15,9 @@ from ...host.keeper import SWEEP_LIMIT
 from ...protocol.version import VERSION
 from ...wire.auth import Endpoint
 from ...wire.syscalls import pidfd_open
-from ..agents import AgentProcess, current_directory
+from ..agents import AgentProcess
 from .address import routable_address
+from .workdir import Asked, Workplace, choose_workplace
 
 
 class Whereabouts(NamedTuple):
@@ -37,9 +38,7 @@ class Station(NamedTuple):
     endpoint: Endpoint
     secret: bytes
     address: str
-    environ: dict[str, str]
-    cwd: str | None
-    path: tuple[str, ...]
+    workplace: Workplace
     keeper: int
 
 
@@ -54,7 +53,7 @@ class NodeActor:
         return VERSION
 
     def open(
-        self, caller: Whereabouts, own: str, others: Sequence[str], folder: str | None
+        self, caller: Whereabouts, own: str, others: Sequence[str], folder: str | None, asked: Asked
     ) -> Station:
         address = routable_address(own, others)
         beside_caller = whereabouts().realm == caller.realm
@@ -65,8 +64,8 @@ class NodeActor:
         if self._agent is None or not self._agent.alive:
             self.stop()
             self._agent = AgentProcess(None if beside_caller else address)
-        agent, inherited = self._agent, (dict(os.environ), _working_directory(folder), (*sys.path,))
-        return Station(agent.endpoint, agent.secret, address, *inherited, agent.pid)
+        agent, workplace = self._agent, choose_workplace(folder, asked)
+        return Station(agent.endpoint, agent.secret, address, workplace, agent.pid)
 
     def stop(self) -> tuple[int, ...]:
         agent, self._agent = self._agent, None
@@ -90,15 +89,6 @@ class Steward:
 
     def stop(self) -> tuple[int, ...]:
         return ()
-
-
-def _working_directory(callers: str | None) -> str | None:
-    """The runtime environment's if it has one, else the caller's if this node has that."""
-    if ray.get_runtime_context().runtime_env.get("working_dir"):
-        return current_directory()
-    if callers and os.path.isdir(callers) and os.access(callers, os.X_OK):
-        return callers
-    return current_directory()
 
 
 def _exit_with(pid: int) -> None:

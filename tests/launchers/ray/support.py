@@ -17,7 +17,7 @@ from tests.support import wait_until
 def total(ctx):
     import torch
 
-    return int(ctx.world.all_reduce(torch.tensor([ctx.rank + 1.0])))
+    return int(ctx.world.all_reduce(torch.tensor([ctx.rank + 1.0], device=ctx.device)))
 
 
 def variable(ctx, name):

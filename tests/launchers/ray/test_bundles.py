@@ -7,6 +7,7 @@ import threading
 import psutil
 import pytest
 import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Ray, SpecError, Timeouts
@@ -134,6 +135,57 @@ def test_the_callers_placement_group_is_used_and_never_removed(ray_launcher):
     error = failure(GroupSpec(2), launcher=launcher)
     assert error.kind == "placement"
     assert "has been removed" in error.summary
+
+
+def test_bundles_that_do_not_fit_the_group_are_a_spec_error():
+    reserved = ray.util.placement_group([{"CPU": 1}] * 3)
+    mistakes = {
+        None: r"has 3 bundles, but world_size is 2.* bundles=range\(1, 3\)",
+        (1,): "bundles has length 1, but world_size is 2",
+        (1, 3): "bundles has 3, but placement_group's last is 2",
+        (1, 1): "bundle 1 more than once, for ranks 0-1, but it has 1 CPU",
+    }
+    try:
+        for bundles, named in mistakes.items():
+            launcher = Ray(placement_group=reserved, bundles=bundles)
+            with pytest.raises(SpecError, match=named):
+                coordinator.start_blocking(GroupSpec(2), launcher=launcher)
+    finally:
+        ray.util.remove_placement_group(reserved)
+
+
+def test_a_caller_in_bundle_0_runs_ranks_in_the_others_and_is_told_so_if_it_waits():
+    """As a replica of Ray Serve or a trial of Tune is placed."""
+
+    @ray.remote(num_cpus=1)
+    def replica():
+        told = []
+
+        async def give_up_when_told():
+            def hear(event):
+                if event.kind == "waiting" and "placement group" in event.message:
+                    told.append(event.message)
+                    loop.call_soon_threadsafe(starting.cancel)
+
+            loop = asyncio.get_running_loop()
+            starting = asyncio.ensure_future(
+                coordinator.start(GroupSpec(2), launcher=Ray(), on_event=hear)
+            )
+            await asyncio.wait([starting])
+
+        asyncio.run(give_up_when_told())
+        launcher = Ray(placement_group=ray.util.get_current_placement_group(), bundles=[2, 1])
+        with coordinator.start_blocking(GroupSpec(2), launcher=launcher) as group:
+            return told, group.call(lambda ctx: ctx.rank)
+
+    reserved = ray.util.placement_group([{"CPU": 1}, {"CPU": 1}, {"CPU": CLUSTER_CPUS - 2}])
+    try:
+        inside = PlacementGroupSchedulingStrategy(reserved, 0, True)
+        told, ranks = ray.get(replica.options(scheduling_strategy=inside).remote(), timeout=150)
+    finally:
+        ray.util.remove_placement_group(reserved)
+    assert "get_current_placement_group(), bundles=" in told[0]
+    assert ranks == [0, 1]
 
 
 async def test_a_start_waits_for_resources_says_so_and_goes_on_when_they_come(ray_launcher):

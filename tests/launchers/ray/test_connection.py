@@ -73,6 +73,50 @@ def test_another_kind_of_server_at_the_address_is_told_apart(ray_unconnected):
     assert "is not Ray's head" in error.summary
 
 
+@pytest.mark.parametrize(
+    ("value", "named"),
+    [
+        ("http://127.0.0.1:8265", "Ray's dashboard"),
+        ("ray://127.0.0.1:10001", "Ray Client"),
+        ("local", "usual port"),
+    ],
+)
+def test_a_ray_address_variable_that_is_no_heads_is_called_what_it_is(
+    ray_unconnected, monkeypatch, value, named
+):
+    monkeypatch.setenv("RAY_ADDRESS", value)
+    summary = failure(GroupSpec(1), launcher=Ray("auto")).summary
+    assert "RAY_ADDRESS must be" in summary and named in summary
+    assert ("Ray Client" in summary) == value.startswith("ray:")
+
+
+def failure_in_a_child(address, env):
+    source = """
+        import sys, coordinator
+        spec = coordinator.GroupSpec(1, timeouts=coordinator.Timeouts(phases={"launch": 15}))
+        try:
+            coordinator.start_blocking(spec, launcher=coordinator.Ray(sys.argv[1]))
+        except coordinator.GroupError as error:
+            print(error.summary)
+    """
+    with program(address, source=source, env=env) as caller:
+        return caller.communicate(timeout=60)[0]
+
+
+@pytest.mark.parametrize(
+    "variables", [{}, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "another"}], ids=str
+)
+def test_a_missing_or_wrong_token_is_named_before_the_deadline(ray_cluster, tmp_path, variables):
+    env = {"RAY_AUTH_MODE": None, "RAY_AUTH_TOKEN": None, "HOME": str(tmp_path), **variables}
+    assert "token is missing or wrong" in failure_in_a_child(ray_cluster.address, env)
+
+
+def test_an_embedded_cluster_that_cannot_make_a_token_says_how_to_give_one(ray_network, tmp_path):
+    (tmp_path / ".ray").touch()  # No folder can be made there, even by root.
+    env = {"RAY_AUTH_TOKEN": None, "HOME": str(tmp_path)}
+    assert "has no token: set RAY_AUTH_TOKEN" in failure_in_a_child("local", env)
+
+
 def test_a_connection_of_ours_is_quiet_lasts_while_held_and_leaves_sigterm_alone(ray_unconnected):
     """A real signal, because `signal.getsignal` can't see a handler that native code has set."""
     _, err = run_caller(f"""
@@ -175,8 +219,9 @@ def _connections(process):
     return []
 
 
-def test_the_embedded_cluster_dies_with_a_killed_caller(ray_network):
-    with program(source=EMBEDDED) as caller:
+def test_the_embedded_cluster_dies_with_a_killed_caller(ray_network, tmp_path):
+    env = {"RAY_AUTH_TOKEN": "", "HOME": str(tmp_path)}  # An empty token is none.
+    with program(source=EMBEDDED, env=env) as caller:
         assert caller.stdout.readline(), caller.stderr.read()
         family = psutil.Process(caller.pid).children(recursive=True)
         scratch = Path(family[0].environ()["HOME"])

@@ -12,7 +12,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import coordinator
-from coordinator import GroupError, GroupSpec, Phase, Ray, RayActors, Timeouts
+from coordinator import GroupError, GroupSpec, Phase, Ray, RayActors, SpecError, Timeouts
 from coordinator.launchers.ray.address import routable_address
 from tests.contract.test_messages import Station
 from tests.ray_fixtures import Tenant, connect
@@ -21,7 +21,9 @@ from tests.support import wait_until
 from .support import failure, is_gone, live_placement_groups, total, variable, wait_until_gone
 from .test_bundles import sharing
 
-GPUS = ("GPU-5ebe6c1d", "7", "2")
+#: Only declared to Ray: no host has them, so that ranks compute on CPUs everywhere.
+GPUS = ("GPU-5ebe6c1d", "97", "92")
+VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 HEARTBEAT = 2
 QUICK = Timeouts(heartbeat=HEARTBEAT)
 
@@ -32,7 +34,7 @@ def cluster(make_cluster):
         {
             "ant": (
                 ["--num-cpus=3", "--num-gpus=3"],
-                {"CUDA_VISIBLE_DEVICES": ",".join(GPUS), "NCCL_IB_HCA": "mlx_a"},
+                dict.fromkeys(VISIBLE, ",".join(GPUS)) | {"NCCL_IB_HCA": "mlx_a"},
             ),
             "bee": (["--num-cpus=3", "--num-gpus=0"], {"NCCL_IB_HCA": "mlx_b"}),
         }
@@ -200,20 +202,55 @@ def test_ranks_see_exactly_the_gpus_that_ray_reserved_as_opaque_entries(warm):
     try:
         with coordinator.start_blocking(GroupSpec(2), launcher=warm) as group:
             first, second = group.call(variable, "CUDA_VISIBLE_DEVICES")
+            assert group.call(variable, "HIP_VISIBLE_DEVICES") == [first, first]
     finally:
         ray.util.remove_placement_group(other)
     assert first == second
     assert sorted(first.split(",")) == sorted(GPUS[1:])
 
 
-def test_two_ranks_on_one_gpu_are_refused_before_any_rank_starts(warm):
+def gpus_seen(spec, launcher):
+    with coordinator.start_blocking(spec, launcher=launcher) as group:
+        (visible,) = set(group.call(variable, "CUDA_VISIBLE_DEVICES"))
+    assert set(visible.split(",")) <= set(GPUS)
+    return visible.split(",")
+
+
+@pytest.mark.parametrize(("ranks", "gpus"), [(2, 2), (6, 3)])
+def test_ranks_that_may_share_gpus_see_each_once_and_share_only_if_they_must(warm, ranks, gpus):
+    seen = gpus_seen(GroupSpec(ranks, share_gpus=True), warm)
+    assert len(seen) == len(set(seen)) == gpus
+
+
+def test_ranks_get_the_gpus_of_the_bundles_that_they_are_given_in_that_order(warm):
+    reserved = ray.util.placement_group([{"CPU": 1}, {"GPU": 1}, {"GPU": 2}])
+
+    def given(*bundles):
+        return sharing(warm, placement_group=reserved, bundles=bundles)
+
+    try:
+        (single,) = gpus_seen(GroupSpec(1), given(1))
+        seen = gpus_seen(GroupSpec(3), given(2, 2, 1))
+        assert (sorted(seen), seen[2]) == (sorted(GPUS), single)
+        assert gpus_seen(GroupSpec(3, share_gpus=True), given(2, 2, 2)) == seen[:2]
+        with pytest.raises(SpecError, match="has 1 GPU: it needs one for each rank, unless share_"):
+            coordinator.start_blocking(GroupSpec(2), launcher=given(1, 1))
+        with pytest.raises(SpecError, match="no GPU for rank 1"):
+            coordinator.start_blocking(GroupSpec(2), launcher=given(1, 0))
+    finally:
+        ray.util.remove_placement_group(reserved)
+
+
+def test_two_ranks_on_one_gpu_are_refused_before_any_rank_starts_unless_they_may_share(warm):
     halves = ray.util.placement_group([{"GPU": 0.5}] * 2)
     try:
-        error = failure(GroupSpec(2), launcher=sharing(warm, placement_group=halves))
+        launcher = sharing(warm, placement_group=halves)
+        error = failure(GroupSpec(2), launcher=launcher)
+        assert len(gpus_seen(GroupSpec(2, share_gpus=True), launcher)) == 1
     finally:
         ray.util.remove_placement_group(halves)
     assert (error.kind, error.phase, error.ranks) == ("placement", "launch", (0, 1))
-    assert "the same GPU" in error.summary
+    assert "the same GPU" in error.summary and "share_gpus" in error.summary
 
 
 def test_fewer_gpus_than_ranks_is_announced_and_then_a_placement_error_by_node(warm):
@@ -221,7 +258,7 @@ def test_fewer_gpus_than_ranks_is_announced_and_then_a_placement_error_by_node(w
     spec = GroupSpec(4, device="cuda", timeouts=Timeouts(phases={"launch": 2.5}))
     error = failure(spec, launcher=warm, on_event=events.append)
     assert (error.kind, error.phase) == ("placement", "launch")
-    for text in ("asked for 2 x (2 GPU)", "of 3 GPU", "bee has 0 of 0 GPU"):
+    for text in ("asked for 2 x (2 GPU)", "of 3 GPU", "bee has 0 of 0 GPU", "share_gpus=True"):
         assert text in str(error)
         assert any(text in event.message for event in events if event.kind == "waiting")
     assert not live_placement_groups()
@@ -245,6 +282,8 @@ def test_actors_on_two_nodes_form_a_group(cluster, warm):
     launcher._fleet = warm._agents()
     with coordinator.start_blocking(cpu(2), launcher=launcher) as group:
         assert [rank.host for rank in group.status().ranks] == ["ant", "bee"]
+        for host in group._driver.plan.lease.hosts:  # The store starts with its host's variables.
+            assert not any(map(host.environ.get, VISIBLE))
         assert group.call(total) == [3, 3]
 
 

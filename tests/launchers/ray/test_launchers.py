@@ -27,6 +27,10 @@ from .support import program
             )
         ),
         ({"address": "ray://head:10001"}, "Ray Client is not supported"),
+        ({"address": "http://head:8265"}, "Ray's dashboard"),
+        ({"bundles": [1, 2]}, "bundles needs placement_group"),
+        *(({"bundles": bundles}, "bundles must be a list") for bundles in (1, "12", [], {1})),
+        *(({"bundles": [0, index]}, r"bundles\[1\] must be") for index in (-1, True, 1.0, None)),
         ({"ranks_per_node": 0}, "ranks_per_node"),
         ({"placement_group": "name"}, "placement_group must be"),
         ({"runtime_env": "pip"}, "runtime_env"),

@@ -112,21 +112,45 @@ def test_nodes_get_distinct_printable_names():
     assert [node.name for node in named.values()] == ["a\\x1b", "2", "b/id2", "b/id3"]
 
 
-@pytest.mark.parametrize(
-    ("gpu", "visible", "index"),
-    [
-        ("5", None, 5),
-        ("5", "7, 5", 1),
-        ("GPU-a", "GPU-a", 0),
-        ("GPU-a", None, None),
-        ("0", "", None),
-    ],
-)
-def test_the_caller_finds_its_reserved_gpu_among_those_it_sees(gpu, visible, index):
-    assert placement.index_of_gpu(gpu, visible) == index
-
-
 def test_a_caller_that_has_a_gpu_reserves_no_second_one():
     spec, nodes = GroupSpec(2, driver_rank=0), cluster({"GPU": 2})
     (bundle,) = placement.plan(spec, GPU, nodes, "n0", None, caller_has_gpu=True)
     assert bundle.resources == GPU
+
+
+def shared(world, gpus, per_node=None, driver=None, **options):
+    spec = GroupSpec(world, share_gpus=True, driver_rank=driver)
+    nodes = cluster(*({"GPU": count} for count in gpus))
+    bundles = placement.plan(spec, GPU, nodes, "n0", per_node, **options)
+    return [bundle.resources.get("GPU") for bundle in bundles]
+
+
+@pytest.mark.parametrize(
+    ("world", "gpus", "per_node", "amounts"),
+    [
+        (4, (8,), None, [4]),
+        (2, (1,), None, [0.5] * 2),
+        (3, (1,), None, [0.3333] * 3),
+        (7, (1,), None, [0.1428] * 7),
+        (4, (2, 1), None, [0.5] * 4),
+        (8, (2, 2), 4, [2, 2]),
+        (8, (3, 1), 4, [1, 1]),
+        (2, (0,), None, [1, 1]),
+    ],
+)
+def test_ranks_that_may_share_reserve_fractions_only_if_gpus_are_too_few(
+    world, gpus, per_node, amounts
+):
+    assert shared(world, gpus, per_node) == amounts
+
+
+def test_ranks_share_the_gpus_that_the_caller_does_not_hold_or_else_the_one_it_does():
+    assert shared(3, (2,), driver=0, caller_has_gpu=True) == [None, 0.5, 0.5]
+    assert shared(3, (1,), driver=0, caller_has_gpu=True) == [None]
+
+
+def test_a_draining_node_has_no_room_but_its_gpus_keep_the_ranks_off_cpus():
+    large, small, other = cluster({"GPU": 4}, {"GPU": 2}, {"GPU": 2})
+    leaving = large._replace(draining=True)
+    assert sizes(GroupSpec(4), GPU, [leaving, small, other]) == [2, 2]
+    assert placement.resources_per_rank(GroupSpec(4), [leaving], {}, embedded=False) == GPU
