@@ -12,6 +12,7 @@ import secrets
 import signal
 import subprocess
 import sys
+import warnings
 
 import psutil
 import pytest
@@ -79,7 +80,9 @@ def connect(address):
     import ray
 
     handler = signal.getsignal(signal.SIGTERM)
-    ray.init(address, log_to_driver=False, logging_level="error")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
+        ray.init(address, log_to_driver=False, logging_level="error")
     signal.signal(signal.SIGTERM, handler)
 
 

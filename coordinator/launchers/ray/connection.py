@@ -227,6 +227,8 @@ def _init(address: str) -> None:
     def is_news(record: logging.LogRecord) -> bool:
         return record.thread != thread or record.levelno >= logging.ERROR
 
+    # Uses up Ray 2.55's one FutureWarning about GPU variables, which we set for ranks ourselves.
+    ray.util.log_once("ray_accel_env_var_override_on_zero")
     logger.addFilter(is_news)
     try:
         with _ray_setting("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):

@@ -132,7 +132,7 @@ def test_a_connection_of_ours_is_quiet_lasts_while_held_and_leaves_sigterm_alone
         signal.raise_signal(signal.SIGTERM)
         assert heard == [True, True, False], heard
     """)
-    assert "SIGTERM" not in err
+    assert "SIGTERM" not in err and "FutureWarning" not in err
 
 
 def test_a_group_outlives_ray_shutdown_only_as_an_error_and_starts_no_new_cluster(ray_unconnected):
