@@ -201,7 +201,8 @@ class RayLease(Lease):
         for node in ranks:
             self._outposts[node] = self._fleet.take(node)
         for node, version in self._results(self._ask_versions(ranks), overdue):
-            if isinstance(version, RayError) and self._outposts[node].warm:  # It died while idle.
+            lost: set[str] = set()
+            while isinstance(version, RayError) and self._deserves_retry(node, lost):
                 self._outposts[node] = self._fleet.make(node)
                 _, version = next(self._results(self._ask_versions([node]), overdue))
             self._check_answer(node, ranks[node], version)
@@ -220,6 +221,18 @@ class RayLease(Lease):
             stations[node], self._reusable[self._nodes[node].name] = station, node
             self._outposts[node] = self._outposts[node]._replace(keeper=station.keeper)
         return stations
+
+    def _deserves_retry(self, node: str, lost: set[str]) -> bool:
+        """Whether our actor may have died for a reason that is not its node's.
+
+        A warm one may have died while idle. For a new one, Ray may send the request through any
+        node, and fails it if that node turns out to be dead. `lost` collects those already blamed.
+        """
+        if self._outposts[node].warm:
+            return True
+        newly = self._nodes.keys() - connection.live_nodes().keys() - lost
+        lost |= newly
+        return bool(newly) and node not in lost
 
     def _ask_versions(self, nodes: Collection[str]) -> dict[str, Any]:
         """Asked first, because a string is the one answer that any version can read."""

@@ -45,7 +45,9 @@ def test_the_loss_of_rays_head_is_an_error_before_ray_ends_the_caller(cluster):
             print(json.dumps(error.to_dict()), file=out, flush=True)
     """
     with program(cluster.address, cluster.nodes[0].address, source=source) as caller:
-        pid = int(caller.stdout.readline())
+        line = caller.stdout.readline()
+        assert line, caller.stderr.read()
+        pid = int(line)
         (server,) = (p for p in cluster.head.processes() if p.name() == "gcs_server")
         server.kill()
         report = json.loads(caller.stdout.readline())
