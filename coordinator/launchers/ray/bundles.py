@@ -137,7 +137,7 @@ class BundleLease(RayLease):
         text = placement.describe_shortage(asked, nodes, free_resources())
         wanted = sum(bundle.get("GPU", 0) for bundle in asked) + len(self._brought)
         if 0 < placement.count_gpus(nodes) < wanted and not (self._spec.share_gpus or self._given):
-            text += ". With share_gpus=True, or --share-gpus, ranks share the GPUs that there are"
+            text += ". With share_gpus=True, ranks share the GPUs that there are"
         if self._caller_has_group and self._given is None:
             text += (
                 ". The caller is in a placement group itself, and this is a second one. To run the "
