@@ -12,6 +12,7 @@ import secrets
 import signal
 import subprocess
 import sys
+import warnings
 
 import psutil
 import pytest
@@ -24,6 +25,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
     RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+    RAY_AUTH_MODE="token",  # The default only from Ray 2.61.
     RAY_AUTH_TOKEN=secrets.token_hex(16),  # So that Ray writes none into the real home.
 )
 
@@ -78,7 +80,9 @@ def connect(address):
     import ray
 
     handler = signal.getsignal(signal.SIGTERM)
-    ray.init(address, log_to_driver=False, logging_level="error")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
+        ray.init(address, log_to_driver=False, logging_level="error")
     signal.signal(signal.SIGTERM, handler)
 
 

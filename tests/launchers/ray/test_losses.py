@@ -27,6 +27,7 @@ def test_a_group_runs_over_ipv6_and_a_node_that_dies_is_unreachable(cluster):
     error = caught.value
     assert (error.kind, error.host, error.ranks) == ("unreachable", "bee", (ranks["bee"].rank,))
     assert is_gone(ranks["ant"].pid)
+    assert any("OOMKilled" in hint for hint in error.hints)
 
 
 def test_the_loss_of_rays_head_is_an_error_before_ray_ends_the_caller(cluster):
@@ -44,7 +45,9 @@ def test_the_loss_of_rays_head_is_an_error_before_ray_ends_the_caller(cluster):
             print(json.dumps(error.to_dict()), file=out, flush=True)
     """
     with program(cluster.address, cluster.nodes[0].address, source=source) as caller:
-        pid = int(caller.stdout.readline())
+        line = caller.stdout.readline()
+        assert line, caller.stderr.read()
+        pid = int(line)
         (server,) = (p for p in cluster.head.processes() if p.name() == "gcs_server")
         server.kill()
         report = json.loads(caller.stdout.readline())
