@@ -101,6 +101,10 @@ class Hosted:
         """Wake whoever waits on the group: the rank's thread, or the owner's in an inline call."""
         began = time.monotonic()
         self.runtime.groups.interrupt()
+        if self.runtime.groups.leaving:  # After a clean close there is usually nothing to free.
+            self._thread.join(_INTERRUPT_AFTER)
+            if not self._thread.is_alive():
+                return
         while True:
             self._tethers.cut()  # Again each time: a rank that is connecting makes new ones.
             self._thread.join(_INTERRUPT_AFTER)

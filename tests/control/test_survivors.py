@@ -36,6 +36,8 @@ def test_the_store_and_a_rank_that_holds_its_gil_die_with_keeper_and_agent():
 DEAF = """
     import asyncio, signal, sys
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+
     def deaf(ctx):
         signal.signal(signal.SIGTERM, lambda *_: print("term"))
         print(os.getpid())

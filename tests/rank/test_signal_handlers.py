@@ -29,21 +29,29 @@ def test_progress_from_a_handler_damages_no_result(start_group):
 
 
 def test_a_handler_that_raises_during_a_send_leaves_the_frame_whole():
+    handled = threading.Event()
+
     def interrupt(*_):
-        raise TimeoutError
+        if not handled.is_set():
+            handled.set()
+            raise TimeoutError
 
     def interrupt_once_it_writes():
         theirs.recv(1, socket.MSG_PEEK)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        while not handled.wait(0.05):  # Python misses one that comes just before it blocks.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
     ours, theirs = socket.socketpair()
     before, received, reader = signal.signal(signal.SIGUSR1, interrupt), [], Reader()
+    signaller = threading.Thread(target=interrupt_once_it_writes)
     with ours, theirs:
         try:
             with pytest.raises(TimeoutError):
-                threading.Thread(target=interrupt_once_it_writes).start()
+                signaller.start()
                 Sender(ours).send(bytes(8 << 20))
         finally:
+            handled.set()
+            signaller.join()
             signal.signal(signal.SIGUSR1, before)
         theirs.settimeout(60)
         while not received:
