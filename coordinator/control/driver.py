@@ -26,7 +26,7 @@ from .failure import group_error, verdict_on
 from .hosts import Hosts
 from .journal import Journal
 from .plan import Plan
-from .printer import Printer
+from .printer import Printer, say
 
 #: Gives a request to the machine: takes the machine, the time and the request's ticket.
 Act = Callable[[Machine, float, int], object]
@@ -277,7 +277,10 @@ class Driver:
 
     def _emit(self, emit: Emit) -> None:
         self._journal.record(emit)
-        if emit.kind == "draining":
+        if (emit.kind, emit.phase) == ("notice", "close") and self.plan.on_event is None:
+            # Work may be lost, and nobody listens.
+            self._journal.courier.put(partial(say, f"[coordinator] {emit.message}"))
+        elif emit.kind == "draining":
             self._state = "draining"
         elif emit.kind == "ready":
             self._state = "ready"

@@ -5,6 +5,7 @@ The ranks' output and our own messages queue apart: a verdict does not wait behi
 
 import atexit
 import contextlib
+import functools
 import math
 import os
 import select
@@ -175,6 +176,8 @@ class Printer:
 
     def __init__(self) -> None:
         self.account = Account()
+        if (children := sys.modules.get("multiprocessing.process")) and children.parent_process():
+            _finish_in_child(os.getpid())
 
     def show(self, output: Output) -> None:
         label = "[host] " if output.rank is None else f"[rank {output.rank}] "
@@ -184,6 +187,14 @@ class Printer:
         """What is left after `limit` seconds is printed later."""
         _output.wait(self.account, limit, math.inf if patient else _PAUSE)
         _output.tell_of_losses()
+
+
+@functools.cache
+def _finish_in_child(pid: int) -> None:
+    """A process of `multiprocessing` runs no atexit handlers."""
+    from multiprocessing.util import Finalize
+
+    Finalize(None, finish, exitpriority=-100)
 
 
 def say(text: str, stream: TextIO | None = None, *, wait: bool = True) -> None:

@@ -14,7 +14,7 @@ from ..wire.syscalls import pidfd_open
 from . import linux
 
 _WATCHED = {signal.SIGCHLD, signal.SIGTERM}
-SWEEP_LIMIT = 2.0
+SWEEP_LIMIT = linux.CLEANUP_LIMIT + 1
 
 
 def keep(owner: int, main: Callable[[], None], tether: int | None = None) -> set[int]:

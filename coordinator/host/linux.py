@@ -13,10 +13,10 @@ from collections.abc import Iterable
 from ..wire.syscalls import pidfd_open
 
 _libc = ctypes.CDLL(None, use_errno=True)
-#: How long a sweep spares the processes that `cleans_up` recognises.
-CLEANUP_LIMIT = 1.0
+#: How long a sweep spares the processes that `cleans_up` recognises. torch's first waits for 2 s.
+CLEANUP_LIMIT = 3.0
 #: multiprocessing's, loky's, and torch's under the "file_system" sharing strategy.
-_CLEANER = re.compile(rb"\0-c\0from [\w.]+\.resource_tracker import main|/torch_shm_manager\0")
+_CLEANER = re.compile(rb"\0-c\0from [\w.]+\.resource_tracker import main|^torch_shm_manager\0")
 _PR_SET_PDEATHSIG, _PR_GET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 3, 15, 36
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
 

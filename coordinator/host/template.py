@@ -101,7 +101,7 @@ def _load(recipe: Recipe) -> tuple[Ready, "Inheritance"]:
     with _noting_reads() as read:
         from ..rank import exiting, process
 
-        inherited = exiting.Inheritance()
+        inherited = exiting.Inheritance(recipe.preload)
         for module in recipe.preload:
             importlib.import_module(module)
     inherited.freeze()

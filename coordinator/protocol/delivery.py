@@ -21,7 +21,7 @@ class Outbox(Generic[T]):
 
     def keep(self, message: T) -> None:
         """`message` carries `next_number`."""
-        self.kept.append(message)
+        self.kept += (message,)  # No signal handler runs after this, as one may after a call.
 
     def acknowledge(self, received: int) -> None:
         while self._acknowledged < received:

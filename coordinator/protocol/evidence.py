@@ -46,6 +46,8 @@ class RankError(NamedTuple):
     notes: tuple[str, ...] = ()
     #: torch or other native code raised it, or what it wraps. Only then do its words mean anything.
     from_torch: bool = False
+    #: All that it lost is its connection to a store, which may be one of the user's own.
+    lost_store: bool = False
 
 
 class Collective(NamedTuple):

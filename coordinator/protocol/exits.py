@@ -9,12 +9,8 @@ from .commands import Command, Emit
 from .messages import Exited
 from .text import describe_exit, name_ranks
 
-#: Left of the close's time for what follows the wait for threads, and at least given to the exits.
-_RESERVE = 2.0
-
-
-def time_for_threads(left: float) -> float:
-    return max(left - _RESERVE, left / 2, 0.001)
+#: The least time for what follows a wait for threads, and for the exits.
+RESERVE = 2.0
 
 
 class Exits:
@@ -27,7 +23,7 @@ class Exits:
         self._running.update(ranks)
 
     def begin(self, now: float, deadline: float) -> None:
-        self._deadline = max(deadline, now + _RESERVE)
+        self._deadline = max(deadline, now + RESERVE)
 
     def exited(self, exit: Exited) -> None:
         if exit.rank in self._running and exit.status:

@@ -16,6 +16,7 @@ from .ledger import Job, Ledger
 from .messages import Depth, Exited, Failed
 from .roster import Roster
 from .rounds import Round, Rounds
+from .spec import BUILT_IN_PHASES
 from .text import name_ranks
 from .verdict import Verdict, all_waiting, explain, is_size_abort, size_mismatch
 
@@ -159,6 +160,8 @@ class Inquest:
             return (self._silence(round) if weak else None) or self._from_reports()
         if verdict is None and (cause := self._unrecovered(round) or self._silence(round)):
             return cause
+        if verdict is None and self._lost_own_store(round):
+            return self._from_reports()
         verdict = verdict or (self._judge(round) if self._judge else self._from_victims(round))
         if verdict.kind == FailureKind.DEADLOCK and verdict.ranks:
             job = self._ledger.paused.get(verdict.ranks[0])
@@ -178,6 +181,14 @@ class Inquest:
             if needed or all_waiting(round.evidence, job.waiting - self._reports.keys()):
                 return unrecovered(job, self.scene, self._roster)
         return None
+
+    def _lost_own_store(self, round: Round) -> bool:
+        """Nobody has died or left, and the group's store lives, or its agent would have said."""
+        reports, ours = self._reports.values(), self.scene.phase in BUILT_IN_PHASES[:-1]
+        stores = all(isinstance(each, Failed) and each.error.lost_store for each in reports)
+        others = (seen for rank, seen in round.evidence.items() if rank not in self._reports)
+        unwinding = any(seen.inside and seen.inside.unwinding for seen in others)
+        return bool(reports) and stores and not (ours or self._roster.left or unwinding)
 
     def _silence(self, round: Round) -> Cause | None:
         if not round.silent:

@@ -24,7 +24,7 @@ from .commands import Cause, Command, Condemn, Emit, Finish, Resolve, Send
 from .drain import Drain
 from .errors import FailureKind
 from .evidence import RankError
-from .exits import Exits, time_for_threads
+from .exits import RESERVE, Exits
 from .inquest import Inquest, silent_host, unrecovered
 from .ledger import Job, Ledger
 from .lookout import Lookout
@@ -334,9 +334,10 @@ class Machine:
             self._pass_barrier(now, job)
 
     def _pass_barrier(self, now: float, job: Job) -> None:
-        if job.action == Action.CLOSE:
-            # A worker's close may have sent messages of its own.
-            self._drain.wait(now, self._close_by, partial(self._last_step, Action.LEAVE))
+        if job.action in (Action.CLOSE, Action.JOIN):
+            # A worker's close, or a thread, may have sent messages of its own.
+            following = Action.JOIN if any(job.values.values()) else Action.LEAVE
+            self._drain.wait(now, self._close_by, partial(self._last_step, following))
         elif job.action == Action.LEAVE:
             self._await_exits(now)
         elif verdict := preflight.objection(job.name, job.values, self._settings.share_gpus):
@@ -368,8 +369,10 @@ class Machine:
         if self.roster.left:  # A script's ranks have left already.
             self._await_exits(now)
         else:
-            limit = time_for_threads(self._close_by - now) if action == Action.LEAVE else None
-            self._dispatch(now, Step(next(self._ids), action, "close", limit), math.inf)
+            left = self._close_by - now
+            if action == Action.JOIN:  # Threads may take all of it, and the close then goes on.
+                self._close_by += RESERVE
+            self._dispatch(now, Step(next(self._ids), action, "close", left), math.inf)
 
     def _await_exits(self, now: float) -> None:
         self._exits.begin(now, self._close_by)

@@ -61,8 +61,10 @@ class Action(enum.IntEnum):
     NEXT = 4  # the stream's id
     SHUT = 5  # the stream's id
     SCRIPT = 6  # sealed function; the process then exits
-    CLOSE = 7  # the worker's close()
-    LEAVE = 8  # seconds to wait for threads; destroy the groups; a process of ours then exits
+    # These three have the seconds that are left of the close.
+    CLOSE = 7  # the worker's close(); answers whether threads are running
+    LEAVE = 8  # destroy the groups; a process of ours then exits
+    JOIN = 9  # between those two, if so: wait for the threads
 
 
 class Step(NamedTuple):
@@ -194,8 +196,9 @@ class Exchange(NamedTuple):
 
     #: A bit for each rank in an operation that this one began.
     partners: int
-    #: Where the call may be recovered: the collectives issued so far, by communicator.
-    collectives: dict[str, int] | None = None
+    #: Where the call may be recovered, by communicator: the collectives issued so far, if torch's
+    #: recorder shows that, and at most how many were in this call.
+    collectives: dict[str, tuple[int | None, int]] | None = None
     #: Likewise its transfers, so far and in this call. Over both ends, matched ones add up to 0.
     balances: dict[Route, tuple[int, int]] | None = None
 

@@ -33,16 +33,23 @@ def is_overdue(job: Job, now: float) -> bool:
 
 
 def _collectives_differ(job: Job) -> bool:
-    counts: dict[str, int] = {}
-    return any(
-        counts.setdefault(name, count) != count
-        for exchange in job.exchanges.values()
-        for name, count in (exchange.collectives or {}).items()
-    )
+    by_communicator: dict[str, list[tuple[int | None, int]]] = {}
+    for exchange in job.exchanges.values():
+        for name, counts in (exchange.collectives or {}).items():
+            by_communicator.setdefault(name, []).append(counts)
+    for members in by_communicator.values():
+        totals, changes = map(set, zip(*members, strict=True))
+        if len(changes if None in totals else totals) > 1:
+            return True
+    return False
 
 
 def _transfers_differ(job: Job) -> bool:
-    """A program may keep a transfer open between calls, so a call that changed nothing passes."""
+    """A program may keep a transfer open between calls, so only what this call did counts.
+
+    It may have received an earlier call's message. It may not have sent more than it received:
+    even into a receive that was open already, that is data for a later call to find.
+    """
     reports = {r: each.balances for r, each in job.exchanges.items() if each.balances is not None}
     routes = {route for balances in reports.values() for route in balances}
     totals: Counter[Route] = Counter()
@@ -55,7 +62,7 @@ def _transfers_differ(job: Job) -> bool:
                 route = group, ANY_SOURCE if pooled else sender, receiver
                 totals[route] += total
                 changes[route] += change
-    return any(totals[route] and changes[route] for route in totals)
+    return any(change > 0 or (change and totals[route]) for route, change in changes.items())
 
 
 def _expected(job: Job, absent: int) -> bool:

@@ -10,6 +10,7 @@ from ..protocol.evidence import ANY_SOURCE, Route
 from ..protocol.messages import Exchange
 from . import torch_private
 from .context import Communicators
+from .recorder import communicator_key
 from .transfers import Transfers
 from .watch import Watch
 
@@ -23,6 +24,8 @@ class _Group(NamedTuple):
     name: str
     members: tuple[int, ...]
     count: Callable[[Any], int]
+    #: The names of its communicators.
+    keys: tuple[str, ...] = ()
 
 
 class Mark(NamedTuple):
@@ -53,10 +56,13 @@ class Exchanges:
         if now == before and not counted:
             return None
         partners: set[int] = set()
+        begun: dict[str, int] = {}
         for key, group in self._groups().items():
             # gloo counts transfers among a group's operations.
             transfers = now.begun.get(group.name, 0) - before.begun.get(group.name, 0)
-            if now.operations.get(key, 0) - before.operations.get(key, 0) > transfers:
+            count = now.operations.get(key, 0) - before.operations.get(key, 0) - transfers
+            begun |= dict.fromkeys(group.keys, count)
+            if count > 0:
                 partners.update(group.members)
         changes = Counter(now.balances)
         changes.subtract(before.balances)
@@ -65,7 +71,9 @@ class Exchanges:
         if not counted:
             return Exchange(mask)
         balances = {route: (total, changes[route]) for route, total in now.balances.items()}
-        return Exchange(mask, self._watch.issued(), balances)
+        issued = self._watch.issued()
+        collectives = {key: (issued.get(key), begun.get(key, 0)) for key in {*issued, *begun}}
+        return Exchange(mask, collectives, balances)
 
     def awaits_outsiders(self, exchange: Exchange, ranks: Collection[int]) -> bool:
         """Whether an operation with a partner outside `ranks` is unfinished."""
@@ -92,10 +100,14 @@ class Exchanges:
         if stamp != self._known[0]:
             found = {
                 id(group): _Group(
-                    weakref.ref(group), group.group_name, members, torch_private.counter(group)
+                    weakref.ref(group),
+                    group.group_name,
+                    members,
+                    torch_private.counter(group),
+                    tuple(communicator_key(each.kind, each.name, members) for each in backends),
                 )
                 for _, members, group in self._watch.groups()
-                if len(members) > 1 and torch_private.backends(group)
+                if len(members) > 1 and (backends := torch_private.backends(group))
             }
             for team in teams:
                 if reducer := team._reducer:

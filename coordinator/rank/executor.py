@@ -30,12 +30,13 @@ async def _awaited(awaitable: Awaitable[Any]) -> Any:
 
 
 def _recovery(error: Exception, recover: Recover) -> Recovery:
-    if not recover or lost_peer(error) or isinstance(error, Diagnosis):
+    # If it is the group's own store that has failed, the agent says so.
+    if not recover or lost_peer(error, stores=()) or isinstance(error, Diagnosis):
         return Recovery.NONE
     if isinstance(error, recover):
         return Recovery.IN_STEP
-    harmless = Unanimous in recover and not (is_device_error(error) or is_out_of_memory(error))
-    return Recovery.UNANIMOUS if harmless else Recovery.NONE
+    grave = lost_peer(error) or is_device_error(error) or is_out_of_memory(error)
+    return Recovery.UNANIMOUS if Unanimous in recover and not grave else Recovery.NONE
 
 
 class _Stream(NamedTuple):

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -50,29 +50,48 @@ def _is_installed(name: str, module: object) -> bool:
 
 
 class Inheritance:
-    """What the template had loaded. Make it before the preloaded modules, and `freeze` after."""
+    """What the template had loaded. Make it before it imports `preload`, and `freeze` after."""
 
-    def __init__(self) -> None:
+    def __init__(self, preload: Iterable[str]) -> None:
         self.libraries = _native_libraries()
-        self._modules = set(sys.modules)
-        self.installed: list[str] = []
-        self.has_users_modules = False
         self.files: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._packages = {name.partition(".")[0] for name in preload}
+        self._base = sys.modules.keys() - {"sys", "builtins", "__main__", "__mp_main__"}
+        self._preloaded: set[str] = set()
+        self._needs_teardown = False
         gc.freeze()
 
     def freeze(self) -> None:
         """A collection in a rank would write to, and so copy, every shared page."""
-        modules = dict(sys.modules)
-        preloaded = modules.keys() - self._modules
-        own = {name for name in preloaded if not _is_installed(name, modules[name])}
-        self.has_users_modules = bool(own)
-        self.installed = list(modules.keys() - own - {"sys", "builtins", "__main__", "__mp_main__"})
         self.files = _open_files()
+        self._preloaded = sys.modules.keys() - self._base - {"sys", "builtins", "__main__"}
+        installed = all(_is_installed(name, sys.modules[name]) for name in self._preloaded)
+        self._needs_teardown = not installed or self._has_state_to_save(self.files)
         gc.freeze()
+
+    def modules_to_keep(self, opened: Iterable[Any]) -> set[str]:
+        """At exit, given the files opened since. It lets the collector reach all the others."""
+        if self._preloaded and (self._needs_teardown or self._has_state_to_save(opened)):
+            gc.unfreeze()
+            return self._base
+        return self._base | self._preloaded
+
+    def _has_state_to_save(self, files: Iterable[Any]) -> bool:
+        """Since the last freeze: a file open for writing, or a preloaded class's `__del__`."""
+        kinds = (kind for kind in set(map(type, gc.get_objects())) if hasattr(kind, "__del__"))
+        if any(str(kind.__module__).partition(".")[0] in self._packages for kind in kinds):
+            return True
+        return any(type(f) is io.FileIO and not f.closed and f.writable() for f in files)
 
 
 class _Overdue(BaseException):
     pass
+
+
+def lasting_threads() -> list[threading.Thread]:
+    """Those that Python waits for at exit."""
+    main = threading.main_thread()
+    return [each for each in threading.enumerate() if not each.daemon and each is not main]
 
 
 def join_threads(limit: float | None) -> list[str]:
@@ -86,7 +105,7 @@ def join_threads(limit: float | None) -> list[str]:
     with contextlib.suppress(_Overdue):
         if limit is not None:
             signal.signal(signal.SIGALRM, interrupt)
-            signal.setitimer(signal.ITIMER_REAL, min(limit, 1e8))
+            signal.setitimer(signal.ITIMER_REAL, min(max(limit, 0.001), 1e8))
         try:
             shutdown()
         finally:
@@ -96,8 +115,8 @@ def join_threads(limit: float | None) -> list[str]:
         tops = sys._current_frames()
     return [
         f"{thread.name!r} in {stacks.place(frames.stack_of(top, sources=False))}"
-        for thread in threading.enumerate()[1:]
-        if not thread.daemon and (top := tops.get(thread.ident or 0))
+        for thread in lasting_threads()
+        if (top := tops.get(thread.ident or 0))
     ]
 
 
@@ -129,36 +148,55 @@ class _Files:
         self.flush()
 
 
-def _let_gloo_rest() -> None:
-    """Its thread frees a collective's tensors last, under the GIL. In a teardown that aborts."""
+def _others_rest() -> bool:
+    """Waits a little for other threads to be asleep. In a teardown, one inside torch would abort.
+
+    That is gloo's, which frees a collective's tensors last, or a daemon that computes.
+    """
 
     def is_busy(task: Path) -> bool:
         with contextlib.suppress(OSError):  # The thread has ended.
-            return b"(pt_gloo_runloop) R" in (task / "stat").read_bytes()
+            name, _, rest = (task / "stat").read_bytes().rpartition(b") ")
+            matters = name.endswith(b"gloo_runloop") or int(task.name) in daemons
+            return matters and rest.startswith(b"R")
         return False
 
-    for _ in range(500):
+    daemons = {each.native_id for each in threading.enumerate()} - {threading.get_native_id()}
+    calm = 0
+    for _ in range(100):
         time.sleep(0.001)
-        if not any(map(is_busy, Path("/proc/self/task").iterdir())):
-            return
+        calm = 0 if any(map(is_busy, Path("/proc/self/task").iterdir())) else calm + 1
+        if calm == 2:
+            return True
+    return False
+
+
+def _exit_beside_threads(status: int, kept: set[str]) -> NoReturn:
+    """Destroys what the running threads do not use, without stopping them."""
+    for name in sys.modules.keys() - {*kept, "sys", "builtins"}:
+        del sys.modules[name]
+    gc.collect()
+    del vars(sys)["_coordinator_files"]
+    _libc.fflush(None)
+    os._exit(status)
 
 
 def finalize(status: int, inherited: Inheritance, release: Callable[[], None]) -> NoReturn:
     """Runs destructors, also native ones, and exits. `release` drops what the rank holds."""
-    files = _Files(_open_files() | inherited.files)
+    files = _Files((opened := _open_files()) | inherited.files)
     files.flush()  # In case a destructor never returns.
     vars(sys)["_coordinator_files"] = files  # The interpreter clears this module last.
     del files
     release()
-    _let_gloo_rest()
     if _native_libraries() <= inherited.libraries and not os.environ.get("LD_PRELOAD"):
         # Only torch has native destructors. These run first, newest first, and skip them.
         for function, argument in (("_exit", status), ("fflush", 0)):
             _libc["__cxa_atexit"](_libc[function], ctypes.c_void_p(argument), None)
-    if inherited.has_users_modules:
-        gc.unfreeze()
+    kept = inherited.modules_to_keep(opened)
+    if not _others_rest():
+        _exit_beside_threads(status, kept)
     # The interpreter tears down only what it finds in sys.modules, and this frame outlives it.
-    _kept = [sys.modules.pop(name, None) for name in inherited.installed]
+    _alive = [sys.modules.pop(name, None) for name in kept]
     for name in list(sys.modules):
         # A module that is gone is not cleared, though a kept one may still refer to its globals.
         if type(sys.modules[name]) is ModuleType:

@@ -50,7 +50,7 @@ class Record(NamedTuple):
     vague: frozenset[str] = frozenset()
 
 
-def _key(kind: str, name: str, members: tuple[int, ...]) -> str:
+def communicator_key(kind: str, name: str, members: tuple[int, ...]) -> str:
     """Equal on all members, and different for groups that share a name but not their members."""
     return f"{kind}:{hashlib.blake2s(repr((name, members)).encode(), digest_size=6).hexdigest()}"
 
@@ -142,7 +142,7 @@ class Recorder:
             if group is not None and id(group) not in read:
                 read.add(id(group))
                 for backend in torch_private.backends(group):
-                    key = _key(backend.kind, backend.name, members)
+                    key = communicator_key(backend.kind, backend.name, members)
                     source = _Source(label, members, backend)
                     sources[key] = _merged(sources[key], source) if key in sources else source
         return sources
@@ -223,7 +223,7 @@ class Recorder:
             if (reducer := getattr(team, "_reducer", None)) is not None:
                 members, issued, pending = tuple(team.ranks), reducer.issued, reducer.pending
                 # Teams with the same members may share one.
-                key = _key("custom", reducer.team.name, members)
+                key = communicator_key("custom", reducer.team.name, members)
                 if key not in communicators and pending:
                     sizes, dtypes = ((pending[0],),), (pending[1],)
                     collectives.append(Collective(key, issued, "all_reduce", sizes, dtypes, False))

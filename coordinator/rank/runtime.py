@@ -150,21 +150,27 @@ class Runtime:
         elif action == Action.CLOSE:
             self._executor.close_worker(ours=self._built_worker)
             self._phases.finish_gpu_work()
+            value = not self.identity.hosted and bool(exiting.lasting_threads())
+        elif action == Action.JOIN:
+            self._join_threads(step.payload)
         elif action == Action.SCRIPT:
             self._script(step)
         elif action == Action.LEAVE:
             self._leave(step.payload)
         return Done(self.ctx.rank, step.id, value)
 
-    def _leave(self, limit: float) -> None:
-        ours = not self.identity.hosted
-        if self._post:  # Or a slow exit would keep dialling peers that have gone.
-            self._post.close()
-        if ours and (threads := exiting.join_threads(limit)):  # They may still need the groups.
+    def _join_threads(self, limit: float) -> None:
+        if not self.identity.hosted and (threads := exiting.join_threads(limit)):
             self.ctx._notice(
                 f"rank {self.ctx.rank} exits without its thread {', '.join(threads[:3])}, which "
                 "outlasted Timeouts.drain. End it in the worker's close(), or make it a daemon"
             )
+
+    def _leave(self, limit: float) -> None:
+        ours = not self.identity.hosted
+        if self._post:  # Or a slow exit would keep dialling peers that have gone.
+            self._post.close()
+        self._join_threads(limit / 2)  # Those that the last messages have started.
         self.groups.leaving = True
         self.groups.destroy(exiting=ours)
         if ours:

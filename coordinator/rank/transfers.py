@@ -20,7 +20,7 @@ class Transfers:
         self.begun: Counter[str] = Counter()
         #: The same by route.
         self.counts: Counter[Route] = Counter()
-        #: Each send adds a number that stands for its tag, and each receive subtracts it.
+        #: Each send adds a positive number that stands for its tag, and each receive subtracts it.
         self.balances: Counter[Route] = Counter()
         self._handles: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
@@ -57,7 +57,7 @@ class Transfers:
             ends = (self._rank, peer) if sign > 0 else (peer, self._rank)
             self.begun[group.group_name] += 1
             self.counts[group.group_name, *ends] += 1
-            self.balances[group.group_name, *ends] += sign * hash((int(tag),))
+            self.balances[group.group_name, *ends] += sign * (1 + abs(hash((int(tag),))))
             if handle is not None:  # NCCL gives none inside a batch.
                 self._handles[handle] = peer
         return handle

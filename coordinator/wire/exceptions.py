@@ -16,6 +16,7 @@ from ..protocol.evidence import Frame, RankError
 from .limits import notes_for
 from .origins import (
     MAX_TEXT,
+    STORE_TIMEOUT,
     chain,
     is_from_torch,
     leaves,
@@ -70,6 +71,7 @@ def capture(error: BaseException) -> RankError:
         exit_code=exit_status(error) if isinstance(error, SystemExit) else None,
         diagnosis=(error.kind, error.ranks) if isinstance(error, Diagnosis) else None,
         notes=notes,
+        lost_store=lost_peer(error) and not lost_peer(error, [STORE_TIMEOUT]),
         from_torch=any(map(is_from_torch, links(error))),
     )
 

@@ -4,12 +4,15 @@ import contextlib
 import dis
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ..protocol.errors import PeerLost
 from ..protocol.text import shorten
 
 MAX_TEXT = 20_000
+#: A wait on a store ran out, or the connection to one broke.
+STORE_TIMEOUT = "DistStoreError"
+STORE_ERRORS = (STORE_TIMEOUT, "DistNetworkError")
 
 _LOST_PEER = re.compile(
     r"gloo/transport|Gloo connectFullMesh failed"
@@ -19,7 +22,9 @@ _LOST_PEER = re.compile(
 #: These come from the same code as a lost peer, but concern only this rank's own sockets.
 _LOCAL_TROUBLE = re.compile(r"server socket has failed|gloo/transport/\w+/device\.cc")
 _DEVICE = re.compile(r"(?i)\b(CUDA|HIP|cuBLAS|cuDNN|cuFFT|cuSOLVER|NCCL)( \w+)? error|\[CUDA\]")
-_NO_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|bad_alloc", re.IGNORECASE)
+_NO_MEMORY = re.compile(
+    r"(CUDA |HIP )?out of memory|can(no|')t allocate memory|bad_alloc", re.IGNORECASE
+)
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _VICTIM_MARK = "_coordinator_lost_peer"
 
@@ -69,10 +74,13 @@ def mark_as_victim(error: BaseException) -> None:
         setattr(error, _VICTIM_MARK, True)
 
 
-def lost_peer(error: BaseException) -> bool:
-    """Whether it, or what it wraps, only says that a peer went away or never came."""
+def lost_peer(error: BaseException, stores: Collection[str] = STORE_ERRORS) -> bool:
+    """Whether it, or what it wraps, only says that a peer went away or never came.
+
+    `stores` are the errors of a store that count, though the store may be one of the user's own.
+    """
     return any(
-        all(any(map(_says_lost_peer, _reasons(leaf))) for leaf in leaves(link))
+        all(any(_says_lost_peer(each, stores) for each in _reasons(leaf)) for leaf in leaves(link))
         for link in _reasons(error)
     )
 
@@ -81,28 +89,30 @@ def _reasons(error: BaseException) -> Iterator[BaseException]:
     """Its chain, short of a wait on a store that it merely followed: programs poll with those."""
     for link in chain(error):
         yield link
-        if link.__cause__ is None and type(link.__context__).__name__ == "DistStoreError":
+        if link.__cause__ is None and type(link.__context__).__name__ == STORE_TIMEOUT:
             return
 
 
-def _says_lost_peer(error: BaseException) -> bool:
+def _says_lost_peer(error: BaseException, stores: Collection[str]) -> bool:
     if _VICTIM_MARK in vars(error):
         return True
     if not isinstance(error, RuntimeError) or _LOCAL_TROUBLE.search(text := text_of(error)):
         return False
-    if isinstance(error, PeerLost) or type(error).__name__ in (
-        "DistNetworkError",
-        "DistStoreError",
-    ):
+    if isinstance(error, PeerLost) or type(error).__name__ in stores:
         return True
     return bool(_LOST_PEER.search(text)) and is_from_torch(error)
+
+
+def _reports(trouble: re.Pattern[str], error: BaseException) -> bool:
+    """A library may raise torch's text anew. Further into other errors, it may quote a request."""
+    find = trouble.search if is_from_torch(error) else trouble.match
+    return isinstance(error, RuntimeError) and bool(find(text_of(error)))
 
 
 def is_device_error(error: BaseException) -> bool:
     """After one, the process may never be able to use its GPU again."""
     return any(
-        type(link).__name__ in ("AcceleratorError", "DistBackendError")
-        or (isinstance(link, RuntimeError) and _DEVICE.search(text_of(link)))
+        type(link).__name__ in ("AcceleratorError", "DistBackendError") or _reports(_DEVICE, link)
         for link in links(error)
     )
 
@@ -112,6 +122,6 @@ def is_out_of_memory(error: BaseException) -> bool:
         isinstance(link, MemoryError)
         or type(link).__name__ == "OutOfMemoryError"
         or (isinstance(link, OSError) and link.errno == errno.ENOMEM)
-        or (isinstance(link, RuntimeError) and _NO_MEMORY.search(text_of(link)))
+        or _reports(_NO_MEMORY, link)
         for link in links(error)
     )

@@ -133,6 +133,23 @@ def test_an_exiting_caller_gives_up_on_a_reader_that_takes_nothing_and_says_so()
     assert written < 1000 <= written + int(told)
 
 
+def test_a_caller_that_multiprocessing_forked_prints_everything_before_it_exits():
+    with caller("""
+        import multiprocessing, sys
+        from tests.control.test_output import numbers
+
+        def job():
+            group = coordinator.start_blocking(coordinator.GroupSpec(1))
+            group.call(numbers, 1000)
+            group.abort()
+            print("ended", file=sys.stderr)
+
+        multiprocessing.get_context("fork").Process(target=job).start()
+    """) as process:
+        assert "ended\n" in process.stderr
+        assert process.stdout.read().count("\n") == 1000
+
+
 @pytest.mark.parametrize("arguments", ["--version", "check", "run main.py"])
 def test_a_full_disk_is_one_line_and_a_failure(tmp_path, arguments):
     (tmp_path / "main.py").write_text("print('result')")

@@ -50,6 +50,39 @@ def test_so_does_an_operation_left_open_with_a_rank_outside_the_call(start_group
         group.options(recover=ValueError, ranks=[0]).call(rejecting(begin))
 
 
+def test_so_does_a_send_into_a_receive_that_was_open_already(start_group):
+    group = start_group.blocking(GroupSpec(2))
+    group.call(lambda ctx: ctx.rank and keep(ctx, dist.irecv, 0))
+    with pytest.raises(GroupError, match="could not be recovered"):
+        group.options(recover=ValueError).call(rejecting(HALF_DONE["a send"]))
+
+
+def test_collectives_are_compared_without_torchs_recorder_too(start_group):
+    group = start_group.blocking(GroupSpec(2, env={"TORCH_FR_BUFFER_SIZE": "0"}))
+    calls = group.options(recover=ValueError)
+    with pytest.raises(CallError):
+        calls.call(rejecting(world_sum))
+    with pytest.raises(GroupError, match="could not be recovered"):
+        calls.call(rejecting(lambda ctx: ctx.rank or keep(ctx, dist.all_reduce, async_op=True)))
+
+
+def test_a_store_of_the_users_own_that_goes_away_is_its_ranks_error(start_group):
+    def step(ctx, then):
+        if ctx.rank:
+            server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+            client = dist.TCPStore("127.0.0.1", server.port)
+            del server
+            client.get("feature")
+        then(ctx)
+
+    group = start_group.blocking(GroupSpec(2))
+    with pytest.raises(CallError, match="DistNetworkError"):
+        group.options(recover=RuntimeError).call(step, id)
+    with pytest.raises(GroupError) as caught:
+        group.call(step, world_sum)
+    assert (caught.value.kind, caught.value.ranks) == ("exception", (1,))
+
+
 def test_transfers_that_are_whole_or_were_open_before_spare_the_group(start_group):
     def pass_on(ctx, source=0):
         dist.recv(torch.ones(1), source) if ctx.rank else dist.send(torch.ones(1), 1)

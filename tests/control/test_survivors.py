@@ -78,9 +78,17 @@ def make_a_segment(ctx):
     return f"/dev/shm/{segment.name}"
 
 
-def test_a_crash_leaves_no_segment_in_dev_shm(start_group):
+def share_a_tensor(ctx):
+    import torch
+
+    storage = ctx.state["storage"] = torch.ones(8).untyped_storage()
+    return "/dev/shm" + storage._share_filename_cpu_()[1].decode()
+
+
+@pytest.mark.parametrize("make", [make_a_segment, share_a_tensor])
+def test_a_crash_leaves_no_segment_in_dev_shm(start_group, make):
     group = start_group.blocking(GroupSpec(2))
-    paths = group.call(make_a_segment)
+    paths = group.call(make)
     assert all(map(os.path.exists, paths))
     with pytest.raises(GroupError):
         group.call(lambda ctx: os.kill(os.getpid(), 9) if ctx.rank else time.sleep(600))

@@ -7,8 +7,10 @@ import subprocess
 import textwrap
 import threading
 import time
+import zipfile
 
 import pytest
+import torch
 
 import coordinator
 from coordinator import GroupSpec, Timeouts
@@ -57,17 +59,41 @@ def assert_all_saved(folder):
     assert not (folder / "database-wal").exists(), "the connection's native destructor removes it"
 
 
-@pytest.mark.parametrize("preload", [(), ["audit"]], ids=["imported", "preloaded"])
-def test_files_are_closed_and_destructors_run(local, folder, preload):
+@pytest.mark.parametrize("how", ["imported", "preloaded", "installed", "beside a busy daemon"])
+def test_files_are_closed_and_destructors_run(local, folder, monkeypatch, how):
+    def compute():
+        while True:
+            torch.ones(200, 200) @ torch.ones(200, 200)
+
     def worker(ctx):
         import audit
 
         audit.write()
+        if "daemon" in how:
+            threading.Thread(target=compute, daemon=True).start()
         return audit.Saver("own")
 
-    launcher = coordinator.Local(preload=preload) if preload else local
-    coordinator.start_blocking(GroupSpec(1), worker=worker, launcher=launcher).close()
+    if how == "installed":
+        (installed := folder / "site-packages").mkdir()
+        (folder / "audit.py").rename(installed / "audit.py")
+        monkeypatch.syspath_prepend(installed)
+    launcher = coordinator.Local(preload=["audit"]) if how in ("preloaded", "installed") else local
+    events = Events()
+    coordinator.start_blocking(
+        GroupSpec(1), worker=worker, launcher=launcher, on_event=events
+    ).close()
+    assert not events.of("notice")
     assert_all_saved(folder)
+
+
+def test_so_is_what_a_rank_has_put_into_an_installed_module(start_group, tmp_path):
+    def step(ctx):
+        pytest.archive = zipfile.ZipFile(tmp_path / "archive.zip", "w")  # pytest is preloaded.
+        pytest.archive.writestr("name", "text")
+
+    with start_group.blocking(GroupSpec(1)) as group:
+        group.call(step)
+    assert zipfile.is_zipfile(tmp_path / "archive.zip")
 
 
 @pytest.mark.parametrize("ending", ["", "raise ValueError"], ids=["ends", "fails"])
@@ -95,26 +121,28 @@ def test_a_native_librarys_destructors_run(start_group, folder):
     assert (folder / "atexit").read_text() + (folder / "destructor").read_text() == "ad"
 
 
-def test_a_thread_is_waited_for_and_still_has_its_group(start_group, tmp_path):
+def test_a_thread_is_waited_for_and_still_has_its_group_and_peers(start_group, tmp_path):
+    def write(ctx, total):
+        (tmp_path / str(ctx.rank)).write_text(str(total))
+
     def save(ctx):
         threading.main_thread().join()
-        (tmp_path / str(ctx.rank)).write_text(str(world_sum(ctx)))
+        ctx.peers.send(1 - ctx.rank, write, world_sum(ctx))
 
     with start_group.blocking(GroupSpec(2)) as group:
         group.call(lambda ctx: threading.Thread(target=save, args=(ctx,)).start())
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["2", "2"]
 
 
-def test_a_thread_that_never_ends_is_named_and_the_close_goes_on(start_group, tmp_path):
+def test_a_thread_that_never_ends_is_named_and_the_close_goes_on(start_group, tmp_path, capsys):
     def step(ctx):
         threading.Thread(target=hang, name="metrics").start()
         ctx.state["file"] = open(tmp_path / "kept", "w")  # noqa: SIM115
         ctx.state["file"].write("all")
 
-    spec = GroupSpec(1, timeouts=Timeouts(drain=4))
-    with start_group.blocking(spec, on_event=(events := Events())) as group:
+    with start_group.blocking(GroupSpec(1, timeouts=Timeouts(drain=4))) as group:
         group.call(step)
-    assert "'metrics' in hang (support.py" in events.wait_for("notice")[0].message
+    assert "'metrics' in hang (support.py" in capsys.readouterr().err
     assert (tmp_path / "kept").read_text() == "all"
 
 

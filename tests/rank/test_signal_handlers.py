@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 import threading
 
 import pytest
@@ -83,6 +84,28 @@ def test_a_handler_may_send_and_hold_while_it_interrupts_a_send(start_group):
         group.options(ranks=[0], timeout=20).call(step)
         group.drain()
         assert group.call(lambda ctx: ctx.state.get("seen"))[1] == ["connect", "outer", "inner"]
+
+
+@pytest.mark.parametrize("place", ["encode", "_write"])
+def test_a_handler_that_raises_inside_a_send_loses_no_message(start_group, place):
+    def step(ctx):
+        ctx.peers.call(1, note, 0).result()
+        owner = Link if place == "_write" else sys.modules[Link.__module__]
+        real = getattr(owner, place)
+
+        def interrupted(*args):
+            setattr(owner, place, real)
+            raise TimeoutError
+
+        setattr(owner, place, interrupted)
+        with pytest.raises(TimeoutError):
+            ctx.peers.send(1, note, 1)
+        ctx.peers.send(1, note, 2)
+
+    with start_group.blocking(GroupSpec(2)) as group:
+        group.options(ranks=[0]).call(step)
+        group.drain()
+        assert group.call(lambda ctx: ctx.state.get("seen"))[1] == [0, 1, 2]
 
 
 def test_a_handlers_timeout_is_its_ranks_error(start_group):

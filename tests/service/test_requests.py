@@ -24,7 +24,12 @@ def restarts_after(service, name, *args):
 
 
 @pytest.mark.parametrize(
-    ("source", "kind"), [("None.x", "AttributeError"), ("2.0**9999", "Overflow")]
+    ("source", "kind"),
+    [
+        ("None.x", "AttributeError"),
+        ("2.0**9999", "Overflow"),
+        ("self.fail(RuntimeError('no such prompt: CUDA error, out of memory'))", "Runtime"),
+    ],
 )
 def test_an_error_that_every_rank_raises_before_communicating_spares_the_group(
     service, source, kind
@@ -43,6 +48,7 @@ def test_an_error_that_every_rank_raises_before_communicating_spares_the_group(
         ("{}[0] if self.ctx.rank else 1 / 0", None),
         ("torch.empty(1 << 50)", None),
         ("bytearray(1 << 50)", None),
+        ("self.fail(RuntimeError('CUDA error: an illegal memory access'))", None),
         ("self.fail(torch.AcceleratorError('device-side assert triggered'))", None),
     ],
 )

@@ -62,10 +62,12 @@ class Link:
         self._task: asyncio.Task[None] | None = None
         self._closed = False
 
-    def send(self, letter: Letter) -> None:
+    def send(self, letter: Letter, kept: list[bool]) -> None:
+        """Sets `kept[0]` at the moment from which the letter will arrive."""
         with self._lock:
             frame = encode((self._outbox.next_number, letter))
             self._outbox.keep(frame)
+            kept[0] = True
             if self._sock is None:
                 self._want_connection()
             elif self._resumed:
@@ -73,6 +75,14 @@ class Link:
                 self._unsent.extend(frame)
                 if idle and not self._write(self._sock):
                     call_soon(self._loop, self._flush)
+
+    def reconnect(self) -> None:
+        """After a `send` that was cut short. A new connection starts with all that is kept."""
+        with self._lock:
+            if self._sock is None:
+                self._want_connection()
+            else:
+                self._break_off(self._sock)
 
     def close(self) -> None:
         with self._lock:
@@ -84,11 +94,13 @@ class Link:
 
     def _want_connection(self) -> None:
         if not self._dialling:
-            self._dialling = True
             call_soon(self._loop, self._start_dialling)
 
     def _start_dialling(self) -> None:
-        if not self._closed:
+        with self._lock:
+            wanted = not (self._closed or self._dialling or self._sock)
+            self._dialling |= wanted
+        if wanted:
             self._task = self._loop.create_task(self._connect())
 
     async def _connect(self) -> None:
@@ -192,11 +204,14 @@ class Link:
                 unsent.popleft()
         except BlockingIOError:
             return False
-        except BaseException as error:  # Also a signal handler's, before `count` was noted.
-            # Nothing may follow half a frame. The reader sees the end, and dials again.
-            with contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
-            unsent.clear()
-            if not (isinstance(error, OSError) and error.errno):
+        except OSError as error:
+            if not error.errno:  # A signal handler's, such as TimeoutError().
                 raise
+            self._break_off(sock)
         return True
+
+    def _break_off(self, sock: socket.socket) -> None:
+        """Nothing may follow half a frame. The reader sees the end, and dials again."""
+        with contextlib.suppress(OSError):
+            sock.shutdown(socket.SHUT_RDWR)
+        self._unsent.clear()

@@ -145,20 +145,31 @@ class Post:
         reentry.run(self._dispatch, receiver, letter, reply)
 
     def _dispatch(self, receiver: int, letter: Letter, reply: Reply | None) -> None:
-        with self._lock:
-            self._check_open()
-            if reply is not None:
-                self._pending[letter[1]] = reply
-            self._tally.sending(receiver)
-            if receiver not in self._credits:
-                self._credits[receiver] = Credit(receiver)
-                if receiver != self.rank:
-                    self._links[receiver] = Link(self._origin, receiver, self._credits[receiver])
-            self._credits[receiver].charged += cost(letter[-1])
-        if receiver == self.rank:
-            self._deliver(receiver, letter)
-        else:
-            self._links[receiver].send(letter)
+        """A signal handler may raise at any call in here. What was counted is then still sent."""
+        amount, counted, kept = cost(letter[-1]), False, [False]
+        try:
+            with self._lock:
+                self._check_open()
+                if receiver not in self._credits:
+                    credit = Credit(receiver)
+                    if receiver != self.rank:
+                        self._links[receiver] = Link(self._origin, receiver, credit)
+                    self._credits[receiver] = credit
+                self._tally.sending(receiver)
+                self._credits[receiver].charged += amount
+                if reply is not None:
+                    self._pending[letter[1]] = reply
+                counted = True
+            if receiver == self.rank:
+                self._deliver(receiver, letter)
+            else:
+                self._links[receiver].send(letter, kept)
+        except BaseException:
+            if counted and (link := self._links.get(receiver)):
+                link.reconnect()
+                if not kept[0]:
+                    link.send(letter, kept)
+            raise
 
     def free(self, sender: int, amount: int) -> None:
         if sender == self.rank:

@@ -187,7 +187,7 @@ class Rank:
             self.die(0)
             self.left = True
             return
-        issued = m.Exchange(0, {"gloo": self.issued}) if step.id >= 0 else None
+        issued = m.Exchange(0, {"gloo": (self.issued, 0)}) if step.id >= 0 else None
         if error:
             self._paused = True
             self.host.say(m.Failed(self.rank, step.id, error, m.Recovery.IN_STEP, issued))
