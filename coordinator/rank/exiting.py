@@ -55,7 +55,7 @@ class Inheritance:
     def __init__(self, preload: Iterable[str]) -> None:
         self.libraries = _native_libraries()
         self.files: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._packages = {name.partition(".")[0] for name in preload}
+        self._packages = {name.partition(".")[0] for name in preload} - {_PACKAGE, "torch"}
         self._base = sys.modules.keys() - {"sys", "builtins", "__main__", "__mp_main__"}
         self._preloaded: set[str] = set()
         self._needs_teardown = False
