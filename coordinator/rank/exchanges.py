@@ -1,5 +1,6 @@
 """With whom a rank communicated during one call. Cheap enough to be read for every call."""
 
+import operator
 import time
 import weakref
 from collections import Counter
@@ -40,20 +41,25 @@ class Exchanges:
     def __init__(self, rank: int, teams: Callable[[], list[Communicators]], watch: Watch) -> None:
         self._rank, self._teams, self._watch = rank, teams, watch
         self.transfers = Transfers(rank, self._members)
+        self._last = Mark({}, {}, {})
         self._known: tuple[object, dict[int, _Group]] = None, {}
 
     def mark(self) -> Mark:
+        """The same object for as long as nothing happens."""
+        groups, last = self._groups(), self._last
         operations = {
             key: group.count(counted)
-            for key, group in self._groups().items()
+            for key, group in groups.items()
             if (counted := group.ref()) is not None
         }
-        return Mark(operations, dict(self.transfers.begun), dict(self.transfers.balances))
+        if operations != last.operations or self.transfers.begun.items() != last.begun.items():
+            self._last = Mark(operations, dict(self.transfers.begun), dict(self.transfers.balances))
+        return self._last
 
     def since(self, before: Mark, *, counted: bool) -> Exchange | None:
         """None if nothing happened. `counted` adds what proves that ranks are in step."""
         now = self.mark()
-        if now == before and not counted:
+        if now is before and not counted:
             return None
         partners: set[int] = set()
         begun: dict[str, int] = {}
@@ -111,7 +117,7 @@ class Exchanges:
             }
             for team in teams:
                 if reducer := team._reducer:
-                    count = lambda reducer: reducer.issued  # noqa: E731
+                    count = operator.attrgetter("issued")
                     found[id(reducer)] = _Group(weakref.ref(reducer), "", team.ranks, count)
             self._known = stamp, found
         return self._known[1]

@@ -5,6 +5,7 @@ In a fork, that teardown copies most of the pages that ranks share, and takes lo
 
 import atexit
 import contextlib
+import contextvars
 import ctypes
 import gc
 import io
@@ -16,7 +17,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -28,7 +29,10 @@ from . import frames
 #: The concrete base of all files. Checks against the abstract one are slow.
 _FILE = io.IOBase.__mro__[1]
 _PACKAGE = __name__.partition(".")[0]
+_CODE = (ModuleType, type, FunctionType, BuiltinFunctionType)
 _libc = ctypes.CDLL(None)
+#: The address of the dict in which, up to Python 3.12, this thread's `threading.local` values live.
+_thread_locals = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))
 
 
 def _open_files() -> "weakref.WeakSet[Any]":
@@ -128,24 +132,21 @@ def run_exit_hooks() -> None:
     atexit._run_exitfuncs()
 
 
-class _Files:
-    """Sees to the files that a kept module or a daemon thread holds, which nothing else closes."""
+def _flush(files: Iterable[Any]) -> None:
+    for file in list(files):
+        with contextlib.suppress(Exception):  # Closed, or not for writing.
+            file.flush()
 
-    def __init__(self, files: "weakref.WeakSet[Any]") -> None:
-        self._files = files
 
-    def flush(self) -> None:
-        for file in list(self._files):
-            with contextlib.suppress(Exception):  # Closed, or not for writing.
-                file.flush()
-
-    def __del__(self) -> None:
-        # A compressed file writes its end only when closed, and then into one of the other files.
-        for file in list(self._files):
-            if type(file).__module__ in ("gzip", "bz2", "lzma"):
-                with contextlib.suppress(Exception):
-                    file.close()
-        self.flush()
+def _finish_files(files: Iterable[Any]) -> None:
+    """Those that a kept module or a daemon thread holds, which nothing else closes."""
+    # A compressed file writes its end only when closed, and then into one of the other files.
+    for file in list(files):
+        if type(file).__module__ in ("gzip", "bz2", "lzma"):
+            with contextlib.suppress(Exception):
+                file.close()
+    _flush(files)
+    _libc.fflush(None)
 
 
 def _others_rest() -> bool:
@@ -171,35 +172,66 @@ def _others_rest() -> bool:
     return False
 
 
-def _exit_beside_threads(status: int, kept: set[str]) -> NoReturn:
-    """Destroys what the running threads do not use, without stopping them."""
-    for name in sys.modules.keys() - {*kept, "sys", "builtins"}:
-        del sys.modules[name]
-    gc.collect()
-    del vars(sys)["_coordinator_files"]
-    _libc.fflush(None)
-    os._exit(status)
+class _Globals:
+    """Lives exactly as long as a module's globals, to which there can be no weak reference."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self._names, names["__coordinator_globals__"] = names, self
+
+    def drop_data(self) -> None:
+        """Newest first. Modules, classes and functions stay, since destructors use them."""
+        for name in reversed(list(self._names)):
+            value = self._names.get(name)
+            if not (name.startswith("__") or issubclass(type(value), _CODE)):
+                self._names[name] = value = None
+
+
+def _detach_modules(kept: set[str]) -> "list[weakref.ref[_Globals]]":
+    """Leaves all others to the collector. Returns their globals, the newest module's first."""
+    names = [name for name in reversed(list(sys.modules)) if name not in kept]
+    modules = [sys.modules.pop(name) for name in names if name not in ("sys", "builtins")]
+    return [weakref.ref(_Globals(vars(each))) for each in modules if type(each) is ModuleType]
+
+
+class _LastStep:
+    """Runs `step` as it is destroyed. In `sys`, that is after all other modules are gone."""
+
+    def __init__(self, step: Callable[[], None]) -> None:
+        self._step = step
+
+    def __del__(self) -> None:
+        self._step()
 
 
 def finalize(status: int, inherited: Inheritance, release: Callable[[], None]) -> NoReturn:
     """Runs destructors, also native ones, and exits. `release` drops what the rank holds."""
-    files = _Files((opened := _open_files()) | inherited.files)
-    files.flush()  # In case a destructor never returns.
-    vars(sys)["_coordinator_files"] = files  # The interpreter clears this module last.
-    del files
+    files = (opened := _open_files()) | inherited.files
+    _flush(files)  # In case a destructor never returns.
     release()
-    if _native_libraries() <= inherited.libraries and not os.environ.get("LD_PRELOAD"):
-        # Only torch has native destructors. These run first, newest first, and skip them.
-        for function, argument in (("_exit", status), ("fflush", 0)):
-            _libc["__cxa_atexit"](_libc[function], ctypes.c_void_p(argument), None)
-    kept = inherited.modules_to_keep(opened)
-    if not _others_rest():
-        _exit_beside_threads(status, kept)
+    kept, calm = inherited.modules_to_keep(opened), _others_rest()
+    has_native = _native_libraries() - inherited.libraries or os.environ.get("LD_PRELOAD")
+    detached = _detach_modules(kept)
+    if not calm:  # Only what the running threads can't reach is destroyed.
+        gc.collect()
+        _finish_files(files)
+        os._exit(status)
+
+    def last_step() -> None:
+        for reference in detached:
+            if outliving := reference():  # A kept module refers to one of its classes, say.
+                outliving.drop_data()
+        for variable in contextvars.copy_context():
+            variable.set(None)
+        ctypes.cast(_thread_locals(), ctypes.py_object).value.clear()
+        gc.collect()
+        _finish_files(files)
+        # What follows would free only Python's own strings, and run torch's native destructors.
+        if not has_native and sys.version_info < (3, 13):
+            os._exit(status)
+
+    vars(sys)["_coordinator_last_step"] = _LastStep(last_step)
     # The interpreter tears down only what it finds in sys.modules, and this frame outlives it.
     _alive = [sys.modules.pop(name, None) for name in kept]
-    for name in list(sys.modules):
-        # A module that is gone is not cleared, though a kept one may still refer to its globals.
-        if type(sys.modules[name]) is ModuleType:
-            vars(sys.modules[name])["__coordinator_module__"] = sys.modules[name]
+    sys.meta_path.clear()  # Or a destructor's import would load a kept module again.
     ctypes.pythonapi.Py_Exit(status)
     raise AssertionError("Py_Exit returned")

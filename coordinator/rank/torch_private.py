@@ -7,6 +7,7 @@ halfway through the import.
 import contextlib
 import ctypes
 import functools
+import operator
 import os
 import pickle
 import sys
@@ -93,13 +94,15 @@ def counter(group: Any) -> Callable[[Any], int]:
     with contextlib.suppress(AttributeError, RuntimeError):
         devices = {group._get_backend(device).name(): device for device in group._device_types}
 
+    with contextlib.suppress(AttributeError, RuntimeError):
+        if len(devices) == 1 and group._get_sequence_number_for_group() >= 0:
+            return operator.methodcaller("_get_sequence_number_for_group")  # The quick way.
+
     def count(group: Any) -> int:
         total = 0
         for device in devices.values():
-            try:  # noqa: SIM105  This runs for every call, where `suppress` costs.
+            with contextlib.suppress(RuntimeError):  # A backend that does not count.
                 total += group._get_backend(device)._get_sequence_number_for_group()
-            except RuntimeError:  # A backend that does not count.
-                pass
         return total
 
     return count

@@ -36,8 +36,9 @@ MODULE = """
     saver = Saver("global")
 
     def write():
-        Holder.database = sqlite3.connect("database")
-        Holder.database.executescript("pragma journal_mode=wal; create table t (x)")
+        global database
+        database = sqlite3.connect("database")
+        database.executescript("pragma journal_mode=wal; create table t (x)")
         log.write("entry")
         Holder.packed.write("entry")
 """
@@ -86,7 +87,20 @@ def test_files_are_closed_and_destructors_run(local, folder, monkeypatch, how):
     assert_all_saved(folder)
 
 
-def test_so_is_what_a_rank_has_put_into_an_installed_module(start_group, tmp_path):
+def test_a_destructor_has_its_globals_though_a_kept_module_holds_its_object(start_group, folder):
+    def step(ctx):
+        import audit
+
+        audit.write()
+        torch.local = threading.local()
+        torch.local.saver = audit.Saver("own")
+
+    with start_group.blocking(GroupSpec(1)) as group:
+        group.call(step)
+    assert_all_saved(folder)
+
+
+def test_what_a_rank_has_put_into_an_installed_module_is_destroyed(start_group, tmp_path):
     def step(ctx):
         pytest.archive = zipfile.ZipFile(tmp_path / "archive.zip", "w")  # pytest is preloaded.
         pytest.archive.writestr("name", "text")
