@@ -31,8 +31,6 @@ _FILE = io.IOBase.__mro__[1]
 _PACKAGE = __name__.partition(".")[0]
 _CODE = (ModuleType, type, FunctionType, BuiltinFunctionType)
 _libc = ctypes.CDLL(None)
-#: The address of the dict in which, up to Python 3.12, this thread's `threading.local` values live.
-_thread_locals = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))
 
 
 def _open_files() -> "weakref.WeakSet[Any]":
@@ -98,14 +96,22 @@ def lasting_threads() -> list[threading.Thread]:
     return [each for each in threading.enumerate() if not each.daemon and each is not main]
 
 
+def _joined_already() -> None:
+    pass
+
+
 def join_threads(limit: float | None) -> list[str]:
     """Waits for executors and for threads that are not daemons. Describes those that outlast it."""
-    shutdown: Callable[[], None] = threading._shutdown  # type: ignore[attr-defined]
-    threading._shutdown = lambda: None  # type: ignore[attr-defined]  # The exit calls it again.
+    # Only once: a second call, such as the interpreter's own, would wait for the same threads.
+    if (shutdown := vars(threading)["_shutdown"]) is _joined_already:
+        return []
+    vars(threading)["_shutdown"] = _joined_already
 
     def interrupt(number: int, frame: object) -> None:
+        sys.unraisablehook = lambda _: None  # Where Python 3.13 sends it.
         raise _Overdue
 
+    hook = sys.unraisablehook
     with contextlib.suppress(_Overdue):
         if limit is not None:
             signal.signal(signal.SIGALRM, interrupt)
@@ -114,7 +120,7 @@ def join_threads(limit: float | None) -> list[str]:
             shutdown()
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
-        return []
+    sys.unraisablehook = hook
     with frames.no_collection():
         tops = sys._current_frames()
     return [
@@ -222,11 +228,13 @@ def finalize(status: int, inherited: Inheritance, release: Callable[[], None]) -
                 outliving.drop_data()
         for variable in contextvars.copy_context():
             variable.set(None)
-        ctypes.cast(_thread_locals(), ctypes.py_object).value.clear()
+        for each in gc.get_objects():
+            if issubclass(type(each), threading.local):
+                vars(each).clear()
         gc.collect()
         _finish_files(files)
         # What follows would free only Python's own strings, and run torch's native destructors.
-        if not has_native and sys.version_info < (3, 13):
+        if not has_native:
             os._exit(status)
 
     vars(sys)["_coordinator_last_step"] = _LastStep(last_step)
