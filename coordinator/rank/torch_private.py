@@ -11,6 +11,7 @@ import operator
 import os
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ _RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 #: From torch 2.15, what "nccl" builds. A hook records for these, in recorders named after them.
 HOOKED = ("nccl2", "nccl-lazy")
 _CAPTURE_MODE_RELAXED = 2
+_hooks: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 _RECORDER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
@@ -219,6 +221,9 @@ def private_group(
         group._set_default_backend(kind)
         group._register_backend(torch.device(device), kind, maker(store, rank, len(ranks), options))
         group._set_group_name(name)
+        # From torch 2.16 gloo too is recorded by a hook, which lasts as long as its handle.
+        if gpu is None and "gloo" not in getattr(_c10d(), "_FR_SELF_RECORDING_BACKENDS", ["gloo"]):
+            _hooks[group] = _native("FlightRecorderHook").attach(group, list(ranks))
     except (AttributeError, TypeError) as error:
         message = f'process_group="private" does not work with torch {torch.__version__}: {error}'
         raise RuntimeError(message) from error

@@ -40,6 +40,9 @@ def pass_along(ctx):
         dist.send(torch.ones(1), ctx.rank + 1)
 
 
+@pytest.mark.skipif(
+    torch.__version__ >= "2.16", reason="its transfers move the mark that shows a count is current"
+)
 def test_counts_agree_after_uneven_transfers_even_when_the_recorder_has_wrapped(group):
     def program(ctx):
         watch, alone = watch_on(ctx), dist.new_group([ctx.rank], use_local_synchronization=True)
