@@ -38,13 +38,26 @@ class Mark(NamedTuple):
 
 
 class Exchanges:
-    def __init__(self, rank: int, teams: Callable[[], list[Communicators]], watch: Watch) -> None:
+    def __init__(
+        self, rank: int, teams: Callable[[], list[Communicators]], watch: Watch, hosted: bool
+    ) -> None:
+        #: Its owner may use the groups between calls.
+        self._hosted = hosted
         self._rank, self._teams, self._watch = rank, teams, watch
         self.transfers = Transfers(rank, self._members)
         self._last = Mark({}, {}, {})
         self._known: tuple[object, dict[int, _Group]] = None, {}
 
-    def mark(self) -> Mark:
+    def before_call(self, *, exact: bool) -> Mark:
+        """Unless it is `exact`, what threads did since the last call counts as this call's."""
+        stale = exact or self._hosted or self._known[0] is None
+        return self._mark() if stale else self._last
+
+    def forget(self) -> None:
+        """After a phase, which may have made or used the context's groups."""
+        self._known = None, {}
+
+    def _mark(self) -> Mark:
         """The same object for as long as nothing happens."""
         groups, last = self._groups(), self._last
         operations = {
@@ -58,7 +71,7 @@ class Exchanges:
 
     def since(self, before: Mark, *, counted: bool) -> Exchange | None:
         """None if nothing happened. `counted` adds what proves that ranks are in step."""
-        now = self.mark()
+        now = self._mark()
         if now is before and not counted:
             return None
         partners: set[int] = set()
@@ -101,9 +114,7 @@ class Exchanges:
         return known.members if known else ()
 
     def _groups(self) -> dict[int, _Group]:
-        teams = self._teams()
-        stamp = torch_private.registry_stamp(), [id(team._reducer) for team in teams]
-        if stamp != self._known[0]:
+        if (stamp := torch_private.registry_stamp()) != self._known[0]:
             found = {
                 id(group): _Group(
                     weakref.ref(group),
@@ -115,7 +126,7 @@ class Exchanges:
                 for _, members, group in self._watch.groups()
                 if len(members) > 1 and (backends := torch_private.backends(group))
             }
-            for team in teams:
+            for team in self._teams():
                 if reducer := team._reducer:
                     count = operator.attrgetter("issued")
                     found[id(reducer)] = _Group(weakref.ref(reducer), "", team.ranks, count)

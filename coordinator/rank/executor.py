@@ -102,7 +102,7 @@ class Executor:
             work, recover = self._prepare(step)
         except Exception as error:
             return Failed(rank, step.id, capture(error), Recovery.SKIPPED)
-        before = exchanges.mark()
+        before = exchanges.before_call(exact=bool(recover))
         try:
             value = self.finish(work())
         except Exception as error:

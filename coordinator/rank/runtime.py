@@ -98,7 +98,7 @@ class Runtime:
             ctx.world_size,
             self._executor.current_loop,
         )
-        self._exchanges = Exchanges(ctx.rank, self.groups.teams, self._watch)
+        self._exchanges = Exchanges(ctx.rank, self.groups.teams, self._watch, bool(identity.hosted))
         self._exchanges.transfers.install(self.undo)
         self._watch.transfers = self._exchanges.transfers.counts
         self._watch.graphs.install(self.undo)
@@ -147,6 +147,7 @@ class Runtime:
             return self._executor.call(step)
         if action == Action.PHASE:
             value = self._phase(step)
+            self._exchanges.forget()
         elif action == Action.CLOSE:
             self._executor.close_worker(ours=self._built_worker)
             self._phases.finish_gpu_work()
