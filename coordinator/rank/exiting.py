@@ -29,6 +29,7 @@ from . import frames
 #: The concrete base of all files. Checks against the abstract one are slow.
 _FILE = io.IOBase.__mro__[1]
 _PACKAGE = __name__.partition(".")[0]
+_COMPRESSORS = ("gzip", "bz2", "lzma")
 _CODE = (ModuleType, type, FunctionType, BuiltinFunctionType)
 _libc = ctypes.CDLL(None)
 
@@ -145,10 +146,11 @@ def _flush(files: Iterable[Any]) -> None:
 
 
 def _finish_files(files: Iterable[Any]) -> None:
-    """Those that a kept module or a daemon thread holds, which nothing else closes."""
+    """Those that are still open when all else has been destroyed."""
+    _flush(files)
     # A compressed file writes its end only when closed, and then into one of the other files.
     for file in list(files):
-        if type(file).__module__ in ("gzip", "bz2", "lzma"):
+        if type(file).__module__ in _COMPRESSORS:
             with contextlib.suppress(Exception):
                 file.close()
     _flush(files)
@@ -212,6 +214,8 @@ class _LastStep:
 def finalize(status: int, inherited: Inheritance, release: Callable[[], None]) -> NoReturn:
     """Runs destructors, also native ones, and exits. `release` drops what the rank holds."""
     files = (opened := _open_files()) | inherited.files
+    # The collector closes a cycle's files in any order, such as a gzip's own file before the gzip.
+    _held = [file for file in files if type(file).__module__ in ("_io", *_COMPRESSORS)]
     _flush(files)  # In case a destructor never returns.
     release()
     kept, calm = inherited.modules_to_keep(opened), _others_rest()

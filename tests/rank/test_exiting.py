@@ -100,6 +100,18 @@ def test_a_destructor_has_its_globals_though_a_kept_module_holds_its_object(star
     assert_all_saved(folder)
 
 
+def test_a_file_in_a_cycle_is_closed_after_what_writes_to_it(start_group, tmp_path):
+    def step(ctx):
+        file = open(tmp_path / "packed.gz", "wb")  # noqa: SIM115  Made first, so collected first.
+        cycle = ctx.state["cycle"] = [gzip.open(file, "wt")]  # noqa: SIM115
+        cycle.append(cycle)
+        cycle[0].write("entry")
+
+    with start_group.blocking(GroupSpec(1)) as group:
+        group.call(step)
+    assert gzip.decompress((tmp_path / "packed.gz").read_bytes()) == b"entry"
+
+
 def test_what_a_rank_has_put_into_an_installed_module_is_destroyed(start_group, tmp_path):
     def step(ctx):
         pytest.archive = zipfile.ZipFile(tmp_path / "archive.zip", "w")  # pytest is preloaded.
