@@ -7,17 +7,18 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from .protocol.version import VERSION as __version__
+from .model.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from .control.group import BlockingCalls, BlockingGroup, Calls, Group
-    from .control.start import Starting, start, start_blocking
-    from .control.streams import BlockingStream, Stream
-    from .control.supervisor import Supervisor
+    from .control.api.group import BlockingCalls, BlockingGroup, Calls, Group
+    from .control.api.start import Starting, start, start_blocking
+    from .control.api.streams import BlockingStream, Stream
+    from .control.api.supervisor import Supervisor
+    from .diagnosis.report.text import Inspection
     from .launchers.base import Launcher
     from .launchers.local import Local
     from .launchers.ray import Ray, RayActors
-    from .protocol.errors import (
+    from .model.errors import (
         CallError,
         CoordinatorError,
         FailureKind,
@@ -25,11 +26,11 @@ if TYPE_CHECKING:
         PeerLost,
         SpecError,
     )
-    from .protocol.report import Inspection
-    from .protocol.spec import GroupSpec, Phase, Timeouts
-    from .protocol.status import Event, RankStatus, Status
+    from .model.spec import GroupSpec, Phase, Timeouts
+    from .model.status import Event, RankStatus, Status
     from .rank.context import Communicators, RankContext
-    from .rank.peers import Hold, Peers, Reply
+    from .rank.peers.api import Hold, Peers
+    from .rank.peers.reply import Reply
 
 __all__ = [
     "BlockingCalls",
@@ -68,14 +69,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "control.group": ("BlockingCalls", "BlockingGroup", "Calls", "Group"),
-    "control.start": ("Starting", "start", "start_blocking"),
-    "control.streams": ("BlockingStream", "Stream"),
-    "control.supervisor": ("Supervisor",),
+    "control.api.group": ("BlockingCalls", "BlockingGroup", "Calls", "Group"),
+    "control.api.start": ("Starting", "start", "start_blocking"),
+    "control.api.streams": ("BlockingStream", "Stream"),
+    "control.api.supervisor": ("Supervisor",),
+    "diagnosis.report.text": ("Inspection",),
     "launchers.base": ("Launcher",),
     "launchers.local": ("Local",),
     "launchers.ray": ("Ray", "RayActors"),
-    "protocol.errors": (
+    "model.errors": (
         "CallError",
         "CoordinatorError",
         "FailureKind",
@@ -83,11 +85,11 @@ _HOMES = {
         "PeerLost",
         "SpecError",
     ),
-    "protocol.report": ("Inspection",),
-    "protocol.spec": ("GroupSpec", "Phase", "Timeouts"),
-    "protocol.status": ("Event", "RankStatus", "Status"),
+    "model.spec": ("GroupSpec", "Phase", "Timeouts"),
+    "model.status": ("Event", "RankStatus", "Status"),
     "rank.context": ("Communicators", "RankContext"),
-    "rank.peers": ("Hold", "Peers", "Reply"),
+    "rank.peers.api": ("Hold", "Peers"),
+    "rank.peers.reply": ("Reply",),
 }
 
 if not TYPE_CHECKING:

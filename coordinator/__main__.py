@@ -1,6 +1,6 @@
 """`python -m coordinator`."""
 
-from .service.cli import main
+from .cli.app import main
 
 if __name__ == "__main__":
     main()

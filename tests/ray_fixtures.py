@@ -98,7 +98,7 @@ class Tenant:
 
 def _import_rank_runtime(actor):
     """Loading this function imports this module, and so pytest, as the tests' own will need."""
-    import coordinator.rank.hosted  # noqa: F401
+    import coordinator.rank.hosting.hosted  # noqa: F401
 
     return actor.pid
 
@@ -181,8 +181,8 @@ class SharedCluster:
     def on_actors(self, handles, *, kill=False):
         """A `RayActors` that shares the warm agents of all the others."""
         launcher = coordinator.RayActors(handles, kill=kill)
-        launcher._fleet = self._for_actors._agents()
-        launcher._cool = lambda: None
+        launcher._pool = self._for_actors._agents()
+        launcher._close_idle = lambda: None
         return launcher
 
 

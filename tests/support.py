@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from coordinator.wire.syscalls import pidfd_open
+from coordinator.system.syscalls import pidfd_open
 
 ROOT = Path(__file__).parent.parent
 #: How long a test waits for something that should happen at once, on a loaded machine.

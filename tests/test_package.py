@@ -48,7 +48,7 @@ def test_another_platform_gets_a_clear_error():
 
 def test_a_kernel_without_pidfds_gets_a_clear_error():
     out, _ = run_caller("""
-        from coordinator.wire import syscalls
+        from coordinator.system import syscalls
         syscalls._PIDFD_OPEN = 9999  # Like one that an old kernel does not know.
         try:
             coordinator.start_blocking(coordinator.GroupSpec(1))

@@ -1,7 +1,7 @@
 """The custom all-reduce: shared memory on CPU, symmetric memory on CUDA, chosen by a vote."""
 
-from coordinator.allreduce.negotiation import Choice, negotiate
-from coordinator.allreduce.reducer import Reducer
-from coordinator.allreduce.team import Team
+from .negotiation import Choice, negotiate
+from .reducer import Reducer
+from .team import Team
 
 __all__ = ["Choice", "Reducer", "Team", "negotiate"]

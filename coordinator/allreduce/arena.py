@@ -16,8 +16,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from coordinator.allreduce.barrier import Barrier
-from coordinator.allreduce.segment import SIGNATURE_BYTES, Layout
+from .barrier import Barrier
+from .segment import SIGNATURE_BYTES, Layout
 
 HALVES = (torch.float16, torch.bfloat16)
 CACHED_SHAPES = 256
@@ -57,7 +57,7 @@ class _Views:
 
 
 #: All that a turn needs to know about a dtype and shape, for each set of slots.
-Plan = tuple[_Views, _Views]
+SlotPlan = tuple[_Views, _Views]
 
 
 class Arena:
@@ -70,7 +70,7 @@ class Arena:
         self._members = layout.members
         self._direct = layout.direct
         self._turn = 0
-        self._plans: dict[tuple[torch.dtype, torch.Size], Plan] = {}
+        self._plans: dict[tuple[torch.dtype, torch.Size], SlotPlan] = {}
         starts = (layout.table(0), layout.table(1))
         self._tables = [slice(at, at + layout.table_bytes) for at in starts]
         self._signatures = [slice(at, at + layout.members * SIGNATURE_BYTES) for at in starts]
@@ -87,7 +87,7 @@ class Arena:
                 return table
         return None
 
-    def sum_chunk(self, plan: Plan, chunk: Tensor, signature: bytes) -> bytes | None:
+    def sum_chunk(self, plan: SlotPlan, chunk: Tensor, signature: bytes) -> bytes | None:
         """The same for a tensor that fits a slot. Flat, as calls are most of the cost."""
         # Whatever its tensor, a member's turn begins with the same barrier and ends there if the
         # signatures differ. So members that chose different algorithms still stay in step.
@@ -143,7 +143,7 @@ class Arena:
         self.barrier.meet()
         return self._memory[self._tables[self._turn]]
 
-    def plan(self, chunk: Tensor) -> Plan:
+    def plan(self, chunk: Tensor) -> SlotPlan:
         key = (chunk.dtype, chunk.shape)
         if (plan := self._plans.get(key)) is None:
             if len(self._plans) >= CACHED_SHAPES:

@@ -12,8 +12,8 @@ import os
 import time
 from collections.abc import Callable
 
-from coordinator.allreduce.segment import ABANDONED, Layout
-from coordinator.protocol.errors import PeerLost
+from ..model.errors import PeerLost
+from .segment import ABANDONED, Layout
 
 # Calls that cannot block keep the GIL: giving it up could cost a whole switch interval.
 _quick = ctypes.PyDLL(None, use_errno=True)

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from coordinator.allreduce import signature
-from coordinator.allreduce.arena import HALVES, Arena, add_in_order
-from coordinator.allreduce.reducer import Reducer
-from coordinator.allreduce.segment import SIGNATURE_BYTES
-from coordinator.allreduce.team import Team
-from coordinator.protocol.errors import PeerLost
+from ..model.errors import PeerLost
+from . import signature
+from .arena import HALVES, Arena, add_in_order
+from .reducer import Reducer
+from .segment import SIGNATURE_BYTES
+from .team import Team
 
 #: Keeps our messages apart from the user's own sends on the same group.
 _TAG = 0x636F6F72

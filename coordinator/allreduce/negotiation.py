@@ -7,21 +7,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from coordinator.allreduce import barrier, segment, signature, symmetric
-from coordinator.allreduce.arena import Arena
-from coordinator.allreduce.hierarchical import SWAP_BYTES, HierarchicalReducer
-from coordinator.allreduce.reducer import Reducer, SharedMemoryReducer
-from coordinator.allreduce.selftest import (
-    SMALL,
-    Factors,
-    Round,
-    SelfTest,
-    refuse_if,
-    shared_memory_rounds,
-)
-from coordinator.allreduce.team import Team
-from coordinator.allreduce.vote import Refusal, VoteLost, vote
-from coordinator.protocol.errors import Diagnosis, FailureKind
+from ..model.errors import Diagnosis, FailureKind
+from . import barrier, segment, signature, symmetric
+from .arena import Arena
+from .hierarchical import SWAP_BYTES, HierarchicalReducer
+from .reducer import Reducer, SharedMemoryReducer
+from .selftest import SMALL, Factors, Round, SelfTest, refuse_if, shared_memory_rounds
+from .team import Team
+from .vote import Unsupported, VoteLost, vote
 
 Mode = Literal["auto", "require", "off"]
 
@@ -127,7 +120,7 @@ def _share_memory(team: Team) -> Arena:
 def _test_arena(arena: Arena, factors: Factors) -> None:
     def reduce(tensor: Tensor) -> None:
         if arena.sum(tensor, signature.encode(tensor.numel(), tensor.dtype, True)):
-            raise Refusal("a peer's signature was read wrongly")
+            raise Unsupported("a peer's signature was read wrongly")
 
     if arena.layout.members == 1:
         return

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from coordinator.allreduce import signature
-from coordinator.allreduce.arena import CACHED_SHAPES, HALVES, Arena, Plan
-from coordinator.allreduce.team import Team
-from coordinator.protocol.errors import Diagnosis, FailureKind, PeerLost
+from ..model.errors import Diagnosis, FailureKind, PeerLost
+from . import signature
+from .arena import CACHED_SHAPES, HALVES, Arena, SlotPlan
+from .team import Team
 
 DTYPES = (
     *(torch.float32, torch.float64, *HALVES),
@@ -171,7 +171,9 @@ class SharedMemoryReducer(Reducer):
 
     def __init__(self, team: Team, arena: Arena) -> None:
         super().__init__(team, arena)
-        self._familiar: dict[tuple[torch.dtype, torch.Size], tuple[Plan, bytes, tuple[int, str]]]
+        self._familiar: dict[
+            tuple[torch.dtype, torch.Size], tuple[SlotPlan, bytes, tuple[int, str]]
+        ]
         self._familiar = {}
 
     def reduce(self, tensor: Tensor) -> Tensor:

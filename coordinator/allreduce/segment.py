@@ -9,7 +9,7 @@ import os
 import secrets
 from dataclasses import dataclass
 
-from ..wire.syscalls import memfd_create
+from ..system.syscalls import memfd_create
 
 #: Room for any C library's `sem_t`, and a cache line or two of its own.
 CELL = 128

@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from coordinator.allreduce.arena import HALVES, one_shot_bytes
-from coordinator.allreduce.reducer import DTYPES
-from coordinator.allreduce.segment import Layout
-from coordinator.allreduce.signature import NAMES
-from coordinator.allreduce.team import Team
-from coordinator.allreduce.vote import Refusal, gather_everywhere
+from .arena import HALVES, one_shot_bytes
+from .reducer import DTYPES
+from .segment import Layout
+from .signature import NAMES
+from .team import Team
+from .vote import Unsupported, gather_everywhere
 
 Round = tuple[torch.dtype, int]
 #: Long enough for vector loops, with a remainder that no team size up to 64 divides.
@@ -113,4 +113,4 @@ def _same(left: Tensor, right: Tensor) -> bool:
 
 def refuse_if(fault: str | None) -> None:
     if fault is not None:
-        raise Refusal(fault)
+        raise Unsupported(fault)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from coordinator.allreduce.segment import SIGNATURE_BYTES
-from coordinator.allreduce.team import Team
-from coordinator.protocol.errors import Diagnosis, FailureKind
-from coordinator.protocol.text import group_ranks, minority, name_ranks
+from ..model.errors import Diagnosis, FailureKind
+from ..model.text import group_ranks, minority, name_ranks
+from .segment import SIGNATURE_BYTES
+from .team import Team
 
 # The same on every rank, since preflight has compared torch's version.
 _DTYPES = sorted({x for x in vars(torch).values() if isinstance(x, torch.dtype)}, key=str)
@@ -33,7 +33,7 @@ def mismatch(team: Team, members: Sequence[int], table: bytes) -> Diagnosis:
         team.ranks[member]: table[index * SIGNATURE_BYTES : (index + 1) * SIGNATURE_BYTES]
         for index, member in enumerate(members)
     }
-    camps = group_ranks(signatures, _describe)
-    sides = "; ".join(f"{name_ranks(ranks)} passed {what}" for what, ranks in camps.items())
+    subsets = group_ranks(signatures, _describe)
+    sides = "; ".join(f"{name_ranks(ranks)} passed {what}" for what, ranks in subsets.items())
     message = f"Ranks passed different tensors to {team.name}.all_reduce: {sides}"
-    return Diagnosis(message, FailureKind.MISMATCH, minority(camps.values()))
+    return Diagnosis(message, FailureKind.MISMATCH, minority(subsets.values()))

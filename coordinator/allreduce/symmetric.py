@@ -10,12 +10,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from coordinator.allreduce.arena import Arena
-from coordinator.allreduce.reducer import Reducer
-from coordinator.allreduce.selftest import Round
-from coordinator.allreduce.team import Team
-from coordinator.allreduce.vote import Refusal, vote
-from coordinator.protocol.text import name_ranks
+from ..model.text import name_ranks
+from .arena import Arena
+from .reducer import Reducer
+from .selftest import Round
+from .team import Team
+from .vote import Unsupported, vote
 
 #: The kernels are built for these dtypes only, and want a whole number of four-byte words.
 DTYPES = (torch.float32, torch.bfloat16)
@@ -56,7 +56,9 @@ class Kernels:
         try:
             torch._C._distributed_c10d._resolve_process_group(self._group)
         except RuntimeError:
-            raise Refusal('torch finds groups by name: it needs process_group="default"') from None
+            raise Unsupported(
+                'torch finds groups by name: it needs process_group="default"'
+            ) from None
         self._handle: Any = None
         self.buffer: Tensor = self._module.empty(
             BUFFER_BYTES // _WORD, dtype=torch.int32, device=team.device
@@ -120,7 +122,7 @@ def connect(team: Team) -> Kernels:
 
     def allocate() -> str:
         if team.size > MOST_MEMBERS:
-            raise Refusal(f"it serves at most {MOST_MEMBERS} ranks")
+            raise Unsupported(f"it serves at most {MOST_MEMBERS} ranks")
         with torch.inference_mode(False):
             made.append(Kernels(team))
         return str(team.device.index or 0)
@@ -183,4 +185,4 @@ class _Probe:
 
     def _refuse(self, members: list[int], what: str) -> None:
         if members:
-            raise Refusal(f"{what} {name_ranks(self.team.ranks[m] for m in members)}")
+            raise Unsupported(f"{what} {name_ranks(self.team.ranks[m] for m in members)}")

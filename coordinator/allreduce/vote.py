@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from coordinator.allreduce.team import Team
-from coordinator.protocol.errors import PeerLost
-from coordinator.protocol.text import group_ranks, name_ranks, printable, shorten
+from ..model.errors import PeerLost
+from ..model.text import group_ranks, name_ranks, printable, shorten
+from .team import Team
 
 _BALLOT_BYTES = 512
 _REASONS_SHOWN = 3
 
 
-class Refusal(Exception):
+class Unsupported(Exception):
     """A step's own explanation of why this member cannot go on."""
 
 
@@ -46,9 +46,9 @@ def vote(team: Team, doing: str, step: Callable[[], str | None]) -> list[str]:
     for verdict in ("no", "victim"):
         against = {team.ranks[i]: b.text for i, b in enumerate(ballots) if b.verdict == verdict}
         if against:
-            camps = list(group_ranks(against, str).items())
-            reasons = [f"{name_ranks(ranks)} {doing}: {why}" for why, ranks in camps]
-            if others := [rank for _, ranks in camps[_REASONS_SHOWN:] for rank in ranks]:
+            subsets = list(group_ranks(against, str).items())
+            reasons = [f"{name_ranks(ranks)} {doing}: {why}" for why, ranks in subsets]
+            if others := [rank for _, ranks in subsets[_REASONS_SHOWN:] for rank in ranks]:
                 reasons[_REASONS_SHOWN:] = [f"so did {name_ranks(others)}"]
             raise VoteLost("; ".join(reasons), tuple(against) if verdict == "no" else ())
     return [ballot.text for ballot in ballots]
@@ -59,7 +59,7 @@ def _attempt(step: Callable[[], str | None]) -> _Ballot:
         return _Ballot("yes", step() or "")
     except PeerLost as error:
         return _Ballot("victim", printable(str(error)))
-    except Refusal as error:
+    except Unsupported as error:
         return _Ballot("no", printable(str(error)))
     except Exception as error:
         return _Ballot("no", printable(f"{type(error).__name__}: {error}"))

@@ -1,1 +1,1 @@
-"""Runs the protocol in the caller."""
+"""The coordinator, which runs in the caller's process."""

@@ -1,1 +1,1 @@
-"""The processes on each host: keeper, agent and template."""
+"""The processes on each host that are not ranks: keeper, agent and template."""

@@ -9,13 +9,13 @@ import socket
 from typing import Any
 
 from ..protocol.messages import HostFailed, Kill
-from ..wire.auth import Gate
+from ..system import processes
+from ..system.syscalls import pidfd_open
+from ..wire.auth import AuthListener
 from ..wire.channel import Channel
-from ..wire.syscalls import pidfd_open
-from . import linux
 from .children import Children
 from .session import Session, failure_of
-from .templates import Templates
+from .spawn.template_pool import TemplatePool
 
 
 def _keep_alive(sock: socket.socket, heartbeat: float) -> None:
@@ -34,7 +34,7 @@ def _keep_alive(sock: socket.socket, heartbeat: float) -> None:
 class Agent:
     def __init__(self) -> None:
         self._children = Children()
-        self._templates = Templates(self._children)
+        self._templates = TemplatePool(self._children)
         self._session: Session | None = None
         #: Hosted ranks may dial in before the `Launch` that announces them has been read.
         self._early: list[tuple[str, int, int, Channel]] = []
@@ -48,7 +48,7 @@ class Agent:
         pidfds = [pidfd_open(pid) for pid in (keeper, owner)]
         for pidfd in pidfds:
             self._loop.add_reader(pidfd, orphaned.set)
-        gate = Gate(listener, secret, self._admit)
+        gate = AuthListener(listener, secret, self._admit)
         if os.getppid() == keeper:
             await orphaned.wait()
         for pidfd in pidfds:
@@ -94,11 +94,11 @@ class Agent:
         channel.on_message = lambda _: None
         self._early.append((name, rank, pid, channel))
         if self._session:
-            self._session.seat_arrivals()
+            self._session.adopt_arrivals()
 
 
 def serve(listener: int, secret: bytes, keeper: int, owner: int) -> None:
-    linux.set_name("coord-agent")
+    processes.set_name("coord-agent")
 
     async def main() -> None:
         await Agent().run(socket.socket(fileno=listener), secret, keeper, owner)

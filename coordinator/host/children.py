@@ -6,14 +6,14 @@ import signal
 from collections.abc import Callable, Collection, Iterator
 
 from ..protocol.messages import REAP_LIMIT
-from . import linux
+from ..system import processes
 
 
 class Children:
     """SIGCHLD rather than a pidfd for each, because orphans that we never knew need reaping too."""
 
     def __init__(self) -> None:
-        linux.become_subreaper()
+        processes.become_subreaper()
         self._watchers: dict[int, Callable[[int], None]] = {}
         self._early: dict[int, int] | None = None
         self._death = asyncio.Event()
@@ -37,10 +37,10 @@ class Children:
 
     def signal(self, pid: int, number: int) -> None:
         if pid in self._watchers:
-            linux.kill(pid, number)
+            processes.kill(pid, number)
 
     def reap(self) -> None:
-        for pid, status in linux.reap():
+        for pid, status in processes.reap():
             self._death.set()
             if on_exit := self._watchers.pop(pid, None):
                 on_exit(status)
@@ -64,9 +64,9 @@ class Children:
     async def sweep(self, spare: Collection[int] = ()) -> tuple[int, ...]:
         """Kill and reap every descendant but `spare` and theirs. Returns what would not die."""
         began = self._loop.time()
-        while left := (linux.children() | self._watchers.keys()) - set(spare):
+        while left := (processes.children() | self._watchers.keys()) - set(spare):
             if (elapsed := self._loop.time() - began) >= REAP_LIMIT:
                 break
-            linux.kill_all(left, elapsed)
+            processes.kill_all(left, elapsed)
             await self._next_death()
         return tuple(sorted(left))

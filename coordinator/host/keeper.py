@@ -10,24 +10,24 @@ import time
 import traceback
 from collections.abc import Callable
 
-from ..wire.syscalls import pidfd_open
-from . import linux
+from ..system import processes
+from ..system.syscalls import pidfd_open
 
 _WATCHED = {signal.SIGCHLD, signal.SIGTERM}
-SWEEP_LIMIT = linux.CLEANUP_LIMIT + 1
+SWEEP_LIMIT = processes.CLEANUP_LIMIT + 1
 
 
-def keep(owner: int, main: Callable[[], None], tether: int | None = None) -> set[int]:
+def keep(owner: int, main: Callable[[], None], owner_socket: int | None = None) -> set[int]:
     """Run `main` in a child until it or `owner`, our parent, ends. Returns what would not die.
 
     SIGTERM counts only from the owner. A service manager signals every process at once, and the
     owner still needs its ranks to finish what is in flight. An owner that execs keeps its
-    pid, so only the closing of its end of `tether` shows that it has gone.
+    pid, so only the closing of its end of `owner_socket` shows that it has gone.
     """
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE}:
         signal.signal(number, signal.SIG_DFL)  # Whatever the owner ignored, we inherited.
     signal.pthread_sigmask(signal.SIG_SETMASK, _WATCHED)
-    linux.become_subreaper()
+    processes.become_subreaper()
     try:
         owner_fd = pidfd_open(owner)
     except ProcessLookupError:
@@ -39,8 +39,8 @@ def keep(owner: int, main: Callable[[], None], tether: int | None = None) -> set
         os.close(owner_fd)
         _run_child(main)
     with contextlib.suppress(RuntimeError):  # Out of threads: the agent watches the owner too.
-        threading.Thread(target=_watch, args=(owner_fd, tether), daemon=True).start()
-    while child not in dict(linux.reap()):
+        threading.Thread(target=_watch, args=(owner_fd, owner_socket), daemon=True).start()
+    while child not in dict(processes.reap()):
         info = signal.sigwaitinfo(_WATCHED)
         if info.si_signo == signal.SIGTERM and info.si_pid in (owner, os.getpid()):
             break
@@ -58,11 +58,11 @@ def _run_child(main: Callable[[], None]) -> None:
         os._exit(1)
 
 
-def _watch(owner_fd: int, tether: int | None) -> None:
+def _watch(owner_fd: int, owner_socket: int | None) -> None:
     poller = select.poll()
     poller.register(owner_fd, select.POLLIN)
-    if tether is not None:
-        poller.register(tether, select.POLLHUP)
+    if owner_socket is not None:
+        poller.register(owner_socket, select.POLLHUP)
     poller.poll()
     os.kill(os.getpid(), signal.SIGTERM)
 
@@ -70,22 +70,22 @@ def _watch(owner_fd: int, tether: int | None) -> None:
 def _sweep() -> set[int]:
     """Kill one generation at a time: each death hands us the next."""
     began = time.monotonic()
-    while (left := linux.children()) and (elapsed := time.monotonic() - began) < SWEEP_LIMIT:
-        linux.kill_all(left, elapsed)
-        if not linux.reap():
+    while (left := processes.children()) and (elapsed := time.monotonic() - began) < SWEEP_LIMIT:
+        processes.kill_all(left, elapsed)
+        if not processes.reap():
             signal.sigtimedwait({signal.SIGCHLD}, 0.05)
     return left
 
 
-def main(owner: str, listener: str, tether: str) -> None:
+def main(owner: str, listener: str, owner_socket: str) -> None:
     """The tether brings the secret and takes back survivors. It closes when we are both gone."""
-    linux.set_name("coord-keeper")
+    processes.set_name("coord-keeper")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    for fd in (listener, tether):
+    for fd in (listener, owner_socket):
         os.set_inheritable(int(fd), False)
-    secret, keeper = os.read(int(tether), 32), os.getpid()
+    secret, keeper = os.read(int(owner_socket), 32), os.getpid()
 
     def run_agent() -> None:
         from .agent import serve
@@ -94,7 +94,7 @@ def main(owner: str, listener: str, tether: str) -> None:
 
     # With the agent as the only listener, a dial is refused as soon as it has died.
     os.register_at_fork(after_in_parent=lambda: os.close(int(listener)))
-    survivors = keep(int(owner), run_agent, int(tether))
+    survivors = keep(int(owner), run_agent, int(owner_socket))
     with contextlib.suppress(OSError):
-        os.write(int(tether), " ".join(map(str, survivors)).encode())
+        os.write(int(owner_socket), " ".join(map(str, survivors)).encode())
     os._exit(0)

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Literal
 
-from ..protocol.messages import Bare, Done, FromHost, Output
+from ..protocol.messages import AsTuple, Done, FromHost, Output
 from ..wire.channel import Channel
 
 _BATCH_WAIT = 0.005
@@ -15,7 +15,7 @@ _MAX_BACKLOG = 4 << 20
 class Uplink:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self._batch: list[FromHost | Output | Bare] = []
+        self._batch: list[FromHost | Output | AsTuple] = []
         self._owed: dict[int, int] = {}
         self._timer_set = False
         #: At most this much of the channel's backlog is output. The rest is results.
@@ -24,7 +24,7 @@ class Uplink:
     def expect(self, step: int, answers: int) -> None:
         self._owed[step] = answers
 
-    def done(self, done: Bare) -> None:
+    def done(self, done: AsTuple) -> None:
         """Held back briefly, so that a host's answers to one step wake the coordinator once."""
         self._batch.append(done)
         if self.settle(done[_STEP]):

@@ -8,10 +8,10 @@ import socket
 import subprocess
 import sys
 
-from ..host.boot import command
 from ..host.keeper import SWEEP_LIMIT
-from ..host.linux import is_dumpable
+from ..host.spawn.boot import command
 from ..protocol.messages import REAP_LIMIT
+from ..system.processes import is_dumpable
 from ..wire.auth import is_listening, listen
 from .base import Host
 
@@ -24,10 +24,10 @@ class AgentProcess:
         with contextlib.ExitStack() as closing, contextlib.ExitStack() as on_error:
             listener, self.endpoint = listen(host)
             closing.enter_context(listener)
-            self._tether, theirs = socket.socketpair()
-            on_error.enter_context(self._tether)
+            self._keeper_socket, theirs = socket.socketpair()
+            on_error.enter_context(self._keeper_socket)
             closing.enter_context(theirs)
-            self._tether.send(self.secret)
+            self._keeper_socket.send(self.secret)
             fds = []
             for sock in (listener, theirs):  # A caller may have closed descriptors 0 to 2.
                 fds.append(fcntl.fcntl(sock, fcntl.F_DUPFD_CLOEXEC, 3))
@@ -52,16 +52,16 @@ class AgentProcess:
         """Sweep everything away, in bounded time. Returns the pids that would not die."""
         if os.getpid() != self._owner:  # A fork of the owner only lets go.
             self._process.poll()
-            self._tether.close()
-        if self._tether.fileno() < 0:
+            self._keeper_socket.close()
+        if self._keeper_socket.fileno() < 0:
             return ()
         self._process.terminate()
         with contextlib.suppress(OSError):
             os.killpg(self.pid, signal.SIGCONT)
         report = b""
-        with self._tether, contextlib.suppress(OSError):
-            self._tether.settimeout(REAP_LIMIT + SWEEP_LIMIT)
-            while part := self._tether.recv(1 << 16):
+        with self._keeper_socket, contextlib.suppress(OSError):
+            self._keeper_socket.settimeout(REAP_LIMIT + SWEEP_LIMIT)
+            while part := self._keeper_socket.recv(1 << 16):
                 report += part
         try:
             self._process.wait(1)

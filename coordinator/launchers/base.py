@@ -8,8 +8,8 @@ from typing import Literal, Self
 
 import anyio
 
-from ..protocol.errors import SpecError
-from ..protocol.spec import GroupSpec, check_choice
+from ..model.errors import SpecError
+from ..model.spec import GroupSpec, check_choice
 from ..wire.auth import Endpoint
 
 
@@ -95,7 +95,7 @@ class Launcher(abc.ABC):
         """A lease that has started nothing yet. Runs in the caller; raises `SpecError`."""
 
     @abc.abstractmethod
-    def _cool(self) -> None:
+    def _close_idle(self) -> None:
         """End whatever is kept warm. Blocks for a bounded time."""
 
     def __enter__(self) -> Self:
@@ -108,7 +108,7 @@ class Launcher(abc.ABC):
             self._holders -= 1
             last = not self._holders
         if last:
-            self._cool()
+            self._close_idle()
 
     async def __aenter__(self) -> Self:
         return self.__enter__()

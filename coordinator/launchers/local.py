@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ..host.linux import is_dumpable
-from ..protocol.spec import GroupSpec
+from ..model.spec import GroupSpec
+from ..system.processes import is_dumpable
 from .agents import AgentProcess, local_host
 from .base import Host, Launcher, Lease
 
@@ -20,7 +20,7 @@ class Local(Launcher):
     def _lease(self, spec: GroupSpec) -> Lease:
         return _LocalLease(self, spec.world_size)
 
-    def _cool(self) -> None:
+    def _close_idle(self) -> None:
         with self._lock:
             idle, self._idle = self._idle, []
         for agent in idle:

@@ -1,1 +1,1 @@
-"""Decisions without I/O: messages, the state machine, blame and termination detection."""
+"""The coordinator's decisions and the messages that carry them. No I/O."""

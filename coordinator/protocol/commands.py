@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .errors import FailureKind
-from .evidence import Evidence, RankError
-from .messages import Sealed, ToHost
-from .status import EventKind
+from ..diagnosis.evidence import Evidence, RankError
+from ..model.errors import FailureKind
+from ..model.status import EventKind
+from .messages import Payload, ToHost
 
 
 class Cause(NamedTuple):
@@ -41,15 +41,15 @@ class Emit(NamedTuple):
 class Resolve(NamedTuple):
     """Answers the request with this ticket. Unanswered requests end with the group."""
 
-    ticket: int
+    request_id: int
     #: By rank: sealed results for a call, evidence for an inspection.
-    values: Mapping[int, Sealed]
+    values: Mapping[int, Payload]
     errors: Mapping[int, RankError]
     #: The ranks whose generator has ended.
     exhausted: tuple[int, ...] = ()
 
 
-class Condemn(NamedTuple):
+class Fail(NamedTuple):
     """The cause is known. At most once, and before anything is killed."""
 
     cause: Cause
@@ -62,4 +62,4 @@ class Finish(NamedTuple):
     broken: tuple[int, ...]
 
 
-Command = Send | Emit | Resolve | Condemn | Finish
+Command = Send | Emit | Resolve | Fail | Finish

@@ -7,22 +7,23 @@ A round counts only while no step is outstanding, and is void if one was submitt
 import math
 from collections.abc import Callable
 
+from ..diagnosis.evidence import Counters, Verdict
+from ..model.errors import FailureKind
+from ..model.text import name_ranks
 from .commands import Command, Send
-from .errors import FailureKind
-from .evidence import Counters
-from .ledger import Ledger
+from .members import Members
 from .messages import Count, Counted
-from .quiet import behind, describe_unfinished
-from .roster import Roster
-from .text import name_ranks
-from .verdict import Verdict
+from .step_tracker import StepTracker
+from .termination import behind, describe_unfinished
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.008
 
 
 class Drain:
-    def __init__(self, roster: Roster, ledger: Ledger, out: Callable[[Command], None]) -> None:
-        self._roster, self._ledger, self._out = roster, ledger, out
+    def __init__(
+        self, members: Members, steps: StepTracker, out: Callable[[Command], None]
+    ) -> None:
+        self._members, self._steps, self._out = members, steps, out
         #: Each waiter's deadline, and what to do once the group is quiet.
         self._waiters: list[tuple[float, Callable[[float], None]]] = []
         self._round = 0
@@ -53,9 +54,9 @@ class Drain:
         """Void the round in progress, and start another if no step is outstanding."""
         self._round += 1
         self._counts, self._asked_at, self.wake_at = {}, None, math.inf
-        if self._waiters and not self._ledger.jobs:
+        if self._waiters and not self._steps.jobs:
             self._asked_at = now
-            self._out(Send(self._roster.hosts_of(), Count(self._round)))
+            self._out(Send(self._members.hosts_of(), Count(self._round)))
             self._judge(now)
 
     def receive(self, now: float, counted: Counted) -> None:
@@ -68,7 +69,7 @@ class Drain:
             self.restart(now)
 
     def _judge(self, now: float) -> None:
-        if len(self._counts) + len(self._roster.left) < len(self._roster.everyone):
+        if len(self._counts) + len(self._members.left) < len(self._members.everyone):
             return
         self._last, self._asked_at = self._counts, None
         if behind(self._counts):
@@ -84,7 +85,7 @@ class Drain:
         hints = ("If this is only slow, raise Timeouts.drain.",)
         summary = f"work was still unfinished after {limit:g} s"
         if not self._last or (self._asked_at is not None and now - self._asked_at > limit / 2):
-            mute = tuple(rank for rank in self._roster.everyone if rank not in self._counts)
+            mute = tuple(rank for rank in self._members.everyone if rank not in self._counts)
             summary += f": {name_ranks(mute)} did not report"
             return Verdict(FailureKind.TIMEOUT, mute, summary, hints=hints)
         ranks, lines = describe_unfinished(self._last)

@@ -5,15 +5,15 @@ Their work is done and only destructors are left, so nothing that happens now fa
 
 from collections.abc import Callable, Iterable
 
+from ..model.text import describe_exit, name_ranks
 from .commands import Command, Emit
 from .messages import Exited
-from .text import describe_exit, name_ranks
 
 #: The least time for what follows a wait for threads, and for the exits.
 RESERVE = 2.0
 
 
-class Exits:
+class ExitWaiter:
     def __init__(self, out: Callable[[Command], None]) -> None:
         self._out = out
         self._running: set[int] = set()

@@ -4,7 +4,7 @@ Invariants:
 - No rank is sent a phase until every rank has ended the one before.
 - Every rank is sent its steps in one order.
 - Until `Finish`, something that was asked for has a deadline, or nothing is asked for.
-- Failure is final. `Condemn` comes at most once and before `Kill`; nothing heard later is evidence.
+- Failure is final. `Fail` comes at most once and before `Kill`; nothing heard later is evidence.
 - `Finish` comes exactly once, last.
 
 The driver delivers everything that has arrived before it calls `tick`, and ticks at `wake_at` and
@@ -17,25 +17,25 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from . import blame, preflight, recovery
+from ..diagnosis import blame, preflight
+from ..diagnosis.blame import Report, Stage
+from ..diagnosis.evidence import RankError, Verdict
+from ..model.errors import FailureKind
+from ..model.spec import Timeouts
+from ..model.status import State
+from ..model.text import shorten
 from . import messages as m
-from .blame import Report, Scene
-from .commands import Cause, Command, Condemn, Emit, Finish, Resolve, Send
+from . import recovery
+from .commands import Cause, Command, Emit, Fail, Finish, Resolve, Send
 from .drain import Drain
-from .errors import FailureKind
-from .evidence import RankError
-from .exits import RESERVE, Exits
-from .inquest import Inquest, silent_host, unrecovered
-from .ledger import Job, Ledger
-from .lookout import Lookout
+from .exits import RESERVE, ExitWaiter
+from .failure_window import FailureWindow, silent_host, unrecovered
+from .hang_monitor import HangMonitor
+from .inspections import Inspector
+from .members import Members
 from .messages import Action, Step
-from .roster import Roster
-from .rounds import Rounds
-from .spec import Timeouts
-from .status import State
-from .stopped import Stopped
-from .text import shorten
-from .verdict import Verdict
+from .step_tracker import PendingStep, StepTracker
+from .stop_tracker import StopTracker
 
 TICK, SLOW_TICK = 0.1, 0.2
 
@@ -50,32 +50,32 @@ class Machine:
         self,
         world_size: int,
         timeouts: Timeouts,
-        settings: m.Settings,
-        phases: Sequence[tuple[str, m.Sealed]],
+        settings: m.GroupSettings,
+        phases: Sequence[tuple[str, m.Payload]],
     ) -> None:
         self.state: State = "starting"
         self.timings: dict[str, float] = {}
-        self.roster = Roster(world_size)
+        self.members = Members(world_size)
         #: The driver empties this after each input.
         self.commands: deque[Command] = deque()
         self.finished = False
         self._out = out = self.commands.append
         self._timeouts, self._settings, self._phases = timeouts, settings, deque(phases)
-        self._stage = "launch"
+        self._phase = "launch"
         self._ids = itertools.count(-1, -1)
-        self._ledger = Ledger(world_size)
-        self._rounds = Rounds(self.roster, out)
-        self._drain = Drain(self.roster, self._ledger, out)
+        self._steps = StepTracker(world_size)
+        self._inspector = Inspector(self.members, out)
+        self._drain = Drain(self.members, self._steps, out)
         self._drains: dict[int, Callable[[float], None]] = {}
-        self._lookout = Lookout(
-            timeouts.deadlock, self.roster, self._ledger, self._rounds, out, self._deadlocked
+        self._monitor = HangMonitor(
+            timeouts.deadlock, self.members, self._steps, self._inspector, out, self._deadlocked
         )
-        self._inquest: Inquest | None = None
-        self._exits = Exits(out)
+        self._window: FailureWindow | None = None
+        self._exits = ExitWaiter(out)
         self._unlaunched: set[int] = set()
         self._store: m.Address | None = None
         self._any_hosted = False
-        self._stopped = Stopped(self.roster, timeouts.heartbeat)
+        self._stopped = StopTracker(self.members, timeouts.heartbeat)
         self._close_by = math.inf
         self._grace = timeouts.grace
         #: Once killing has begun: its deadline, the hosts that have swept, and their survivors.
@@ -85,9 +85,9 @@ class Machine:
 
     @property
     def phase(self) -> str:
-        if self._stage != "idle":
-            return self._stage
-        return "drain" if self._drain.active else "call" if self._ledger.jobs else "idle"
+        if self._phase != "idle":
+            return self._phase
+        return "drain" if self._drain.active else "call" if self._steps.jobs else "idle"
 
     @property
     def pace(self) -> float:
@@ -97,11 +97,11 @@ class Machine:
     def wake_at(self) -> float:
         if self._sweep_by is not None:
             return self._sweep_by
-        return min((self._inquest or self._drain).wake_at, self._rounds.wake_at)
+        return min((self._window or self._drain).wake_at, self._inspector.wake_at)
 
     @property
     def _healthy(self) -> bool:
-        return self._inquest is None and self._sweep_by is None
+        return self._window is None and self._sweep_by is None
 
     # The caller's requests
 
@@ -109,11 +109,11 @@ class Machine:
         """The launch phase's clock starts here, before there are hosts to send its step to."""
         self._out(Emit("phase_started", "launch"))
         step = Step(next(self._ids), Action.SETUP, "launch")
-        self._ledger.add(Job(step, self.roster.everyone, self._limit("launch"), now), now)
+        self._steps.add(PendingStep(step, self.members.everyone, self._limit("launch"), now), now)
 
     def placing(self, note: str) -> None:
         """The launcher says what it is waiting for."""
-        self._lookout.note = note
+        self._monitor.note = note
         if note and self._healthy:
             self._out(Emit("waiting", "launch", None, note))
 
@@ -125,17 +125,17 @@ class Machine:
     def placed(self, now: float, hosts: Sequence[tuple[str, m.Launch]]) -> None:
         if not self._healthy:
             return
-        self._lookout.note = ""
-        self.roster.seat(now, [(name, tuple(s.rank for s in plan.seats)) for name, plan in hosts])
+        self._monitor.note = ""
+        self.members.slot(now, [(name, tuple(s.rank for s in plan.slots)) for name, plan in hosts])
         self._unlaunched = set(range(len(hosts)))
-        self._any_hosted = any(seat.hosted for _, plan in hosts for seat in plan.seats)
+        self._any_hosted = any(slot.hosted for _, plan in hosts for slot in plan.slots)
         for index, (_, plan) in enumerate(hosts):
-            self._exits.expect(seat.rank for seat in plan.seats if not seat.hosted)
+            self._exits.expect(slot.rank for slot in plan.slots if not slot.hosted)
             self._out(Send((index,), plan))
 
     def launch_overdue(self, now: float) -> bool:
         """Whether the next tick will end the launch, so that the launcher can say why first."""
-        job = self._ledger.jobs.get(-1)
+        job = self._steps.jobs.get(-1)
         return job is not None and self._healthy and now - job.progressed >= job.limit
 
     def submit(self, now: float, step: Step, limit: float) -> None:
@@ -145,52 +145,54 @@ class Machine:
             if self._drain.active:
                 self._drain.restart(now)
 
-    def inspect(self, now: float, ticket: int) -> None:
+    def inspect(self, now: float, request_id: int) -> None:
         if self._healthy:
-            self._rounds.ask(
-                now, m.Depth.LIVE, lambda _, round: self._out(Resolve(ticket, round.evidence, {}))
+            self._inspector.ask(
+                now,
+                m.Depth.LIVE,
+                lambda _, round: self._out(Resolve(request_id, round.evidence, {})),
             )
 
-    def drain(self, now: float, ticket: int) -> None:
+    def drain(self, now: float, request_id: int) -> None:
         if self.state != "starting" and self._healthy:
-            self._drains[ticket] = then = partial(self._drained, ticket)
+            self._drains[request_id] = then = partial(self._drained, request_id)
             self._drain.wait(now, now + self._timeouts.drain, then)
 
-    def cancel_drain(self, now: float, ticket: int) -> None:
+    def cancel_drain(self, now: float, request_id: int) -> None:
         """Nobody waits for it any more, so its deadline must not end the group."""
-        if self._healthy and (then := self._drains.get(ticket)):
+        if self._healthy and (then := self._drains.get(request_id)):
             self._drain.withdraw(now, then)
             then(now)
 
-    def _drained(self, ticket: int, now: float) -> None:
-        del self._drains[ticket]
-        self._out(Resolve(ticket, {}, {}))
+    def _drained(self, request_id: int, now: float) -> None:
+        del self._drains[request_id]
+        self._out(Resolve(request_id, {}, {}))
 
     def close(self, now: float) -> None:
         if self.state == "starting":
             self.abort(now, "closed while starting")
         elif self.state == "ready" and self._healthy:
-            self.state, self._stage = "draining", "drain"
+            self.state, self._phase = "draining", "drain"
             self._out(Emit("draining", "drain"))
             self._drain.wait(now, now + self._timeouts.drain, self._close_workers)
 
     def abort(self, now: float, reason: str) -> None:
         """An inquest that has begun goes on: it is short, and knows a better cause."""
         if self._healthy:
-            scene = self._scene()
-            summary = shorten(f"aborted {scene.where}: {reason}", 500)
-            self._condemn(now, Cause(FailureKind.ABORTED, scene.phase, (), summary))
+            stage = self._stage()
+            summary = shorten(f"aborted {stage.where}: {reason}", 500)
+            self._fail_group(now, Cause(FailureKind.ABORTED, stage.phase, (), summary))
 
     def hasten(self, _now: float) -> None:
         """The caller will not wait for `Timeouts.grace`."""
         self._grace = 0.0
         if self._sweep_by is not None and not self.finished:
-            self._out(Send(self.roster.hosts_of(), m.Kill(0.0, clean=False)))
+            self._out(Send(self.members.hosts_of(), m.Kill(0.0, clean=False)))
 
     def fail(self, now: float, verdict: Verdict) -> None:
         """The launcher could not place or reach the group."""
         if self._sweep_by is None:
-            self._condemn(now, blame.from_verdict(verdict, self._scene(), self.roster))
+            self._fail_group(now, blame.from_verdict(verdict, self._stage(), self.members))
 
     def caller_failed(self, now: float, rank: int, error: RankError) -> None:
         """The caller, which is this rank, lost a peer in a collective of its own."""
@@ -200,9 +202,9 @@ class Machine:
     # What hosts say
 
     def receive(self, now: float, host: int, message: m.FromHost) -> None:
-        if host not in self.roster.heard or self.finished:
+        if host not in self.members.heard or self.finished:
             return
-        self.roster.heard[host] = now
+        self.members.heard[host] = now
         if self._sweep_by is not None:
             if isinstance(message, m.Swept):
                 self._swept.add(host)
@@ -214,7 +216,7 @@ class Machine:
                 self._done(now, message)
             case m.Failed() if message.recovery:
                 self._set_back(now, message)
-            case m.Exited() if message.rank in self.roster.left:
+            case m.Exited() if message.rank in self.members.left:
                 self._exits.exited(message)
                 self._sweep_if_exited(now)
             case m.Exited() if message.status == 0 and self._runs(message.rank, Action.SCRIPT):
@@ -226,38 +228,38 @@ class Machine:
                 self._progress(now, message)
             case m.Notice():
                 self._out(Emit("notice", self.phase, message.rank, message.message))
-            case m.Beat():
+            case m.Heartbeat():
                 self._stopped.hear(now, host, message)
             case m.Launched():
                 self._launched(now, host, message)
             case m.Inspected():
-                self._rounds.receive(now, host, message)
+                self._inspector.receive(now, host, message)
             case m.Counted() if self._healthy:
                 self._drain.receive(now, message)
             case m.HostFailed():
-                name = self.roster.host_names[host]
-                self._condemn(now, blame.from_host(message, name, self._scene()))
+                name = self.members.host_names[host]
+                self._fail_group(now, blame.from_host(message, name, self._stage()))
 
     def lost(self, now: float, host: int, why: str) -> None:
-        if host in self.roster.heard and not self.finished:
+        if host in self.members.heard and not self.finished:
             if self._sweep_by is None:
-                self._condemn(now, silent_host(self.roster, host, self._scene(), why))
+                self._fail_group(now, silent_host(self.members, host, self._stage(), why))
             self._forget(host)
 
     def tick(self, now: float) -> None:
         heartbeat = self._timeouts.heartbeat
-        for host in [host for host, at in self.roster.heard.items() if now - at > heartbeat]:
+        for host in [host for host, at in self.members.heard.items() if now - at > heartbeat]:
             self.lost(now, host, f"silent for {heartbeat:g} s (Timeouts.heartbeat)")
         if self._sweep_by is None:
-            self._rounds.tick(now)
+            self._inspector.tick(now)
         if self._sweep_by is not None:
             if now >= self._sweep_by:
                 self._finish()
-        elif self._inquest:
-            self._inquest.tick(now)
+        elif self._window:
+            self._window.tick(now)
         elif not self._judge_deadlines(now):
             self._drain.tick(now)
-            self._lookout.tick(now)
+            self._monitor.tick(now)
             self._sweep_if_exited(now)
 
     # Steps
@@ -266,74 +268,74 @@ class Machine:
         return self._timeouts.for_phase(phase)
 
     def _runs(self, rank: int, action: Action) -> bool:
-        job = self._ledger.current(rank)
+        job = self._steps.current(rank)
         return job is not None and job.action == action
 
     def _dispatch(self, now: float, step: Step, limit: float) -> None:
-        self._ledger.add(Job(step, step.ranks or self.roster.everyone, limit, now), now)
-        self._out(Send(self.roster.hosts_of(step.ranks), step))
+        self._steps.add(PendingStep(step, step.ranks or self.members.everyone, limit, now), now)
+        self._out(Send(self.members.hosts_of(step.ranks), step))
 
     def _launched(self, now: float, host: int, launched: m.Launched) -> None:
-        self.roster.pids.update(launched.pids)
+        self.members.pids.update(launched.pids)
         self._store = self._store or launched.store
         self._unlaunched.discard(host)
         if not self._unlaunched and self._store and self._healthy:
-            hosts = self.roster.hosts_of()
+            hosts = self.members.hosts_of()
             setup = m.Setup(self._settings, self._store, len(hosts), self._any_hosted)
             self._out(Send(hosts, Step(-1, Action.SETUP, "launch", setup)))
 
     def _progress(self, now: float, progress: m.Progress) -> None:
-        self.roster.progress[progress.rank] = progress.message
-        if job := self._ledger.current(progress.rank):
+        self.members.progress[progress.rank] = progress.message
+        if job := self._steps.current(progress.rank):
             job.progressed = now
         self._out(Emit("progress", self.phase, progress.rank, progress.message))
 
     def _done(self, now: float, done: m.Done) -> None:
-        job = self._ledger.answer(done.rank, now)
+        job = self._steps.answer(done.rank, now)
         job.values[done.rank] = done.value
-        if done.exchange:
-            job.exchanges[done.rank] = done.exchange
+        if done.comm:
+            job.comms[done.rank] = done.comm
         if done.exhausted:
             job.exhausted += (done.rank,)
         if self.state == "starting":
-            self.roster.seconds.setdefault(job.name, {})[done.rank] = now - job.began
+            self.members.seconds.setdefault(job.name, {})[done.rank] = now - job.began
         elif job.action in (Action.SCRIPT, Action.LEAVE):
-            self.roster.left[done.rank] = None
+            self.members.left[done.rank] = None
         self._answered(now, job, done.rank)
 
     def _set_back(self, now: float, failed: m.Failed) -> None:
-        job = self._ledger.answer(failed.rank, now, pause=True)
+        job = self._steps.answer(failed.rank, now, pause=True)
         job.errors[failed.rank] = failed.error
-        if failed.exchange:
-            job.exchanges[failed.rank] = failed.exchange
+        if failed.comm:
+            job.comms[failed.rank] = failed.comm
         if failed.recovery == m.Recovery.SKIPPED:
             job.skipped += (failed.rank,)
         elif failed.recovery == m.Recovery.UNANIMOUS:
             job.tentative[failed.rank] = now
         self._answered(now, job, failed.rank)
 
-    def _answered(self, now: float, job: Job, rank: int) -> None:
-        if self._inquest:
-            self._inquest.finished(now, rank)
-        if job.tentative and (self._inquest or recovery.disagree(job)):
+    def _answered(self, now: float, job: PendingStep, rank: int) -> None:
+        if self._window:
+            self._window.finished(now, rank)
+        if job.tentative and (self._window or recovery.disagree(job)):
             self._give_up(now, job)
             return
         if job.waiting:
             return
         if (job.errors or job.exhausted) and recovery.half_done(job):
-            self._condemn(now, unrecovered(job, self._scene(job), self.roster))
+            self._fail_group(now, unrecovered(job, self._stage(job), self.members))
             return
-        self._ledger.retire(job, now)
+        self._steps.retire(job, now)
         if job.is_call:
             if job.errors:
-                self._out(Send(self.roster.hosts_of(job.errors), m.Resume(tuple(job.errors))))
+                self._out(Send(self.members.hosts_of(job.errors), m.Resume(tuple(job.errors))))
             self._out(Resolve(job.id, job.values, job.errors, job.exhausted))
             if self._drain.active and self._healthy:
                 self._drain.restart(now)
         elif self._healthy:
             self._pass_barrier(now, job)
 
-    def _pass_barrier(self, now: float, job: Job) -> None:
+    def _pass_barrier(self, now: float, job: PendingStep) -> None:
         if job.action in (Action.CLOSE, Action.JOIN):
             # A worker's close, or a thread, may have sent messages of its own.
             following = Action.JOIN if any(job.values.values()) else Action.LEAVE
@@ -346,27 +348,27 @@ class Machine:
             if job.name == "device" and (shared := preflight.shared_gpu(job.values)):
                 text = f"{shared.summary}, so NCCL joins ranks by sockets, which is slow"
                 self._out(Emit("notice", job.name, None, text))
-            self.roster.results[job.name] = job.values if job.name != "preflight" else {}
+            self.members.results[job.name] = job.values if job.name != "preflight" else {}
             self.timings[job.name] = took = now - job.began
             self._out(Emit("phase_finished", job.name, None, f"{took:.3f} s"))
             self._next_phase(now)
 
     def _next_phase(self, now: float) -> None:
         if not self._phases:
-            self.state, self._stage = "ready", "idle"
+            self.state, self._phase = "ready", "idle"
             self._out(Emit("ready", "idle"))
             return
-        self._stage, payload = self._phases.popleft()
-        self._out(Emit("phase_started", self._stage))
-        step = Step(next(self._ids), Action.PHASE, self._stage, payload)
-        self._dispatch(now, step, self._limit(self._stage))
+        self._phase, payload = self._phases.popleft()
+        self._out(Emit("phase_started", self._phase))
+        step = Step(next(self._ids), Action.PHASE, self._phase, payload)
+        self._dispatch(now, step, self._limit(self._phase))
 
     def _close_workers(self, now: float) -> None:
-        self._stage, self._close_by = "close", now + self._timeouts.drain
+        self._phase, self._close_by = "close", now + self._timeouts.drain
         self._last_step(Action.CLOSE, now)
 
     def _last_step(self, action: Action, now: float) -> None:
-        if self.roster.left:  # A script's ranks have left already.
+        if self.members.left:  # A script's ranks have left already.
             self._await_exits(now)
         else:
             left = self._close_by - now
@@ -385,50 +387,50 @@ class Machine:
 
     # Failure
 
-    def _scene(self, job: Job | None = None) -> Scene:
+    def _stage(self, job: PendingStep | None = None) -> Stage:
         if self.state == "starting":
-            return Scene(self._stage, f"in phase {self._stage!r}")
+            return Stage(self._phase, f"in phase {self._phase!r}")
         if job is None and self.phase == "call":
-            job = next(iter(self._ledger.jobs.values()))
+            job = next(iter(self._steps.jobs.values()))
         if job is not None and job.is_call:
-            return Scene("call", f"in call {shorten(job.name, 60)!r}")
+            return Stage("call", f"in call {shorten(job.name, 60)!r}")
         where = {"idle": "while idle", "drain": "during the drain", "close": "while closing"}
-        return Scene(self.phase, where[self.phase])
+        return Stage(self.phase, where[self.phase])
 
-    def _open_inquest(self, now: float, scene: Scene) -> Inquest:
-        self._inquest = self._inquest or Inquest(
-            now, scene, self.roster, self._ledger, self._rounds, self._condemn
+    def _open_window(self, now: float, stage: Stage) -> FailureWindow:
+        self._window = self._window or FailureWindow(
+            now, stage, self.members, self._steps, self._inspector, self._fail_group
         )
-        return self._inquest
+        return self._window
 
     def _hear(self, now: float, report: Report) -> None:
-        scene = self._scene(self._ledger.current(report.rank))
-        self._open_inquest(now, scene).hear(now, report, scene)
+        stage = self._stage(self._steps.current(report.rank))
+        self._open_window(now, stage).hear(now, report, stage)
 
-    def _give_up(self, now: float, job: Job) -> None:
+    def _give_up(self, now: float, job: PendingStep) -> None:
         """Not every rank raises the call's tentative errors, so they are failures after all."""
-        scene = self._scene(job)
+        stage = self._stage(job)
         for rank in job.tentative:
             report = m.Failed(rank, job.id, job.errors[rank])
-            self._open_inquest(now, scene).hear(now, report, scene)
+            self._open_window(now, stage).hear(now, report, stage)
 
-    def _stuck(self, now: float, scene: Scene, verdict: Verdict) -> None:
+    def _stuck(self, now: float, stage: Stage, verdict: Verdict) -> None:
         if self._healthy:
-            self._open_inquest(now, scene).stuck(now, lambda _: verdict)
+            self._open_window(now, stage).stuck(now, lambda _: verdict)
 
-    def _deadlocked(self, now: float, job: Job, verdict: Verdict) -> None:
+    def _deadlocked(self, now: float, job: PendingStep, verdict: Verdict) -> None:
         if job.tentative:
             self._give_up(now, job)
         else:
-            self._stuck(now, self._scene(job), verdict)
+            self._stuck(now, self._stage(job), verdict)
 
     def _judge_deadlines(self, now: float) -> bool:
         """Whether one was missed."""
-        limit, running = self._timeouts.drain, self._ledger.running.values()
+        limit, running = self._timeouts.drain, self._steps.running.values()
         late = next((job for job in running if now - job.progressed >= job.limit), None)
         helper = self._stopped.helper(overdue=late is not None)
         if verdict := self._stopped.ranks():
-            self._stuck(now, self._scene(), verdict)
+            self._stuck(now, self._stage(), verdict)
         elif helper and self.state == "starting":  # A running group may never need it again.
             self.fail(now, helper)
         elif job := next((job for job in running if recovery.is_overdue(job, now)), None):
@@ -437,39 +439,39 @@ class Machine:
             setting = "Timeouts.call" if job.is_call else f"Timeouts.phases[{job.name!r}]"
             summary = f"no progress for {job.limit:g} s"
             summary += f", and {helper.summary}" if helper else ""
-            inquest = self._open_inquest(now, self._scene(job))
-            inquest.overdue(now, job, summary, f"{setting} or call ctx.progress()")
+            window = self._open_window(now, self._stage(job))
+            window.overdue(now, job, summary, f"{setting} or call ctx.progress()")
         elif now >= min(self._drain.deadline, self._close_by):
-            if job := next(iter(self._ledger.jobs.values()), None):
+            if job := next(iter(self._steps.jobs.values()), None):
                 summary = f"{job.name!r} was still running after {limit:g} s"
-                self._open_inquest(now, self._scene()).overdue(now, job, summary, "Timeouts.drain")
+                self._open_window(now, self._stage()).overdue(now, job, summary, "Timeouts.drain")
             else:
-                self._stuck(now, self._scene(), self._drain.unfinished(now, limit))
+                self._stuck(now, self._stage(), self._drain.unfinished(now, limit))
         return not self._healthy
 
-    def _condemn(self, now: float, cause: Cause) -> None:
+    def _fail_group(self, now: float, cause: Cause) -> None:
         if self._sweep_by is None:
-            self.state, self._stage = "failed", cause.phase
-            self._out(Condemn(cause))
+            self.state, self._phase = "failed", cause.phase
+            self._out(Fail(cause))
             self._kill(now, clean=False)
 
     def _kill(self, now: float, *, clean: bool) -> None:
         grace = 0.0 if clean else self._grace
         self._sweep_by = now + grace + m.REAP_LIMIT + 2
-        self._out(Send(self.roster.hosts_of(), m.Kill(grace, clean)))
-        if not self.roster.heard:
+        self._out(Send(self.members.hosts_of(), m.Kill(grace, clean)))
+        if not self.members.heard:
             self._finish()
 
     def _forget(self, host: int) -> None:
-        self.roster.heard.pop(host, None)
-        if not self.roster.heard:
+        self.members.heard.pop(host, None)
+        if not self.members.heard:
             self._finish()
 
     def _finish(self) -> None:
         if not self.finished:
             self.finished = True
             self.state = "failed" if self.state == "failed" else "closed"
-            hosts = range(len(self.roster.host_names))
+            hosts = range(len(self.members.host_names))
             self._out(
                 Finish(tuple(self._survivors), tuple(h for h in hosts if h not in self._swept))
             )

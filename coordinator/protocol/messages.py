@@ -9,20 +9,20 @@ out to its ranks and sends their answers up in batches (lists).
 import enum
 from typing import Any, Literal, NamedTuple
 
-from .evidence import Counters, Evidence, Inside, RankError, Route
+from ..diagnosis.evidence import Counters, Evidence, RankError, RankView, Route
 
 #: The user's data, pickled. Only the two ends open it.
-Sealed = Any
+Payload = Any
 Address = tuple[str, int]
 #: A `Step` on its way down, or a `Done` on its way up.
-Bare = tuple[Any, ...]
+AsTuple = tuple[Any, ...]
 #: How long an agent tries to reap what it has killed, in seconds.
 REAP_LIMIT = 5.0
 
 # Coordinator to agent
 
 
-class Seat(NamedTuple):
+class RankSlot(NamedTuple):
     """One rank of a host."""
 
     rank: int
@@ -34,7 +34,7 @@ class Seat(NamedTuple):
 
 
 class Launch(NamedTuple):
-    seats: tuple[Seat, ...]
+    slots: tuple[RankSlot, ...]
     world_size: int
     host_index: int
     #: The address that other hosts reach this one at; None when the group has one host.
@@ -74,16 +74,16 @@ class Step(NamedTuple):
     #: An `Action`; a plain int pickles much faster.
     action: int
     name: str
-    payload: Sealed = None
+    payload: Payload = None
     #: None means all.
     ranks: tuple[int, ...] | None = None
     #: The ranks whose result is wanted; None means all.
     reply: tuple[int, ...] | None = None
     #: Payloads by rank, in place of `payload`.
-    each: dict[int, Sealed] | None = None
+    each: dict[int, Payload] | None = None
 
 
-class Settings(NamedTuple):
+class GroupSettings(NamedTuple):
     """What every rank needs of the spec."""
 
     group: str
@@ -100,12 +100,12 @@ class Settings(NamedTuple):
     collective_timeout: float
     heartbeat: float
     #: A sealed `hook(ctx, step)`, run before each step. The test harness injects faults with it.
-    hook: Sealed = None
+    hook: Payload = None
     share_gpus: bool = False
 
 
 class Setup(NamedTuple):
-    settings: Settings
+    settings: GroupSettings
     store: Address
     hosts: int
     #: Whether any rank lives in a process that is not ours.
@@ -119,7 +119,7 @@ class Resume(NamedTuple):
 
 
 class Depth(enum.IntEnum):
-    GLANCE = 0  # /proc alone; immediate
+    PROCFS = 0  # /proc alone; immediate
     PROBE = 1  # also asks the rank
     LIVE = 2  # adds output and host facts, and forces a stack from a silent rank if that is safe
     FULL = 3  # forces it even if the signal may cut a native sleep short; for a group that ends
@@ -174,11 +174,11 @@ class Hello(NamedTuple):
     thread: int
 
 
-class Looked(NamedTuple):
+class Viewed(NamedTuple):
     """Answers `Inspect`."""
 
     id: int
-    inside: Inside
+    view: RankView
 
 
 # Rank or agent to coordinator
@@ -191,7 +191,7 @@ class Launched(NamedTuple):
     store: Address | None
 
 
-class Exchange(NamedTuple):
+class CommSummary(NamedTuple):
     """What a rank communicated in one call."""
 
     #: A bit for each rank in an operation that this one began.
@@ -219,8 +219,8 @@ class Done(NamedTuple):
     rank: int
     step: int
     #: Sealed for a call; plain data for a built-in phase.
-    value: Sealed = None
-    exchange: Exchange | None = None
+    value: Payload = None
+    comm: CommSummary | None = None
     #: A stream's generator has ended.
     exhausted: bool = False
 
@@ -232,7 +232,7 @@ class Failed(NamedTuple):
     error: RankError
     #: With any, the rank waits for `Resume`, so its next collective can't pair with a stale one.
     recovery: Recovery = Recovery.NONE
-    exchange: Exchange | None = None
+    comm: CommSummary | None = None
 
 
 class Progress(NamedTuple):
@@ -265,7 +265,7 @@ class HostFailed(NamedTuple):
     output: tuple[str, ...] = ()
 
 
-class Beat(NamedTuple):
+class Heartbeat(NamedTuple):
     #: Ranks that a signal has stopped.
     stopped: tuple[int, ...] = ()
     #: Likewise the store, and templates that ranks are awaited from, each as a report names it.
@@ -302,7 +302,7 @@ FromHost = (
     | Notice
     | Exited
     | HostFailed
-    | Beat
+    | Heartbeat
     | Inspected
     | Counted
     | Swept

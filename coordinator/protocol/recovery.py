@@ -5,37 +5,37 @@ It may only if the call left nothing half done, which a later call would complet
 
 from collections import Counter
 
-from .evidence import ANY_SOURCE, Route
-from .ledger import Job
+from ..diagnosis.evidence import ANY_SOURCE, Route
+from .step_tracker import PendingStep
 
 #: How long after the first rank the others may raise an error that is recoverable only if all do.
 _AGREEMENT_LIMIT = 3.0
 
 
-def half_done(job: Job) -> bool:
+def half_done(job: PendingStep) -> bool:
     """For a call that every rank has ended."""
     if job.errors and (_collectives_differ(job) or _transfers_differ(job)):
         return True
     return any(_expected(job, rank) for rank in (*job.skipped, *job.exhausted))
 
 
-def disagree(job: Job) -> bool:
+def disagree(job: PendingStep) -> bool:
     """Whether it is certain that not every rank raises one error before it communicates."""
     kinds = {(error.module, error.type) for error in job.errors.values()}
-    communicated = any(exchange.partners for exchange in job.exchanges.values())
+    communicated = any(comm.partners for comm in job.comms.values())
     return bool(job.values) or len(kinds) > 1 or communicated
 
 
-def is_overdue(job: Job, now: float) -> bool:
+def is_overdue(job: PendingStep, now: float) -> bool:
     """Whether the other ranks have had their time to raise its tentative error."""
     first = min(job.tentative.values(), default=now)
     return now - max(first, job.began) >= _AGREEMENT_LIMIT
 
 
-def _collectives_differ(job: Job) -> bool:
+def _collectives_differ(job: PendingStep) -> bool:
     by_communicator: dict[str, list[tuple[int | None, int]]] = {}
-    for exchange in job.exchanges.values():
-        for name, counts in (exchange.collectives or {}).items():
+    for comm in job.comms.values():
+        for name, counts in (comm.collectives or {}).items():
             by_communicator.setdefault(name, []).append(counts)
     for members in by_communicator.values():
         totals, changes = map(set, zip(*members, strict=True))
@@ -44,13 +44,13 @@ def _collectives_differ(job: Job) -> bool:
     return False
 
 
-def _transfers_differ(job: Job) -> bool:
+def _transfers_differ(job: PendingStep) -> bool:
     """A program may keep a transfer open between calls, so only what this call did counts.
 
     It may have received an earlier call's message. It may not have sent more than it received:
     even into a receive that was open already, that is data for a later call to find.
     """
-    reports = {r: each.balances for r, each in job.exchanges.items() if each.balances is not None}
+    reports = {r: each.balances for r, each in job.comms.items() if each.balances is not None}
     routes = {route for balances in reports.values() for route in balances}
     totals: Counter[Route] = Counter()
     changes: Counter[Route] = Counter()
@@ -65,11 +65,11 @@ def _transfers_differ(job: Job) -> bool:
     return any(change > 0 or (change and totals[route]) for route, change in changes.items())
 
 
-def _expected(job: Job, absent: int) -> bool:
+def _expected(job: PendingStep, absent: int) -> bool:
     """Whether a rank that went on began an operation with this one, which did not join it."""
-    own = job.exchanges.get(absent)
+    own = job.comms.get(absent)
     return any(
-        exchange.involves(absent) and not (own and own.involves(rank))
-        for rank, exchange in job.exchanges.items()
+        comm.involves(absent) and not (own and own.involves(rank))
+        for rank, comm in job.comms.items()
         if rank not in job.exhausted
     )

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from .errors import SpecError
-from .spec import check_count, check_seconds
+from ..model.errors import SpecError
+from ..model.spec import check_count, check_seconds
 
 
 @dataclass(frozen=True)

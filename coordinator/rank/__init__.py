@@ -1,1 +1,1 @@
-"""The rank runtime."""
+"""What runs on a rank."""

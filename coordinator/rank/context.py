@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ..model.text import shorten
 from ..protocol.messages import Notice, Progress
-from ..protocol.text import shorten
 
 if TYPE_CHECKING:
     import torch
     import torch.distributed as dist
 
     from ..allreduce import Reducer
-    from .peers import Peers
+    from .peers.api import Peers
 
 
 class Communicators:

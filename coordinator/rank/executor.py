@@ -10,15 +10,15 @@ from functools import partial
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
-from ..protocol.errors import Diagnosis, Unanimous
+from ..model.errors import Diagnosis, Unanimous
+from ..model.text import nearest
 from ..protocol.messages import Action, Done, Failed, Recovery, Step
-from ..protocol.text import nearest
+from ..wire.error_origin import is_device_error, is_out_of_memory, lost_peer
 from ..wire.exceptions import capture
-from ..wire.origins import is_device_error, is_out_of_memory, lost_peer
-from ..wire.payload import seal, unseal
+from ..wire.serialization import deserialize, serialize
+from .autograd_modes import AutogradModes
 from .context import RankContext
-from .exchanges import Exchanges
-from .modes import Modes
+from .observe.comm_tracker import CommTracker
 
 Recover = tuple[type[BaseException], ...]
 _END = object()
@@ -39,20 +39,20 @@ def _recovery(error: Exception, recover: Recover) -> Recovery:
     return Recovery.UNANIMOUS if Unanimous in recover and not grave else Recovery.NONE
 
 
-class _Stream(NamedTuple):
+class _OpenStream(NamedTuple):
     items: Any
     recover: Recover
     #: Each item of an async generator is made in a new task, but all in one context.
     context: contextvars.Context
-    modes: Modes
+    modes: AutogradModes
 
 
 class Executor:
-    def __init__(self, ctx: RankContext, exchanges: Callable[[], Exchanges]) -> None:
-        self._ctx, self._exchanges = ctx, exchanges
+    def __init__(self, ctx: RankContext, comms: Callable[[], CommTracker]) -> None:
+        self._ctx, self._comms = ctx, comms
         #: Made for the first coroutine and then kept, since the worker's objects are bound to it.
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._streams: dict[int, _Stream] = {}
+        self._streams: dict[int, _OpenStream] = {}
 
     def finish(self, result: Any, context: contextvars.Context | None = None) -> Any:
         """`result`, awaited if it has to be."""
@@ -97,42 +97,42 @@ class Executor:
 
     def call(self, step: Step) -> Done | Failed:
         """Raises whatever the group can't survive."""
-        rank, exchanges = self._ctx.rank, self._exchanges()
+        rank, comms = self._ctx.rank, self._comms()
         try:
             work, recover = self._prepare(step)
         except Exception as error:
             return Failed(rank, step.id, capture(error), Recovery.SKIPPED)
-        before = exchanges.before_call(exact=bool(recover))
+        before = comms.before_call(exact=bool(recover))
         try:
             value = self.finish(work())
         except Exception as error:
             if not (recovery := _recovery(error, recover)):
                 raise
-            exchange = exchanges.since(before, counted=True)
-            assert exchange
-            if step.ranks and exchanges.awaits_outsiders(exchange, step.ranks):
+            comm = comms.since(before, counted=True)
+            assert comm
+            if step.ranks and comms.awaits_outsiders(comm, step.ranks):
                 raise
-            return Failed(rank, step.id, capture(error), recovery, exchange)
-        exchange = exchanges.since(before, counted=bool(recover))
+            return Failed(rank, step.id, capture(error), recovery, comm)
+        comm = comms.since(before, counted=bool(recover))
         try:
             if step.action == Action.OPEN:
                 self._open(step, value, recover)
             elif value is _END:
-                return Done(rank, step.id, None, exchange, exhausted=True)
+                return Done(rank, step.id, None, comm, exhausted=True)
             elif type(value) in _GENERATORS:
                 raise TypeError(f"{step.name!r} gives a generator; iterate over it with stream()")
             elif value is not None and (step.reply is None or rank in step.reply):
-                return Done(rank, step.id, seal(value, "borrow"), exchange)
+                return Done(rank, step.id, serialize(value, "borrow"), comm)
         except Exception as error:
             if is_device_error(error):  # Copying a result is where a kernel's error first shows.
                 raise
             if step.action != Action.OPEN:
                 error.add_note(f"The result of {step.name!r} can't be pickled.")
-            return Failed(rank, step.id, capture(error), Recovery.IN_STEP, exchange)
+            return Failed(rank, step.id, capture(error), Recovery.IN_STEP, comm)
         finally:
-            if exchange and exchange.partners and step.action in (Action.OPEN, Action.NEXT):
+            if comm and comm.partners and step.action in (Action.OPEN, Action.NEXT):
                 self._has_communicated(step.id if step.action == Action.OPEN else step.payload)
-        return Done(rank, step.id, None, exchange)
+        return Done(rank, step.id, None, comm)
 
     def _prepare(self, step: Step) -> tuple[Callable[[], Any], Recover]:
         if step.action == Action.SHUT:
@@ -140,20 +140,22 @@ class Executor:
         if step.action == Action.NEXT:
             stream = self._streams[step.payload]
             return partial(self._next, stream), stream.recover
-        target, args, kwargs, recover = unseal(step.payload)
+        target, args, kwargs, recover = deserialize(step.payload)
         return partial(self.resolve(target), *args, **kwargs), recover
 
     def _open(self, step: Step, value: object, recover: Recover) -> None:
         if not isinstance(value, Iterator | AsyncIterator):
             raise TypeError(f"{step.name!r} returned a {type(value).__name__}, not a generator")
-        self._streams[step.id] = _Stream(value, recover, contextvars.copy_context(), Modes())
+        self._streams[step.id] = _OpenStream(
+            value, recover, contextvars.copy_context(), AutogradModes()
+        )
 
     def _has_communicated(self, number: int) -> None:
         if stream := self._streams.get(number):
             listed = tuple(kind for kind in stream.recover if kind is not Unanimous)
             self._streams[number] = stream._replace(recover=listed)
 
-    def _next(self, stream: _Stream) -> Any:
+    def _next(self, stream: _OpenStream) -> Any:
         with stream.modes.resumed():
             if isinstance(stream.items, AsyncIterator):
                 return self.finish(anext(stream.items, _END), stream.context)

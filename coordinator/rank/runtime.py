@@ -10,24 +10,25 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from ..model.layout import teams_of
+from ..model.spec import BUILT_IN_PHASES
 from ..protocol import messages as m
-from ..protocol.layout import teams_of
 from ..protocol.messages import Action, Done, Failed, Step
-from ..protocol.spec import BUILT_IN_PHASES
 from ..wire import frames
 from ..wire.channel import hang_up
 from ..wire.exceptions import capture
-from ..wire.payload import unseal
-from . import exiting, rendezvous, surroundings
+from ..wire.serialization import deserialize
 from .context import Communicators, RankContext
-from .exchanges import Exchanges
 from .executor import Executor
-from .groups import Groups
-from .peers import Post
-from .phases import Phases
+from .hosting import exiting
+from .observe.comm_tracker import CommTracker
+from .observe.observer import Observer, enable_stack_dump
+from .peers.messenger import Messenger
 from .sender import Sender
-from .side import Side
-from .watch import Watch, enable_stack_dump
+from .side_thread import SideThread
+from .startup import environment, rendezvous
+from .startup.groups import ProcessGroups
+from .startup.phases import Phases
 
 
 def _exit_status(answer: Done | Failed) -> int:
@@ -43,7 +44,7 @@ class Runtime:
     def __init__(self, steps: socket.socket, side: socket.socket, *, worker: object = None) -> None:
         self._send = Sender(steps).send
         self.ctx = RankContext(self._send, worker)
-        self.groups = Groups(self.ctx)
+        self.groups = ProcessGroups(self.ctx)
         #: Puts back what the rank changed in its process. For whoever hosts the rank to close.
         self.undo = contextlib.ExitStack()
         #: Called on the side thread when the agent hangs up.
@@ -55,12 +56,12 @@ class Runtime:
         self._steps = steps
         steps.setblocking(True)  # Whatever default timeout an import has set.
         self._reader, self._inbox = frames.Reader(), deque[Any]()
-        self._side = Side(side, self._answer, self._lost, self._fail)
-        self._executor = Executor(self.ctx, lambda: self._exchanges)
+        self._side = SideThread(side, self._answer, self._lost, self._fail)
+        self._executor = Executor(self.ctx, lambda: self._comms)
         self._resumed = threading.Semaphore(0)
         self._past_worker_phase = threading.Event()
         self._step: int | None = None
-        self._post: Post | None = None
+        self._messenger: Messenger | None = None
         self._hook: Callable[[RankContext, Step], None] | None = None
         self._built_worker = self._cut_off = False
         #: What a process of ours exits with, once `run` has returned.
@@ -89,7 +90,7 @@ class Runtime:
     def _introduce(self) -> None:
         ctx, identity = self.ctx, self.identity
         ctx.rank, ctx.local_rank, ctx.world_size = identity[:3]
-        self._watch = Watch(
+        self._observer = Observer(
             threading.get_ident(),
             self.groups.teams,
             self._busy,
@@ -98,10 +99,12 @@ class Runtime:
             ctx.world_size,
             self._executor.current_loop,
         )
-        self._exchanges = Exchanges(ctx.rank, self.groups.teams, self._watch, bool(identity.hosted))
-        self._exchanges.transfers.install(self.undo)
-        self._watch.transfers = self._exchanges.transfers.counts
-        self._watch.graphs.install(self.undo)
+        self._comms = CommTracker(
+            ctx.rank, self.groups.teams, self._observer, bool(identity.hosted)
+        )
+        self._comms.transfers.install(self.undo)
+        self._observer.transfers = self._comms.transfers.counts
+        self._observer.graphs.install(self.undo)
         # A caller that holds the GIL stops the coordinator too, so nobody would ask for a dump.
         dump_fd = None if identity.hosted == "driver" else enable_stack_dump(self.undo)
         self._side.start(m.Hello(dump_fd, threading.get_native_id()))
@@ -147,7 +150,7 @@ class Runtime:
             return self._executor.call(step)
         if action == Action.PHASE:
             value = self._phase(step)
-            self._exchanges.forget()
+            self._comms.forget()
         elif action == Action.CLOSE:
             self._executor.close_worker(ours=self._built_worker)
             self._phases.finish_gpu_work()
@@ -169,8 +172,8 @@ class Runtime:
 
     def _leave(self, limit: float) -> None:
         ours = not self.identity.hosted
-        if self._post:  # Or a slow exit would keep dialling peers that have gone.
-            self._post.close()
+        if self._messenger:  # Or a slow exit would keep dialling peers that have gone.
+            self._messenger.close()
         self._join_threads(limit / 2)  # Those that the last messages have started.
         self.groups.leaving = True
         self.groups.destroy(exiting=ours)
@@ -180,7 +183,7 @@ class Runtime:
     def _set_up(self, setup: m.Setup) -> None:
         ctx, identity, settings = self.ctx, self.identity, setup.settings
         self.store_address = setup.store
-        surroundings.settle(identity, setup, self.undo)
+        environment.apply(identity, setup, self.undo)
         sizes = settings.tensor_parallel, settings.pipeline_parallel, settings.data_parallel
         teams = {"world": tuple(range(ctx.world_size)), **teams_of(ctx.rank, *sizes)}
         for name, ranks in teams.items():
@@ -194,10 +197,10 @@ class Runtime:
         )
 
         def listen() -> m.Address:
-            return asyncio.run_coroutine_threadsafe(post.listen(), self._side.loop).result()
+            return asyncio.run_coroutine_threadsafe(messenger.listen(), self._side.loop).result()
 
         self._phases = phases = Phases(ctx, identity, setup, self.groups, self.undo, listen)
-        self._post = post = Post(
+        self._messenger = messenger = Messenger(
             self._side.loop,
             identity,
             settings,
@@ -206,11 +209,11 @@ class Runtime:
             enter_thread=phases.enter_thread,
             fail=self._fail,
         )
-        ctx.peers = post.peers
+        ctx.peers = messenger.peers
         self.undo.callback(phases.forget_store)
         self.undo.callback(self._past_worker_phase.set)
-        self.undo.callback(post.close)
-        self._hook = settings.hook and unseal(settings.hook)
+        self.undo.callback(messenger.close)
+        self._hook = settings.hook and deserialize(settings.hook)
 
     def _phase(self, step: Step) -> object:
         value = None
@@ -218,9 +221,9 @@ class Runtime:
             with self.around_phase(step.name):
                 value = getattr(self._phases, step.name)()
         if step.name == "custom_all_reduce":
-            self._watch.issued()  # Notes each group's count before the recorder overwrites it.
+            self._observer.issued()  # Notes each group's count before the recorder overwrites it.
         if step.payload is not None:
-            result = unseal(step.payload)(self.ctx)
+            result = deserialize(step.payload)(self.ctx)
             if step.name == "worker":
                 # A worker that merely defines __await__ is not waiting to be built.
                 built = self._executor.finish(result) if asyncio.iscoroutine(result) else result
@@ -242,7 +245,7 @@ class Runtime:
     def _script(self, step: Step) -> None:
         os.environ[rendezvous.AGENT_STORE] = "True"  # As torchrun spells it.
         try:
-            self._executor.finish(unseal(step.payload)(self.ctx))
+            self._executor.finish(deserialize(step.payload)(self.ctx))
         except SystemExit as error:
             if error.code not in (None, 0):
                 raise
@@ -261,14 +264,14 @@ class Runtime:
     # On the side thread
 
     def _busy(self) -> bool:
-        return bool(self._post and self._post.busy())
+        return bool(self._messenger and self._messenger.busy())
 
     def _answer(self, message: m.Inspect | m.Count | m.Resume) -> object:
         if isinstance(message, m.Inspect):
-            return m.Looked(message.id, self._watch.look(self._step, message.depth))
+            return m.Viewed(message.id, self._observer.look(self._step, message.depth))
         if isinstance(message, m.Count):
-            assert self._post
-            return m.Counted(self.ctx.rank, message.id, self._post.counters())
+            assert self._messenger
+            return m.Counted(self.ctx.rank, message.id, self._messenger.counters())
         self._resumed.release()
         return None
 

@@ -1,1 +1,1 @@
-"""The command line and the standalone service."""
+"""What `coordinator serve` runs."""

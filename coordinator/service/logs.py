@@ -9,9 +9,9 @@ from typing import TextIO
 import structlog
 from structlog.typing import EventDict, Processor
 
-from ..control.printer import say
-from .ending import plain, traceback_in
-from .schema import LogTable
+from ..cli.exiting import plain, traceback_in
+from ..control.engine.printer import say
+from .config.schema import LogTable
 
 log = structlog.stdlib.get_logger("coordinator")
 _LABEL = re.compile(r"\[rank (\d+)\] ")

@@ -11,8 +11,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-from ..protocol.errors import SpecError
-from ..protocol.text import nearest
+from ..model.errors import SpecError
+from ..model.text import nearest
 
 #: Signs that a module makes names which its source does not show.
 _DYNAMIC = (b"import *", b"__getattr__", b"globals(", b"exec(", b"sys.modules")
@@ -76,7 +76,7 @@ def _similar(name: str, folders: Sequence[str]) -> str:
     return nearest(name, (module.name for module in pkgutil.iter_modules(folders)))
 
 
-class _Refuser(Loader):
+class _ImportBlocker(Loader):
     def __init__(self, packages: Sequence[str]) -> None:
         self._packages = set(packages) - {__name__.partition(".")[0]}
 
@@ -93,4 +93,4 @@ def refuse_imports(*packages: str) -> None:
     Unpickling a rank's exception imports its class's module, which would stall the service and
     load torch into it. A refusal makes the exception arrive as its type and text instead.
     """
-    sys.meta_path.insert(0, _Refuser(packages))
+    sys.meta_path.insert(0, _ImportBlocker(packages))

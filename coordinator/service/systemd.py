@@ -5,7 +5,7 @@ import contextlib
 import os
 import socket
 
-from ..protocol.text import printable, shorten
+from ..model.text import printable, shorten
 
 
 class Notifier:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pydantic_core
 
-from ..protocol.text import nearest, shorten
-from ..rank.frames import no_collection
+from ..model.text import nearest, shorten
+from ..rank.observe.frames import no_collection
 
 if TYPE_CHECKING:
     from ..rank.context import RankContext
@@ -50,7 +50,7 @@ def parse_arguments(body: bytes) -> tuple[list[Any], dict[str, Any]]:
     return args, kwargs
 
 
-class Call:
+class JsonMethod:
     """A target that runs one method, under that method's name in reports."""
 
     def __init__(self, name: str) -> None:
@@ -70,7 +70,7 @@ class Call:
             return _encode(await result)
 
 
-class Stream(Call):
+class JsonGenerator(JsonMethod):
     """The same as a generator. A method that returns no iterator yields its result once."""
 
     def __call__(self, ctx: "RankContext", body: bytes) -> Any:

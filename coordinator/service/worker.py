@@ -11,9 +11,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..protocol.errors import SpecError, Unanimous
-from ..protocol.spec import Phase
-from ..protocol.text import nearest
+from ..model.errors import SpecError, Unanimous
+from ..model.spec import Phase
+from ..model.text import nearest
 from .modules import search_first
 from .targets import RECOVER, Rejected
 
@@ -65,7 +65,7 @@ PHASES = (Phase("signals", outlast_sigterm, after="launch"),)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class WorkerFactory:
     """The `worker` that the group is started with."""
 
     reference: str

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .faults import Fault, InjectedError
-    from .groups import StartGroup
     from .injection import start, start_blocking
     from .simulator import SimulationError, simulate
+    from .start_group import StartGroup
 
 __all__ = [
     "Fault",
@@ -26,7 +26,7 @@ _HOMES = {
     "Fault": "faults",
     "InjectedError": "faults",
     "SimulationError": "simulator",
-    "StartGroup": "groups",
+    "StartGroup": "start_group",
     "simulate": "simulator",
     "start": "injection",
     "start_blocking": "injection",

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Literal, get_args
 
-from ..protocol.errors import SpecError
+from ..model.errors import SpecError
+from ..model.spec import MAX_RANKS, check_choice, check_count, check_seconds
+from ..model.text import printable
 from ..protocol.messages import Action, Step
-from ..protocol.spec import MAX_RANKS, check_choice, check_count, check_seconds
-from ..protocol.text import printable
 
 if TYPE_CHECKING:
     from ..rank.context import RankContext
@@ -94,7 +94,7 @@ def announcement(index: int, fault: Fault) -> str:
     return f"injected fault {index + 1}: {fault}"
 
 
-class Saboteur:
+class FaultHook:
     """The hook that each rank runs before every step."""
 
     def __init__(self, faults: Sequence[Fault]) -> None:
@@ -108,7 +108,7 @@ class Saboteur:
             here = fault.rank == ctx.rank and (fault.phase, fault.call) == place
             if here and fault.nth == self._runs[place]:
                 ctx._notice(announcement(index, fault))
-                _strike(fault)
+                _fire(fault)
 
 
 def _place(step: Step) -> tuple[str | None, str | None]:
@@ -120,7 +120,7 @@ def _place(step: Step) -> tuple[str | None, str | None]:
     return "close" if step.action == Action.CLOSE else None, None
 
 
-def _strike(fault: Fault) -> None:
+def _fire(fault: Fault) -> None:
     match fault.kind:
         case "raise":
             raise fault.error or InjectedError(f"injected: {fault}")

@@ -5,13 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..control.group import BlockingGroup
-from ..control.start import Plan, Starting, begin_blocking, prepare
+from ..control.api.group import BlockingGroup
+from ..control.api.start import Starting, begin_blocking
+from ..control.engine.plan import StartPlan, prepare
 from ..launchers.base import Launcher
-from ..protocol.errors import SpecError
-from ..protocol.spec import GroupSpec, Phase, check_choice, check_count
-from ..protocol.status import Event
-from .faults import PROCESS_KINDS, Fault, Saboteur, announcement
+from ..model.errors import SpecError
+from ..model.spec import GroupSpec, Phase, check_choice, check_count
+from ..model.status import Event
+from .faults import PROCESS_KINDS, Fault, FaultHook, announcement
 
 
 class Injection:
@@ -29,12 +30,12 @@ class Injection:
     def unfired(self) -> list[Fault]:
         return list(self._armed.values())
 
-    def plan(self, spec: GroupSpec, **options: Any) -> Plan:
+    def plan(self, spec: GroupSpec, **options: Any) -> StartPlan:
         if not self._faults:
             return prepare(spec, **options)
-        plan = prepare(spec, hook=Saboteur(self._faults), **options)
+        plan = prepare(spec, hook=FaultHook(self._faults), **options)
         for fault in self._faults:
-            _check_aim(fault, plan)
+            _check_target(fault, plan)
             fault.fired = False
         return replace(plan, on_event=partial(self._listen, plan.on_event))
 
@@ -45,7 +46,7 @@ class Injection:
             on_event(event)
 
 
-def _check_aim(fault: Fault, plan: Plan) -> None:
+def _check_target(fault: Fault, plan: StartPlan) -> None:
     spec, phases = plan.spec, ("launch", *(name for name, _ in plan.phases), "close")
     check_count("a fault's rank", fault.rank, 0, spec.world_size - 1)
     if fault.phase is not None:

@@ -8,8 +8,8 @@ import pytest
 
 if TYPE_CHECKING:
     from ..launchers.base import Launcher
-    from .groups import StartGroup
-    from .marked import RanksTest
+    from .ranks_mark import RanksTest
+    from .start_group import StartGroup
 
 _GROUPS: "pytest.StashKey[StartGroup]" = pytest.StashKey()
 _RANKS: "pytest.StashKey[RanksTest]" = pytest.StashKey()
@@ -51,7 +51,7 @@ def coordinator_launcher(pytestconfig: pytest.Config) -> "Iterator[Launcher]":
     """The warm launcher behind `start_group` and the `ranks` mark. Override it to use another."""
     import coordinator
 
-    preload = [f"{__package__}.body", f"{__package__}.faults"]
+    preload = [f"{__package__}.rank_body", f"{__package__}.faults"]
     preload += pytestconfig.getini("coordinator_preload")
     if address := pytestconfig.getoption("coordinator_ray"):
         launcher: Launcher = coordinator.Ray(address, preload=preload)
@@ -66,11 +66,11 @@ def start_group(
     request: pytest.FixtureRequest, coordinator_launcher: "Launcher"
 ) -> "Iterator[StartGroup]":
     """`coordinator.start` on a warm launcher, with `faults=`. Closes what the test leaves open."""
-    from .groups import StartGroup
-    from .shipping import needs_shipping, shipping
+    from .by_value import needs_by_value, pickling_by_value
+    from .start_group import StartGroup
 
     groups = request.node.stash[_GROUPS] = StartGroup(coordinator_launcher)
-    with shipping(request.node, needs_shipping(request.config, coordinator_launcher)):
+    with pickling_by_value(request.node, needs_by_value(request.config, coordinator_launcher)):
         yield groups
         del request.node.stash[_GROUPS]
         groups._finish()
@@ -81,9 +81,9 @@ def ctx(request: pytest.FixtureRequest, coordinator_launcher: "Launcher") -> Any
     """The rank's `RankContext`, in a test marked `ranks`."""
     if request.node.get_closest_marker("ranks") is None:
         pytest.fail("the ctx fixture needs @pytest.mark.ranks(n) on the test", pytrace=False)
-    from .body import Elsewhere
+    from .rank_body import ContextPlaceholder
 
-    return Elsewhere()
+    return ContextPlaceholder()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -99,7 +99,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     if mark := item.get_closest_marker("ranks"):
-        from .marked import RanksTest
+        from .ranks_mark import RanksTest
 
         # Now, before an async plugin replaces the function with one that runs it here.
         item.stash[_RANKS] = RanksTest(item, mark)

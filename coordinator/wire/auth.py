@@ -96,7 +96,7 @@ async def dial(endpoint: Endpoint, secret: bytes, silence: float | None = None) 
     return sock
 
 
-class Gate:
+class AuthListener:
     """Owns a listening socket, and passes on only the connections that prove the secret."""
 
     def __init__(

@@ -11,10 +11,10 @@ from typing import Any
 
 from tblib import pickling_support
 
-from ..protocol.errors import Diagnosis
-from ..protocol.evidence import Frame, RankError
-from .limits import notes_for
-from .origins import (
+from ..diagnosis.evidence import Frame, RankError
+from ..model.errors import Diagnosis
+from ..system.limits import notes_for
+from .error_origin import (
     MAX_TEXT,
     STORE_TIMEOUT,
     chain,

@@ -14,7 +14,7 @@ from coordinator.allreduce.negotiation import reason_not_to_try
 from coordinator.allreduce.reducer import DTYPES
 from coordinator.allreduce.segment import Layout
 from coordinator.allreduce.selftest import SelfTest, draw_factors, shared_memory_rounds
-from coordinator.protocol.errors import FailureKind
+from coordinator.model.errors import FailureKind
 from tests.allreduce import faults
 from tests.allreduce.teams import Teams
 

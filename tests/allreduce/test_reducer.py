@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from coordinator.allreduce import negotiate
-from coordinator.protocol.errors import Diagnosis, FailureKind, PeerLost
+from coordinator.model.errors import Diagnosis, FailureKind, PeerLost
 from tests.allreduce.teams import Teams
 
 ODD_ONES = [

@@ -12,7 +12,7 @@ from coordinator.allreduce import negotiate, segment, symmetric
 from coordinator.allreduce.negotiation import set_up_gpus
 from coordinator.allreduce.symmetric import BUFFER_BYTES, ONE_SHOT_BYTES, algorithm
 from coordinator.allreduce.vote import VoteLost, vote
-from coordinator.protocol.errors import Diagnosis
+from coordinator.model.errors import Diagnosis
 from tests.allreduce.teams import Teams
 from tests.support import gpu_count
 

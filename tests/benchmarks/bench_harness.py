@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from xml.etree import ElementTree
 
-from .measure import Row
+from tests.benchmarks.measure import Row
 
 _HEAD = """
 import pytest

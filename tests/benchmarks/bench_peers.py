@@ -7,8 +7,7 @@ from functools import partial
 
 import coordinator
 from coordinator import GroupSpec
-
-from .measure import Row, sample
+from tests.benchmarks.measure import Row, sample
 
 ROUNDS = 7
 HOPS = 2000

@@ -11,11 +11,10 @@ import time
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Local, Ray
-from coordinator.wire.syscalls import pidfd_open
+from coordinator.system.syscalls import pidfd_open
+from tests.benchmarks.measure import Row, by_turns
 from tests.launchers.ray.cluster import Cluster, why_not
 from tests.ray_fixtures import Network, SharedCluster, Tenant, connect
-
-from .measure import Row, by_turns
 
 ROUNDS = 3
 ACTORS = "plain Ray actors"

@@ -17,8 +17,7 @@ from coordinator.protocol.machine import Machine
 from coordinator.testing.simulator.scenario import healthy
 from coordinator.testing.simulator.world import World
 from coordinator.wire.frames import Reader, encode
-
-from .measure import Row
+from tests.benchmarks.measure import Row
 
 SMALL, LARGE = 1024, 16384
 #: Linear growth is 1. The rest allows for caches, and for tables that grow in steps.

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from ..service.harness import Service, until
-from .measure import Row
+from tests.benchmarks.measure import Row
+from tests.service.harness import Service, until
 
 CLIENTS = 64
 WORKER = """

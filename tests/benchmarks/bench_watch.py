@@ -12,8 +12,7 @@ import torch
 import torch.distributed as dist
 
 import coordinator
-
-from .measure import Row
+from tests.benchmarks.measure import Row
 
 ROUNDS = 15
 SHORT, PIECES = 0.25, 6

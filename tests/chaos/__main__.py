@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from .lane import Lane
+from tests.chaos.lane import Lane
 
 #: Spins until its standard input closes, so that it can't outlive us.
 _SPIN = "import select, sys\nwhile not select.select([sys.stdin], [], [], 0)[0]: sum(range(10**5))"
@@ -48,7 +48,7 @@ def main():
     with contextlib.ExitStack() as stack:
         make_lane = Lane
         if args.launcher != "local":
-            from .ray_lane import RayLane, confined
+            from tests.chaos.ray_lane import RayLane, confined
 
             make_lane = RayLane
             stack.enter_context(confined())

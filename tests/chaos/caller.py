@@ -16,8 +16,7 @@ from pathlib import Path
 import psutil
 
 from coordinator import GroupError, Local, testing
-
-from .plan import draw
+from tests.chaos.plan import draw
 
 PRELOAD = ("tests.chaos.worker", "coordinator.testing.faults")
 
@@ -144,7 +143,7 @@ def main(pipe, cold_share, kind, *cluster):
         if kind == "local":
             site = OnThisHost(stack)
         else:
-            from .ray_caller import SITES
+            from tests.chaos.ray_caller import SITES
 
             site = SITES[kind](stack, *cluster)
         descriptors = site.descriptors()

@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 import psutil
 
-from . import judge
-from .plan import GENEROUS, Strike, draw
+from tests.chaos import judge
+from tests.chaos.plan import GENEROUS, Strike, draw
 
 _ROOT = Path(__file__).parents[2]
 # One thread count, so that one template serves every size of group.
@@ -127,7 +127,7 @@ class Lane:
                 self._hosts = dict(message.get("hosts", self._hosts))
                 if moment := message.get("moment"):
                     moments[moment] = message["at"]
-                    for strike in (each for each in plan.strikes if each.moment == moment):
+                    for strike in (each for each in plan.failures if each.moment == moment):
                         heapq.heappush(agenda, (message["at"] + strike.delay, next(order), strike))
             raise TimeoutError
         finally:

@@ -4,7 +4,7 @@ import random
 from typing import NamedTuple
 
 from coordinator import GroupSpec, Timeouts
-from coordinator.protocol.spec import BUILT_IN_PHASES
+from coordinator.model.spec import BUILT_IN_PHASES
 from coordinator.testing.faults import KINDS, PROCESS_KINDS, Fault
 
 #: The deadline for whatever is meant to miss one. Every other limit is generous, for loaded CPUs.
@@ -36,7 +36,7 @@ class Strike(NamedTuple):
 class Plan(NamedTuple):
     spec: GroupSpec
     faults: tuple[Fault, ...]
-    strikes: tuple[Strike, ...]
+    failures: tuple[Strike, ...]
     blocking: bool
     #: Rank 0 starts a process in a session of its own.
     daemon: bool
@@ -53,24 +53,24 @@ class Plan(NamedTuple):
 def draw(seed, cold_share=0.04, launcher="local"):
     rng = random.Random(seed)
     size = rng.choice((2, 2, 3, 3, 4))
-    faults, strikes = [], []
+    faults, failures = [], []
     # One mishap for each rank, so that the end of a pause does not undo a stop.
     for rank in rng.sample(range(size), rng.choice((0, 1, 1, 1, 2))):
         if rng.random() < 0.45:
             faults.append(_fault(rng, rank))
         else:
             actions = ("kill", "segfault", "terminate", "pause", "stop")
-            strikes.append(_strike(rng, rank, rng.choices(actions, (12, 3, 3, 3, 1))[0]))
+            failures.append(_strike(rng, rank, rng.choices(actions, (12, 3, 3, 3, 1))[0]))
     chance = rng.random()
     if chance < cold_share:
-        strikes.append(_strike(rng, *rng.choice((*COLD, *COLD, ("agent", "stop")))))
+        failures.append(_strike(rng, *rng.choice((*COLD, *COLD, ("agent", "stop")))))
     elif chance > 0.99:
-        strikes.append(_strike(rng, "caller", "pause")._replace(seconds=1.5 * SHORT))
+        failures.append(_strike(rng, "caller", "pause")._replace(seconds=1.5 * SHORT))
     elif chance > 0.8:
-        strikes.append(_strike(rng, *rng.choice(_WARM)))
+        failures.append(_strike(rng, *rng.choice(_WARM)))
     abort_after = rng.random() * 0.05 if rng.random() < 0.1 else None
-    if strikes and (faults or abort_after is not None) and rng.random() < 0.5:
-        strikes[-1] = strikes[-1]._replace(moment="failed", delay=0)
+    if failures and (faults or abort_after is not None) and rng.random() < 0.5:
+        failures[-1] = failures[-1]._replace(moment="failed", delay=0)
     # A rank in the caller shares its process, so only its thread can be struck.
     doomed = {fault.rank for fault in faults if fault.kind in PROCESS_KINDS}
     driver = rng.randrange(size) if rng.random() < 0.15 else None
@@ -81,22 +81,24 @@ def draw(seed, cold_share=0.04, launcher="local"):
         tensor_parallel=2 if size == 4 else 1,
         pipeline_parallel=2 if size == 4 else 1,
         custom_all_reduce=rng.choice(("auto", "off")),
-        timeouts=_timeouts(rng, faults, strikes),
+        timeouts=_timeouts(rng, faults, failures),
     )
     flips = rng.random() < 0.5, rng.random() < 0.3 and spec.driver_rank != 0
-    plan = Plan(spec, tuple(faults), tuple(strikes), *flips, abort_after)
+    plan = Plan(spec, tuple(faults), tuple(failures), *flips, abort_after)
     return plan if launcher == "local" else _on_ray(rng, plan, cold_share, launcher == "actors")
 
 
 def _on_ray(rng, plan, cold_share, in_actors):
-    chance, strikes = rng.random(), plan.strikes
+    chance, failures = rng.random(), plan.failures
     if chance < cold_share:
-        strikes += (_strike(rng, "holder", "kill"),)
+        failures += (_strike(rng, "holder", "kill"),)
     elif chance > 0.85:  # The start is cancelled while Ray is at work on it.
-        strikes += (Strike("caller", "interrupt", "start", rng.random() * rng.choice((0.03, 0.2))),)
+        failures += (
+            Strike("caller", "interrupt", "start", rng.random() * rng.choice((0.03, 0.2))),
+        )
     # What an actor starts is its own.
     daemon = plan.daemon and not in_actors
-    return plan._replace(strikes=strikes, daemon=daemon, kill=rng.random() < 0.15)
+    return plan._replace(failures=failures, daemon=daemon, kill=rng.random() < 0.15)
 
 
 def _fault(rng, rank):
@@ -116,10 +118,10 @@ def _strike(rng, target, action):
     return Strike(target, action, moment, rng.random() * longest)
 
 
-def _timeouts(rng, faults, strikes):
+def _timeouts(rng, faults, failures):
     hangs = {fault.phase for fault in faults if fault.kind == "hang"}
     stops = any(fault.kind == "stop" for fault in faults)
-    stops |= any(strike.action == "stop" or strike.seconds > SHORT for strike in strikes)
+    stops |= any(strike.action == "stop" or strike.seconds > SHORT for strike in failures)
     return Timeouts(
         phase=GENEROUS,
         phases={"worker": GENEROUS, **dict.fromkeys(hangs & set(BUILT_IN_PHASES), SHORT)},

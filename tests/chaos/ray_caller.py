@@ -9,8 +9,7 @@ import psutil
 import ray
 
 from coordinator import Ray, RayActors
-
-from .caller import PRELOAD, name_of
+from tests.chaos.caller import PRELOAD, name_of
 
 #: How the processes of our actors are named.
 HOLDER = "ray::NodeActor"
@@ -74,7 +73,7 @@ class OnRay:
 @ray.remote
 class Tenant:
     def __init__(self, folder):
-        import coordinator.rank.hosted  # noqa: F401
+        import coordinator.rank.hosting.hosted  # noqa: F401
 
         os.chdir(folder)
         self._before = self._footprint()
@@ -108,7 +107,7 @@ class InActors(OnRay):
         self._used = dict(list(self._pool.items())[: len(ranks)])
         tell(hosts=list(zip(ranks, (each.pid for each in self._used.values()), strict=True)))
         launcher = RayActors(list(self._used), kill=plan.kill)
-        launcher._fleet = self._launcher._agents()
+        launcher._pool = self._launcher._agents()
         return launcher
 
     def in_ray(self, plan, outcome):

@@ -5,10 +5,9 @@ import os
 
 import psutil
 
+from tests.chaos.lane import ENVIRON, Lane
+from tests.chaos.ray_caller import HOLDER, ours_under
 from tests.ray_fixtures import Network, SharedCluster
-
-from .lane import ENVIRON, Lane
-from .ray_caller import HOLDER, ours_under
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from coordinator import GroupError, GroupSpec, Timeouts, testing
-from coordinator.protocol.spec import BUILT_IN_PHASES
+from coordinator.model.spec import BUILT_IN_PHASES
 from coordinator.testing import Fault
 from tests.support import existing, pids_of, rank_of, world_sum
 

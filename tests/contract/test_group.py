@@ -6,7 +6,7 @@ import pytest
 
 import coordinator
 from coordinator import CallError, GroupError, GroupSpec, Phase
-from coordinator.protocol.spec import BUILT_IN_PHASES
+from coordinator.model.spec import BUILT_IN_PHASES
 from tests.support import Events, world_sum
 
 

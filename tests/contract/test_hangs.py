@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Phase, Timeouts
-from coordinator.host.cgroup import memory_cgroup
+from coordinator.system.cgroup import memory_cgroup
 
 #: An abort would cost the pooled actors their lives, so only some tests run on them too.
 on_processes = pytest.mark.parametrize("launcher_kind", ["local", "ray"])

@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from ..service.harness import PATIENCE, until
+from tests.service.harness import PATIENCE, until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 #: With the programs of this Python's environment first, as an installed image has them.

@@ -4,8 +4,8 @@ import json
 import shutil
 import subprocess
 
-from ..service.harness import Process
-from .conftest import DEPLOY, PATH, answers_over_ipv6, client, total, wait_for_probe
+from tests.deploy.conftest import DEPLOY, PATH, answers_over_ipv6, client, total, wait_for_probe
+from tests.service.harness import Process
 
 LINES = (DEPLOY / "Dockerfile").read_text().replace("\\\n", " ").splitlines()
 STEPS = [line.split(None, 1) for line in LINES if line and not line.startswith("#")]

@@ -7,8 +7,7 @@ import socket
 
 import pytest
 
-from ..service.harness import PATIENCE, Process
-from .conftest import (
+from tests.deploy.conftest import (
     DEPLOY,
     NODE,
     RAY_OPTIONS,
@@ -18,6 +17,7 @@ from .conftest import (
     total,
     wait_for_probe,
 )
+from tests.service.harness import PATIENCE, Process
 
 yaml = pytest.importorskip("yaml")
 

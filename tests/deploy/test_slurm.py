@@ -6,8 +6,7 @@ import subprocess
 import psutil
 import pytest
 
-from ..service.harness import Process
-from .conftest import (
+from tests.deploy.conftest import (
     DEPLOY,
     NODE,
     PATH,
@@ -18,6 +17,7 @@ from .conftest import (
     total,
     wait_for_probe,
 )
+from tests.service.harness import Process
 
 SCRIPT = DEPLOY / "slurm.sh"
 #: As in a job submitted with --export=NONE, a step gets the job's variables only if it asks.

@@ -3,10 +3,9 @@ import shlex
 import subprocess
 import sys
 
-from coordinator.service.settings import load
-
-from ..service.harness import PATIENCE
-from .conftest import DEPLOY, tool
+from coordinator.service.config.settings import load
+from tests.deploy.conftest import DEPLOY, tool
+from tests.service.harness import PATIENCE
 
 
 def installed_here():

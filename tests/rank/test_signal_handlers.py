@@ -9,8 +9,8 @@ import threading
 import pytest
 
 from coordinator import GroupError, GroupSpec
-from coordinator.control.desk import Desk
-from coordinator.rank.peers.link import Link
+from coordinator.control.engine.pending import PendingRequests
+from coordinator.rank.peers.connection import PeerConnection
 from coordinator.rank.sender import Sender
 from coordinator.wire.frames import Reader
 
@@ -71,13 +71,13 @@ def test_a_handler_may_send_and_hold_while_it_interrupts_a_send(start_group):
             ctx.peers.hold().release()
 
         def interrupted(*args):  # Where the link's lock is held.
-            Link._write = write
+            PeerConnection._write = write
             signal.raise_signal(signal.SIGUSR1)
             return write(*args)
 
         ctx.peers.call(1, note, "connect").result()
         signal.signal(signal.SIGUSR1, handler)
-        write, Link._write = Link._write, interrupted
+        write, PeerConnection._write = PeerConnection._write, interrupted
         ctx.peers.send(1, note, "outer")
 
     with start_group.blocking(GroupSpec(2)) as group:
@@ -90,7 +90,7 @@ def test_a_handler_may_send_and_hold_while_it_interrupts_a_send(start_group):
 def test_a_handler_that_raises_inside_a_send_loses_no_message(start_group, place):
     def step(ctx):
         ctx.peers.call(1, note, 0).result()
-        owner = Link if place == "_write" else sys.modules[Link.__module__]
+        owner = PeerConnection if place == "_write" else sys.modules[PeerConnection.__module__]
         real = getattr(owner, place)
 
         def interrupted(*args):
@@ -123,7 +123,7 @@ def test_a_handlers_timeout_is_its_ranks_error(start_group):
 
 
 def test_the_callers_handler_may_wait_for_the_groups_end_while_it_interrupts_a_request():
-    desk, answers = Desk(), []
+    desk, answers = PendingRequests(), []
 
     def interrupted(ticket):
         ending = threading.Thread(target=desk.dismiss, daemon=True)

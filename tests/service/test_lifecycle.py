@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from .harness import Service, coordinator, events, is_running, until, write_config
+from tests.service.harness import Service, coordinator, events, is_running, until, write_config
 
 TOKEN = "s3cret-token"
 

@@ -12,12 +12,11 @@ import pytest
 import typer
 
 from coordinator import GroupSpec, Supervisor
-from coordinator.service.cli import app
-from coordinator.service.settings import load
-
-from ..deploy.conftest import tool
-from ..support import ROOT
-from .harness import PATIENCE, Service, coordinator
+from coordinator.cli.app import app
+from coordinator.service.config.settings import load
+from tests.deploy.conftest import tool
+from tests.service.harness import PATIENCE, Service, coordinator
+from tests.support import ROOT
 
 TRAIN = """
 import torch.distributed as dist

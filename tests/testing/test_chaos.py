@@ -8,9 +8,8 @@ import pytest
 
 from coordinator import GroupSpec
 from coordinator.testing import Fault
-
-from ..chaos.judge import complaints
-from ..chaos.plan import Plan, Strike
+from tests.chaos.judge import complaints
+from tests.chaos.plan import Plan, Strike
 
 
 def test_random_faults_against_real_processes_break_no_promise():

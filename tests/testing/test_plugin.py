@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from .suites import not_passed, run_suite
+from tests.testing.suites import not_passed, run_suite
 
 SUITE = """
 import os

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from .suites import run_suite
+from tests.testing.suites import run_suite
 
 CONFTEST = """
 import pytest

@@ -7,7 +7,7 @@ import pytest
 
 from coordinator.wire import auth, frames
 from coordinator.wire.channel import Channel
-from coordinator.wire.parcel import Parcel
+from coordinator.wire.large_payloads import LargePayload
 
 SECRET = b"s" * 32
 
@@ -16,7 +16,7 @@ SECRET = b"s" * 32
 async def gate_on(host):
     listener, endpoint = auth.listen(host)
     admitted = asyncio.Queue()
-    gate = auth.Gate(listener, SECRET, admitted.put_nowait)
+    gate = auth.AuthListener(listener, SECRET, admitted.put_nowait)
     try:
         async with asyncio.timeout(30):
             yield endpoint, admitted
@@ -41,7 +41,7 @@ async def test_two_ends_that_share_the_secret_exchange_messages(host):
         ours = Channel(await auth.dial(endpoint, SECRET), heard.put_nowait, lambda: None)
         theirs = Channel(await admitted.get(), heard.put_nowait, lambda: heard.put_nowait("closed"))
         large = os.urandom(8 << 20)
-        ours.send(Parcel(large))
+        ours.send(LargePayload(large))
         ours.send("after")
         assert (await heard.get()).parts == (large,)
         assert await heard.get() == "after"

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from coordinator.wire.frames import Reader, encode
-from coordinator.wire.parcel import Parcel
+from coordinator.wire.large_payloads import LargePayload
 
 seeded = settings(
     derandomize=True,
@@ -23,13 +23,13 @@ blobs = st.builds(
     lambda random, size: random.randbytes(size), st.randoms(use_true_random=True), sizes
 )
 plain = st.none() | st.integers() | st.text(max_size=8) | blobs
-parcels = st.lists(blobs, max_size=4).map(lambda parts: Parcel(*parts))
+parcels = st.lists(blobs, max_size=4).map(lambda parts: LargePayload(*parts))
 messages = st.lists(plain | parcels | st.tuples(plain, parcels, parcels), max_size=5)
 cuts = st.lists(st.integers(1, 30) | st.integers(1, 300_000), min_size=1, max_size=8)
 
 
 def comparable(message):
-    if isinstance(message, Parcel):
+    if isinstance(message, LargePayload):
         return [bytes(part) for part in message.parts]
     return tuple(map(comparable, message)) if isinstance(message, tuple) else message
 
@@ -77,7 +77,7 @@ def test_a_header_alone_makes_the_reader_neither_allocate_nor_unpickle(length, c
 
 
 def test_every_split_of_a_frame_with_buffers_parses():
-    sent = [Parcel(b"ab", b"", b"cde"), "next", Parcel(b"")]
+    sent = [LargePayload(b"ab", b"", b"cde"), "next", LargePayload(b"")]
     stream = stream_of(sent)
     for first in range(1, len(stream)):
         assert parse(stream, [first, len(stream)]) == list(map(comparable, sent))

@@ -7,14 +7,14 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError
 
-from ...protocol.errors import Diagnosis, FailureKind, SpecError
-from ...protocol.spec import GroupSpec
-from ...protocol.text import name_ranks
+from ...model.errors import Diagnosis, FailureKind, SpecError
+from ...model.spec import GroupSpec
+from ...model.text import name_ranks
 from . import gpus
+from .actor_pool import ActorPool
 from .connection import in_worker, result_of
-from .fleet import Fleet
 from .lease import RayLease, last_line
-from .remote import Tenancy, become_rank, look_around, settle
+from .remote import ActorInfo, become_rank, describe_actor, wait_for_release
 
 #: How long a release waits for actors to be as they were. A busy one gets there by itself.
 _SETTLE_LIMIT = 1.5
@@ -25,7 +25,7 @@ class ActorLease(RayLease):
     driver_gpu = 0  # Like an actor, the caller is expected to see its own GPU first.
 
     def __init__(
-        self, spec: GroupSpec, fleet: Fleet, handles: Sequence[Any], *, kill: bool
+        self, spec: GroupSpec, pool: ActorPool, handles: Sequence[Any], *, kill: bool
     ) -> None:
         ranks = [rank for rank in range(spec.world_size) if rank != spec.driver_rank]
         if len(handles) != len(ranks):
@@ -35,7 +35,7 @@ class ActorLease(RayLease):
             raise SpecError(
                 f"handles has {len(handles)} actors, but world_size is {spec.world_size}{less}"
             )
-        super().__init__(spec, fleet, None)
+        super().__init__(spec, pool, None)
         context = ray.get_runtime_context()
         in_actor = in_worker() and context.get_actor_id()
         if in_actor and context.current_actor in handles:
@@ -45,12 +45,12 @@ class ActorLease(RayLease):
         self._attaching: dict[int, Any] = {}
 
     async def attach(self) -> None:
-        await asyncio.wrap_future(self._errands.submit(self._attach))
+        await asyncio.wrap_future(self._executor.submit(self._attach))
 
     def _place(self) -> Mapping[int, str]:
         """Look before touching anything: a mistake found here costs nobody their actors."""
-        asking = {rank: self._send(rank, look_around) for rank in self._handles}
-        found: dict[int, Tenancy] = {
+        asking = {rank: self._send(rank, describe_actor) for rank in self._handles}
+        found: dict[int, ActorInfo] = {
             rank: _checked(rank, answer) for rank, answer in self._results(asking, _busy)
         }
         if taken := sorted(rank for rank, actor in found.items() if actor.hosts_a_rank):
@@ -76,7 +76,7 @@ class ActorLease(RayLease):
         return nodes
 
     def _attach(self) -> None:
-        self._check_wanted()
+        self._check_cancelled()
         for host in self.hosts:
             for rank in self._handles.keys() & host.ranks:
                 self._attaching[rank] = self._send(
@@ -107,7 +107,7 @@ class ActorLease(RayLease):
             for rank in attached:  # The agents have killed them; this stops Ray restarting them.
                 ray.kill(self._handles[rank], no_restart=True)
         elif attached:
-            settling = [self._send(rank, settle) for rank in attached]
+            settling = [self._send(rank, wait_for_release) for rank in attached]
             ray.wait(settling, num_returns=len(settling), timeout=_SETTLE_LIMIT)
 
     def _withdraw(self, rank: int, ref: Any) -> None:

@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 
-from ...protocol.errors import SpecError
+from ...model.errors import SpecError
 
 _RESOLVE_LIMIT = 30.0
 #: How an HTTP/2 client opens, and the type of the frame that a server must answer with.

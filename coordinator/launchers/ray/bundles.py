@@ -10,13 +10,13 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ...protocol.errors import Diagnosis, FailureKind, SpecError
-from ...protocol.spec import GroupSpec
-from ...protocol.text import name_ranks, printable
+from ...model.errors import Diagnosis, FailureKind, SpecError
+from ...model.spec import GroupSpec
+from ...model.text import name_ranks, printable
 from . import gpus, placement
+from .actor_pool import ActorPool, PooledActor
 from .connection import free_resources, in_worker, live_nodes
-from .fleet import Fleet, Outpost
-from .given import given_bundles
+from .given_bundles import given_bundles
 from .lease import RayLease, last_line
 from .placement import Resources
 from .remote import assigned_gpus
@@ -31,7 +31,7 @@ class BundleLease(RayLease):
     def __init__(
         self,
         spec: GroupSpec,
-        fleet: Fleet,
+        pool: ActorPool,
         address: str | None,
         *,
         given: PlacementGroup | None,
@@ -41,7 +41,7 @@ class BundleLease(RayLease):
     ) -> None:
         if spec.device == "cuda" and resources.get("GPU") == 0:
             raise SpecError('device is "cuda", but resources_per_rank reserves no GPU')
-        super().__init__(spec, fleet, address)
+        super().__init__(spec, pool, address)
         self._given = given
         self._ranks_per_node = ranks_per_node
         self._resources = resources
@@ -51,7 +51,7 @@ class BundleLease(RayLease):
             ray.is_initialized() and ray.util.get_current_placement_group()
         )
         self._ours: PlacementGroup | None = None
-        self._steward: Outpost | None = None
+        self._owner: PooledActor | None = None
         #: A caller that is itself an actor or task with a GPU brings that GPU to its rank.
         self._brought: dict[int, str] = {}
         if spec.driver_rank is not None and spec.device != "cpu" and ray.is_initialized():
@@ -62,10 +62,12 @@ class BundleLease(RayLease):
     def _place(self) -> Mapping[int, str]:
         group = self._given or self._reserve()
         nodes = self._wait_for_nodes(group)
-        seats = {index: bundle.ranks for index, bundle in self._bundles.items()}
+        slots = {index: bundle.ranks for index, bundle in self._bundles.items()}
         if group is self._ours:
-            seats = dict(enumerate(placement.seat([*self._bundles.values()], [*nodes.values()])))
-        by_rank = {rank: nodes[index] for index, ranks in seats.items() for rank in ranks}
+            slots = dict(
+                enumerate(placement.assign_ranks([*self._bundles.values()], [*nodes.values()]))
+            )
+        by_rank = {rank: nodes[index] for index, ranks in slots.items() for rank in ranks}
         driver = self._spec.driver_rank
         if driver is not None and by_rank[driver] != self._connection.node:
             raise Diagnosis(
@@ -74,11 +76,11 @@ class BundleLease(RayLease):
                 FailureKind.PLACEMENT,
                 (driver,),
             )
-        for index, ranks in seats.items():
+        for index, ranks in slots.items():
             cpus = self._bundles[index].resources.get("CPU", 0)
             self._cpus |= dict.fromkeys(ranks, cpus / len(ranks))
         self._check_nodes(by_rank)  # A draining node would never run the task that learns GPUs.
-        self._learn_gpus(group, {i: self._wanting_gpus(i, ranks) for i, ranks in seats.items()})
+        self._learn_gpus(group, {i: self._wanting_gpus(i, ranks) for i, ranks in slots.items()})
         if self._spec.share_gpus:
             self._take_turns(by_rank)
         else:
@@ -105,18 +107,18 @@ class BundleLease(RayLease):
                 {"ray.io/node-id": here} if bundle.pinned else {} for bundle in bundles
             ],
         }
-        made = self._reserve_by_steward(options) if in_worker() else None
+        made = self._reserve_by_owner(options) if in_worker() else None
         self._ours = made or ray.util.placement_group(**options)
         return self._ours
 
-    def _reserve_by_steward(self, options: dict[str, Any]) -> PlacementGroup | None:
-        self._steward = self._fleet.take(self._connection.node, steward=True)
-        asking = {0: self._steward.actor.reserve.remote(**options)}
+    def _reserve_by_owner(self, options: dict[str, Any]) -> PlacementGroup | None:
+        self._owner = self._pool.take(self._connection.node, owner=True)
+        asking = {0: self._owner.actor.reserve.remote(**options)}
         _, group = next(self._results(asking, lambda _: self._silence))
         if isinstance(group, PlacementGroup):
             return group
-        ray.kill(self._steward.actor)  # The group can run without one.
-        self._steward = None
+        ray.kill(self._owner.actor)  # The group can run without one.
+        self._owner = None
         return None
 
     def _wait_for_nodes(self, group: PlacementGroup) -> dict[int, str]:
@@ -129,7 +131,7 @@ class BundleLease(RayLease):
             if all(nodes.values()):
                 return nodes
             self._overdue = self._shortage(())  # It has lost a node and is being placed again.
-            self._unwanted.wait(0.2)
+            self._cancelled.wait(0.2)
 
     def _shortage(self, _pending: object) -> Diagnosis:
         asked = [bundle.resources for bundle in self._bundles.values()]
@@ -159,11 +161,11 @@ class BundleLease(RayLease):
         # In the caller's own bundle, that one is the caller's, and they can only be sharing it.
         return () if self._given and only_one and others != ranks else others
 
-    def _learn_gpus(self, group: PlacementGroup, seats: Mapping[int, tuple[int, ...]]) -> None:
+    def _learn_gpus(self, group: PlacementGroup, slots: Mapping[int, tuple[int, ...]]) -> None:
         """Only something that runs in a bundle is told its GPUs, which stay the bundle's after."""
 
         def overdue(indices: Collection[int]) -> Diagnosis:
-            ranks = [rank for index in indices for rank in seats[index]]
+            ranks = [rank for index in indices for rank in slots[index]]
             return Diagnosis(
                 f"Ray has not said which GPUs are reserved for {name_ranks(ranks)}. Other actors "
                 "or tasks may be using all of those bundles' GPUs",
@@ -173,24 +175,24 @@ class BundleLease(RayLease):
 
         asking = {
             index: _assigned_gpus.options(
-                num_gpus=_SLIVER if amount <= 1 else min(len(seats[index]), amount),
+                num_gpus=_SLIVER if amount <= 1 else min(len(slots[index]), amount),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-                runtime_env=self._fleet.runtime_env,
+                runtime_env=self._pool.runtime_env,
             ).remote()
             for index, bundle in self._bundles.items()
             if (amount := bundle.resources.get("GPU"))
-            and seats[index]
+            and slots[index]
             and self._spec.device != "cpu"
         }
         for index, answer in self._results(asking, overdue):
             if isinstance(answer, RayError):
                 raise Diagnosis(
-                    f"could not learn the GPUs of {name_ranks(seats[index])}: {last_line(answer)}",
+                    f"could not learn the GPUs of {name_ranks(slots[index])}: {last_line(answer)}",
                     FailureKind.PLACEMENT,
-                    seats[index],
+                    slots[index],
                 ) from answer
             in_order = sorted(answer, key=lambda gpu: (len(gpu), gpu))
-            self._gpus |= zip(seats[index], in_order, strict=False)
+            self._gpus |= zip(slots[index], in_order, strict=False)
 
     def _take_turns(self, nodes: Mapping[int, str]) -> None:
         """A node's ranks go round its GPUs, so the driver rank must be told which is its own."""
@@ -214,7 +216,7 @@ class BundleLease(RayLease):
         # Empty for CPU ranks, so that they can't wander onto GPUs that Ray gave to others.
         environ = gpus.restrict(environ, (self._gpus[r] for r in ranks if r in self._gpus))
         # Ray sets 1 for our actor, which has no CPU. Any other value is the user's.
-        asked = (self._fleet.runtime_env or {}).get("env_vars", {})
+        asked = (self._pool.runtime_env or {}).get("env_vars", {})
         if environ.get("OMP_NUM_THREADS") == "1" and "OMP_NUM_THREADS" not in asked:
             cpus = int(min(self._cpus[rank] for rank in ranks))
             if cpus or not self._connection.embedded:
@@ -227,8 +229,8 @@ class BundleLease(RayLease):
         if self._ours is not None:
             ray.util.remove_placement_group(self._ours)
         # One that has not answered may yet make a placement group, which must go with it.
-        if self._steward and not (self._ours and self._fleet.keep(self._steward)):
-            ray.kill(self._steward.actor)
+        if self._owner and not (self._ours and self._pool.keep(self._owner)):
+            ray.kill(self._owner.actor)
 
 
 def _index_in_caller(gpu: str, rank: int) -> int:

@@ -12,8 +12,8 @@ from ray._private import ray_constants, services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray.exceptions import AuthenticationError, RayError
 
-from ...protocol.errors import Diagnosis, FailureKind, SpecError
-from ...protocol.text import printable
+from ...model.errors import Diagnosis, FailureKind, SpecError
+from ...model.text import printable
 from .address import same_endpoint, why_no_head, why_not_an_address
 from .embedded import EmbeddedCluster
 from .placement import Node, Resources, name_nodes
@@ -86,11 +86,11 @@ def check_usable(address: str | None) -> None:
             _turn.release()
 
 
-def connect(address: str | None, check_wanted: Callable[[], None]) -> Connection:
-    """`check_wanted` is called during waits, and raises to give up."""
+def connect(address: str | None, check_cancelled: Callable[[], None]) -> Connection:
+    """`check_cancelled` is called during waits, and raises to give up."""
     global _ours
     with _turn:
-        check_wanted()
+        check_cancelled()
         if _ours is not None and not _ours.is_current:  # The caller has shut it down.
             if _ours.embedded:
                 _ours.embedded.stop()
@@ -100,7 +100,7 @@ def connect(address: str | None, check_wanted: Callable[[], None]) -> Connection
             return _ours.share() if _ours else Connection()
         if address is None:
             raise Diagnosis("this process has been disconnected from Ray", FailureKind.UNREACHABLE)
-        _ours = _embed(check_wanted) if address == "local" else _join(address)
+        _ours = _embed(check_cancelled) if address == "local" else _join(address)
         return _ours
 
 
@@ -187,11 +187,11 @@ def _join(address: str) -> Connection:
     return Connection()
 
 
-def _embed(check_wanted: Callable[[], None]) -> Connection:
+def _embed(check_cancelled: Callable[[], None]) -> Connection:
     with contextlib.ExitStack() as on_error:
         cluster = EmbeddedCluster()
         on_error.callback(cluster.stop)
-        address = cluster.wait_until_up(check_wanted)
+        address = cluster.wait_until_up(check_cancelled)
         on_error.callback(ray.shutdown)
         with (
             # Ray would swap 127.0.0.1 for this host's outside address, where nothing listens.

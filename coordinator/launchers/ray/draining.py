@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import anyio
 from ray.exceptions import RayError
 
-from ...protocol.text import name_ranks
+from ...model.text import name_ranks
 from ..base import Host
 from .connection import Connection, draining_nodes
 from .errands import Errands
@@ -17,7 +17,7 @@ _INTERVAL = 1.0
 
 async def watch_draining(
     connection: Connection,
-    errands: Errands,
+    executor: Errands,
     hosts: Mapping[str, Host],
     tell: Callable[[str, str], None],
 ) -> None:
@@ -32,7 +32,7 @@ async def watch_draining(
     untold = dict(hosts)
     while untold:
         await anyio.sleep(_INTERVAL)
-        for node, deadline in (await asyncio.wrap_future(errands.submit(ask))).items():
+        for node, deadline in (await asyncio.wrap_future(executor.submit(ask))).items():
             if host := untold.pop(node, None):
                 left = f" in {max(deadline - time.time(), 0):.0f} s" if deadline else ""
                 where = f"{host.name} ({name_ranks(host.ranks)})"

@@ -12,10 +12,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ...host.boot import command
 from ...host.keeper import SWEEP_LIMIT, keep
-from ...protocol.errors import Diagnosis, FailureKind
-from ...protocol.text import printable, shorten
+from ...host.spawn.boot import command
+from ...model.errors import Diagnosis, FailureKind
+from ...model.text import printable, shorten
 
 #: Ray's sockets lie some 70 bytes below its folder, and a socket's path may have 107.
 _LONGEST_TEMP = 16
@@ -49,13 +49,13 @@ class EmbeddedCluster:
                 )
             on_error.pop_all()
 
-    def wait_until_up(self, check_wanted: Callable[[], None]) -> str:
-        """The head's address. `check_wanted` is called meanwhile, and raises to give up."""
+    def wait_until_up(self, check_cancelled: Callable[[], None]) -> str:
+        """The head's address. `check_cancelled` is called meanwhile, and raises to give up."""
         assert self._process.stdout
         poller = select.poll()
         poller.register(self._process.stdout, select.POLLIN)
         while not poller.poll(50):
-            check_wanted()
+            check_cancelled()
         if address := self._process.stdout.readline().decode().strip():
             return address
         reason = "its head was killed"

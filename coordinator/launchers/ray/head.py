@@ -14,12 +14,12 @@ from concurrent.futures import Future
 
 import anyio
 
-from ...protocol.errors import Diagnosis, FailureKind
+from ...model.errors import Diagnosis, FailureKind
 from .address import explain, split_address
 from .errands import Errands
 
 #: Failures are counted rather than timed, so that a caller that was stopped costs only one.
-_STRIKES = 4
+_FAILED_PROBES = 4
 _OUR_OWN_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 
@@ -27,16 +27,16 @@ async def watch_head(address: str, heartbeat: float) -> None:
     """Raises once nothing has accepted connections at `address` for most of `heartbeat`."""
     if math.isinf(heartbeat):
         return
-    interval, strikes = heartbeat / (_STRIKES + 1), 0
+    interval, failures = heartbeat / (_FAILED_PROBES + 1), 0
     head = _Head(address)
     await anyio.sleep(interval)
     while True:
         reason: str | None = "no answer"
         with anyio.move_on_after(interval):
-            reason = await head.knock()
+            reason = await head.probe()
             await anyio.sleep_forever()
-        strikes = strikes + 1 if reason else 0
-        if strikes == _STRIKES:
+        failures = failures + 1 if reason else 0
+        if failures == _FAILED_PROBES:
             raise Diagnosis(f"Ray's head at {address} is gone: {reason}", FailureKind.UNREACHABLE)
 
 
@@ -54,7 +54,7 @@ class _Head:
         else:
             self._found = self._given
 
-    async def knock(self) -> str | None:
+    async def probe(self) -> str | None:
         """Why it did not accept a connection, if it did not."""
         reached = False
         try:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ...protocol.errors import SpecError
-from ...protocol.spec import GroupSpec, check_count
+from ...model.errors import SpecError
+from ...model.spec import GroupSpec, check_count
 from ..base import Launcher, Lease
 from .address import check_address
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ray.actor import ActorHandle
     from ray.util.placement_group import PlacementGroup
 
-    from .fleet import Fleet
+    from .actor_pool import ActorPool
 
 _LEAST_AMOUNT = 0.0001  # Ray's resolution.
 
@@ -24,24 +24,24 @@ _LEAST_AMOUNT = 0.0001  # Ray's resolution.
 class _OnRay(Launcher):
     #: Ray's runtime environment for the agents, and so for the ranks that they start.
     runtime_env: Mapping[str, Any] | None = None
-    _fleet: "Fleet | None" = field(default=None, init=False, repr=False)
+    _pool: "ActorPool | None" = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.runtime_env is not None and not isinstance(self.runtime_env, Mapping):
             raise SpecError(f"runtime_env must be a mapping, not {self.runtime_env!r}")
 
-    def _agents(self) -> "Fleet":
-        from .fleet import Fleet
+    def _agents(self) -> "ActorPool":
+        from .actor_pool import ActorPool
 
         with self._lock:
-            if self._fleet is None:
-                self._fleet = Fleet(self.runtime_env, is_held=lambda: self._holders > 0)
-            return self._fleet
+            if self._pool is None:
+                self._pool = ActorPool(self.runtime_env, is_held=lambda: self._holders > 0)
+            return self._pool
 
-    def _cool(self) -> None:
-        if self._fleet is not None:
-            self._fleet.cool()
+    def _close_idle(self) -> None:
+        if self._pool is not None:
+            self._pool.close_idle()
 
 
 @dataclass(eq=False)

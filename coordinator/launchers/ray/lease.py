@@ -14,20 +14,20 @@ import anyio
 import ray
 from ray.exceptions import ActorUnschedulableError, RayError
 
-from ...protocol.errors import Diagnosis, FailureKind
-from ...protocol.spec import GroupSpec
-from ...protocol.text import name_ranks, printable, shorten
-from ...protocol.version import VERSION
+from ...model.errors import Diagnosis, FailureKind
+from ...model.spec import GroupSpec
+from ...model.text import name_ranks, printable, shorten
+from ...model.version import VERSION
 from ..agents import current_directory
 from ..base import Host, Lease
 from . import connection
+from .actor_pool import ActorPool, PooledActor
 from .address import split_address, why_no_head
 from .draining import watch_draining
 from .errands import Errands
-from .fleet import Fleet, Outpost
 from .head import watch_head
 from .placement import Node
-from .remote import Station, whereabouts
+from .remote import AgentInfo, process_id
 from .workdir import was_asked_for
 
 K = TypeVar("K")
@@ -41,7 +41,7 @@ _PATIENCE = 0.5
 _RELEASE_LIMIT = 20.0
 
 
-class _Unwanted(Exception):
+class _Cancelled(Exception):
     """The group was given up while an errand was waiting."""
 
 
@@ -49,15 +49,15 @@ class RayLease(Lease):
     """Methods that are not coroutines run as errands, so they may block and share state freely."""
 
     _connection: connection.Connection
-    _errands: Errands
+    _executor: Errands
 
-    def __init__(self, spec: GroupSpec, fleet: Fleet, address: str | None) -> None:
+    def __init__(self, spec: GroupSpec, pool: ActorPool, address: str | None) -> None:
         connection.check_usable(address)
         self._spec = spec
-        self._fleet = fleet
+        self._pool = pool
         self._address = address
         self._import_path, self._folder = _own_import_path(), current_directory()
-        self._unwanted = threading.Event()
+        self._cancelled = threading.Event()
         self._overdue: Diagnosis | None = None
         self._silence = Diagnosis(
             "the embedded Ray cluster has not answered"
@@ -68,7 +68,7 @@ class RayLease(Lease):
         )
         self._announce: Callable[[str], None] | None = None
         self._nodes: dict[str, Node] = {}
-        self._outposts: dict[str, Outpost] = {}
+        self._node_actors: dict[str, PooledActor] = {}
         #: The node of each host whose agent may serve another group.
         self._reusable: dict[str, str] = {}
         #: The nodes that Ray has begun to drain while the group ran.
@@ -93,7 +93,7 @@ class RayLease(Lease):
         loop = asyncio.get_running_loop()
 
         def deliver(text: str) -> None:
-            if not self._unwanted.is_set():
+            if not self._cancelled.is_set():
                 waiting(text)
 
         def announce(text: str) -> None:
@@ -105,9 +105,9 @@ class RayLease(Lease):
                 embedding = self._address == "local"
                 deliver("starting an embedded Ray cluster" if embedding else "connecting to Ray")
 
-        self._announce, self._errands = announce, Errands()
+        self._announce, self._executor = announce, Errands()
         loop.call_later(_USUAL_WAIT, say_if_connecting)
-        self.hosts = await asyncio.wrap_future(self._errands.submit(self._acquire))
+        self.hosts = await asyncio.wrap_future(self._executor.submit(self._acquire))
         self.local = all(isinstance(host.endpoint, bytes) for host in self.hosts)
         if self._in_copy and not self.in_actors:  # The user's actors stay where Ray put them.
             self.notify(
@@ -122,7 +122,7 @@ class RayLease(Lease):
 
     async def watch(self) -> None:
         by_name = {host.name: host for host in self.hosts}
-        hosts = {node: by_name[self._nodes[node].name] for node in self._outposts}
+        hosts = {node: by_name[self._nodes[node].name] for node in self._node_actors}
 
         def draining(node: str, news: str) -> None:
             self._draining.add(node)
@@ -131,14 +131,14 @@ class RayLease(Lease):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(watch_head, self._connection.head, self._spec.timeouts.heartbeat)
             if not self._connection.embedded:
-                await watch_draining(self._connection, self._errands, hosts, draining)
+                await watch_draining(self._connection, self._executor, hosts, draining)
 
     async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:
-        self._unwanted.set()
+        self._cancelled.set()
         if self._announce is None:
             return ()
         names = {host.name for host in broken}
-        released = self._errands.submit(lambda: self._release(failed, names), last=True)
+        released = self._executor.submit(lambda: self._release(failed, names), last=True)
         # An errand that is stuck inside Ray must not hold up the error. It cleans up when it can.
         with anyio.move_on_after(_RELEASE_LIMIT):
             while True:
@@ -157,17 +157,17 @@ class RayLease(Lease):
 
     def _acquire(self) -> list[Host]:
         self._overdue = self._silence
-        self._connection = connection.connect(self._address, self._check_wanted)
+        self._connection = connection.connect(self._address, self._check_cancelled)
         self._undo.callback(self._connection.release)
-        self._fleet.use(self._connection)
+        self._pool.use(self._connection)
         self._connected = True
         self._nodes = connection.live_nodes()
         ranks: dict[str, list[int]] = {}
         for rank, node in sorted(self._place().items()):
             ranks.setdefault(node, []).append(rank)
-        stations = self._open(ranks)
+        agent_infos = self._open(ranks)
         self._overdue = None
-        return [self._host(node, ranks[node], stations[node]) for node in ranks]
+        return [self._host(node, ranks[node], agent_infos[node]) for node in ranks]
 
     def _check_nodes(self, nodes: Mapping[int, str]) -> None:
         """Raises unless the node of each of these ranks can take new work."""
@@ -188,7 +188,7 @@ class RayLease(Lease):
                 ranks,
             )
 
-    def _open(self, ranks: Mapping[str, Sequence[int]]) -> dict[str, Station]:
+    def _open(self, ranks: Mapping[str, Sequence[int]]) -> dict[str, AgentInfo]:
         def overdue(nodes: Collection[str]) -> Diagnosis:
             names = shorten(", ".join(self._nodes[node].name for node in nodes))
             return Diagnosis(
@@ -199,28 +199,28 @@ class RayLease(Lease):
             )
 
         for node in ranks:
-            self._outposts[node] = self._fleet.take(node)
+            self._node_actors[node] = self._pool.take(node)
         for node, version in self._results(self._ask_versions(ranks), overdue):
             lost: set[str] = set()
             while isinstance(version, RayError) and self._deserves_retry(node, lost):
-                self._outposts[node] = self._fleet.make(node)
+                self._node_actors[node] = self._pool.make(node)
                 _, version = next(self._results(self._ask_versions([node]), overdue))
             self._check_answer(node, ranks[node], version)
-        head, caller = split_address(self._connection.head)[0], whereabouts()
+        head, caller = split_address(self._connection.head)[0], process_id()
         known = [head, *(self._nodes[node].address for node in list(ranks)[:4])]
-        asked = was_asked_for(self._fleet.runtime_env, we_connected=self._connection.is_ours)
+        asked = was_asked_for(self._pool.runtime_env, we_connected=self._connection.is_ours)
         opening = {
-            node: outpost.actor.open.remote(
+            node: pooled.actor.open.remote(
                 caller, self._nodes[node].address, known, self._folder, asked
             )
-            for node, outpost in self._outposts.items()
+            for node, pooled in self._node_actors.items()
         }
-        stations = {}
-        for node, station in self._results(opening, overdue):
-            self._check_answer(node, ranks[node], station)
-            stations[node], self._reusable[self._nodes[node].name] = station, node
-            self._outposts[node] = self._outposts[node]._replace(keeper=station.keeper)
-        return stations
+        agent_infos = {}
+        for node, agent_info in self._results(opening, overdue):
+            self._check_answer(node, ranks[node], agent_info)
+            agent_infos[node], self._reusable[self._nodes[node].name] = agent_info, node
+            self._node_actors[node] = self._node_actors[node]._replace(keeper=agent_info.keeper)
+        return agent_infos
 
     def _deserves_retry(self, node: str, lost: set[str]) -> bool:
         """Whether our actor may have died for a reason that is not its node's.
@@ -228,7 +228,7 @@ class RayLease(Lease):
         A warm one may have died while idle. For a new one, Ray may send the request through any
         node, and fails it if that node turns out to be dead. `lost` collects those already blamed.
         """
-        if self._outposts[node].warm:
+        if self._node_actors[node].warm:
             return True
         newly = self._nodes.keys() - connection.live_nodes().keys() - lost
         lost |= newly
@@ -236,7 +236,7 @@ class RayLease(Lease):
 
     def _ask_versions(self, nodes: Collection[str]) -> dict[str, Any]:
         """Asked first, because a string is the one answer that any version can read."""
-        return {node: self._outposts[node].actor.version.remote() for node in nodes}
+        return {node: self._node_actors[node].actor.version.remote() for node in nodes}
 
     def _check_answer(self, node: str, ranks: Sequence[int], answer: object) -> None:
         name = self._nodes[node].name
@@ -257,22 +257,22 @@ class RayLease(Lease):
                 ranks,
             )
 
-    def _host(self, node: str, ranks: Sequence[int], station: Station) -> Host:
-        workplace = station.workplace
-        if workplace.in_unasked_copy:
+    def _host(self, node: str, ranks: Sequence[int], agent_info: AgentInfo) -> Host:
+        workdir = agent_info.workdir
+        if workdir.in_unasked_copy:
             self._in_copy.append(self._nodes[node].name)
-        environ = dict(workplace.environ)
+        environ = dict(workdir.environ)
         if self._connection.embedded:
             self._connection.embedded.restore(environ)
         return Host(
             self._nodes[node].name,
-            station.endpoint,
-            station.secret,
+            agent_info.endpoint,
+            agent_info.secret,
             tuple(ranks),
             self._environ(ranks, environ),
-            workplace.cwd,
-            tuple(dict.fromkeys([*workplace.path, *self._import_path])),
-            station.address,
+            workdir.cwd,
+            tuple(dict.fromkeys([*workdir.path, *self._import_path])),
+            agent_info.address,
         )
 
     def _release(self, failed: bool, broken: Collection[str]) -> list[int]:
@@ -283,16 +283,16 @@ class RayLease(Lease):
                 self._unplace(failed)
             finally:
                 sound = {node for name, node in self._reusable.items() if name not in broken}
-                doubtful = [post for post in self._outposts.values() if post.node not in sound]
-                spare = [self._outposts[node] for node in sound]
+                doubtful = [post for post in self._node_actors.values() if post.node not in sound]
+                spare = [self._node_actors[node] for node in sound]
                 # A draining node waits for its last actor before it goes.
-                unkept = [p for p in spare if p.node in self._draining or not self._fleet.keep(p)]
-                survivors = self._fleet.dismiss(unkept, doubtful)
+                unkept = [p for p in spare if p.node in self._draining or not self._pool.keep(p)]
+                survivors = self._pool.dismiss(unkept, doubtful)
             return survivors
 
-    def _check_wanted(self) -> None:
-        if self._unwanted.is_set():
-            raise _Unwanted
+    def _check_cancelled(self) -> None:
+        if self._cancelled.is_set():
+            raise _Cancelled
 
     def _results(
         self,
@@ -304,7 +304,7 @@ class RayLease(Lease):
         keys = {ref: key for key, ref in refs.items()}
         began, reviewed, told = time.monotonic(), -math.inf, ""
         while keys:
-            self._check_wanted()
+            self._check_cancelled()
             if not self._connection.is_current:
                 raise Diagnosis("ray.shutdown() was called", FailureKind.UNREACHABLE)
             for ref in ray.wait(list(keys), timeout=_TICK)[0]:

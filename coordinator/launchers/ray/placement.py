@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ...protocol.spec import GroupSpec
-from ...protocol.text import printable, shorten
+from ...model.spec import GroupSpec
+from ...model.text import printable, shorten
 
 Resources = Mapping[str, float]
 _NODES_SHOWN = 8
 #: Ray counts resources in parts this small.
 _PARTS = 10_000
 #: Ray refuses an empty bundle, and every node has memory.
-_TOKEN = {"memory": 1.0}
+_PLACEHOLDER = {"memory": 1.0}
 
 
 class Node(NamedTuple):
@@ -130,7 +130,7 @@ def _bundles(
         pinned = spec.driver_rank in ranks
         counts = {name: len(ranks) - (pinned and name not in for_driver) for name in each}
         resources = {name: each[name] * count for name, count in counts.items() if count}
-        bundles.append(Bundle(ranks, _whole_above_one(resources) or _TOKEN, pinned))
+        bundles.append(Bundle(ranks, _whole_above_one(resources) or _PLACEHOLDER, pinned))
     return bundles
 
 
@@ -161,7 +161,7 @@ def fits(bundles: Sequence[Bundle], nodes: Sequence[Node], here: str, spread: bo
     return not rest or sum(copies) >= len(rest)
 
 
-def seat(bundles: Sequence[Bundle], nodes: Sequence[str]) -> list[tuple[int, ...]]:
+def assign_ranks(bundles: Sequence[Bundle], nodes: Sequence[str]) -> list[tuple[int, ...]]:
     """The ranks for each bundle, given where Ray put it, so that neighbours share a node.
 
     Only bundles of equal size trade places, and the pinned one stays.
@@ -170,17 +170,17 @@ def seat(bundles: Sequence[Bundle], nodes: Sequence[str]) -> list[tuple[int, ...
     free = [i for i, b in enumerate(bundles) if not b.pinned and len(b.ranks) == size]
     pinned = [nodes[i] for i, bundle in enumerate(bundles) if bundle.pinned]
     order = {node: place for place, node in enumerate(dict.fromkeys([*pinned, *nodes]))}
-    seats = [bundle.ranks for bundle in bundles]
+    slots = [bundle.ranks for bundle in bundles]
     for index, source in zip(sorted(free, key=lambda i: order[nodes[i]]), free, strict=True):
-        seats[index] = bundles[source].ranks
-    return seats
+        slots[index] = bundles[source].ranks
+    return slots
 
 
 def describe_shortage(
     asked: Sequence[Resources], nodes: Sequence[Node], free: Mapping[str, Resources]
 ) -> str:
     """What was asked for, against what each node has free."""
-    asked = [bundle for bundle in asked if bundle != _TOKEN]
+    asked = [bundle for bundle in asked if bundle != _PLACEHOLDER]
     draining = shorten(", ".join(node.name for node in nodes if node.draining))
     aside = f"; Ray is draining {draining}, and places nothing there" if draining else ""
     if not asked:

@@ -12,33 +12,33 @@ from typing import Any, NamedTuple
 import ray
 
 from ...host.keeper import SWEEP_LIMIT
-from ...protocol.version import VERSION
+from ...model.version import VERSION
+from ...system.syscalls import pidfd_open
 from ...wire.auth import Endpoint
-from ...wire.syscalls import pidfd_open
 from ..agents import AgentProcess
 from .address import routable_address
-from .workdir import Asked, Workplace, choose_workplace
+from .workdir import Asked, Workdir, choose_workdir
 
 
-class Whereabouts(NamedTuple):
+class ProcessId(NamedTuple):
     pid: int
     #: Equal for processes that share sockets on loopback, pids and the right to read /proc.
-    realm: tuple[object, ...]
+    namespaces: tuple[object, ...]
 
 
-def whereabouts() -> Whereabouts:
+def process_id() -> ProcessId:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     spaces = (os.readlink(f"/proc/thread-self/ns/{kind}") for kind in ("net", "pid"))
-    return Whereabouts(os.getpid(), (boot, os.geteuid(), *spaces))
+    return ProcessId(os.getpid(), (boot, os.geteuid(), *spaces))
 
 
-class Station(NamedTuple):
+class AgentInfo(NamedTuple):
     """A listening agent, and what its ranks inherit."""
 
     endpoint: Endpoint
     secret: bytes
     address: str
-    workplace: Workplace
+    workdir: Workdir
     keeper: int
 
 
@@ -53,10 +53,10 @@ class NodeActor:
         return VERSION
 
     def open(
-        self, caller: Whereabouts, own: str, others: Sequence[str], folder: str | None, asked: Asked
-    ) -> Station:
+        self, caller: ProcessId, own: str, others: Sequence[str], folder: str | None, asked: Asked
+    ) -> AgentInfo:
         address = routable_address(own, others)
-        beside_caller = whereabouts().realm == caller.realm
+        beside_caller = process_id().namespaces == caller.namespaces
         if beside_caller and not self._watching:
             # Ray learns of an owner's death from a socket, which a child of it may keep open.
             self._watching = True
@@ -64,23 +64,23 @@ class NodeActor:
         if self._agent is None or not self._agent.alive:
             self.stop()
             self._agent = AgentProcess(None if beside_caller else address)
-        agent, workplace = self._agent, choose_workplace(folder, asked)
-        return Station(agent.endpoint, agent.secret, address, workplace, agent.pid)
+        agent, workdir = self._agent, choose_workdir(folder, asked)
+        return AgentInfo(agent.endpoint, agent.secret, address, workdir, agent.pid)
 
     def stop(self) -> tuple[int, ...]:
         agent, self._agent = self._agent, None
         return agent.stop() if agent else ()
 
 
-class Steward:
+class PlacementOwner:
     """Makes placement groups for a caller that is itself an actor or a task.
 
     Ray removes a placement group when the job that made it ends, which may be long after such a
     caller has died. The exception is one made by a detached actor, which goes with that actor.
     """
 
-    def __init__(self, caller: Whereabouts) -> None:
-        if whereabouts().realm != caller.realm:
+    def __init__(self, caller: ProcessId) -> None:
+        if process_id().namespaces != caller.namespaces:
             raise RuntimeError("the caller is in another container, so it can't be watched")
         _exit_with(caller.pid)
 
@@ -102,7 +102,7 @@ def _exit_with(pid: int) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def outwait(keeper: int) -> tuple[int, ...]:
+def wait_for_keeper(keeper: int) -> tuple[int, ...]:
     """Stands in for the `stop` of an actor that has died. Its keeper ends once it has swept."""
     with contextlib.suppress(ProcessLookupError), open(pidfd_open(keeper), "rb") as pidfd:
         poll = select.poll()
@@ -117,7 +117,7 @@ def assigned_gpus() -> list[str]:
     return list(ray.get_runtime_context().get_accelerator_ids()["GPU"])
 
 
-class Tenancy(NamedTuple):
+class ActorInfo(NamedTuple):
     """What decides whether and where an actor can be a rank."""
 
     node: str
@@ -126,24 +126,24 @@ class Tenancy(NamedTuple):
     default_group: int | None
 
 
-def look_around(_actor: object) -> Tenancy:
-    hosted = sys.modules.get("coordinator.rank.hosted")
+def describe_actor(_actor: object) -> ActorInfo:
+    hosted = sys.modules.get("coordinator.rank.hosting.hosted")
     taken = hosted is not None and not hosted.is_vacant()
     dist = sys.modules.get("torch.distributed")
     size = None
     with contextlib.suppress(AttributeError):  # Not imported, or still being imported.
         size = dist.get_world_size() if dist and dist.is_initialized() else None
-    return Tenancy(ray.get_runtime_context().get_node_id(), taken, size)
+    return ActorInfo(ray.get_runtime_context().get_node_id(), taken, size)
 
 
 def become_rank(actor: Any, endpoint: Endpoint, secret: bytes, rank: int) -> None:
-    from ...rank.hosted import attach
+    from ...rank.hosting.hosted import attach
 
     attach(endpoint, secret, rank, worker=actor)
 
 
-def settle(_actor: object) -> None:
+def wait_for_release(_actor: object) -> None:
     """Returns once an ending rank has given the actor back."""
-    from ...rank.hosted import is_vacant
+    from ...rank.hosting.hosted import is_vacant
 
     is_vacant()

@@ -21,7 +21,7 @@ Asked = Literal["yes", "no", "unknown"]
 _UV_RUN = re.compile(r"(^|/)uv'? run ")
 
 
-class Workplace(NamedTuple):
+class Workdir(NamedTuple):
     cwd: str | None
     path: tuple[str, ...]
     environ: dict[str, str]
@@ -37,20 +37,20 @@ def was_asked_for(launchers: Mapping[str, Any] | None, *, we_connected: bool) ->
     return "no" if we_connected else "unknown"
 
 
-def choose_workplace(callers: str | None, asked: Asked) -> Workplace:
+def choose_workdir(callers: str | None, asked: Asked) -> Workdir:
     """Runs in our actor, whose own folder is the `working_dir` if there is one."""
     own, path, environ = current_directory(), tuple(sys.path), dict(os.environ)
     copy = own if ray.get_runtime_context().runtime_env.get("working_dir") else None
     if not (callers and os.path.isdir(callers) and os.access(callers, os.X_OK)):
-        return Workplace(own, path, environ, bool(copy) and asked != "yes")
+        return Workdir(own, path, environ, bool(copy) and asked != "yes")
     if copy:
         if asked == "yes" or (asked == "unknown" and not _looks_copied(copy, callers)):
-            return Workplace(own, path, environ, asked != "yes")
+            return Workdir(own, path, environ, asked != "yes")
         # A module that came from the copy would look for its data there, and write beside it.
         path = tuple(_originals_first(path, copy, callers))
         entries = tuple(environ.get("PYTHONPATH", copy).split(os.pathsep))
         environ["PYTHONPATH"] = os.pathsep.join(_originals_first(entries, copy, callers))
-    return Workplace(callers, path, {**environ, "PWD": callers}, False)
+    return Workdir(callers, path, {**environ, "PWD": callers}, False)
 
 
 def _looks_copied(copy: str, original: str) -> bool:

@@ -2,7 +2,7 @@
 
 import threading
 
-from ...protocol.errors import CallError
+from ...model.errors import CallError
 from . import limits
 
 
@@ -28,11 +28,11 @@ class Credit:
                 self._freed = freed
                 self._changed.notify_all()
 
-    def check_overdraft(self) -> None:
-        if self.owed >= limits.OVERDRAFT:
+    def check_hard_limit(self) -> None:
+        if self.owed >= limits.HARD_LIMIT:
             raise CallError(
                 f"{self.owed >> 20} MiB of messages are waiting to start on rank {self._receiver}, "
-                f"and the limit is {limits.OVERDRAFT >> 20} MiB. A handler is never made to wait: "
+                f"and the limit is {limits.HARD_LIMIT >> 20} MiB. A handler is never made to wait: "
                 "pace it with peers.call, or send from outside a handler."
             )
 

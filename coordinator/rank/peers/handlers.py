@@ -8,12 +8,12 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
-from ...protocol.errors import CallError, PeerLost
+from ...model.errors import CallError, PeerLost
 from ...wire.exceptions import capture
-from .coroutines import Coroutines
-from .jobs import Job, current, waiting
-from .letters import ERROR, RESULT, Letter, cost, pack, unpack_request
-from .pool import Pool
+from .async_loop import AsyncHandlerLoop
+from .jobs import HandlerJob, current, waiting
+from .messages import ERROR, RESULT, PeerMessage, cost, pack, unpack_request
+from .pool import HandlerPool
 from .reentry import reentry
 
 #: Spares the commonest results a slow check.
@@ -25,12 +25,12 @@ def add_note(error: BaseException, note: str) -> None:
         error.add_note(note)
 
 
-class Office(Protocol):
+class Router(Protocol):
     """What handlers need of their rank's `Post`."""
 
     rank: int
 
-    def dispatch(self, receiver: int, letter: Letter) -> None: ...
+    def dispatch(self, receiver: int, message: PeerMessage) -> None: ...
     def free(self, sender: int, amount: int) -> None: ...
     def finished(self, sender: int) -> None: ...
     def fail(self, error: BaseException) -> None: ...
@@ -39,27 +39,29 @@ class Office(Protocol):
 class Handlers:
     def __init__(
         self,
-        office: Office,
-        pool: Pool,
+        router: Router,
+        pool: HandlerPool,
         resolve: Callable[[Any], Callable[..., Any]],
         enter_thread: Callable[[], None],
     ) -> None:
-        self._office = office
+        self._router = router
         self._pool = pool
         self._resolve = resolve
         self._enter_thread = enter_thread
         self._lock = threading.Lock()
-        self._coroutines: Coroutines | None = None
+        self._async_loop: AsyncHandlerLoop | None = None
         self._closed = False
 
-    def submit(self, sender: int, letter: Letter) -> None:
-        _, ticket, depth, name, body = letter
-        self._pool.submit(Job(self._handle, sender, depth, name, ticket, body))
+    def submit(self, sender: int, message: PeerMessage) -> None:
+        _, call_id, depth, name, body = message
+        self._pool.submit(HandlerJob(self._handle, sender, depth, name, call_id, body))
 
-    def submit_callbacks(self, sender: int, letter: Letter, callbacks: Callable[[], None]) -> None:
+    def submit_callbacks(
+        self, sender: int, message: PeerMessage, callbacks: Callable[[], None]
+    ) -> None:
         """They are the handler of a reply."""
 
-        def run(job: Job) -> None:
+        def run(job: HandlerJob) -> None:
             current.set(job)
             job.clock = self._pool.here.clock
             try:
@@ -69,8 +71,8 @@ class Handlers:
             else:
                 self._end(job)
 
-        _, _, depth, name, _ = letter
-        self._pool.submit(Job(run, sender, depth, f"a done-callback of {name}"))
+        _, _, depth, name, _ = message
+        self._pool.submit(HandlerJob(run, sender, depth, f"a done-callback of {name}"))
 
     def wait(self, arrived: "threading.Lock", timeout: float) -> bool:
         """Acquire the lock, and let other handlers start meanwhile."""
@@ -78,7 +80,7 @@ class Handlers:
             raise CallError(
                 "a signal handler or a finaliser can't wait for a reply while it interrupts a send"
             )
-        if self._coroutines is not None and threading.current_thread() is self._coroutines.thread:
+        if self._async_loop is not None and threading.current_thread() is self._async_loop.thread:
             raise CallError(
                 "an async handler must await a reply: result() would block the event loop that "
                 "all async handlers on this rank share"
@@ -96,14 +98,14 @@ class Handlers:
         with self._lock:
             self._closed = True
         threads = self._pool.close()
-        if self._coroutines is not None:
-            self._coroutines.close()
-            threads.append(self._coroutines.thread)
+        if self._async_loop is not None:
+            self._async_loop.close()
+            threads.append(self._async_loop.thread)
         return threads
 
-    def _handle(self, job: Job) -> None:
+    def _handle(self, job: HandlerJob) -> None:
         current.set(job)
-        self._office.free(job.sender, cost(job.body))
+        self._router.free(job.sender, cost(job.body))
         try:
             target, args = unpack_request(job.body, job.name)
             job.body = None
@@ -118,32 +120,32 @@ class Handlers:
         except BaseException as error:
             self._failed(job, error)
 
-    async def _finish(self, job: Job, awaitable: Awaitable[object]) -> None:
+    async def _finish(self, job: HandlerJob, awaitable: Awaitable[object]) -> None:
         try:
             self._succeeded(job, await awaitable)
         except BaseException as error:
             self._failed(job, error)
 
-    def _shared_loop(self) -> Coroutines:
+    def _shared_loop(self) -> AsyncHandlerLoop:
         with self._lock:
-            if self._coroutines is None:
+            if self._async_loop is None:
                 if self._closed:
                     raise PeerLost("the group has ended")
-                self._coroutines = Coroutines(self._enter_thread, self._office.fail)
-            return self._coroutines
+                self._async_loop = AsyncHandlerLoop(self._enter_thread, self._router.fail)
+            return self._async_loop
 
-    def _succeeded(self, job: Job, value: object) -> None:
-        if job.ticket:
+    def _succeeded(self, job: HandlerJob, value: object) -> None:
+        if job.call_id:
             self._reply(job, RESULT, pack(value, "result", job.name))
         self._end(job)
 
-    def _failed(self, job: Job, error: BaseException) -> None:
+    def _failed(self, job: HandlerJob, error: BaseException) -> None:
         if self._closed:
             self._pool.end(job)
-        elif job.ticket and isinstance(error, Exception):
+        elif job.call_id and isinstance(error, Exception):
             self._reply(job, ERROR, self._describe(job, error))
             self._end(job)
-        elif job.ticket and isinstance(error, asyncio.CancelledError):
+        elif job.call_id and isinstance(error, asyncio.CancelledError):
             # Raised as it is, it would look to the caller like its own cancellation.
             failure = CallError(f"{job.name} was cancelled")
             failure.__cause__ = error
@@ -151,19 +153,19 @@ class Handlers:
         else:
             # It never counts as handled, so no drain can end before the failure is known.
             add_note(error, f"in {job.name}, for a message from rank {job.sender}")
-            self._office.fail(error)
+            self._router.fail(error)
 
-    def _describe(self, job: Job, error: Exception) -> object:
+    def _describe(self, job: HandlerJob, error: Exception) -> object:
         # Passed on as it came: a traceback that grew at each level would soon fail to pickle.
         if job.received_error is not None and job.received_error[0] is error:
             return job.received_error[1]
-        return pickle.dumps((self._office.rank, job.name, capture(error)))
+        return pickle.dumps((self._router.rank, job.name, capture(error)))
 
-    def _reply(self, job: Job, kind: int, body: object) -> None:
+    def _reply(self, job: HandlerJob, kind: int, body: object) -> None:
         with contextlib.suppress(PeerLost):  # The group has ended, and the caller knows.
-            self._office.dispatch(job.sender, (kind, job.ticket, job.depth, job.name, body))
+            self._router.dispatch(job.sender, (kind, job.call_id, job.depth, job.name, body))
 
-    def _end(self, job: Job) -> None:
+    def _end(self, job: HandlerJob) -> None:
         job.received_error = None
         self._pool.end(job)
-        self._office.finished(job.sender)
+        self._router.finished(job.sender)

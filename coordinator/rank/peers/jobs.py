@@ -6,30 +6,30 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from ...protocol.messages import Sealed
-from .pace import ThreadClock
+from ...protocol.messages import Payload
+from .thread_progress import ThreadClock
 
 
 @dataclass(slots=True, eq=False)
-class Job:
-    run: Callable[["Job"], None]
+class HandlerJob:
+    run: Callable[["HandlerJob"], None]
     sender: int
     #: How many calls in a row led to it. A `send` starts again at 0.
     depth: int
     name: str
     #: 0 when nobody wants a reply.
-    ticket: int = 0
-    body: Sealed = None
+    call_id: int = 0
+    body: Payload = None
     #: The clock of the thread that runs the user's code, from when it is about to.
     clock: ThreadClock | None = None
     #: How many replies it is waiting for.
     waits: int = 0
     #: The last exception that a reply gave it, and that exception as it arrived.
-    received_error: tuple[BaseException, Sealed] | None = None
+    received_error: tuple[BaseException, Payload] | None = None
 
 
 #: The handler that this thread or task belongs to.
-current: ContextVar[Job | None] = ContextVar("coordinator_peer_job", default=None)
+current: ContextVar[HandlerJob | None] = ContextVar("coordinator_peer_job", default=None)
 
 
 @contextlib.contextmanager
@@ -61,36 +61,36 @@ class Depths:
         return max(self._counts, default=-1)
 
 
-class Lanes:
+class FairQueue:
     """First in, first out for each sender. Senders take turns, so a flood holds up no other."""
 
     def __init__(self) -> None:
-        self._lanes: dict[int, tuple[deque[Job], Depths]] = {}
+        self._queues: dict[int, tuple[deque[HandlerJob], Depths]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._lanes)
+        return bool(self._queues)
 
-    def add(self, job: Job) -> None:
-        if job.sender not in self._lanes:
-            self._lanes[job.sender] = deque(), Depths()
-        jobs, depths = self._lanes[job.sender]
+    def add(self, job: HandlerJob) -> None:
+        if job.sender not in self._queues:
+            self._queues[job.sender] = deque(), Depths()
+        jobs, depths = self._queues[job.sender]
         jobs.append(job)
         depths.add(job.depth)
 
-    def take(self) -> Job:
-        return self._take(next(iter(self._lanes)))
+    def take(self) -> HandlerJob:
+        return self._take(next(iter(self._queues)))
 
-    def take_toward(self, deeper_than: int) -> Job | None:
+    def take_toward(self, deeper_than: int) -> HandlerJob | None:
         """The first job of a lane that has a deeper one in it."""
-        for sender, (_, depths) in self._lanes.items():
+        for sender, (_, depths) in self._queues.items():
             if depths.deepest() > deeper_than:
                 return self._take(sender)
         return None
 
-    def _take(self, sender: int) -> Job:
-        jobs, depths = lane = self._lanes.pop(sender)
+    def _take(self, sender: int) -> HandlerJob:
+        jobs, depths = queue = self._queues.pop(sender)
         job = jobs.popleft()
         if jobs:
             depths.remove(job.depth)
-            self._lanes[sender] = lane
+            self._queues[sender] = queue
         return job

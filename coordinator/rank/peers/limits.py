@@ -7,7 +7,7 @@ OVERHEAD = 1 << 10
 #: Bytes sent to one rank and not yet started there, from which a sender outside handlers waits.
 WINDOW = 32 << 20
 #: The same, from which a handler's send is refused. Handlers never wait, or a cycle could deadlock.
-OVERDRAFT = 4 << 30
+HARD_LIMIT = 4 << 30
 
 #: Plain handlers that run at once on a rank, not counting those that wait for a reply.
 RUNNING = 64

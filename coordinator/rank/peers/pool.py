@@ -13,11 +13,11 @@ import contextvars
 import threading
 from collections.abc import Callable
 
-from ...protocol.errors import CallError
+from ...model.errors import CallError
 from . import limits
-from .jobs import Depths, Job, Lanes
-from .link import call_soon
-from .pace import TICK, Observation, ThreadClock
+from .connection import call_soon
+from .jobs import Depths, FairQueue, HandlerJob
+from .thread_progress import TICK, ThreadClock, ThreadProgress
 
 _MAX_IDLE = 16
 
@@ -29,19 +29,19 @@ def _too_deep(limit: int, what: str) -> CallError:
     )
 
 
-class _Worker:
+class _PoolThread:
     def __init__(self) -> None:
-        self.job: Job | None = None
+        self.job: HandlerJob | None = None
         self.wake = threading.Lock()
         self.wake.acquire()
 
 
-class _Here(threading.local):
-    worker: _Worker | None = None
+class _ThreadState(threading.local):
+    worker: _PoolThread | None = None
     clock: ThreadClock | None = None
 
 
-class Pool:
+class HandlerPool:
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
@@ -52,20 +52,20 @@ class Pool:
         self._enter_thread = enter_thread
         self._fail = fail
         self._lock = threading.Lock()
-        self._queue = Lanes()
-        self._open: set[Job] = set()
+        self._queue = FairQueue()
+        self._open: set[HandlerJob] = set()
         self._depths = Depths()
-        self._leader: _Worker | None = None
-        self._idle: list[_Worker] = []
-        self._threads: dict[_Worker, threading.Thread] = {}
+        self._leader: _PoolThread | None = None
+        self._idle: list[_PoolThread] = []
+        self._threads: dict[_PoolThread, threading.Thread] = {}
         self._running = 0
         self._blocked = 0
         self._watching = False
-        self._observed: tuple[Job, Observation] | None = None
+        self._observed: tuple[HandlerJob, ThreadProgress] | None = None
         self._closed = False
-        self.here = _Here()
+        self.here = _ThreadState()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: HandlerJob) -> None:
         with self._lock:
             if self._closed:
                 return
@@ -75,7 +75,7 @@ class Pool:
                 self._queue.add(job)
                 self._advance()
 
-    def end(self, job: Job) -> None:
+    def end(self, job: HandlerJob) -> None:
         """An async handler ends after its `run` has returned, so every job says when it does."""
         with self._lock:
             self._open.remove(job)
@@ -83,7 +83,7 @@ class Pool:
             if self.here.worker is None:
                 self._advance()
 
-    def unfinished(self) -> list[Job]:
+    def unfinished(self) -> list[HandlerJob]:
         with self._lock:
             return list(self._open)
 
@@ -117,12 +117,12 @@ class Pool:
         """Drops what is queued. Returns the threads, each of which ends when its handler does."""
         with self._lock:
             self._closed = True
-            self._queue = Lanes()
+            self._queue = FairQueue()
             while self._idle:
                 self._idle.pop().wake.release()
             return list(self._threads.values())
 
-    def _step_down(self, worker: _Worker) -> None:
+    def _step_down(self, worker: _PoolThread) -> None:
         if self._leader is worker:
             self._leader = None
         self._advance()
@@ -136,11 +136,11 @@ class Pool:
             self._watching = True
             call_soon(self._loop, self._watch)
 
-    def _start(self, job: Job) -> None:
+    def _start(self, job: HandlerJob) -> None:
         self._open.add(job)
         self._depths.add(job.depth)
         self._running += 1
-        self._leader = worker = self._idle.pop() if self._idle else self._hire()
+        self._leader = worker = self._idle.pop() if self._idle else self._start_thread()
         worker.job = job
         worker.wake.release()
 
@@ -149,14 +149,14 @@ class Pool:
         roomy = self._blocked < limits.BLOCKED // 2 and len(self._open) < limits.OPEN // 2
         return roomy and self._running < limits.RUNNING
 
-    def _take(self) -> Job | None:
+    def _take(self) -> HandlerJob | None:
         if self._has_room():
             return self._queue.take()
         return self._queue.take_toward(deeper_than=self._depths.deepest())
 
-    def _hire(self) -> _Worker:
+    def _start_thread(self) -> _PoolThread:
         """A worker that gets no thread stays the leader for good, while the group aborts."""
-        worker = _Worker()
+        worker = _PoolThread()
         thread = threading.Thread(
             target=self._work, args=(worker,), name="coordinator-peer-handler", daemon=True
         )
@@ -171,7 +171,7 @@ class Pool:
             self._threads[worker] = thread
         return worker
 
-    def _work(self, worker: _Worker) -> None:
+    def _work(self, worker: _PoolThread) -> None:
         try:
             self.here.worker, self.here.clock = worker, ThreadClock()
             while worker.wake.acquire() and worker.job is not None:
@@ -182,7 +182,7 @@ class Pool:
         except BaseException as error:
             self._fail(error)
 
-    def _rest(self, worker: _Worker) -> bool:
+    def _rest(self, worker: _PoolThread) -> bool:
         """Whether the thread is still wanted. It is the first choice for the next job."""
         with self._lock:
             worker.job = None
@@ -207,9 +207,9 @@ class Pool:
                     self._step_down(leader)
         self._loop.call_later(TICK, self._watch)
 
-    def _under_way(self, job: Job) -> bool:
+    def _under_way(self, job: HandlerJob) -> bool:
         clock = job.clock
         if self._observed and self._observed[0] is job and self._observed[1].clock is clock:
             return self._observed[1].under_way() and job.clock is clock
-        self._observed = None if clock is None else (job, Observation(clock))
+        self._observed = None if clock is None else (job, ThreadProgress(clock))
         return False

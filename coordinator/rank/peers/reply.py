@@ -7,13 +7,13 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any
 
-from ...protocol.errors import CallError
-from ...protocol.messages import Sealed
+from ...model.errors import CallError
+from ...protocol.messages import Payload
 from ...wire.exceptions import rebuild
+from .connection import call_soon
 from .handlers import Handlers, add_note
 from .jobs import current, waiting
-from .letters import RESULT, unpack
-from .link import call_soon
+from .messages import RESULT, unpack
 
 
 class _Unopened(Exception):
@@ -39,8 +39,8 @@ class Reply(Future[Any]):
         self._arrived = threading.Lock()
         self._arrived.acquire()
         self._callbacks: list[Callable[[Future[Any]], object]] | None = []
-        self._letter: tuple[int, Sealed] = RESULT, None
-        self._outcome: tuple[Any, BaseException | None, Sealed] | None = None
+        self._message: tuple[int, Payload] = RESULT, None
+        self._outcome: tuple[Any, BaseException | None, Payload] | None = None
 
     def cancel(self) -> bool:
         return False
@@ -72,11 +72,11 @@ class Reply(Future[Any]):
                 yield from arrived.wait().__await__()
         return self.result()
 
-    def _settle(self, kind: int, body: Sealed) -> Callable[[], None] | None:
+    def _settle(self, kind: int, body: Payload) -> Callable[[], None] | None:
         """Returns what runs the callbacks, if there are any. `body` may be a local exception."""
         with self._settling:
             callbacks, self._callbacks = self._callbacks or [], None
-            self._letter = kind, body
+            self._message = kind, body
             # For `done()` and `concurrent.futures.wait`, which look only at the base class's state.
             if kind == RESULT:
                 self.set_result(None)
@@ -101,8 +101,8 @@ class Reply(Future[Any]):
             job.received_error = error, body
         return value, error
 
-    def _unpack(self) -> tuple[Any, BaseException | None, Sealed]:
-        kind, body = self._letter
+    def _unpack(self) -> tuple[Any, BaseException | None, Payload]:
+        kind, body = self._message
         if kind == RESULT:
             try:
                 return unpack(body, "result", self._name), None, None

@@ -50,4 +50,4 @@ def simulate(
     except Exception as error:
         what = str(error) if isinstance(error, AssertionError) and error.args else repr(error)
         raise SimulationError(seed, what) from error
-    return Outcome(world.truth.cause, tuple(world.struck), world.clock.now)
+    return Outcome(world.oracle.cause, tuple(world.struck), world.clock.now)

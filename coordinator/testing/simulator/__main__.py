@@ -32,8 +32,8 @@ def main(
             endings["BROKEN"] += 1
             if endings["BROKEN"] == _MAX_FAILURES:
                 break
-    tally = ", ".join(f"{count} {ending}" for ending, count in endings.most_common())
-    print(f"{endings.total()} runs from seed {seed}: {tally}")
+    counter = ", ".join(f"{count} {ending}" for ending, count in endings.most_common())
+    print(f"{endings.total()} runs from seed {seed}: {counter}")
     raise typer.Exit(1 if endings["BROKEN"] else 0)
 
 

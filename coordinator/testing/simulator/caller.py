@@ -5,33 +5,35 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ...control.clock import AwakeClock
+from ...control.engine.clock import AwakeClock
+from ...model.errors import FailureKind
 from ...protocol import messages as m
-from ...protocol.commands import Command, Condemn, Emit, Finish, Resolve, Send
-from ...protocol.errors import FailureKind
+from ...protocol.commands import Command, Emit, Fail, Finish, Resolve, Send
 from ...protocol.machine import Machine
-from .clock import Valve
-from .scenario import Request
-from .truth import KEEPS_ORDER, LOSES_NO_WORK, NAMES_THE_CAUSE, Broken
+from .clock import Pausable
+from .oracle import KEEPS_ORDER, LOSES_NO_WORK, NAMES_THE_CAUSE, BrokenPromise
+from .scenario import SimRequest
 
 if TYPE_CHECKING:
     from .world import World
 
-_SETTINGS = m.Settings("simulated", b"", 1, 1, 1, "cpu", None, None, "default", "off", 1800, 10)
+_SETTINGS = m.GroupSettings(
+    "simulated", b"", 1, 1, 1, "cpu", None, None, "default", "off", 1800, 10
+)
 
 
-class Caller:
+class SimCaller:
     def __init__(self, world: "World", machine: Callable[..., Machine]) -> None:
         scenario = world.scenario
         phases = [(name, None) for name in scenario.phases]
         self.machine = machine(scenario.world_size, scenario.timeouts, _SETTINGS, phases)
         #: Shut while the caller is stopped, or another thread holds its GIL.
-        self.running = Valve()
+        self.running = Pausable()
         self.finished = False
         self._world = world
         self._awake = AwakeClock(lambda: world.clock.now)
         self._script = deque(enumerate(scenario.requests))
-        self._pending: dict[int, Request] = {}
+        self._pending: dict[int, SimRequest] = {}
         self._awaited: int | None = None
         self._tick_at = math.inf
 
@@ -49,7 +51,7 @@ class Caller:
 
     def abort(self) -> None:
         if self.machine.state not in ("closed", "failed"):
-            self._world.truth.harm("the caller aborts", (FailureKind.ABORTED,), (), **_ABORT)
+            self._world.oracle.expect("the caller aborts", (FailureKind.ABORTED,), (), **_ABORT)
         self._tell(self.machine.abort, "simulated")
 
     # The driver
@@ -83,7 +85,7 @@ class Caller:
         world = self._world
         world.note("coordinator", command)
         if self.finished:
-            raise Broken(KEEPS_ORDER, f"{command} came after the end")
+            raise BrokenPromise(KEEPS_ORDER, f"{command} came after the end")
         match command:
             case Send():
                 self._send(command)
@@ -91,20 +93,22 @@ class Caller:
                 self._later(0, self._proceed)
             case Resolve():
                 self._resolved(command)
-            case Condemn():
-                world.truth.check_cause(command.cause)
+            case Fail():
+                world.oracle.check_cause(command.cause)
             case Finish():
                 self.finished = True
-                if self._pending and world.truth.cause is None:
-                    raise Broken(LOSES_NO_WORK, f"it closed without answering {self._pending}")
+                if self._pending and world.oracle.cause is None:
+                    raise BrokenPromise(
+                        LOSES_NO_WORK, f"it closed without answering {self._pending}"
+                    )
                 world.end(command)
 
     def _send(self, command: Send) -> None:
         world, message = self._world, command.message
         if isinstance(message, m.Step) and message.action in (m.Action.CLOSE, m.Action.LEAVE):
-            world.truth.check_quiet(f"at the step {m.Action(message.action).name}")
-        if isinstance(message, m.Kill) and not message.clean and world.truth.cause is None:
-            raise Broken(NAMES_THE_CAUSE, "it killed the group before it gave a cause")
+            world.oracle.check_quiet(f"at the step {m.Action(message.action).name}")
+        if isinstance(message, m.Kill) and not message.clean and world.oracle.cause is None:
+            raise BrokenPromise(NAMES_THE_CAUSE, "it killed the group before it gave a cause")
         for index in command.hosts:
             host = world.hosts[index]
             host.down.send(host.receive, message)
@@ -115,8 +119,8 @@ class Caller:
         rest: Any = (None, None, {}, None, (), (), "auto", scenario.timeouts.heartbeat)
         plans = []
         for host, ranks in zip(self._world.hosts, scenario.hosts, strict=True):
-            seats = tuple(m.Seat(rank, {}) for rank in ranks)
-            plans.append((host.name, m.Launch(seats, scenario.world_size, host.index, *rest)))
+            slots = tuple(m.RankSlot(rank, {}) for rank in ranks)
+            plans.append((host.name, m.Launch(slots, scenario.world_size, host.index, *rest)))
         self._tell(self.machine.placed, plans)
 
     # The user's program
@@ -125,38 +129,40 @@ class Caller:
         if self._script[0][1].alone and self._pending:
             self._later(0.5, self._proceed)
             return
-        ticket, request = self._script.popleft()
+        request_id, request = self._script.popleft()
         if request.kind == "close":
             self._tell(self.machine.close)
             return
         if request.kind == "idle":
             self._later(self._world.rng.choice((0.01, 0.2, 5.0)), self._proceed)
             return
-        self._pending[ticket] = request
+        self._pending[request_id] = request
         # An inspection is only a question, which a close need not wait for.
         if request.awaited or request.kind == "inspect":
-            self._awaited = ticket
+            self._awaited = request_id
         else:
             self._later(self._world.random() * 0.005, self._proceed)
         if request.kind in ("call", "script"):
-            step = m.Step(ticket, m.Action[request.kind.upper()], request.name, ranks=request.ranks)
+            step = m.Step(
+                request_id, m.Action[request.kind.upper()], request.name, ranks=request.ranks
+            )
             self._tell(self.machine.submit, step, self._world.scenario.timeouts.call)
         else:
-            self._tell(getattr(self.machine, request.kind), ticket)
+            self._tell(getattr(self.machine, request.kind), request_id)
 
     def _resolved(self, answer: Resolve) -> None:
-        request = self._pending.pop(answer.ticket, None)
+        request = self._pending.pop(answer.request_id, None)
         if request is None:
-            raise Broken(KEEPS_ORDER, f"request {answer.ticket} was answered twice")
+            raise BrokenPromise(KEEPS_ORDER, f"request {answer.request_id} was answered twice")
         if request.kind == "drain":
-            self._world.truth.check_quiet("when drain() returned")
+            self._world.oracle.check_quiet("when drain() returned")
             if any(other.kind == "call" for other in self._pending.values()):
-                raise Broken(LOSES_NO_WORK, "drain() returned while a call was running")
+                raise BrokenPromise(LOSES_NO_WORK, "drain() returned while a call was running")
         if request.kind == "call":
             ranks = set(request.ranks or self._world.everyone) - answer.errors.keys()
-            if answer.values != {rank: (answer.ticket, rank) for rank in ranks}:
-                raise Broken(KEEPS_ORDER, f"{request.name} got the results {answer.values}")
-        if answer.ticket == self._awaited:
+            if answer.values != {rank: (answer.request_id, rank) for rank in ranks}:
+                raise BrokenPromise(KEEPS_ORDER, f"{request.name} got the results {answer.values}")
+        if answer.request_id == self._awaited:
             self._later(0, self._proceed)
 
 

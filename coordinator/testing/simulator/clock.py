@@ -30,7 +30,7 @@ class Clock:
         self._agenda.clear()
 
 
-class Valve:
+class Pausable:
     """Holds actions back while it is shut, as a stopped process or a cut network does."""
 
     def __init__(self) -> None:
@@ -54,15 +54,22 @@ class Valve:
                 self.run(action, *args)
 
 
-class Link:
+class SimLink:
     """One direction of one connection. Links overtake each other, but each keeps its order."""
 
-    def __init__(self, clock: Clock, rng: random.Random, latency: float, valve: Valve) -> None:
-        self._clock, self._random, self._latency, self._valve = clock, rng.random, latency, valve
+    def __init__(
+        self, clock: Clock, rng: random.Random, latency: float, pausable: Pausable
+    ) -> None:
+        self._clock, self._random, self._latency, self._pausable = (
+            clock,
+            rng.random,
+            latency,
+            pausable,
+        )
         self._last = 0.0
 
     def send(self, deliver: Callable[..., None], *args: Any) -> None:
         chance = self._random()
         delay = self._latency * (0.5 + chance) + (0.1 * self._random() if chance > 0.97 else 0)
         self._last = max(self._last, self._clock.now + delay)
-        self._clock.at(self._last, self._valve.run, deliver, *args)
+        self._clock.at(self._last, self._pausable.run, deliver, *args)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .rank import Rank
+    from .rank import SimRank
     from .world import World
 
 
@@ -12,13 +12,13 @@ class Fabric:
     def __init__(self, world: "World") -> None:
         self._world = world
         #: By sequence number, which is all that pairs collectives, as in gloo and NCCL.
-        self._waiting: dict[int, list[Rank]] = {}
+        self._waiting: dict[int, list[SimRank]] = {}
         self._disconnected = False
 
-    def enter(self, rank: "Rank") -> None:
+    def enter(self, rank: "SimRank") -> None:
         rank.host.network.run(self._arrive, rank)
 
-    def _arrive(self, rank: "Rank") -> None:
+    def _arrive(self, rank: "SimRank") -> None:
         if self._disconnected:
             self._wake(rank, rank.collective_broke)
             return
@@ -36,13 +36,13 @@ class Fabric:
             for rank in present:
                 self._wake(rank, rank.collective_broke)
 
-    def _wake(self, rank: "Rank", action: Callable[[], None]) -> None:
+    def _wake(self, rank: "SimRank", action: Callable[[], None]) -> None:
         self._world.clock.after(
             self._world.random() * 0.002, rank.host.network.run, rank.do, action
         )
 
     def carry(
-        self, sender: "Rank", receiver: "Rank", action: Callable[..., None], *args: Any
+        self, sender: "SimRank", receiver: "SimRank", action: Callable[..., None], *args: Any
     ) -> None:
         def arrive() -> None:
             if receiver.alive:

@@ -3,10 +3,10 @@
 import signal
 from typing import TYPE_CHECKING
 
+from ...diagnosis.evidence import Collective, Communicator, Evidence, Frame, RankView
 from ...protocol import messages as m
-from ...protocol.evidence import Collective, Communicator, Evidence, Frame, Inside
-from .clock import Link, Valve
-from .rank import Rank
+from .clock import Pausable, SimLink
+from .rank import SimRank
 
 if TYPE_CHECKING:
     from .world import World
@@ -22,24 +22,24 @@ _STACKS = {
 }
 
 
-class Host:
+class SimHost:
     def __init__(self, world: "World", index: int, ranks: tuple[int, ...]) -> None:
         self.world, self.index, self.name = world, index, f"host{index}"
-        self.ranks = [Rank(self, rank) for rank in ranks]
+        self.ranks = [SimRank(self, rank) for rank in ranks]
         #: Shut while the host is cut off, or frozen, which looks the same from outside.
-        self.network = Valve()
+        self.network = Pausable()
         self.launched = False
         self.crashed = False
         self._killing = self._swept = False
         latency = world.scenario.latency
-        self.down = Link(world.clock, world.rng, latency, self.network)
-        self._up = Link(world.clock, world.rng, latency, self.network)
+        self.down = SimLink(world.clock, world.rng, latency, self.network)
+        self._up = SimLink(world.clock, world.rng, latency, self.network)
 
     def say(self, message: m.FromHost) -> None:
         if not (self.crashed or self._swept):
             self._up.send(self.world.caller.hear, self.index, message)
 
-    def reaped(self, rank: Rank, exited: m.Exited) -> None:
+    def reaped(self, rank: SimRank, exited: m.Exited) -> None:
         # The kernel closes a process's sockets before its parent hears, so victims may be quicker.
         self.world.clock.after(self.world.random() * 0.003, self.say, exited)
 
@@ -82,7 +82,7 @@ class Host:
             self.say(m.Launched(self.name, pids, None if self.index else ("10.0.0.1", 1)))
 
     def _beat(self, interval: float) -> None:
-        self.say(m.Beat(tuple(r.rank for r in self.ranks if r.alive and r.running.shut)))
+        self.say(m.Heartbeat(tuple(r.rank for r in self.ranks if r.alive and r.running.shut)))
         self.world.clock.after(interval, self._beat, interval)
 
     def _kill(self) -> None:
@@ -103,16 +103,16 @@ class Host:
         delay = 1.0 if silent else self.world.random() * 0.002
         self.world.clock.after(delay, self.say, m.Inspected(request.id, evidence))
 
-    def _look(self, rank: Rank, depth: m.Depth) -> Evidence:
+    def _look(self, rank: SimRank, depth: m.Depth) -> Evidence:
         if not rank.alive or rank.running.shut:
             return Evidence(rank.rank, "T" if rank.alive else "X", 0.0)
         busy = rank.doing == "computing"
         seen = Evidence(rank.rank, "R" if busy else "S", self.world.clock.now if busy else 0.0)
-        if depth == m.Depth.GLANCE:
+        if depth == m.Depth.PROCFS:
             return seen
         done = rank.doing != "collective"
         last = Collective("gloo", rank.issued, "all_reduce", ((4,),), ("Float",), done)
-        inside = Inside(
+        view = RankView(
             step=rank.step and rank.step.id,
             stack=_STACKS[rank.doing],
             threads={},
@@ -122,4 +122,4 @@ class Host:
             unwinding=rank.unwinding,
             activity=2 * rank.issued + done,
         )
-        return seen._replace(inside=inside)
+        return seen._replace(view=view)

@@ -5,30 +5,30 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ...diagnosis.evidence import RankError
+from ...model.errors import FailureKind as Kind
 from ...protocol import messages as m
-from ...protocol.errors import FailureKind as Kind
-from ...protocol.evidence import RankError
-from ...protocol.quiet import Tally
-from .clock import Valve
-from .scenario import COLLECTIVE_PHASES, LIMIT, NUISANCE, Request
+from ...protocol.termination import MessageCounter
+from .clock import Pausable
+from .scenario import COLLECTIVE_PHASES, HARMLESS_DELAY, LIMIT, SimRequest
 
 if TYPE_CHECKING:
-    from .host import Host
+    from .host import SimHost
 
 _BOOM = RankError("ValueError", "simulated", "")
 _LOST = RankError("RuntimeError", "Connection closed by peer", "", lost_peer=True)
-_NO_REQUEST = Request("phase")
+_NO_REQUEST = SimRequest("phase")
 _FACTS = dict.fromkeys(("python", "torch", "coordinator", "device", "nccl", "dtype"), "1.0")
 _CLOSING = (m.Action.CLOSE, m.Action.LEAVE)
 
 
-class Rank:
-    def __init__(self, host: "Host", rank: int) -> None:
+class SimRank:
+    def __init__(self, host: "SimHost", rank: int) -> None:
         self.host, self.world, self.rank = host, host.world, rank
         self.pid = 1000 + rank
         self.alive = True
         #: Shut while a signal stops the process.
-        self.running = Valve()
+        self.running = Pausable()
         self.unreapable = False
         #: It has done all that the group will ask of it.
         self.left = False
@@ -36,13 +36,13 @@ class Rank:
         #: "computing", "sleeping", "collective", "unwinding" or "idle".
         self.doing = "idle"
         self.issued = 0
-        self.tally = Tally()
+        self.counter = MessageCounter()
         self.handlers = 0
         self.unwinding: RankError | None = None
         self._queue: deque[m.Step] = deque()
         self._paused = False
         self._last_phase: int | None = None
-        self._mishap: str | None = None
+        self._fault: str | None = None
 
     def later(self, delay: float, action: Callable[..., None], *args: Any) -> None:
         self.world.clock.after(delay, self.do, action, *args)
@@ -75,47 +75,47 @@ class Rank:
         if self.step or self._paused or not self._queue:
             return
         self.step = step = self._queue.popleft()
-        self.doing, self._mishap = "computing", None
+        self.doing, self._fault = "computing", None
         if step.action <= m.Action.PHASE or step.action in _CLOSING:
-            self.world.truth.check_barrier(self.rank, step.name, self._last_phase)
+            self.world.oracle.check_barrier(self.rank, step.name, self._last_phase)
             self._last_phase = step.id
         if step.action != m.Action.LEAVE:
-            self._mishap = self.world.mishap_for(self.rank, step.name)
+            self._fault = self.world.fault_for(self.rank, step.name)
         self.later(self.world.random() * 0.005, self._work)
 
     def _work(self) -> None:
-        match self._mishap:
+        match self._fault:
             case "exit" | "skip" if self._request().kind == "script":
                 # That is how a script ends, so it is a fault only if the others still need it.
                 what, kinds = f"rank {self.rank} leaves early", (Kind.EXIT, Kind.DEADLOCK)
                 if self._collective():
-                    self.world.truth.harm(what, kinds, {self.rank}, fatal=False)
+                    self.world.oracle.expect(what, kinds, {self.rank}, fatal=False)
                 self._end(None)
             case "raise":
-                self._harm(Kind.EXCEPTION)
+                self._expect(Kind.EXCEPTION)
                 self._fail(_BOOM)
             case "raise_late":  # A `finally` destroys the groups, so its victims speak first.
-                self._harm(Kind.EXCEPTION)
+                self._expect(Kind.EXCEPTION)
                 self.doing, self.unwinding = "unwinding", _BOOM
                 self.world.fabric.disconnect()
                 # A victim that exits without a word looks like a cause once the inquest is over.
                 longest = 0.3 if "exits" in self.world.victim_styles else 3.0
                 self.later(self.world.rng.choice((0.02, 0.3, longest)), self._fail, _BOOM)
             case "exit" | "segfault":
-                self._harm(Kind.EXIT)
-                self.die(0 if self._mishap == "exit" else -signal.SIGSEGV)
+                self._expect(Kind.EXIT)
+                self.die(0 if self._fault == "exit" else -signal.SIGSEGV)
             case "hang":
-                self._harm(Kind.TIMEOUT)
+                self._expect(Kind.TIMEOUT)
                 self.doing = "sleeping"
             case "slow":
-                self.later(NUISANCE, self._communicate)
+                self.later(HARMLESS_DELAY, self._communicate)
             case "loading":
                 self._load(6)
             case "recover_early" if self._collective():
-                self._harm(Kind.EXCEPTION, fatal=False)
+                self._expect(Kind.EXCEPTION, fatal=False)
                 self._end(_BOOM)
             case "skip" if self._collective():
-                self.world.truth.harm(
+                self.world.oracle.expect(
                     f"rank {self.rank} skips a collective",
                     (Kind.DEADLOCK, Kind.TIMEOUT),
                     {self.rank},
@@ -133,13 +133,13 @@ class Rank:
         else:
             self._communicate()
 
-    def _harm(self, kind: Kind, *, fatal: bool = True) -> None:
+    def _expect(self, kind: Kind, *, fatal: bool = True) -> None:
         assert self.step
         phases = (self.step.name,) if self.step.id < 0 else ("call", "drain")
-        what = f"{self._mishap} on rank {self.rank} in {self.step.name}"
-        self.world.truth.harm(what, (kind,), {self.rank}, phases=phases, fatal=fatal)
+        what = f"{self._fault} on rank {self.rank} in {self.step.name}"
+        self.world.oracle.expect(what, (kind,), {self.rank}, phases=phases, fatal=fatal)
 
-    def _request(self) -> Request:
+    def _request(self) -> SimRequest:
         assert self.step
         return self.world.requests.get(self.step.name, _NO_REQUEST)
 
@@ -157,13 +157,13 @@ class Rank:
 
     def collective_ended(self) -> None:
         assert self.step
-        if self._mishap in ("hold", "handler_raises"):
-            self._send(self, 0, self._mishap)
+        if self._fault in ("hold", "handler_raises"):
+            self._send(self, 0, self._fault)
         if (hops := self._request().hops) and self.step.action != m.Action.LEAVE:
             self._scatter(hops)
-        if self._mishap == "recover" and "skip" in self.world.struck:
-            self._harm(Kind.EXCEPTION, fatal=False)  # Ranks that are out of step can't recover.
-        self._end(_BOOM if self._mishap == "recover" else None)
+        if self._fault == "recover" and "skip" in self.world.struck:
+            self._expect(Kind.EXCEPTION, fatal=False)  # Ranks that are out of step can't recover.
+        self._end(_BOOM if self._fault == "recover" else None)
 
     def collective_broke(self) -> None:
         style = self.world.rng.choice(self.world.victim_styles)
@@ -182,12 +182,12 @@ class Rank:
     def _end(self, error: RankError | None) -> None:
         step, self.step, self.doing = self.step, None, "idle"
         assert step
-        self.world.truth.ended[step.id] += 1
+        self.world.oracle.ended[step.id] += 1
         if step.action == m.Action.SCRIPT:
             self.die(0)
             self.left = True
             return
-        issued = m.Exchange(0, {"gloo": (self.issued, 0)}) if step.id >= 0 else None
+        issued = m.CommSummary(0, {"gloo": (self.issued, 0)}) if step.id >= 0 else None
         if error:
             self._paused = True
             self.host.say(m.Failed(self.rank, step.id, error, m.Recovery.IN_STEP, issued))
@@ -199,9 +199,9 @@ class Rank:
         self._next()
 
     def _result(self, step: m.Step) -> object:
-        if self._mishap == "disagree" and len(self.world.ranks) > 1:
+        if self._fault == "disagree" and len(self.world.ranks) > 1:
             what = f"rank {self.rank} has another torch"
-            self.world.truth.harm(what, (Kind.MISMATCH,), {self.rank}, anonymous=True)
+            self.world.oracle.expect(what, (Kind.MISMATCH,), {self.rank}, anonymous=True)
             return {**_FACTS, "torch": f"2.{self.rank}"}
         if step.name == "preflight":
             return dict(_FACTS)
@@ -213,34 +213,34 @@ class Rank:
         for _ in range(self.world.rng.choice((0, 1, 1, 2))):
             self._send(self.world.rng.choice(self.world.ranks), hops - 1, None)
 
-    def _send(self, receiver: "Rank", hops: int, mishap: str | None) -> None:
-        self.tally.sending(receiver.rank)
-        self.world.truth.unfinished += 1
-        self.world.fabric.carry(self, receiver, receiver._handle, self, hops, mishap)
+    def _send(self, receiver: "SimRank", hops: int, fault: str | None) -> None:
+        self.counter.sending(receiver.rank)
+        self.world.oracle.unfinished += 1
+        self.world.fabric.carry(self, receiver, receiver._handle, self, hops, fault)
 
-    def _handle(self, sender: "Rank", hops: int, mishap: str | None) -> None:
+    def _handle(self, sender: "SimRank", hops: int, fault: str | None) -> None:
         self.handlers += 1
-        if mishap == "hold":
+        if fault == "hold":
             what = f"rank {self.rank} never releases a hold"
-            self.world.truth.harm(what, (Kind.TIMEOUT,), {self.rank}, phases=("drain", "close"))
-        elif mishap == "handler_raises":
-            self.world.truth.harm(
+            self.world.oracle.expect(what, (Kind.TIMEOUT,), {self.rank}, phases=("drain", "close"))
+        elif fault == "handler_raises":
+            self.world.oracle.expect(
                 f"a handler raises on {self.rank}", (Kind.EXCEPTION,), {self.rank}
             )
             self.host.say(m.Failed(self.rank, None, _BOOM))
         else:
             self.later(self.world.random() * 0.01, self._handled, sender, hops)
 
-    def _handled(self, sender: "Rank", hops: int) -> None:
+    def _handled(self, sender: "SimRank", hops: int) -> None:
         if hops:
             self._scatter(hops)
         self.handlers -= 1
-        self.tally.finished(sender.rank)
-        self.world.truth.unfinished -= 1
+        self.counter.finished(sender.rank)
+        self.world.oracle.unfinished -= 1
 
     def lost_a_peer(self) -> None:
         self.host.say(m.Failed(self.rank, None, _LOST))
 
     def count(self, round: int) -> None:
-        counters = self.tally.snapshot()._replace(running=("handler",) * self.handlers)
+        counters = self.counter.snapshot()._replace(running=("handler",) * self.handlers)
         self.host.say(m.Counted(self.rank, round, counters))

@@ -3,10 +3,10 @@
 import random
 from typing import NamedTuple
 
-from ...protocol.spec import BUILT_IN_PHASES, Timeouts
+from ...model.spec import BUILT_IN_PHASES, Timeouts
 
 #: Seconds. Three harmless delays on end still fit inside every limit below.
-NUISANCE = 0.6
+HARMLESS_DELAY = 0.6
 LIMIT = 4.0
 _LIMITS = {"phase": LIMIT, "call": LIMIT, "drain": LIMIT, "heartbeat": 3.0, "deadlock": 1.5}
 
@@ -23,7 +23,7 @@ _TIMED = (
 COLLECTIVE_PHASES = ("process_group", "warmup", "model_parallel", "custom_all_reduce")
 
 
-class Mishap(NamedTuple):
+class SimFault(NamedTuple):
     kind: str
     #: For a mishap of a host, any of its ranks.
     rank: int
@@ -34,7 +34,7 @@ class Mishap(NamedTuple):
     delay: float = 0.0
 
 
-class Request(NamedTuple):
+class SimRequest(NamedTuple):
     """One thing that the caller does."""
 
     #: "call", "script", "drain", "inspect", "idle" or "close".
@@ -53,8 +53,8 @@ class Request(NamedTuple):
 class Scenario(NamedTuple):
     hosts: tuple[tuple[int, ...], ...]
     phases: tuple[str, ...]
-    requests: tuple[Request, ...]
-    mishaps: tuple[Mishap, ...]
+    requests: tuple[SimRequest, ...]
+    faults: tuple[SimFault, ...]
     timeouts: Timeouts
     #: The usual one-way delay between the coordinator and a host.
     latency: float = 0.0005
@@ -68,7 +68,7 @@ def healthy(world_size: int, per_host: int = 8) -> Scenario:
     """Every built-in phase, a call and a close, with nothing going wrong."""
     ranks = range(world_size)
     hosts = tuple(tuple(ranks[first : first + per_host]) for first in ranks[::per_host])
-    requests = (Request("call", "call0", collective=True), Request("close", "close"))
+    requests = (SimRequest("call", "call0", collective=True), SimRequest("close", "close"))
     return Scenario(hosts, BUILT_IN_PHASES[1:], requests, (), Timeouts())
 
 
@@ -79,49 +79,49 @@ def draw(rng: random.Random) -> Scenario:
     phases = ("preflight", *(name for name in BUILT_IN_PHASES[2:] if rng.random() < 0.3))
     requests = [_request(rng, f"call{i}", sum(sizes)) for i in range(rng.randint(0, 5))]
     if rng.random() < 0.1:
-        requests = [Request("script", "script", collective=rng.random() < 0.8)]
-    requests.append(Request("close", "close", hops=rng.choice((0, 0, 2))))
+        requests = [SimRequest("script", "script", collective=rng.random() < 0.8)]
+    requests.append(SimRequest("close", "close", hops=rng.choice((0, 0, 2))))
     count = rng.choice((0, 1, 1, 1, 2, 2, 3))
-    mishaps = tuple(_mishap(rng, sum(sizes), phases, requests) for _ in range(count))
-    if any(mishap.kind == "loading" for mishap in mishaps):
+    faults = tuple(_fault(rng, sum(sizes), phases, requests) for _ in range(count))
+    if any(fault.kind == "loading" for fault in faults):
         # Progress extends a call's deadline, but not that of a drain that waits for the call.
         ends = ("drain", "close")
         requests = [r._replace(awaited=True, alone=True) if r.kind in ends else r for r in requests]
     timeouts = Timeouts(phases={"worker": LIMIT}, grace=rng.choice((0, 0, 0.5)), **_LIMITS)
     latency = rng.choice((0.0001, 0.002, 0.02))
-    return Scenario(hosts, phases, tuple(requests), mishaps, timeouts, latency)
+    return Scenario(hosts, phases, tuple(requests), faults, timeouts, latency)
 
 
-def _request(rng: random.Random, name: str, world_size: int) -> Request:
+def _request(rng: random.Random, name: str, world_size: int) -> SimRequest:
     kind = rng.choice(("call", "call", "call", "call", "drain", "inspect", "idle"))
     awaited = rng.random() < 0.5
     if kind != "call":
-        return Request(kind, name, awaited)
+        return SimRequest(kind, name, awaited)
     hops = rng.choice((0, 0, 1, 3))
     if rng.random() < 0.25:
         some = tuple(rng.sample(range(world_size), rng.randint(1, world_size)))
-        return Request(kind, name, awaited, some, hops=hops)
-    return Request(kind, name, awaited, collective=rng.random() < 0.7, hops=hops)
+        return SimRequest(kind, name, awaited, some, hops=hops)
+    return SimRequest(kind, name, awaited, collective=rng.random() < 0.7, hops=hops)
 
 
-def _mishap(
-    rng: random.Random, world_size: int, phases: tuple[str, ...], requests: list[Request]
-) -> Mishap:
+def _fault(
+    rng: random.Random, world_size: int, phases: tuple[str, ...], requests: list[SimRequest]
+) -> SimFault:
     rank, chance = rng.randrange(world_size), rng.random()
     calls = [request for request in requests if request.kind in ("call", "script")]
     if chance < 0.01:
-        return Mishap("no_room", rank)
+        return SimFault("no_room", rank)
     if chance < 0.03:
-        return Mishap("disagree", rank, "preflight")
+        return SimFault("disagree", rank, "preflight")
     if chance < 0.2:
         phase = rng.choice(("launch", *phases))
-        return Mishap(rng.choice(_IN_PHASE), rank, phase)
+        return SimFault(rng.choice(_IN_PHASE), rank, phase)
     if chance < 0.25:
-        return Mishap(rng.choice(_IN_CLOSE), rank, "close")
+        return SimFault(rng.choice(_IN_CLOSE), rank, "close")
     if chance < 0.55 and calls:
         call = rng.choice(calls)
         kinds = _IN_CALL if call.kind == "call" else _IN_PHASE
-        return Mishap(rng.choice(kinds), rng.choice(call.ranks or (rank,)), call.name)
+        return SimFault(rng.choice(kinds), rng.choice(call.ranks or (rank,)), call.name)
     sends = len(phases) + len(requests) + 8
     send = 0 if rng.random() < 0.15 else rng.randint(1, sends)
-    return Mishap(rng.choice(_TIMED), rank, None, send, rng.random() * rng.choice((0.002, 0.05)))
+    return SimFault(rng.choice(_TIMED), rank, None, send, rng.random() * rng.choice((0.002, 0.05)))

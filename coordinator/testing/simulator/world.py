@@ -4,17 +4,17 @@ import random
 import signal
 from collections.abc import Callable
 
+from ...model.errors import FailureKind as Kind
 from ...protocol import messages as m
 from ...protocol.commands import Finish
-from ...protocol.errors import FailureKind as Kind
 from ...protocol.machine import Machine
-from .caller import Caller
-from .clock import Clock, Valve
+from .caller import SimCaller
+from .clock import Clock, Pausable
 from .fabric import Fabric
-from .host import Host
-from .rank import Rank
-from .scenario import NUISANCE, Mishap, Scenario
-from .truth import NEVER_HANGS, Broken, Truth
+from .host import SimHost
+from .oracle import NEVER_HANGS, BrokenPromise, Oracle
+from .rank import SimRank
+from .scenario import HARMLESS_DELAY, Scenario, SimFault
 
 #: Virtual seconds. No scenario, with all its delays and deadlines on end, comes near this.
 _FOREVER = 180.0
@@ -35,7 +35,7 @@ def _victim_styles(scenario: Scenario, rng: random.Random) -> tuple[str, ...]:
     That never comes if the culprit is a script that ended well, or is stopped as it cleans up.
     """
     styles = rng.choice(_VICTIMS)
-    struck = {(mishap.kind, mishap.rank) for mishap in scenario.mishaps}
+    struck = {(fault.kind, fault.rank) for fault in scenario.faults}
     muted = any(("stop", rank) in struck for kind, rank in struck if kind == "raise_late")
     if muted or any(request.kind == "script" for request in scenario.requests):
         return tuple(style for style in styles if style != "exits") or ("aborts",)
@@ -52,42 +52,42 @@ class World:
     ) -> None:
         self.scenario, self.rng, self.random = scenario, rng, rng.random
         self.clock = Clock()
-        self.truth = Truth(scenario.world_size)
+        self.oracle = Oracle(scenario.world_size)
         self.fabric = Fabric(self)
         self.everyone = tuple(range(scenario.world_size))
         self.requests = {request.name: request for request in scenario.requests}
-        self.hosts = [Host(self, index, ranks) for index, ranks in enumerate(scenario.hosts)]
+        self.hosts = [SimHost(self, index, ranks) for index, ranks in enumerate(scenario.hosts)]
         self.ranks = sorted((r for host in self.hosts for r in host.ranks), key=lambda r: r.rank)
-        self.caller = Caller(self, machine)
+        self.caller = SimCaller(self, machine)
         self.victim_styles = _victim_styles(scenario, rng)
         #: The kinds of mishap that have come to pass.
         self.struck: list[str] = []
         self._log = log
-        self._planted = {(each.rank, each.step): each.kind for each in scenario.mishaps}
+        self._planted = {(each.rank, each.step): each.kind for each in scenario.faults}
         self._sends = 0
         self._lost: set[int] = set()
 
     def run(self) -> None:
-        """Raises `Broken` as soon as a promise is."""
-        placeable = all(mishap.kind != "no_room" for mishap in self.scenario.mishaps)
+        """Raises `BrokenPromise` as soon as a promise is."""
+        placeable = all(fault.kind != "no_room" for fault in self.scenario.faults)
         if not placeable:
             self.struck.append("no_room")
-            self.truth.harm("no host has room", (Kind.TIMEOUT,), (), anonymous=True)
+            self.oracle.expect("no host has room", (Kind.TIMEOUT,), (), anonymous=True)
         self.caller.start(placeable)
         self.clock.run(_FOREVER)
         if not self.caller.finished:
-            raise Broken(NEVER_HANGS, f"it is still in {self.caller.machine.phase}")
+            raise BrokenPromise(NEVER_HANGS, f"it is still in {self.caller.machine.phase}")
 
     def end(self, finish: Finish) -> None:
         alive = {r.pid: r.host.index for r in self.ranks if r.alive and r.host.launched}
-        self.truth.check_end(finish, alive, self._lost)
+        self.oracle.check_end(finish, alive, self._lost)
         self.clock.stop()
 
     def note(self, who: str, what: object) -> None:
         if self._log:
             self._log(f"{self.clock.now:9.4f} {who} {what}")
 
-    def mishap_for(self, rank: int, step: str) -> str | None:
+    def fault_for(self, rank: int, step: str) -> str | None:
         if kind := self._planted.get((rank, step)):
             self.struck.append(kind)
             self.note(f"MISHAP on rank {rank}:", kind)
@@ -95,58 +95,58 @@ class World:
 
     def sent(self, message: m.ToHost) -> None:
         self._sends += 1
-        for mishap in self.scenario.mishaps:
-            if mishap.send == self._sends or (mishap.send == 0 and isinstance(message, m.Kill)):
-                self.clock.after(mishap.delay, self._strike, mishap)
+        for fault in self.scenario.faults:
+            if fault.send == self._sends or (fault.send == 0 and isinstance(message, m.Kill)):
+                self.clock.after(fault.delay, self._fire, fault)
 
-    def _strike(self, mishap: Mishap) -> None:
-        rank = self.ranks[mishap.rank]
-        self.note(f"MISHAP on rank {rank.rank} or {rank.host.name}:", mishap.kind)
-        if mishap.kind in ("kill", "stop", "pause", "unreapable"):
+    def _fire(self, fault: SimFault) -> None:
+        rank = self.ranks[fault.rank]
+        self.note(f"MISHAP on rank {rank.rank} or {rank.host.name}:", fault.kind)
+        if fault.kind in ("kill", "stop", "pause", "unreapable"):
             if not (rank.alive and rank.host.launched):
                 return
-            self._strike_rank(mishap.kind, rank)
-        elif mishap.kind in ("abort", "stall"):
-            self._strike_caller(mishap.kind)
+            self._fire_on_rank(fault.kind, rank)
+        elif fault.kind in ("abort", "stall"):
+            self._fire_on_caller(fault.kind)
         else:
-            self._strike_host(mishap.kind, rank.host)
-        self.struck.append(mishap.kind)
+            self._fire_on_host(fault.kind, rank.host)
+        self.struck.append(fault.kind)
 
-    def _strike_rank(self, kind: str, rank: Rank) -> None:
+    def _fire_on_rank(self, kind: str, rank: SimRank) -> None:
         what, fatal = f"{kind} on rank {rank.rank}", not rank.left
         if kind == "kill":
-            self.truth.harm(what, (Kind.EXIT,), {rank.rank}, fatal=fatal)
+            self.oracle.expect(what, (Kind.EXIT,), {rank.rank}, fatal=fatal)
             rank.die(-signal.SIGKILL)
         elif kind == "stop":
             # One that has closed its connections already is lost to its peers, not just late.
             kinds = (Kind.TIMEOUT, Kind.UNREACHABLE) if rank.unwinding else (Kind.TIMEOUT,)
-            self.truth.harm(what, kinds, {rank.rank}, fatal=fatal)
+            self.oracle.expect(what, kinds, {rank.rank}, fatal=fatal)
             rank.running.close()
         elif kind == "pause":
-            self.truth.paused.add(rank.rank)
-            self._shut_for(rank.running, NUISANCE)
+            self.oracle.paused.add(rank.rank)
+            self._shut_for(rank.running, HARMLESS_DELAY)
         else:
             rank.unreapable = True
 
-    def _strike_host(self, kind: str, host: Host) -> None:
+    def _fire_on_host(self, kind: str, host: SimHost) -> None:
         what, ranks = f"{kind} on {host.name}", [rank.rank for rank in host.ranks]
         fatal = not all(rank.left for rank in host.ranks)
         if kind == "blip":
-            self._shut_for(host.network, NUISANCE)
+            self._shut_for(host.network, HARMLESS_DELAY)
         elif kind == "template":
-            self.truth.harm(what, (Kind.EXIT,), (), fatal=fatal, anonymous=True)
+            self.oracle.expect(what, (Kind.EXIT,), (), fatal=fatal, anonymous=True)
             host.say(m.HostFailed("exit", "the store's process died"))
         else:
-            self.truth.harm(what, (Kind.UNREACHABLE,), ranks, fatal=fatal)
+            self.oracle.expect(what, (Kind.UNREACHABLE,), ranks, fatal=fatal)
             self._lost.add(host.index)
             host.crash() if kind == "crash" else host.network.close()
 
-    def _strike_caller(self, kind: str) -> None:
+    def _fire_on_caller(self, kind: str) -> None:
         if kind == "abort":
             self.caller.running.run(self.caller.abort)
         else:
             self._shut_for(self.caller.running, self.random() * _STALL)
 
-    def _shut_for(self, valve: Valve, seconds: float) -> None:
-        valve.close()
-        self.clock.after(seconds, valve.open)
+    def _shut_for(self, pausable: Pausable, seconds: float) -> None:
+        pausable.close()
+        self.clock.after(seconds, pausable.open)

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from .cluster import Cluster, why_not
+from tests.launchers.ray.cluster import Cluster, why_not
 
 
 @pytest.fixture(scope="module")

@@ -10,11 +10,10 @@ import ray
 import coordinator
 from coordinator import GroupError, GroupSpec, Phase, RayActors, SpecError, Timeouts
 from coordinator.launchers.ray.actors import ActorLease
-from coordinator.launchers.ray.remote import look_around
+from coordinator.launchers.ray.remote import describe_actor
+from tests.launchers.ray.support import failure, is_gone, total
 from tests.ray_fixtures import Tenant
 from tests.support import wait_until, wait_until_dead
-
-from .support import failure, is_gone, total
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -224,9 +223,9 @@ def test_an_actor_that_turns_busy_before_it_attaches_is_spared(ray_cluster, tmp_
     monkeypatch.setattr(ActorLease, "_attach", occupy_then_attach)
     spec = GroupSpec(1, timeouts=Timeouts(phases={"launch": 1.5}))
     launcher = ray_cluster.on_actors([handle], kill=True)
-    others = launcher._fleet._idle[1:]
+    others = launcher._pool._idle[1:]
     error = failure(spec, launcher=launcher)
     assert (error.kind, error.ranks, len(busy)) == ("timeout", (0,), 1)
-    assert launcher._fleet._idle == others  # Its attach may yet run, so that agent serves no more.
+    assert launcher._pool._idle == others  # Its attach may yet run, so that agent serves no more.
     gate.write_text("")
-    assert not ray.get(handle.__ray_call__.remote(look_around), timeout=30).hosts_a_rank
+    assert not ray.get(handle.__ray_call__.remote(describe_actor), timeout=30).hosts_a_rank

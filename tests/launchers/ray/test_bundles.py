@@ -11,10 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Ray, SpecError, Timeouts
-from tests.ray_fixtures import CLUSTER_CPUS
-from tests.support import wait_until
-
-from .support import (
+from tests.launchers.ray.support import (
     failure,
     live_actors,
     live_placement_groups,
@@ -23,6 +20,8 @@ from .support import (
     variable,
     wait_until_gone,
 )
+from tests.ray_fixtures import CLUSTER_CPUS
+from tests.support import wait_until
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -35,7 +34,7 @@ def lineage(group):
 def sharing(warm, **arguments):
     """A launcher with these arguments and `warm`'s agents, which saves a cold start."""
     launcher = Ray(preload=warm.preload, **arguments)
-    launcher._fleet = warm._agents()
+    launcher._pool = warm._agents()
     return launcher
 
 
@@ -240,7 +239,7 @@ def test_a_node_that_cannot_run_our_actor_says_why(tmp_path):
 
 
 def test_a_node_with_another_version_of_this_package_is_a_mismatch(tmp_path):
-    patch = "import coordinator.protocol.version as v; v.VERSION = '0.0.0'"
+    patch = "import coordinator.model.version as v; v.VERSION = '0.0.0'"
     (tmp_path / "sitecustomize.py").write_text(patch)
     error = failure(
         GroupSpec(1), launcher=Ray(runtime_env={"env_vars": {"PYTHONPATH": str(tmp_path)}})

@@ -14,10 +14,15 @@ import ray
 
 import coordinator
 from coordinator import GroupSpec, Ray, SpecError
+from tests.launchers.ray.cluster import why_not
+from tests.launchers.ray.support import (
+    failure,
+    live_placement_groups,
+    program,
+    total,
+    wait_until_gone,
+)
 from tests.support import run_caller, wait_until
-
-from .cluster import why_not
-from .support import failure, live_placement_groups, program, total, wait_until_gone
 
 
 @pytest.mark.parametrize("address", ["local", "127.0.0.1:1"])

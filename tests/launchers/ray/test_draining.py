@@ -10,12 +10,11 @@ from ray.core.generated import autoscaler_pb2
 
 import coordinator
 from coordinator import GroupSpec, Ray, Timeouts
-from coordinator.launchers.ray import fleet
+from coordinator.launchers.ray import actor_pool
 from coordinator.launchers.ray.bundles import BundleLease
+from tests.launchers.ray.support import failure, live_actors, total
 from tests.ray_fixtures import connect
 from tests.support import Events, wait_until
-
-from .support import failure, live_actors, total
 
 ONE = GroupSpec(1, device="cpu")
 
@@ -60,7 +59,7 @@ def test_a_preemption_is_a_notice_and_later_starts_avoid_the_node_or_name_it(mon
         assert re.fullmatch(expected, notice.message)
         assert group.call(total) == [1]
         group.close()
-        wait_until(lambda: actor not in live_actors(), fleet.IDLE_LIMIT / 2)
+        wait_until(lambda: actor not in live_actors(), actor_pool.IDLE_LIMIT / 2)
 
         with coordinator.start_blocking(ONE, launcher=launcher) as again:
             assert {again.status().ranks[0].host, doomed} == {"ant", "bee"}
@@ -80,7 +79,7 @@ def test_a_preemption_is_a_notice_and_later_starts_avoid_the_node_or_name_it(mon
 
 
 def test_a_held_launcher_without_a_group_lets_its_nodes_scale_down(monkeypatch):
-    monkeypatch.setattr(fleet, "IDLE_LIMIT", 0.5)
+    monkeypatch.setattr(actor_pool, "IDLE_LIMIT", 0.5)
     with Ray(resources_per_rank={"spare": 1}) as launcher:
         with coordinator.start_blocking(ONE, launcher=launcher):
             assert not drain("cat", "IDLE_TERMINATION")

@@ -10,9 +10,8 @@ import pytest
 import ray
 import torch
 
+from tests.launchers.ray.support import program
 from tests.support import wait_until
-
-from .support import program
 
 EXAMPLES = Path(__file__).parents[3] / "docs" / "examples"
 

@@ -5,7 +5,7 @@ import torch
 
 from coordinator.launchers.ray import gpus
 from coordinator.launchers.ray.bundles import _index_in_caller
-from coordinator.protocol.errors import Diagnosis
+from coordinator.model.errors import Diagnosis
 
 CUDA, HIP, ROCR = (f"{kind}_VISIBLE_DEVICES" for kind in ("CUDA", "HIP", "ROCR"))
 

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from coordinator.launchers.ray.head import watch_head
-from coordinator.protocol.errors import Diagnosis
+from coordinator.model.errors import Diagnosis
 
 
 async def test_a_head_with_a_name_is_not_gone_when_only_the_name_server_is(monkeypatch):

@@ -15,11 +15,17 @@ import coordinator
 from coordinator import GroupError, GroupSpec, Phase, Ray, RayActors, SpecError, Timeouts
 from coordinator.launchers.ray.address import routable_address
 from tests.contract.test_messages import Station
+from tests.launchers.ray.support import (
+    failure,
+    is_gone,
+    live_placement_groups,
+    total,
+    variable,
+    wait_until_gone,
+)
+from tests.launchers.ray.test_bundles import sharing
 from tests.ray_fixtures import Tenant, connect
 from tests.support import wait_until
-
-from .support import failure, is_gone, live_placement_groups, total, variable, wait_until_gone
-from .test_bundles import sharing
 
 #: Only declared to Ray: no host has them, so that ranks compute on CPUs everywhere.
 GPUS = ("GPU-5ebe6c1d", "97", "92")
@@ -279,10 +285,12 @@ def test_actors_on_two_nodes_form_a_group(cluster, warm):
         ray.remote(Tenant).options(scheduling_strategy=on(n)).remote() for n in cluster.nodes
     ]
     launcher = RayActors(handles)
-    launcher._fleet = warm._agents()
+    launcher._pool = warm._agents()
     with coordinator.start_blocking(cpu(2), launcher=launcher) as group:
         assert [rank.host for rank in group.status().ranks] == ["ant", "bee"]
-        for host in group._driver.plan.lease.hosts:  # The store starts with its host's variables.
+        for (
+            host
+        ) in group._coordinator.plan.lease.hosts:  # The store starts with its host's variables.
             assert not any(map(host.environ.get, VISIBLE))
         assert group.call(total) == [3, 3]
 
@@ -324,7 +332,7 @@ def test_a_caller_that_is_a_task_with_a_gpu_brings_it_to_its_rank(cluster):
     @ray.remote(num_gpus=1, num_cpus=0)
     def trainer():
         with coordinator.start_blocking(GroupSpec(3, driver_rank=1), launcher=Ray()) as group:
-            seat = group._driver.hosts.hosted.runtime.identity
+            seat = group._coordinator.hosts.hosted.runtime.identity
             return seat.gpu, group.call(variable, "CUDA_VISIBLE_DEVICES")
 
     index, (first, own, last) = ray.get(trainer.remote(), timeout=120)

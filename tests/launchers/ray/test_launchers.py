@@ -5,8 +5,7 @@ import math
 import pytest
 
 from coordinator import Ray, RayActors, SpecError
-
-from .support import program
+from tests.launchers.ray.support import program
 
 
 @pytest.mark.parametrize(

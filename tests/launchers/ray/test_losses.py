@@ -6,8 +6,7 @@ import pytest
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Ray
-
-from .support import is_gone, program, total, variable, wait_until_gone
+from tests.launchers.ray.support import is_gone, program, total, variable, wait_until_gone
 
 
 @pytest.fixture(scope="module")

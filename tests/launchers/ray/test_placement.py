@@ -73,7 +73,7 @@ def test_a_rank_reserves_what_its_device_needs(device, gpus, asked, expected):
 
 def test_neighbouring_ranks_share_a_node_however_ray_scattered_the_bundles():
     bundles = placement.plan(GroupSpec(data_parallel=4), CPU, cluster({"CPU": 4}), "n0", None)
-    assert placement.seat(bundles, ["a", "b", "a", "b"]) == [(0,), (2,), (1,), (3,)]
+    assert placement.assign_ranks(bundles, ["a", "b", "a", "b"]) == [(0,), (2,), (1,), (3,)]
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -84,9 +84,9 @@ def test_every_rank_gets_one_seat_and_the_driver_keeps_its_own(tensor, pipeline,
     spec = GroupSpec(tensor_parallel=tensor, pipeline_parallel=pipeline, driver_rank=driver)
     nodes = cluster(*({"GPU": n} for n in data.draw(st.lists(st.integers(0, 9), min_size=1))))
     bundles = placement.plan(spec, GPU, nodes, "n0", per_node)
-    seats = placement.seat(bundles, [data.draw(st.sampled_from("abc")) for _ in bundles])
-    assert sorted(rank for ranks in seats for rank in ranks) == list(range(world))
-    for bundle, ranks in zip(bundles, seats, strict=True):
+    slots = placement.assign_ranks(bundles, [data.draw(st.sampled_from("abc")) for _ in bundles])
+    assert sorted(rank for ranks in slots for rank in ranks) == list(range(world))
+    for bundle, ranks in zip(bundles, slots, strict=True):
         assert bundle.resources == {"GPU": len(ranks)}
         assert bundle.pinned == (driver in ranks)
 

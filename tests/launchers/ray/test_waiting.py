@@ -6,12 +6,12 @@ import pytest
 
 import coordinator
 from coordinator import GroupSpec, Ray
-from coordinator.control.plan import prepare
+from coordinator.control.engine.plan import prepare
 from coordinator.launchers.base import Host
 from coordinator.launchers.ray import lease
 from coordinator.protocol.commands import Emit
 from coordinator.protocol.machine import Machine
-from coordinator.protocol.messages import Beat
+from coordinator.protocol.messages import Heartbeat
 
 
 def test_no_rank_is_said_to_start_before_it_has_a_host_and_nothing_is_said_twice():
@@ -24,7 +24,7 @@ def test_no_rank_is_said_to_start_before_it_has_a_host_and_nothing_is_said_twice
             machine.placing("connecting to Ray")
         if now == 30:
             machine.placed(now, [(host.name, plan.launch(0, host))])
-        machine.receive(now, 0, Beat(()))
+        machine.receive(now, 0, Heartbeat(()))
         machine.tick(now)
     said = [c.message for c in machine.commands if isinstance(c, Emit) and c.kind == "waiting"]
     assert said == ["connecting to Ray", "starting rank 0"]

@@ -1,0 +1,191 @@
+"""`coordinator serve`: the service's life, from binding its port to its exit status."""
+
+import asyncio
+import contextlib
+import errno
+import math
+import signal
+import socket
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+
+import uvicorn
+
+from ..control.api.supervisor import Supervisor
+from ..model.errors import CoordinatorError, GroupError, SpecError
+from ..model.status import Event
+from ..service.config.settings import ServiceSettings, url
+from ..service.http.admission import Admission
+from ..service.http.routes import build_app
+from ..service.logs import configure_logs, log
+from ..service.modules import refuse_imports, search_first
+from ..service.systemd import Notifier
+from ..service.worker import PHASES, Misconfigured
+from .exiting import FAILED, INTERRUPTED, MISUSED, exit_now, stop_signals
+
+#: For answers that are on their way when the group has gone.
+_LAST_ANSWERS_SECONDS = 5
+
+
+def serve_group(settings: ServiceSettings) -> int:
+    """Returns the exit status."""
+    with _listen(settings.address, settings.config.http.port) as listener:
+        # Connections inherit it. The kernel ends one whose client takes nothing for that long.
+        milliseconds = min(math.ceil(settings.config.http.client_timeout * 1000), 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        configure_logs(settings.config.log)
+        return asyncio.run(Service(settings).run(listener))
+
+
+def _listen(address: str, port: int) -> socket.socket:
+    if address == "::" and not socket.has_dualstack_ipv6():  # It stands for every address.
+        address = "0.0.0.0"
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        listener = socket.create_server(
+            (address, port), family=family, backlog=2048, dualstack_ipv6=address == "::"
+        )
+    except OSError as error:
+        key = "http.host" if error.errno == errno.EADDRNOTAVAIL else "http.port"
+        reason = str(error.strerror).partition(" (")[0]
+        raise SpecError(f"can't listen on {url(address, port)}: {reason}; change {key}") from None
+    # Connections inherit it. Without it, a body waits 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Signals are ours: the probes must go on answering during the drain.
+
+
+class Service:
+    def __init__(self, settings: ServiceSettings) -> None:
+        self._settings = settings
+        self._systemd = Notifier()
+        self._supervisor = Supervisor(
+            settings.spec,
+            worker=settings.worker,
+            phases=PHASES,
+            launcher=settings.launcher,
+            on_event=self._post,
+            **settings.config.restart.given(),
+        )
+        self._admission = Admission(self._supervisor, settings)
+        self._stop = asyncio.Event()
+        self._signal: int | None = None
+        self._was_ready = False
+
+    async def run(self, listener: socket.socket) -> int:
+        self._loop = asyncio.get_running_loop()
+        for number in stop_signals():
+            self._loop.add_signal_handler(number, self._signalled, number)
+        async with self._http(listener):
+            log.info("listening", url=url(*listener.getsockname()[:2]))
+            try:
+                async with self._supervisor:
+                    await self._until_stopped()
+                    await self._drain()
+            except GroupError as error:
+                return self._give_up(error)
+        log.info("stopped")
+        return INTERRUPTED if self._signal == signal.SIGINT else 0
+
+    @contextlib.asynccontextmanager
+    async def _http(self, listener: socket.socket) -> AsyncIterator[None]:
+        config = uvicorn.Config(
+            build_app(self._admission),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            server_header=False,
+            timeout_graceful_shutdown=_LAST_ANSWERS_SECONDS,
+        )
+        config.load()  # The last of our own imports, before the user's folders can shadow one.
+        search_first(self._settings.worker.folders)
+        refuse_imports("torch", self._settings.worker.reference.replace(":", ".").split(".")[0])
+        server = _Server(config)
+        serving = asyncio.create_task(server.serve([listener]))
+        serving.add_done_callback(lambda _: self._stop.set())
+        watchdog = asyncio.create_task(self._systemd.feed_watchdog())
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            await serving
+            watchdog.cancel()
+
+    async def _until_stopped(self) -> None:
+        ended = asyncio.create_task(self._supervisor.wait())
+        ended.add_done_callback(lambda _: self._stop.set())
+        announcing = asyncio.create_task(self._announce_readiness())
+        await self._stop.wait()
+        announcing.cancel()
+        if ended.done():
+            ended.result()
+        ended.cancel()
+        if self._signal is None and (error := self._supervisor.last_error):
+            raise error
+
+    async def _announce_readiness(self) -> None:
+        """Not on the `ready` event, which comes a moment before calls are taken."""
+        with contextlib.suppress(CoordinatorError):  # Restarts have run out.
+            while True:
+                group = await self._supervisor.ready()
+                self._was_ready = True
+                self._systemd.tell("ready", "READY=1")
+                with contextlib.suppress(GroupError):
+                    await group.wait()
+
+    async def _drain(self) -> None:
+        """Wait for the calls and streams in flight. Raises `GroupError` if any is lost."""
+        self._admission.stop_admitting()
+        self._systemd.tell("draining", "STOPPING=1")
+        log.info("stopping", in_flight=len(self._admission.in_flight()))
+        try:
+            group, limit = self._supervisor.group, self._settings.spec.timeouts.drain
+        except CoordinatorError:
+            return
+        try:
+            await asyncio.wait_for(self._admission.emptied(), limit)
+        except TimeoutError:
+            counts = Counter(self._admission.in_flight())
+            left = ", ".join(f"{name} ({count})" for name, count in counts.items())
+            await group.abort(f"still in flight after {limit:g} s (timeouts.drain): {left}")
+        if error := group.status().error:
+            raise error
+
+    def _give_up(self, error: GroupError) -> int:
+        self._admission.stop_admitting()
+        self._systemd.tell(f"failed: {error.summary}", "STOPPING=1")
+        log.error("giving up", cause=error.summary, restarts=self._supervisor.restarts)
+        return MISUSED if self._is_mistake(error) else FAILED
+
+    def _is_mistake(self, error: GroupError) -> bool:
+        return isinstance(error.__cause__, Misconfigured) and not self._was_ready
+
+    def _signalled(self, number: int) -> None:
+        # A repeated SIGTERM is no impatience: `timeout`, for one, always sends two.
+        if self._signal is not None and number == signal.SIGINT:
+            exit_now(INTERRUPTED)
+        self._signal = self._signal or number
+        self._stop.set()
+
+    def _post(self, event: Event) -> None:
+        if event.error is not None:
+            report = event.error.to_dict()
+            log.error("report", group=report.get("group"), phase=event.phase, report=report)
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._observe, event)
+
+    def _observe(self, event: Event) -> None:
+        if event.kind == "phase_started":
+            self._systemd.tell(f"starting: {event.phase}")
+        elif event.kind == "failed" and (error := event.error):
+            self._admission.metrics.failures.labels(error.kind.value).inc()
+            self._systemd.tell(f"failed: {error.summary}")
+            if self._is_mistake(error):
+                self._stop.set()

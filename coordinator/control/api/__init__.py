@@ -1,0 +1,1 @@
+"""What callers use: `start`, `Group` and `Supervisor`."""

@@ -1,0 +1,253 @@
+"""A started group, for code with an event loop and for code without one."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Self
+
+from ...diagnosis.report.text import Inspection
+from ...model.errors import FailureKind, SpecError
+from ...model.status import Status
+from ...protocol.commands import Resolve
+from ...protocol.machine import Machine
+from ...protocol.messages import Action
+from ...rank.context import RankContext
+from ...wire.error_origin import lost_peer
+from ...wire.exceptions import capture
+from ...wire.serialization import serialize
+from ..engine.loop import CoordinatorLoop
+from ..engine.pending import OnAnswer
+from .requests import ArgsByRank, CallOptions, CallRequest, Recover, Target, name_of, raise_ended
+from .streams import BlockingStream, Stream
+from .waiting import (
+    Ask,
+    answer,
+    answer_blocking,
+    asking_abort,
+    despite_cancellation,
+    despite_interruption,
+)
+
+
+class _CallsBase:
+    def __init__(self, options: CallOptions) -> None:
+        self._options, self._coordinator = options, options.coordinator
+
+    def submit(self, target: Target, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """`call`, as a future. From any thread."""
+        return self._options.call(target, args, kwargs).submit()
+
+
+class Calls(_CallsBase):
+    """The ways to call a group. `target` is a worker's method by name, or a function of `ctx`."""
+
+    def options(
+        self,
+        *,
+        timeout: float | None = None,
+        ranks: Iterable[int] | None = None,
+        reply_from: int | None = None,
+        recover: Recover | None = None,
+    ) -> "Calls":
+        """A view whose calls use these options."""
+        return Calls(self._options.changed(timeout, ranks, reply_from, recover))
+
+    async def call(self, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+        """Run `target` on every rank, and return the results by rank."""
+        request = self._options.call(target, args, kwargs)
+        return request.open(await answer(self._coordinator, request.send))
+
+    async def call_each(self, target: Target, args_by_rank: ArgsByRank) -> Any:
+        """`call`, with a tuple of arguments for each rank."""
+        request = self._options.call_each(target, args_by_rank)
+        return request.open(await answer(self._coordinator, request.send))
+
+    def stream(self, target: Target, /, *args: Any, **kwargs: Any) -> Stream:
+        """Iterate over what `target`, a generator, yields."""
+        return Stream(self._options.call(target, args, kwargs, Action.OPEN))
+
+
+class BlockingCalls(_CallsBase):
+    """`Calls` without a loop."""
+
+    def options(
+        self,
+        *,
+        timeout: float | None = None,
+        ranks: Iterable[int] | None = None,
+        reply_from: int | None = None,
+        recover: Recover | None = None,
+    ) -> "BlockingCalls":
+        return BlockingCalls(self._options.changed(timeout, ranks, reply_from, recover))
+
+    def call(self, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+        request = self._options.call(target, args, kwargs)
+        return request.open(answer_blocking(self._coordinator, request.send))
+
+    def call_each(self, target: Target, args_by_rank: ArgsByRank) -> Any:
+        request = self._options.call_each(target, args_by_rank)
+        return request.open(answer_blocking(self._coordinator, request.send))
+
+    def stream(self, target: Target, /, *args: Any, **kwargs: Any) -> BlockingStream:
+        return BlockingStream(self._options.call(target, args, kwargs, Action.OPEN))
+
+
+class _GroupBase(_CallsBase):
+    """What both kinds of group do, less the waiting."""
+
+    def __init__(self, coordinator: CoordinatorLoop) -> None:
+        super().__init__(CallOptions(coordinator, coordinator.plan.spec.timeouts.call))
+
+    def status(self) -> Status:
+        return self._coordinator.status()
+
+    @property
+    def ctx(self) -> RankContext:
+        """The context of `driver_rank`, whose collectives the caller may use inline."""
+        if self._coordinator.hosts.hosted is None:
+            raise SpecError("group.ctx needs a GroupSpec with driver_rank")
+        return self._coordinator.hosts.hosted.runtime.ctx
+
+    def _ask_close(self, on_answer: OnAnswer) -> int:
+        self._coordinator.closing = True
+        return self._coordinator.request(lambda machine, now, _: machine.close(now), on_answer)
+
+    @contextlib.contextmanager
+    def _asking_drain(self) -> Iterator[Ask]:
+        request_ids: list[int] = []
+
+        def ask(on_answer: OnAnswer) -> int:
+            request_ids.append(self._coordinator.request(Machine.drain, on_answer))
+            return request_ids[0]
+
+        try:
+            yield ask
+        except BaseException:
+            for request_id in request_ids:
+                self._coordinator.cancel_drain(request_id)
+            raise
+
+    def _ask_leave(self, error: BaseException) -> Ask:
+        rank = self._coordinator.plan.spec.driver_rank
+        if rank is None or error is self._coordinator.error or not lost_peer(error):
+            return asking_abort(
+                self._coordinator, f"the caller's block raised {type(error).__name__}"
+            )
+        report = capture(error)  # The caller is a victim; the cause is about to be reported.
+        return partial(
+            self._coordinator.request,
+            lambda machine, now, _: machine.caller_failed(now, rank, report),
+        )
+
+    def _raise_failure(self) -> None:
+        if self._coordinator.error:
+            raise_ended(self._coordinator)
+
+    def _aborted(self) -> None:
+        """Whoever aborts a group needs no telling, unless it had failed for another reason."""
+        if (error := self._coordinator.error) and error.kind == FailureKind.ABORTED:
+            self._coordinator.seen = True
+
+    def _left(self, error: BaseException) -> None:
+        self._aborted()
+        if not self._coordinator.seen and isinstance(error, Exception):
+            self._raise_failure()
+
+    def _inspection(self, reply: Resolve | None) -> Inspection:
+        return Inspection(reply.values if reply else raise_ended(self._coordinator))
+
+
+class Group(_GroupBase, Calls):
+    """A ready group. Its methods work from any task, loop or thread."""
+
+    async def wait(self) -> None:
+        """Return when the group is closed; raise its `GroupError` when it fails."""
+        await answer(self._coordinator, partial(self._coordinator.request, None))
+        self._raise_failure()
+
+    async def drain(self) -> None:
+        """Return when no call, message or hold is left anywhere."""
+        with self._asking_drain() as ask:
+            quiet = await answer(self._coordinator, ask)
+        if not quiet:
+            self._raise_failure()
+
+    async def inspect(self) -> Inspection:
+        """Each rank's stacks, state and last collectives, without harming it."""
+        reply = await answer(self._coordinator, partial(self._coordinator.request, Machine.inspect))
+        return self._inspection(reply)
+
+    async def close(self) -> None:
+        """Refuse new calls, drain, close the workers and reap. Cancelling it aborts."""
+        known = self._coordinator.error is not None and self._coordinator.seen
+        try:
+            await answer(self._coordinator, self._ask_close)
+        except BaseException:
+            await self.abort("close() was cancelled")
+            raise
+        if not known:
+            self._raise_failure()
+
+    async def abort(self, reason: str = "abort() was called") -> None:
+        """Kill and reap every rank. Pending and later calls raise `GroupError`."""
+        await despite_cancellation(self._coordinator, asking_abort(self._coordinator, str(reason)))
+        self._aborted()
+
+    async def _run_script(self, script: Callable[[RankContext], object]) -> None:
+        request = CallRequest(self._options, Action.SCRIPT, name_of(script), serialize(script))
+        request.open(await answer(self._coordinator, request.send))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            await self.close()
+        else:
+            await despite_cancellation(self._coordinator, self._ask_leave(error))
+            self._left(error)
+
+
+class BlockingGroup(_GroupBase, BlockingCalls):
+    """`Group` without a loop."""
+
+    def wait(self) -> None:
+        answer_blocking(self._coordinator, partial(self._coordinator.request, None))
+        self._raise_failure()
+
+    def drain(self) -> None:
+        with self._asking_drain() as ask:
+            quiet = answer_blocking(self._coordinator, ask)
+        if not quiet:
+            self._raise_failure()
+
+    def inspect(self) -> Inspection:
+        reply = answer_blocking(
+            self._coordinator, partial(self._coordinator.request, Machine.inspect)
+        )
+        return self._inspection(reply)
+
+    def close(self) -> None:
+        known = self._coordinator.error is not None and self._coordinator.seen
+        try:
+            answer_blocking(self._coordinator, self._ask_close)
+        except BaseException:
+            self.abort("close() was interrupted")
+            raise
+        if not known:
+            self._raise_failure()
+
+    def abort(self, reason: str = "abort() was called") -> None:
+        despite_interruption(self._coordinator, asking_abort(self._coordinator, str(reason)))
+        self._aborted()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            despite_interruption(self._coordinator, self._ask_leave(error))
+            self._left(error)

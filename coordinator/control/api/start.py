@@ -1,0 +1,102 @@
+"""The two ways to start a group."""
+
+import asyncio
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+from ...launchers.base import Launcher
+from ...model.errors import SpecError
+from ...model.spec import GroupSpec, Phase
+from ...model.status import Event, Status
+from ..engine.loop import CoordinatorLoop
+from ..engine.plan import StartPlan, prepare
+from .group import BlockingGroup, Group
+from .requests import raise_ended
+from .waiting import (
+    answer,
+    answer_blocking,
+    asking_abort,
+    despite_cancellation,
+    despite_interruption,
+)
+
+__all__ = ["StartPlan", "Starting", "begin_blocking", "prepare", "start", "start_blocking"]
+
+
+class Starting:
+    """Await it or enter it, once. No process starts until then."""
+
+    def __init__(self, plan: StartPlan) -> None:
+        self._coordinator = CoordinatorLoop(plan)
+        self._group = Group(self._coordinator)
+        self._used = False
+
+    def status(self) -> Status:
+        return self._coordinator.status()
+
+    async def __aenter__(self) -> Group:
+        if self._used:
+            raise SpecError("this start has been awaited already; call start() again")
+        self._used, coordinator = True, self._coordinator
+        try:
+            ready = await answer(coordinator, coordinator.begin)
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            await despite_cancellation(
+                coordinator, asking_abort(coordinator, "the start was cancelled")
+            )
+            raise
+        if ready is None:
+            raise_ended(coordinator)
+        return self._group
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await self._group.__aexit__(kind, error, trace)
+
+    def __await__(self) -> Generator[Any, None, Group]:
+        return self.__aenter__().__await__()
+
+
+def begin_blocking(plan: StartPlan) -> BlockingGroup:
+    coordinator = CoordinatorLoop(plan)
+    try:
+        ready = answer_blocking(coordinator, coordinator.begin)
+    except BaseException:
+        if coordinator.running:
+            despite_interruption(
+                coordinator, asking_abort(coordinator, "the start was interrupted")
+            )
+        raise
+    if ready is None:
+        raise_ended(coordinator)
+    return BlockingGroup(coordinator)
+
+
+def start(
+    spec: GroupSpec,
+    *,
+    worker: Callable[..., Any] | None = None,
+    phases: Iterable[Phase] = (),
+    launcher: Launcher | None = None,
+    on_event: Callable[[Event], object] | None = None,
+) -> Starting:
+    """Start a group: it ends with every rank ready, or with one `GroupError`.
+
+    `worker(ctx)` is built once on each rank. `on_event` gets each `Event` in order, on a thread of
+    its own. Cancelling the start kills and reaps.
+    """
+    return Starting(
+        prepare(spec, worker=worker, phases=phases, launcher=launcher, on_event=on_event)
+    )
+
+
+def start_blocking(
+    spec: GroupSpec,
+    *,
+    worker: Callable[..., Any] | None = None,
+    phases: Iterable[Phase] = (),
+    launcher: Launcher | None = None,
+    on_event: Callable[[Event], object] | None = None,
+) -> BlockingGroup:
+    """`start` for code without a loop. Use the result with `with`, or call its `close()`."""
+    plan = prepare(spec, worker=worker, phases=phases, launcher=launcher, on_event=on_event)
+    return begin_blocking(plan)

@@ -1,0 +1,1 @@
+"""The loop that runs the state machine and does its I/O."""

@@ -1,0 +1,316 @@
+"""Runs one group's state machine on a thread of its own, and does its I/O."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import anyio
+
+from ...model.errors import CoordinatorError, FailureKind, GroupError
+from ...model.status import State, Status
+from ...protocol.commands import Cause, Emit, Fail, Finish, Resolve, Send
+from ...protocol.machine import Machine
+from ...protocol.messages import Done, Output
+from ...system.limits import require_descriptors
+from ...system.threads import SerialExecutor, in_thread
+from ...wire.exceptions import rebuild
+from ...wire.large_payloads import MemfdCache
+from .clock import AwakeClock
+from .connections import AgentConnections
+from .events import EventDispatcher
+from .failure import group_error, verdict_on
+from .pending import OnAnswer, PendingRequests
+from .plan import StartPlan
+from .printer import OutputPrinter, say
+
+#: Gives a request to the machine: takes the machine, the time and the request's ticket.
+MachineInput = Callable[[Machine, float, int], object]
+_REBUILD_LIMIT = 5.0
+_FLUSH_LIMIT = 1.0
+_open: set["CoordinatorLoop"] = set()
+
+
+class CoordinatorLoop:
+    """`request`, `status` and the public attributes are for any thread."""
+
+    def __init__(self, plan: StartPlan) -> None:
+        self.plan = plan
+        self.error: GroupError | None = None
+        #: Whether the error has reached the user's code.
+        self.seen = False
+        self.closing = False
+        #: Completes the futures of `submit`, whose callbacks are the user's code.
+        self.results = SerialExecutor("results")
+        self._machine = Machine(
+            plan.spec.world_size, plan.spec.timeouts, plan.settings, plan.phases
+        )
+        self._state: State = "starting"
+        self._events, self._printer = (
+            EventDispatcher(plan.settings.group, plan.on_event),
+            OutputPrinter(),
+        )
+        self._clock = AwakeClock()
+        self.pending, self.memfd_cache = PendingRequests(), MemfdCache()
+        self.hosts = AgentConnections(plan, self._clock, self._receive, self._lost)
+        #: A request is kept until it is answered, since its arguments may be lent to the ranks.
+        self._inputs: dict[int, MachineInput] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0.0
+        self._pid = os.getpid()
+        self.thread = threading.Thread(target=self._run, name="coordinator", daemon=True)
+        self._cause: Cause | None = None
+        self._finish = Finish((), ())
+        self._failed, self._finished = asyncio.Event(), asyncio.Event()
+
+    # From the caller's threads
+
+    def begin(self, on_ready: OnAnswer) -> None:
+        self._ready = self.pending.take(on_ready)
+        try:
+            with contextlib.ExitStack() as on_error:
+                require_descriptors(3)
+                self._loop = asyncio.SelectorEventLoop()
+                on_error.callback(self._loop.close)
+                self._loop.set_exception_handler(self._broke)
+                self.thread.start()
+                on_error.pop_all()
+        except (OSError, RuntimeError) as error:  # The caller is out of descriptors or threads.
+            self._crashed(error)
+            self.pending.dismiss()
+            self._events.executor.close(_FLUSH_LIMIT)
+
+    @property
+    def running(self) -> bool:
+        return self.thread.ident is not None
+
+    def request(self, machine_input: MachineInput | None, on_answer: OnAnswer | None) -> int:
+        """Without an `machine_input`, the sink just waits for the group's end."""
+        if os.getpid() != self._pid:
+            raise CoordinatorError("a group can't be used in a fork of the process that started it")
+        if machine_input is None:
+            return self.pending.take(on_answer)
+        return self.pending.take(
+            on_answer, lambda n: self._loop.call_soon_threadsafe(self._feed, machine_input, n)
+        )
+
+    def cancel_drain(self, request_id: int) -> None:
+        self._soon(partial(self._step, self._machine.cancel_drain, request_id))
+
+    def hasten(self) -> None:
+        self._soon(partial(self._step, self._machine.hasten))
+
+    def status(self) -> Status:
+        machine, plan = self._machine, self.plan
+        paths = machine.members.results.get("custom_all_reduce", {}).values()
+        path, reason = max(paths, key=lambda each: each[1] is not None, default=(None, None))
+        return Status(
+            plan.settings.group,
+            self._state,
+            machine.phase,
+            self.error,
+            machine.members.statuses(),
+            ("launch", *(name for name, _ in plan.phases)),
+            dict(machine.timings),
+            path,
+            reason,
+            self._printer.counts.dropped,
+        )
+
+    # On the coordinator's thread
+
+    def _run(self) -> None:
+        _open.add(self)
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                try:
+                    self._machine.start(self._clock())
+                    runner.run(self._main())
+                finally:
+                    self.pending.shut()
+        except BaseException as error:
+            self._crashed(error)
+        finally:
+            _open.discard(self)
+            self._inputs.clear()
+            self.memfd_cache.close()
+            self.pending.dismiss()
+            self.results.close()
+            self._events.executor.close()
+
+    def _crashed(self, error: BaseException) -> None:
+        if self.error is None:
+            found = verdict_on(error)
+            summary = f"the coordinator could not run: {found.summary}"
+            self._set_error(Cause(found.kind, self._machine.phase, (), summary, hints=found.hints))
+            assert self.error
+            self.error.__cause__ = error
+            with contextlib.suppress(RuntimeError):  # There may be no thread to deliver it on.
+                self._events.record(Emit("failed", self.error.phase, None, summary), self.error)
+
+    async def _main(self) -> None:
+        try:
+            self.plan.lease.head_start()  # The first task group imports anyio's backend.
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._launch)
+                announcing = asyncio.create_task(self._announce_failure())
+                self._tick()
+                await self._finished.wait()
+                tasks.cancel_scope.cancel()
+        finally:
+            await self._release()
+        if self.error:
+            await announcing
+        else:
+            self._state = "closed"
+            self._events.record(Emit("closed", "close"))
+        limit = _FLUSH_LIMIT if self.error else min(self.plan.spec.timeouts.drain, 10)
+        self._printer.flush(limit, patient=not self.error)
+        self._events.executor.close(_FLUSH_LIMIT)
+
+    async def _launch(self) -> None:
+        plan, lease = self.plan, self.plan.lease
+        lease.notify = partial(self._step, lambda _, text: self._machine.notice(text))
+        try:
+            await lease.acquire(partial(self._step, lambda _, note: self._machine.placing(note)))
+            await self.hosts.connect()
+            hosts = [(host.name, plan.launch(i, host)) for i, host in enumerate(lease.hosts)]
+            self._step(self._machine.placed, hosts)
+            for index in self.hosts.closed():  # Lost before the machine knew of them.
+                self._lost(index)
+            if plan.spec.driver_rank is not None:
+                await self.hosts.host_rank(plan.spec.driver_rank)
+            await lease.attach()
+            await lease.watch()
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        self._step(self._machine.fail, verdict_on(error))
+
+    def _broke(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """A bug of ours must end the group rather than leave it waiting."""
+        self._fail(context.get("exception") or RuntimeError(context["message"]))
+
+    async def _announce_failure(self) -> None:
+        await self._failed.wait()
+        cause, error = self._cause, self.error
+        assert cause and error
+        if cause.error:
+            with anyio.move_on_after(_REBUILD_LIMIT):
+                error.__cause__ = await in_thread(partial(rebuild, cause.error))
+        rank = cause.ranks[0] if cause.ranks else None
+        self._events.record(Emit("failed", cause.phase, rank, error.summary), error)
+
+    async def _release(self) -> None:
+        machine, finish = self._machine, self._finish
+        swept = machine.members.host_names and machine.finished and not finish.survivors
+        broken = finish.broken if swept else None
+        stragglers = await self.hosts.release(failed=self.error is not None, broken=broken)
+        if survivors := tuple(sorted({*finish.survivors, *stragglers})):
+            if self.error is None:
+                summary = "timeout while closing: processes outlived SIGKILL"
+                self._set_error(Cause(FailureKind.TIMEOUT, "close", (), summary))
+            assert self.error
+            self.error.survivors = survivors
+
+    def _feed(self, machine_input: MachineInput, request_id: int) -> None:
+        self._inputs[request_id] = machine_input
+        machine_input(self._machine, self._clock(), request_id)
+        self._run_commands()
+
+    def _step(self, method: Callable[..., object], *args: object) -> None:
+        method(self._clock(), *args)
+        self._run_commands()
+
+    def _receive(self, host: int, batch: list[Any]) -> None:
+        now, receive = self._clock(), self._machine.receive
+        for message in batch:
+            if type(message) is tuple:
+                receive(now, host, Done._make(message))
+            elif type(message) is Output:
+                self._printer.show(message)
+            else:
+                receive(now, host, message)
+        self._run_commands()
+
+    def _lost(self, host: int) -> None:
+        self._step(self._machine.lost, host, "its agent died or closed the connection")
+
+    def _tick(self) -> None:
+        now = self._clock()
+        self._arm(now, now + self._machine.pace)
+        speaking = self.hosts.poll()  # Read what has arrived before judging.
+        now = self._clock()
+        for host in speaking:
+            self._machine.members.hear(now, host)
+        if self._machine.launch_overdue(now) and (why := self.plan.lease.overdue()):
+            self._fail(why)
+        self._machine.tick(now)
+        self._run_commands()
+
+    def _arm(self, now: float, at: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._timer_at = self._loop.call_later(at - now, self._tick), at
+
+    def _run_commands(self) -> None:
+        machine = self._machine
+        while machine.commands:
+            match command := machine.commands.popleft():
+                case Send():
+                    self.hosts.send(command)
+                case Resolve():
+                    self._resolve(command)
+                case Emit():
+                    self._emit(command)
+                case Fail():
+                    self._set_error(command.cause)
+                case Finish():
+                    self._finish = command
+                    self._finished.set()
+        if not machine.finished and (at := machine.wake_at) < self._timer_at:
+            self._arm(self._clock(), at)
+
+    def _resolve(self, answer: Resolve) -> None:
+        self._inputs.pop(answer.request_id, None)
+        self.pending.answer(answer)
+
+    def _emit(self, emit: Emit) -> None:
+        self._events.record(emit)
+        if (emit.kind, emit.phase) == ("notice", "close") and self.plan.on_event is None:
+            # Work may be lost, and nobody listens.
+            self._events.executor.put(partial(say, f"[coordinator] {emit.message}"))
+        elif emit.kind == "draining":
+            self._state = "draining"
+        elif emit.kind == "ready":
+            self._state = "ready"
+            # The start returns once `on_event` has seen it all, unless `on_event` is stuck.
+            ready = partial(self._resolve, Resolve(self._ready, {}, {}))
+            self._loop.call_later(_FLUSH_LIMIT, ready)
+            self._events.executor.put(partial(self._soon, ready))
+
+    def _soon(self, callback: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(callback)
+
+    def _set_error(self, cause: Cause) -> None:
+        self._cause, self.error = cause, group_error(cause, self.plan.settings.group)
+        self._state = "failed"
+        self._failed.set()
+
+
+@atexit.register
+def _abort_open_groups() -> None:
+    """The keeper would sweep up anyway, but only after the caller has been seen to exit."""
+    ours = [coordinator for coordinator in list(_open) if coordinator._pid == os.getpid()]
+    for coordinator in ours:
+        coordinator.request(
+            lambda machine, now, _: machine.abort(now, "the caller is exiting"), None
+        )
+    for coordinator in ours:
+        coordinator.thread.join(10)

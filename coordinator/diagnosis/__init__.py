@@ -1,0 +1,1 @@
+"""Evidence in, verdict out. Pure functions, without I/O."""

@@ -1,0 +1,227 @@
+"""Picks the cause of a failure from what the ranks reported. Pure functions."""
+
+import enum
+import itertools
+import re
+import signal
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..model.errors import FailureKind
+from ..model.text import describe_exit, name_ranks, shorten
+from ..protocol.commands import Cause
+from ..protocol.members import Members
+from ..protocol.messages import Exited, Failed, HostFailed
+from .evidence import Evidence, RankError, Verdict
+from .hints import hints_for
+from .report.text import describe_stacks
+from .stacks import is_users
+
+Report = Failed | Exited
+#: torch aborts a rank that has waited too long in NCCL.
+_WATCHDOG = "Watchdog caught collective operation timeout"
+#: Only as gloo and NCCL themselves say it: a program may log a lost connection of its own.
+_VICTIM_ABORT = re.compile(
+    r"gloo::IoException|gloo/transport/.*Connection (closed|reset) by peer|ncclRemoteError"
+    f"|{_WATCHDOG}"
+)
+_NOISE = re.compile(
+    r'Extension modules|  File "(<string>", .*<module>|.*/coordinator/(host|rank|system)/)'
+)
+_TIMED_OUT = re.compile(r"(?i)timed? ?out|monitoredBarrier in \d+ ms")
+_FATAL_HEADER = "Fatal Python error"
+
+
+class Weight(enum.IntEnum):
+    """How surely a report is a cause. Among equals the first to arrive wins."""
+
+    #: It only lost a peer.
+    VICTIM = 0
+    #: gloo and NCCL abort ranks that are innocent.
+    ABORT = 1
+    #: Error handlers exit with a status after losing a peer.
+    STATUS = 2
+    CAUSE = 3
+
+
+class Stage(NamedTuple):
+    """Where the group was."""
+
+    phase: str
+    #: The same in a sentence: "in phase 'warmup'".
+    where: str
+
+
+def weigh(report: Report) -> Weight:
+    if isinstance(report, Failed):
+        return Weight.VICTIM if report.error.lost_peer else Weight.CAUSE
+    if report.status == -signal.SIGABRT:
+        lost_peer = any(map(_VICTIM_ABORT.search, report.output))
+        return Weight.VICTIM if lost_peer else Weight.ABORT
+    return Weight.STATUS if report.status is not None and report.status > 0 else Weight.CAUSE
+
+
+def _status(report: Report) -> int | None:
+    return report.status if isinstance(report, Exited) else report.error.exit_code
+
+
+def _is_exit(report: Report) -> bool:
+    return isinstance(report, Exited) or report.error.exit_code is not None
+
+
+def _headline(error: RankError) -> str:
+    first = next((line for line in error.message.splitlines() if line.strip()), "")
+    return shorten(f"{error.type}: {first}" if first else error.type)
+
+
+def _what(report: Report) -> str:
+    if isinstance(report, Failed) and not _is_exit(report):
+        return f"raised {_headline(report.error)}"
+    return describe_exit(_status(report))
+
+
+def _reason(report: Report) -> object:
+    """Equal for ranks that failed alike, whatever rank or address their messages quote."""
+    if _is_exit(report) or isinstance(report, Exited):
+        return _status(report)
+    return report.error.type, re.sub(r"0x[0-9a-f]+|\d+", "#", _headline(report.error))
+
+
+def error_details(error: RankError) -> list[str]:
+    """The rest of the message, and the innermost frames that are not ours, one the user's own."""
+    rest = error.message.strip().splitlines()[1:]
+    # A message that quotes a traceback, as a DataLoader's does, ends in the reason.
+    lines = [shorten(line) for line in (rest if len(rest) <= 5 else [*rest[:3], "...", rest[-1]])]
+    ours = re.compile(r"/coordinator/((cli|host|rank|service|system|wire)/|testing/rank_body)")
+    theirs = [frame for frame in error.stack if not ours.search(frame.file)]
+    theirs = [frame for frame, _ in itertools.groupby(theirs)]  # Recursion repeats them.
+    shown = theirs[-5:]
+    if not any(map(is_users, shown)) and (own := list(filter(is_users, theirs))):
+        shown[0] = own[-1]
+    for frame in shown:
+        where = f"at {frame.file}:{frame.line} in {frame.function}"
+        lines.append(shorten(f"{where}: {frame.source}" if frame.source else where))
+    return lines
+
+
+def output_details(output: tuple[str, ...]) -> list[str]:
+    """The last lines of stderr; after a fatal signal, the top of the stack that Python dumped."""
+    lines = [line for line in output if line.strip() and not _NOISE.match(line)]
+    fatal = next((i for i, line in enumerate(lines) if _FATAL_HEADER in line), None)
+    shown = lines[-8:] if fatal is None else lines[max(0, fatal - 4) : fatal + 8]
+    return ["last stderr:", *(f"  {shorten(line, 200)}" for line in shown)] if shown else []
+
+
+def _victim_line(victims: tuple[int, ...]) -> list[str]:
+    return [f"{name_ranks(victims)} failed only after losing a peer"] if victims else []
+
+
+def from_reports(reports: Mapping[int, Report], stage: Stage, members: Members) -> Cause:
+    """The cause when some report outweighs a victim's. `reports` is in order of arrival."""
+    first = max(reports.values(), key=weigh)
+    error = first.error if isinstance(first, Failed) else None
+    if error and error.diagnosis:
+        kind, ranks = error.diagnosis
+        verdict = Verdict(kind, ranks, error.message, hints=error.notes, error=error)
+        return from_verdict(verdict, stage, members)
+    suspects = {rank: r for rank, r in reports.items() if weigh(r) == weigh(first)}
+    alike = [rank for rank, report in suspects.items() if _reason(report) == _reason(first)]
+    # A rank that aborts after another has is more likely its victim than a second cause.
+    culprits = (first.rank,) if weigh(first) == Weight.ABORT else tuple(sorted(alike))
+    others = [r for r in suspects.values() if _reason(r) != _reason(first)]
+    victims = tuple(sorted(reports.keys() - set(culprits) - {other.rank for other in others}))
+    who = f"{name_ranks(culprits)} on {members.names(culprits)}"
+    if isinstance(first, Exited):
+        details, hints = output_details(first.output), first.notes
+    else:
+        details, hints = error_details(first.error), (*first.error.notes, *hints_for(first.error))
+    if error and not _is_exit(first):
+        kind, summary = FailureKind.EXCEPTION, f"{who} failed {stage.where}: {_headline(error)}"
+    else:
+        kind, summary = FailureKind.EXIT, f"{who} {_what(first)} {stage.where}"
+        if error and error.message and not error.message.lstrip("-").isdigit():
+            details.insert(0, _headline(error))
+    details += [f"also, rank {other.rank} {_what(other)}" for other in others[:3]]
+    return Cause(
+        kind,
+        stage.phase,
+        culprits,
+        summary,
+        (*details, *_victim_line(victims)),
+        tuple(dict.fromkeys(hints)),
+        members.host_name(first.rank),
+        _status(first),
+        error,
+        victims,
+    )
+
+
+def from_verdict(
+    verdict: Verdict,
+    stage: Stage,
+    members: Members,
+    evidence: Mapping[int, Evidence] | None = None,
+    victims: tuple[int, ...] = (),
+) -> Cause:
+    host = members.names(verdict.ranks)
+    stacks = describe_stacks(evidence, verdict.ranks) if evidence else []
+    headline, *rest = verdict.summary.splitlines() or [""]
+    return Cause(
+        verdict.kind,
+        stage.phase,
+        verdict.ranks,
+        f"{verdict.kind} {stage.where}{f' on {host}' if host else ''}: {headline}",
+        (*rest, *verdict.details, *stacks, *_victim_line(victims)),
+        verdict.hints,
+        members.host_name(verdict.ranks[0]) if verdict.ranks else None,
+        error=verdict.error,
+        victims=victims,
+        evidence=evidence,
+    )
+
+
+def _timed_out(report: Report) -> bool:
+    if isinstance(report, Failed):
+        return bool(_TIMED_OUT.search(report.error.message))
+    return any(_WATCHDOG in line for line in report.output)
+
+
+def from_victims(
+    reports: Mapping[int, Report], explained: Verdict | None, first_left: int | None
+) -> Verdict:
+    """The verdict when ranks lost a peer and nobody has owned up."""
+    # A rank that gives up closes its connections, so the others' errors follow from its timeout.
+    expired = list(filter(_timed_out, reports.values()))
+    first = next(iter(expired or reports.values()))
+    error = first.error if isinstance(first, Failed) else None
+    said = f"rank {first.rank} {_what(first)}"
+    if explained and explained.error:
+        return explained
+    if first_left is not None:
+        summary = f"rank {first_left} exited with status 0 while others still needed it"
+        return Verdict(FailureKind.EXIT, (first_left,), summary, (said,))
+    kind = FailureKind.TIMEOUT if expired else FailureKind.UNREACHABLE
+    hints = hints_for(error) if error else ()
+    if expired:
+        hints += ("Timeouts.collective is torch's limit, unless your code gives its own.",)
+    if explained and explained.ranks:
+        details = (said, *explained.details)
+        return Verdict(kind, explained.ranks, explained.summary, details, hints, error)
+    what = "a wait for other ranks ran out" if expired else "ranks lost contact with each other"
+    return Verdict(kind, (), f"{what}, and the evidence names no culprit", (said,), hints, error)
+
+
+def from_host(failure: HostFailed, host: str, stage: Stage) -> Cause:
+    error = failure.error
+    summary = f"{failure.message} on {host} {stage.where}"
+    return Cause(
+        FailureKind(failure.kind),
+        stage.phase,
+        (),
+        f"{summary}: {_headline(error)}" if error else summary,
+        tuple(error_details(error) if error else output_details(failure.output)),
+        error.notes if error else (),
+        host,
+        failure.status,
+        error,
+    )

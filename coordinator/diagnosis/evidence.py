@@ -1,0 +1,163 @@
+"""What ranks and agents report about a failure or a slow step."""
+
+from typing import NamedTuple
+
+from ..model.errors import FailureKind
+
+#: Makes a rank write its stack. It is SIGRTMAX - 3; applications mostly count up from SIGRTMIN.
+DUMP_SIGNAL = 61
+#: Ends the name of a communicator's twin, which also counts what CUDA graphs have launched.
+LAUNCHES = "/launches"
+#: Follows a backend's kind in the name that its transfers, and unknown groups, are listed under.
+OTHER = ":other"
+
+#: A group's name, and the global ranks that send and receive.
+Route = tuple[str, int, int]
+ANY_SOURCE = -1
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+
+#: Outermost frame first.
+Stack = tuple[Frame, ...]
+
+
+class RankError(NamedTuple):
+    """An exception, in a form that arrives even where the exception can't."""
+
+    type: str
+    message: str
+    traceback: str
+    stack: Stack = ()
+    pickled: bytes | None = None
+    module: str = "builtins"
+    #: It, or an exception that it wraps, says only that a peer went away or never came.
+    lost_peer: bool = False
+    #: Set for SystemExit.
+    exit_code: int | None = None
+    #: Set for a `Diagnosis`: its kind and culprits.
+    diagnosis: tuple[FailureKind, tuple[int, ...]] | None = None
+    #: Facts about the rank's host that bear on this error, such as a limit that was reached.
+    notes: tuple[str, ...] = ()
+    #: torch or other native code raised it, or what it wraps. Only then do its words mean anything.
+    from_torch: bool = False
+    #: All that it lost is its connection to a store, which may be one of the user's own.
+    lost_store: bool = False
+
+
+class Collective(NamedTuple):
+    """One rank's record of one collective."""
+
+    #: The communicator's name, equal on all its members.
+    group: str
+    #: Counts from 1 in each communicator.
+    sequence: int
+    op: str
+    sizes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[str, ...]
+    done: bool
+    #: The GPU is known to have reached it.
+    started: bool = False
+
+
+class Communicator(NamedTuple):
+    label: str
+    members: tuple[int, ...]
+    #: The sequence number of the last collective this rank issued, or more; None where unknown.
+    issued: int | None
+    #: torch's name for the group. Its backends are separate communicators that share it.
+    name: str = ""
+    #: This rank has used send or recv on it, which torch does not record.
+    p2p: bool = False
+
+
+class Wait(NamedTuple):
+    """What the main thread is blocked in, where its live frames say more than its stack does."""
+
+    op: str
+    #: For send, recv and the making of a group: the global ranks at the other end, if known.
+    peers: tuple[int, ...] = ()
+    #: torch's name for the group.
+    name: str = ""
+
+
+class RankView(NamedTuple):
+    """A rank as its own side thread sees it."""
+
+    #: The id of the step on the main thread, or None between steps.
+    step: int | None
+    stack: Stack
+    #: The stacks of other threads and tasks that run the user's code, by name.
+    threads: dict[str, Stack]
+    #: Something besides the main thread may still enter a collective or bring more work.
+    background: bool
+    communicators: dict[str, Communicator]
+    #: Unfinished collectives and the last few finished ones, oldest first.
+    collectives: tuple[Collective, ...]
+    #: The exception that the main thread is unwinding from, as in a slow `finally`.
+    unwinding: RankError | None = None
+    wait: Wait | None = None
+    #: Changes whenever the rank issues or finishes any communication.
+    activity: int = 0
+    #: False when the flight recorder was not read, so that `collectives` proves nothing.
+    recorded: bool = True
+    #: Bytes that its TCP connections have carried. Counted only while it may be in a transfer.
+    traffic: int = 0
+    #: It uses NCCL, and its main thread synchronises or spins, as CUDA does to wait.
+    may_wait_for_gpu: bool = False
+    #: The sends and receives that it has begun. Given only while it uses NCCL.
+    transfers: dict[Route, int] | None = None
+
+
+class Evidence(NamedTuple):
+    """A rank as its agent sees it."""
+
+    rank: int
+    #: The main thread's state letter in /proc, or "X" when the process is gone.
+    state: str
+    cpu_seconds: float
+    memory: int = 0
+    #: None when the rank did not answer or was not asked.
+    view: RankView | None = None
+    #: The stack that a signal got from a rank that did not answer.
+    forced_stack: Stack = ()
+    output: tuple[str, ...] = ()
+    #: Facts about the host, such as a full /dev/shm.
+    notes: tuple[str, ...] = ()
+    #: Its last `ctx.progress` message, which the coordinator adds.
+    progress: str | None = None
+
+    @property
+    def stack(self) -> Stack:
+        return self.view.stack if self.view else self.forced_stack
+
+
+class Verdict(NamedTuple):
+    """What the evidence shows."""
+
+    kind: FailureKind
+    #: The culprits; empty when the evidence names nobody.
+    ranks: tuple[int, ...]
+    #: A clause, to which the report adds the phase and the host.
+    summary: str
+    details: tuple[str, ...] = ()
+    hints: tuple[str, ...] = ()
+    error: RankError | None = None
+
+
+class Counters(NamedTuple):
+    """One atomic snapshot of a rank's messages, for termination detection. Zeros are left out."""
+
+    #: By receiver, counted before the message leaves. Holds count as messages to oneself.
+    sent: dict[int, int]
+    #: By sender, counted when the handler has finished.
+    handled: dict[int, int]
+    #: The names of running handlers and open holds.
+    running: tuple[str, ...] = ()
+    #: The names of handlers that only wait for a reply. They are not in `running`.
+    waiting: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Evidence and verdicts as text, as JSON and as a timeline."""

@@ -1,0 +1,1 @@
+"""How the agent gathers evidence on its ranks, from outside."""

@@ -1,0 +1,151 @@
+"""Gathers evidence on a host's ranks, within a bound, whatever state they are in."""
+
+import asyncio
+import contextlib
+import linecache
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+from ...diagnosis.evidence import Evidence, RankView, Stack
+from ...diagnosis.stacks import blocked_in
+from ...model.text import shorten
+from ...protocol.messages import Depth
+from ...system import procfs
+from ...system.cgroup import memory_limit, oom_kills
+from ...system.limits import shm_notes
+from .stackdump import force_stack
+
+__all__ = ["InspectionTarget", "examine", "exit_notes", "is_stopped", "oom_kills"]
+
+_ANSWER_LIMIT = 1.0
+_FILES_LIMIT = 0.4
+_CANNOT_ANSWER = ("T", "t", "Z", "X")
+
+
+class InspectionTarget(NamedTuple):
+    rank: int
+    pid: int
+    #: The native id of the thread that runs steps, and the rank's descriptor for its stack.
+    thread: int | None
+    dump_fd: int | None
+    output: tuple[str, ...]
+    #: None until the rank can be asked.
+    ask: Callable[[Depth], Awaitable[RankView]] | None
+
+
+def is_stopped(pid: int) -> bool:
+    """By a signal. A debugger's stop is the user's own doing, and does not count."""
+    return procfs.stats(pid).state == "T"
+
+
+def exit_notes(status: int | None, oom_kills_before: int | None) -> tuple[str, ...]:
+    """What this host knows about why a process ended so. None stands for an unknown status."""
+    if status == -signal.SIGBUS:
+        return shm_notes()
+    if status not in (-signal.SIGKILL, None) or oom_kills_before is None:
+        return ()
+    now = oom_kills()
+    if now is None or now <= oom_kills_before:
+        return ()
+    limit = memory_limit()
+    return (
+        "The kernel's OOM killer has struck: the cgroup's oom_kill counter rose from "
+        f"{oom_kills_before} to {now} while the group ran. Use less memory, or raise the limit"
+        f"{f' of {limit >> 20} MiB' if limit else ''}.",
+    )
+
+
+def _may_signal(target: InspectionTarget, state: str, depth: Depth) -> bool:
+    """A signal cuts a native sleep or poll short, which must not happen to a group that lives."""
+    if depth < Depth.LIVE or state in _CANNOT_ANSWER:
+        return False
+    thread = target.thread or target.pid
+    return depth == Depth.FULL or state == "R" or procfs.waits_for_lock(target.pid, thread)
+
+
+def _result(answer: "asyncio.Future[RankView] | None") -> RankView | None:
+    failed = answer is None or not answer.done() or answer.cancelled() or answer.exception()
+    return None if answer is None or failed else answer.result()
+
+
+def _only_late(view: RankView, forced: Stack) -> bool:
+    """Whether an answer after the signal is that of a waiting rank which was short of CPU.
+
+    Otherwise the signal may have ended the call that held the GIL, and the answer would hide that.
+    """
+    same_place = bool(view.stack) and view.stack[-1][:3] == forced[-1][:3]
+    return same_place and (view.step is None or blocked_in(view.stack) is not None)
+
+
+async def _examine(target: InspectionTarget, depth: Depth) -> Evidence:
+    stats = procfs.stats(target.pid, target.thread)
+    answer = None
+    forced: Stack = ()
+    try:
+        if depth > Depth.PROCFS and target.ask and stats.state not in _CANNOT_ANSWER:
+            answer = asyncio.ensure_future(target.ask(depth))
+            await asyncio.wait([answer], timeout=_ANSWER_LIMIT)
+        if answer and not answer.done():
+            stats = procfs.stats(target.pid, target.thread)
+            if target.dump_fd is not None and _may_signal(target, stats.state, depth):
+                forced = await force_stack(target.pid, target.thread or target.pid, target.dump_fd)
+        view = _result(answer)
+        if view and forced and not _only_late(view, forced):
+            view = None
+    finally:
+        if answer:
+            answer.cancel()
+    output = target.output if depth >= Depth.LIVE else ()
+    return Evidence(target.rank, *stats, view, () if view else forced, output)
+
+
+def _with_sources(stack: Stack) -> Stack:
+    lines = (linecache.getline(frame.file, frame.line).strip() for frame in stack)
+    return tuple(
+        f._replace(source=shorten(line, 200)) for f, line in zip(stack, lines, strict=True)
+    )
+
+
+def _annotate(
+    targets: Sequence[InspectionTarget], evidence: Sequence[Evidence]
+) -> tuple[Evidence, ...]:
+    ranks = {target.pid: target.rank for target in targets}
+    shared, found = shm_notes(), (procfs.lock_notes(ranks), procfs.connection_notes(ranks))
+    linecache.checkcache()  # An agent outlives edits to the user's files.
+    return tuple(
+        seen._replace(
+            forced_stack=_with_sources(seen.forced_stack),
+            notes=(*(notes[target.pid] for notes in found if target.pid in notes), *shared),
+        )
+        for target, seen in zip(targets, evidence, strict=True)
+    )
+
+
+async def _annotated(
+    targets: Sequence[InspectionTarget], evidence: tuple[Evidence, ...]
+) -> tuple[Evidence, ...]:
+    """On a thread that can be left behind: the rank may be stuck on the files that we read."""
+    loop, done, results = asyncio.get_running_loop(), asyncio.Event(), [evidence]
+
+    def work() -> None:
+        try:
+            results.append(_annotate(targets, evidence))
+        finally:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(done.set)
+
+    with contextlib.suppress(TimeoutError, RuntimeError):  # The latter: no thread to be had.
+        threading.Thread(target=work, name="coordinator-facts", daemon=True).start()
+        await asyncio.wait_for(done.wait(), _FILES_LIMIT)
+    return results[-1]
+
+
+async def examine(targets: Sequence[InspectionTarget], depth: Depth) -> tuple[Evidence, ...]:
+    """Takes no time for a glance, at most a second for a probe, and at most two otherwise."""
+    targets = list(targets)
+    if depth == Depth.PROCFS:
+        return tuple([await _examine(target, depth) for target in targets])
+    evidence = tuple(await asyncio.gather(*(_examine(target, depth) for target in targets)))
+    return await _annotated(targets, evidence) if depth >= Depth.LIVE else evidence

@@ -1,0 +1,1 @@
+"""How the agent makes processes: by forking a template, or by spawning."""

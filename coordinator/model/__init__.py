@@ -1,0 +1,1 @@
+"""What users hold: specs, events, statuses and errors. Every other package may import it."""

@@ -1,0 +1,224 @@
+"""The short, bounded time between the first sign of failure and the kill.
+
+The first report is often a victim's, and ranks that fail for one reason report moments apart. So
+the inquest waits: the weaker the best report, the longer. It ends early when no rank is left to
+hear from, and runs a little longer while a silent rank is runnable but has not had the CPU.
+"""
+
+import math
+from collections.abc import Callable
+
+from ..diagnosis import blame
+from ..diagnosis.blame import Report, Stage, Weight
+from ..diagnosis.evidence import Verdict
+from ..diagnosis.hangs import waits
+from ..diagnosis.hangs.explain import all_waiting, explain
+from ..diagnosis.hangs.mismatch import is_size_abort, size_mismatch
+from ..model.errors import FailureKind
+from ..model.spec import BUILT_IN_PHASES
+from ..model.text import name_ranks
+from .commands import Cause
+from .inspections import InspectionRound, Inspector
+from .members import Members
+from .messages import Depth, Exited, Failed
+from .step_tracker import PendingStep, StepTracker
+
+_PATIENCE = {Weight.CAUSE: 0.015, Weight.STATUS: 0.06, Weight.ABORT: 0.5, Weight.VICTIM: 1.0}
+_LONGEST = 1.5
+#: A rank that has run this long without failing is not failing for the same reason.
+_CPU_TO_FAIL = 0.03
+
+
+def silent_host(members: Members, host: int, stage: Stage, why: str) -> Cause:
+    name, ranks = members.host_names[host], members.host_ranks[host]
+    summary = f"host {name} ({name_ranks(ranks)}) became unreachable {stage.where}: {why}"
+    hints = (
+        "Check that the host and its agent are running, and the network in between.",
+        "If it is a Kubernetes pod, look for OOMKilled in its status: when one process runs out of "
+        "memory, the whole container is killed.",
+    )
+    return Cause(FailureKind.UNREACHABLE, stage.phase, ranks, summary, hints=hints, host=name)
+
+
+def _is_aside(report: Report) -> bool:
+    """A peer was lost off the main thread, which may yet have a failure of its own to tell."""
+    return isinstance(report, Failed) and report.step is None and report.error.lost_peer
+
+
+class FailureWindow:
+    def __init__(
+        self,
+        now: float,
+        stage: Stage,
+        members: Members,
+        steps: StepTracker,
+        inspector: Inspector,
+        conclude: Callable[[float, Cause], None],
+    ) -> None:
+        self.stage = stage
+        self.wake_at = math.inf
+        self._opened = now
+        self._members, self._steps, self._inspector = members, steps, inspector
+        self._conclude = conclude
+        self._reports: dict[int, Report] = {}
+        self._stages: dict[int, Stage] = {}
+        self._weight = Weight.VICTIM
+        self._cpu: dict[int, float] = {}
+        self._asking = False
+        #: Makes the verdict from a full inspection, where the group is stuck rather than broken.
+        self._judge: Callable[[InspectionRound], Verdict] | None = None
+        self._unheard = {rank for rank in members.everyone if steps.current(rank)}
+
+    def stuck(self, now: float, judge: Callable[[InspectionRound], Verdict]) -> None:
+        self._judge = judge
+        self._ask(now, Depth.FULL, self._examined)
+
+    def overdue(self, now: float, job: PendingStep, summary: str, setting: str) -> None:
+        unfinished = frozenset(job.waiting)
+
+        def judge(round: InspectionRound) -> Verdict:
+            found = explain(round.evidence, unfinished, self.stage.phase, overdue=True)
+            hint = f"If this is only slow, raise {setting}."
+            facts = [f"{summary}; {name_ranks(unfinished)} had not finished"]
+            if job.errors:
+                raised = next(iter(job.errors.values())).type
+                facts.append(f"{name_ranks(job.errors)} had raised {raised}, which is recoverable")
+            return found._replace(
+                details=(*facts, *found.details),
+                hints=(*found.hints, hint),
+            )
+
+        self.stuck(now, judge)
+
+    def hear(self, now: float, report: Report, stage: Stage) -> None:
+        # A rank's exit after its own report adds nothing, and a victim's must not outweigh it.
+        earlier = self._reports.get(report.rank)
+        if earlier is None or (_is_aside(earlier) and not _is_aside(report)):
+            self._reports[report.rank], self._stages[report.rank] = report, stage
+            self._weight = max(self._weight, blame.weigh(report))
+        self.finished(now, report.rank)
+
+    def finished(self, now: float, rank: int) -> None:
+        spoke = rank in self._reports and not _is_aside(self._reports[rank])
+        if spoke or not self._steps.current(rank):
+            self._unheard.discard(rank)
+        if self._reports and not self._asking:
+            # Even an idle rank may be the one that died, so victims wait for everyone.
+            all_spoke = len(self._reports) + len(self._members.left) >= len(self._members.everyone)
+            heard_all = not self._unheard and (all_spoke or self._weight > Weight.VICTIM)
+            self.wake_at = now if heard_all else self._opened + _PATIENCE[self._weight]
+
+    def tick(self, now: float) -> None:
+        if now < self.wake_at:
+            return
+        if self._weight == Weight.VICTIM or self._size_aborts():
+            self._ask(now, Depth.FULL, self._examined)
+        elif self._unheard and now < self._opened + _LONGEST:
+            # An exit may be a victim's whose culprit is still in a `finally`, as a probe shows.
+            depth = Depth.PROCFS if self._weight == Weight.CAUSE else Depth.PROBE
+            self._ask(now, depth, self._checked_procfs)
+        else:
+            self._conclude(now, self._from_reports())
+
+    def _ask(
+        self, now: float, depth: Depth, then: Callable[[float, InspectionRound], None]
+    ) -> None:
+        self._asking, self.wake_at = True, math.inf
+        self._inspector.ask(now, depth, then)
+
+    def _checked_procfs(self, now: float, round: InspectionRound) -> None:
+        if round.silent and self._weight < Weight.CAUSE:
+            self._ask(now, Depth.FULL, self._examined)  # The exits may be a lost host's victims.
+            return
+        self._asking = False
+        for rank in self._unheard & round.evidence.keys():
+            seen = round.evidence[rank]
+            used = seen.cpu_seconds - self._cpu.setdefault(rank, seen.cpu_seconds)
+            unwinding = seen.view and seen.view.unwinding and not seen.view.unwinding.lost_peer
+            if unwinding or seen.state in "ZX" or (seen.state in "RD" and used < _CPU_TO_FAIL):
+                self.wake_at = now + 0.005
+                return
+        self._unheard.clear()
+        self.wake_at = now
+
+    def _size_aborts(self) -> dict[int, Exited]:
+        if self._weight > Weight.ABORT:
+            return {}
+        reports = self._reports.items()
+        return {rank: r for rank, r in reports if isinstance(r, Exited) and is_size_abort(r)}
+
+    def _from_reports(self) -> Cause:
+        first = max(self._reports.values(), key=blame.weigh)
+        return blame.from_reports(self._reports, self._stages[first.rank], self._members)
+
+    def _examined(self, now: float, round: InspectionRound) -> None:
+        self._conclude(now, self._decide(round)._replace(evidence=round.evidence))
+
+    def _decide(self, round: InspectionRound) -> Cause:
+        verdict = None
+        if aborts := self._size_aborts():
+            verdict = size_mismatch(aborts, round.evidence)
+        if verdict is None and self._weight > Weight.VICTIM:
+            weak = self._weight < Weight.CAUSE
+            return (self._silence(round) if weak else None) or self._from_reports()
+        if verdict is None and (cause := self._unrecovered(round) or self._silence(round)):
+            return cause
+        if verdict is None and self._lost_own_store(round):
+            return self._from_reports()
+        verdict = verdict or (self._judge(round) if self._judge else self._from_victims(round))
+        if verdict.kind == FailureKind.DEADLOCK and verdict.ranks:
+            job = self._steps.paused.get(verdict.ranks[0])
+            if job:  # The evidence has moved since the probe that proved this.
+                return unrecovered(job, self.stage, self._members)
+        if verdict.kind == FailureKind.EXCEPTION and verdict.error and verdict.ranks:
+            unwinding = {rank: Failed(rank, None, verdict.error) for rank in verdict.ranks}
+            return blame.from_reports({**self._reports, **unwinding}, self.stage, self._members)
+        victims = tuple(sorted(self._reports.keys() - set(verdict.ranks) - aborts.keys()))
+        cause = blame.from_verdict(verdict, self.stage, self._members, round.evidence, victims)
+        return cause._replace(status=0) if verdict.kind == FailureKind.EXIT else cause
+
+    def _unrecovered(self, round: InspectionRound) -> Cause | None:
+        """A rank that is paused after an error is the cause only if others wait for it."""
+        for job in (job for job in self._steps.running.values() if job.errors):
+            needed = waits.awaited(waits.needs(round.evidence), job.waiting) & job.errors.keys()
+            if needed or all_waiting(round.evidence, job.waiting - self._reports.keys()):
+                return unrecovered(job, self.stage, self._members)
+        return None
+
+    def _lost_own_store(self, round: InspectionRound) -> bool:
+        """Nobody has died or left, and the group's store lives, or its agent would have said."""
+        reports, ours = self._reports.values(), self.stage.phase in BUILT_IN_PHASES[:-1]
+        stores = all(isinstance(each, Failed) and each.error.lost_store for each in reports)
+        others = (seen for rank, seen in round.evidence.items() if rank not in self._reports)
+        unwinding = any(seen.view and seen.view.unwinding for seen in others)
+        return bool(reports) and stores and not (ours or self._members.left or unwinding)
+
+    def _silence(self, round: InspectionRound) -> Cause | None:
+        if not round.silent:
+            return None
+        return silent_host(self._members, min(round.silent), self.stage, "it did not answer")
+
+    def _from_victims(self, round: InspectionRound) -> Verdict:
+        quiet = {
+            rank: evidence
+            for rank, evidence in round.evidence.items()
+            if (rank not in self._reports or rank in self._unheard)
+            and rank not in self._members.left
+        }
+        explained = explain(quiet, self._unheard or set(quiet), self.stage.phase) if quiet else None
+        return blame.from_victims(self._reports, explained, next(iter(self._members.left), None))
+
+
+def unrecovered(job: PendingStep, stage: Stage, members: Members) -> Cause:
+    """The cause when a call's errors were recoverable, but the ranks are no longer in step."""
+    if not job.errors:
+        summary = f"the stream ended on {name_ranks(job.exhausted)} while others communicated on"
+        verdict = Verdict(FailureKind.MISMATCH, tuple(sorted(job.exhausted)), summary)
+        return blame.from_verdict(verdict, stage, members)
+    reports = {
+        rank: Failed(rank, job.id, error._replace(lost_peer=False))
+        for rank, error in job.errors.items()
+    }
+    cause = blame.from_reports(reports, stage, members)
+    why = "the call could not be recovered: other ranks went on, and did not end it in step"
+    return cause._replace(details=(*cause.details, why))

@@ -1,0 +1,62 @@
+"""Inspections: one question to every host, answered by all of them or by the clock."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..diagnosis.evidence import Evidence
+from ..diagnosis.hangs.cuda_graphs import with_replays
+from .commands import Command, Send
+from .members import Members
+from .messages import Depth, Inspect, Inspected
+
+_LIMITS = {Depth.PROCFS: 0.5, Depth.PROBE: 2.0, Depth.LIVE: 4.0, Depth.FULL: 4.0}
+
+
+@dataclass
+class InspectionRound:
+    deadline: float
+    #: The hosts that have not answered.
+    silent: set[int]
+    then: Callable[[float, "InspectionRound"], None]
+    evidence: dict[int, Evidence] = field(default_factory=dict)
+
+
+class Inspector:
+    def __init__(self, members: Members, out: Callable[[Command], None]) -> None:
+        self._members = members
+        self._out = out
+        self._ids = itertools.count()
+        self._open: dict[int, InspectionRound] = {}
+
+    def ask(self, now: float, depth: Depth, then: Callable[[float, InspectionRound], None]) -> None:
+        """`then` runs later, never from inside this call."""
+        hosts, number = self._members.hosts_of(), next(self._ids)
+        self._open[number] = InspectionRound(
+            now + _LIMITS[depth] if hosts else now, set(hosts), then
+        )
+        self._out(Send(hosts, Inspect(number, depth)))
+
+    def receive(self, now: float, host: int, answer: Inspected) -> None:
+        if round := self._open.get(answer.id):
+            progress = self._members.progress
+            for seen in answer.evidence:
+                round.evidence[seen.rank] = seen._replace(progress=progress.get(seen.rank))
+            round.silent.discard(host)
+            if not round.silent:
+                self._end(now, answer.id)
+
+    def tick(self, now: float) -> None:
+        for number, round in list(self._open.items()):
+            if now >= round.deadline:
+                self._end(now, number)
+
+    def _end(self, now: float, number: int) -> None:
+        round = self._open.pop(number)
+        round.evidence = with_replays(round.evidence)
+        round.then(now, round)
+
+    @property
+    def wake_at(self) -> float:
+        return min((round.deadline for round in self._open.values()), default=math.inf)

@@ -1,0 +1,249 @@
+"""Ends a rank's process as Python would, less the teardown of the libraries that it was born with.
+
+In a fork, that teardown copies most of the pages that ranks share, and takes longer than a start.
+"""
+
+import atexit
+import contextlib
+import contextvars
+import ctypes
+import gc
+import io
+import os
+import signal
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from ...diagnosis import stacks
+from ...diagnosis.evidence import Frame
+from ..observe import frames
+
+#: The concrete base of all files. Checks against the abstract one are slow.
+_FILE = io.IOBase.__mro__[1]
+_PACKAGE = __name__.partition(".")[0]
+_COMPRESSORS = ("gzip", "bz2", "lzma")
+_CODE = (ModuleType, type, FunctionType, BuiltinFunctionType)
+_libc = ctypes.CDLL(None)
+
+
+def _open_files() -> "weakref.WeakSet[Any]":
+    """Those made since the last `gc.freeze`."""
+    return weakref.WeakSet(each for each in gc.get_objects() if issubclass(type(each), _FILE))
+
+
+def _native_libraries() -> set[str]:
+    """Less the standard library's own, which have nothing to save at exit."""
+    with open("/proc/self/maps", errors="replace") as maps:
+        paths = {line.split(None, 5)[-1].strip() for line in maps if ".so" in line}
+    return {path for path in paths if "/lib-dynload/" not in path}
+
+
+def _is_installed(name: str, module: object) -> bool:
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    ours = name.partition(".")[0] in (_PACKAGE, "__main__", "__mp_main__")
+    return ours or not isinstance(file, str) or not stacks.is_users(Frame(file, 0, ""))
+
+
+class TemplateState:
+    """What the template had loaded. Make it before it imports `preload`, and `freeze` after."""
+
+    def __init__(self, preload: Iterable[str]) -> None:
+        self.libraries = _native_libraries()
+        self.files: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._packages = {name.partition(".")[0] for name in preload} - {_PACKAGE, "torch"}
+        self._base = sys.modules.keys() - {"sys", "builtins", "__main__", "__mp_main__"}
+        self._preloaded: set[str] = set()
+        self._needs_teardown = False
+        gc.freeze()
+
+    def freeze(self) -> None:
+        """A collection in a rank would write to, and so copy, every shared page."""
+        self.files = _open_files()
+        self._preloaded = sys.modules.keys() - self._base - {"sys", "builtins", "__main__"}
+        installed = all(_is_installed(name, sys.modules[name]) for name in self._preloaded)
+        self._needs_teardown = not installed or self._has_state_to_save(self.files)
+        gc.freeze()
+
+    def modules_to_keep(self, opened: Iterable[Any]) -> set[str]:
+        """At exit, given the files opened since. It lets the collector reach all the others."""
+        if self._preloaded and (self._needs_teardown or self._has_state_to_save(opened)):
+            gc.unfreeze()
+            return self._base
+        return self._base | self._preloaded
+
+    def _has_state_to_save(self, files: Iterable[Any]) -> bool:
+        """Since the last freeze: a file open for writing, or a preloaded class's `__del__`."""
+        kinds = (kind for kind in set(map(type, gc.get_objects())) if hasattr(kind, "__del__"))
+        if any(str(kind.__module__).partition(".")[0] in self._packages for kind in kinds):
+            return True
+        return any(type(f) is io.FileIO and not f.closed and f.writable() for f in files)
+
+
+class _Overdue(BaseException):
+    pass
+
+
+def lasting_threads() -> list[threading.Thread]:
+    """Those that Python waits for at exit."""
+    main = threading.main_thread()
+    return [each for each in threading.enumerate() if not each.daemon and each is not main]
+
+
+def _joined_already() -> None:
+    pass
+
+
+def join_threads(limit: float | None) -> list[str]:
+    """Waits for executors and for threads that are not daemons. Describes those that outlast it."""
+    # Only once: a second call, such as the interpreter's own, would wait for the same threads.
+    if (shutdown := vars(threading)["_shutdown"]) is _joined_already:
+        return []
+    vars(threading)["_shutdown"] = _joined_already
+
+    def interrupt(number: int, frame: object) -> None:
+        sys.unraisablehook = lambda _: None  # Where Python 3.13 sends it.
+        raise _Overdue
+
+    hook = sys.unraisablehook
+    with contextlib.suppress(_Overdue):
+        if limit is not None:
+            signal.signal(signal.SIGALRM, interrupt)
+            signal.setitimer(signal.ITIMER_REAL, min(max(limit, 0.001), 1e8))
+        try:
+            shutdown()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    sys.unraisablehook = hook
+    with frames.no_collection():
+        tops = sys._current_frames()
+    return [
+        f"{thread.name!r} in {stacks.place(frames.stack_of(top, sources=False))}"
+        for thread in lasting_threads()
+        if (top := tops.get(thread.ident or 0))
+    ]
+
+
+def run_exit_hooks() -> None:
+    # torch would unregister its operators, which costs a fork as much as its whole start.
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        if (target := finalizer.peek()) and isinstance(target[0], torch.library.Library):
+            finalizer.atexit = False
+    atexit._run_exitfuncs()
+
+
+def _flush(files: Iterable[Any]) -> None:
+    for file in list(files):
+        with contextlib.suppress(Exception):  # Closed, or not for writing.
+            file.flush()
+
+
+def _finish_files(files: Iterable[Any]) -> None:
+    """Those that are still open when all else has been destroyed."""
+    _flush(files)
+    # A compressed file writes its end only when closed, and then into one of the other files.
+    for file in list(files):
+        if type(file).__module__ in _COMPRESSORS:
+            with contextlib.suppress(Exception):
+                file.close()
+    _flush(files)
+    _libc.fflush(None)
+
+
+def _others_rest() -> bool:
+    """Waits a little for other threads to be asleep. In a teardown, one inside torch would abort.
+
+    That is gloo's, which frees a collective's tensors last, or a daemon that computes.
+    """
+
+    def is_busy(task: Path) -> bool:
+        with contextlib.suppress(OSError):  # The thread has ended.
+            name, _, rest = (task / "stat").read_bytes().rpartition(b") ")
+            matters = name.endswith(b"gloo_runloop") or int(task.name) in daemons
+            return matters and rest.startswith(b"R")
+        return False
+
+    daemons = {each.native_id for each in threading.enumerate()} - {threading.get_native_id()}
+    calm = 0
+    for _ in range(100):
+        time.sleep(0.001)
+        calm = 0 if any(map(is_busy, Path("/proc/self/task").iterdir())) else calm + 1
+        if calm == 2:
+            return True
+    return False
+
+
+class _Globals:
+    """Lives exactly as long as a module's globals, to which there can be no weak reference."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self._names, names["__coordinator_globals__"] = names, self
+
+    def drop_data(self) -> None:
+        """Newest first. Modules, classes and functions stay, since destructors use them."""
+        for name in reversed(list(self._names)):
+            value = self._names.get(name)
+            if not (name.startswith("__") or issubclass(type(value), _CODE)):
+                self._names[name] = value = None
+
+
+def _detach_modules(kept: set[str]) -> "list[weakref.ref[_Globals]]":
+    """Leaves all others to the collector. Returns their globals, the newest module's first."""
+    names = [name for name in reversed(list(sys.modules)) if name not in kept]
+    modules = [sys.modules.pop(name) for name in names if name not in ("sys", "builtins")]
+    return [weakref.ref(_Globals(vars(each))) for each in modules if type(each) is ModuleType]
+
+
+class _LastStep:
+    """Runs `step` as it is destroyed. In `sys`, that is after all other modules are gone."""
+
+    def __init__(self, step: Callable[[], None]) -> None:
+        self._step = step
+
+    def __del__(self) -> None:
+        self._step()
+
+
+def finalize(status: int, inherited: TemplateState, release: Callable[[], None]) -> NoReturn:
+    """Runs destructors, also native ones, and exits. `release` drops what the rank holds."""
+    files = (opened := _open_files()) | inherited.files
+    # The collector closes a cycle's files in any order, such as a gzip's own file before the gzip.
+    _held = [file for file in files if type(file).__module__ in ("_io", *_COMPRESSORS)]
+    _flush(files)  # In case a destructor never returns.
+    release()
+    kept, calm = inherited.modules_to_keep(opened), _others_rest()
+    has_native = _native_libraries() - inherited.libraries or os.environ.get("LD_PRELOAD")
+    detached = _detach_modules(kept)
+    if not calm:  # Only what the running threads can't reach is destroyed.
+        gc.collect()
+        _finish_files(files)
+        os._exit(status)
+
+    def last_step() -> None:
+        for reference in detached:
+            if outliving := reference():  # A kept module refers to one of its classes, say.
+                outliving.drop_data()
+        for variable in contextvars.copy_context():
+            variable.set(None)
+        for each in gc.get_objects():
+            if issubclass(type(each), threading.local):
+                vars(each).clear()
+        gc.collect()
+        _finish_files(files)
+        # What follows would free only Python's own strings, and run torch's native destructors.
+        if not has_native:
+            os._exit(status)
+
+    vars(sys)["_coordinator_last_step"] = _LastStep(last_step)
+    # The interpreter tears down only what it finds in sys.modules, and this frame outlives it.
+    _alive = [sys.modules.pop(name, None) for name in kept]
+    sys.meta_path.clear()  # Or a destructor's import would load a kept module again.
+    ctypes.pythonapi.Py_Exit(status)
+    raise AssertionError("Py_Exit returned")

@@ -1,0 +1,1 @@
+"""A rank's view of itself: stacks, collectives and transfers."""

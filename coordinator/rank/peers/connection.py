@@ -1,0 +1,217 @@
+"""The sending end for one peer: dials on first use, and again after a drop."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from ...model.errors import Diagnosis, FailureKind
+from ...protocol.delivery import Outbox
+from ...protocol.messages import Address, GroupSettings
+from ...wire.auth import dial
+from ...wire.channel import hang_up
+from ...wire.frames import Buffer, Reader, encode
+from .credit import Credit
+from .messages import PeerMessage
+
+#: A peer is given up only after this many tries, in case it was we who were held up.
+_TRIES = 3
+#: Lets the coordinator notice a silent host first: it knows better whom to blame.
+_MARGIN = 0.5
+
+
+class LocalEnd(NamedTuple):
+    """What all of a rank's links share."""
+
+    loop: asyncio.AbstractEventLoop
+    rank: int
+    settings: GroupSettings
+    lookup: Callable[[int], Address]
+    fail: Callable[[BaseException], None]
+
+
+def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    """From any thread. A closed loop means that whoever would care has gone."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback)
+
+
+class PeerConnection:
+    """`send` works on any thread, and writes there to save a thread switch. The rest is the loop's.
+
+    No call under the lock blocks: the socket is non-blocking.
+    """
+
+    def __init__(self, local: LocalEnd, peer: int, credit: Credit) -> None:
+        self._local = local
+        self._loop = local.loop
+        self._peer = peer
+        self._credit = credit
+        self._lock = threading.Lock()
+        self._outbox: Outbox[list[Buffer]] = Outbox()
+        self._unsent: deque[Buffer] = deque()
+        self._sock: socket.socket | None = None
+        self._address: Address | None = None
+        self._dialling = False
+        #: The peer has said, on this connection, where to go on from.
+        self._resumed = False
+        self._task: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def send(self, message: PeerMessage, kept: list[bool]) -> None:
+        """Sets `kept[0]` at the moment from which the letter will arrive."""
+        with self._lock:
+            frame = encode((self._outbox.next_number, message))
+            self._outbox.keep(frame)
+            kept[0] = True
+            if self._sock is None:
+                self._want_connection()
+            elif self._resumed:
+                idle = not self._unsent
+                self._unsent.extend(frame)
+                if idle and not self._write(self._sock):
+                    call_soon(self._loop, self._flush)
+
+    def reconnect(self) -> None:
+        """After a `send` that was cut short. A new connection starts with all that is kept."""
+        with self._lock:
+            if self._sock is None:
+                self._want_connection()
+            else:
+                self._break_off(self._sock)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._outbox.kept.clear()
+            self._disconnect()
+        if self._task is not None:
+            self._task.cancel()
+
+    def _want_connection(self) -> None:
+        if not self._dialling:
+            call_soon(self._loop, self._start_dialling)
+
+    def _start_dialling(self) -> None:
+        with self._lock:
+            wanted = not (self._closed or self._dialling or self._sock)
+            self._dialling |= wanted
+        if wanted:
+            self._task = self._loop.create_task(self._connect())
+
+    async def _connect(self) -> None:
+        try:
+            self._address = self._address or await self._look_up()
+            sock = await self._dial(self._address)
+        except Exception as error:
+            self._local.fail(error)
+            return
+        with self._lock:
+            self._sock, self._dialling, self._resumed = sock, False, False
+            self._unsent.extend(encode(self._local.rank))
+        self._loop.add_reader(sock, self._read, sock, Reader())
+        self._flush()
+
+    async def _look_up(self) -> Address:
+        found: Future[Address] = Future()
+        found.set_running_or_notify_cancel()
+
+        def ask() -> None:
+            try:
+                found.set_result(self._local.lookup(self._peer))
+            except Exception as error:
+                found.set_exception(error)
+
+        # Not the loop's executor, whose threads would hold up the process's exit.
+        threading.Thread(target=ask, name="coordinator-peer-lookup", daemon=True).start()
+        return await asyncio.wrap_future(found)
+
+    async def _dial(self, address: Address) -> socket.socket:
+        """The handshake has no limit: a peer that holds its GIL is slow, not unreachable."""
+        settings, began, tries = self._local.settings, self._loop.time(), 0
+        while True:
+            try:
+                return await dial(address, settings.secret, settings.heartbeat / _TRIES)
+            except OSError as error:
+                tries += 1
+                if tries >= _TRIES and self._loop.time() - began >= settings.heartbeat + _MARGIN:
+                    raise Diagnosis(
+                        f"rank {self._local.rank} could not reach rank {self._peer} at "
+                        f"{address[0]} port {address[1]} for {settings.heartbeat:g} s "
+                        f"(Timeouts.heartbeat): {error}",
+                        FailureKind.UNREACHABLE,
+                        sorted((self._local.rank, self._peer)),
+                    ) from error
+            await asyncio.sleep(min(0.002 * tries**2, 0.25))
+
+    def _read(self, sock: socket.socket, reader: Reader) -> None:
+        try:
+            acknowledgements = reader.read(sock.recv_into)
+        except BlockingIOError:
+            return
+        except (EOFError, OSError):
+            with self._lock:
+                self._disconnect()
+                if self._outbox.kept or self._credit.owed:
+                    self._want_connection()
+            return
+        if acknowledgements:
+            received, freed = acknowledgements[-1]
+            with self._lock:
+                self._outbox.acknowledge(received)
+            self._credit.restore(freed)
+            if not self._resumed:
+                self._resume()
+
+    def _resume(self) -> None:
+        """Only now, so that even short-lived connections carry something new."""
+        with self._lock:
+            self._resumed = True
+            for frame in self._outbox.kept:
+                self._unsent.extend(frame)
+        self._flush()
+
+    def _disconnect(self) -> None:
+        if self._sock is not None:
+            self._loop.remove_reader(self._sock)
+            self._loop.remove_writer(self._sock)
+            hang_up(self._sock)
+            self._sock = None
+            self._unsent.clear()
+
+    def _flush(self) -> None:
+        with self._lock:
+            if self._sock is None:
+                return
+            if self._write(self._sock):
+                self._loop.remove_writer(self._sock)
+            else:
+                self._loop.add_writer(self._sock, self._flush)
+
+    def _write(self, sock: socket.socket) -> bool:
+        """Whether there is nothing more to write."""
+        unsent = self._unsent
+        try:
+            while unsent:
+                count = sock.send(unsent[0], socket.MSG_NOSIGNAL)
+                if count < len(unsent[0]):
+                    unsent[0] = memoryview(unsent[0])[count:]
+                    return False
+                unsent.popleft()
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            if not error.errno:  # A signal handler's, such as TimeoutError().
+                raise
+            self._break_off(sock)
+        return True
+
+    def _break_off(self, sock: socket.socket) -> None:
+        """Nothing may follow half a frame. The reader sees the end, and dials again."""
+        with contextlib.suppress(OSError):
+            sock.shutdown(socket.SHUT_RDWR)
+        self._unsent.clear()

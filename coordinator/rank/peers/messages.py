@@ -1,0 +1,86 @@
+"""What one rank sends another, and how the user's values get in and out."""
+
+import contextlib
+import functools
+import pickle
+import sys
+from types import FunctionType
+from typing import Any
+
+from ...model.errors import CallError
+from ...model.text import printable, shorten
+from ...protocol.messages import Payload
+from ...wire.large_payloads import LargePayload
+from ...wire.serialization import deserialize, serialize
+from . import limits
+
+SEND, CALL, RESULT, ERROR = range(4)
+
+#: Kind, the ticket that pairs a reply with its call, depth, the target's name, and the body.
+#: A plain tuple pickles several times faster than a named one.
+PeerMessage = tuple[int, int, int, str, Payload]
+
+
+@functools.lru_cache(maxsize=1024)
+def _label(name: str) -> str:
+    return shorten(printable(name), 100)
+
+
+def name_of(target: object) -> str:
+    if not isinstance(target, str):
+        target = getattr(target, "func", target)  # functools.partial
+        target = getattr(target, "__name__", type(target).__name__)
+    return _label(str(target))
+
+
+@functools.lru_cache(maxsize=1024)
+def _reference(function: FunctionType) -> bytes | None:
+    """Its pickle, if that only says where to import it from."""
+    with contextlib.suppress(Exception):
+        if (plain := pickle.dumps(function, 5)) == serialize(function):
+            return plain
+    return None
+
+
+def pack_request(target: object, args: tuple[Any, ...], name: str) -> Payload:
+    # With plain arguments, a cached reference keeps the whole message off cloudpickle's slow path.
+    # Only a module's own functions are cached: they and their globals stay alive anyway.
+    if type(target) is FunctionType:
+        home = sys.modules.get(target.__module__)
+        if getattr(home, target.__name__, None) is target:
+            target = _reference(target) or target
+    return pack((target, args), "arguments", name)
+
+
+def unpack_request(body: Payload, name: str) -> tuple[Any, tuple[Any, ...]]:
+    target, args = unpack(body, "arguments", name)
+    return unpack(target, "function", name) if type(target) is bytes else target, args
+
+
+def cost(body: Payload) -> int:
+    """The credit that a letter takes. Both ends work it out."""
+    return (len(body) if type(body) is bytes else sum(map(len, body.parts))) + limits.OVERHEAD
+
+
+def pack(value: object, what: str, name: str) -> Payload:
+    """A snapshot: the sender may change its tensors at once, and a resend must not see that."""
+    try:
+        body = serialize(value, "borrow")
+    except Exception as error:
+        raise CallError(f"the {what} of {name} can't be pickled: {error!r}") from error
+    if type(body) is bytes:
+        return body
+    if (size := sum(map(len, body.parts))) > limits.MESSAGE:
+        raise CallError(
+            f"the {what} of {name} would take {size} bytes, and the limit for a message between "
+            f"ranks is {limits.MESSAGE} ({limits.MESSAGE / 2**30:g} GiB). Send it in parts."
+        )
+    data, *borrowed = body.parts
+    return LargePayload(data, *map(bytearray, borrowed))
+
+
+def unpack(body: Payload, what: str, name: str) -> Any:
+    try:
+        return deserialize(body)
+    except Exception as error:
+        raise CallError(f"the {what} of {name} can't be unpickled: {error!r}") from error

@@ -1,0 +1,187 @@
+"""The built-in phases, as one rank runs them. Each returns plain data for the coordinator."""
+
+import contextlib
+import json
+import random
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy.random
+import torch
+import torch.distributed as dist
+
+from ...allreduce import Team, negotiate
+from ...model.errors import Diagnosis, FailureKind
+from ...protocol.messages import Address, Identity, Setup
+from ...system.resolver import no_dns
+from ..context import Communicators, RankContext
+from ..observe import torch_private
+from . import compatibility, device, environment, reachability
+from .groups import ProcessGroups, as_timeout
+
+_FIRST_ATTEMPT = 1.0
+
+
+class Phases:
+    def __init__(
+        self,
+        ctx: RankContext,
+        identity: Identity,
+        setup: Setup,
+        groups: ProcessGroups,
+        undo: contextlib.ExitStack,
+        listen: Callable[[], Address],
+    ) -> None:
+        self._ctx, self._identity, self._setup = ctx, identity, setup
+        self._settings = setup.settings
+        self._groups, self._undo, self._listen = groups, undo, listen
+        self._kind = "cpu"
+        self._has_groups = setup.settings.process_group != "none"
+        self._directory: dist.Store | None = None
+        self._directory_lock = threading.Lock()
+        self._ended = False
+
+    def _client(self) -> dist.Store:
+        """A hosted rank can't be killed, so it must not retry for long on a store that is gone."""
+        limit = self._settings.collective_timeout
+        left = min(self._groups.setup_timeout or limit, limit)
+        # torch retries in native code, so only between attempts can we see that the group ended.
+        attempt = _FIRST_ATTEMPT if self._identity.hosted else left
+        while True:
+            try:
+                timeout = as_timeout(min(attempt, left))
+                # A failed lookup makes torch warn, which only our own output pipes leave out.
+                with contextlib.nullcontext() if self._identity.hosted else no_dns():
+                    store = dist.TCPStore(
+                        *self._setup.store, timeout=timeout, wait_for_workers=False
+                    )
+            except dist.DistError:
+                if self._ended or attempt >= left:
+                    raise
+                left, attempt = left - attempt, 2 * attempt
+            else:
+                store.set_timeout(as_timeout(limit))
+                return store
+
+    def lookup(self, rank: int) -> Address:
+        """Where a peer listens. On a client of its own: one that waits blocks its other users."""
+        with self._directory_lock:
+            self._directory = self._directory or self._client()
+            host, port = json.loads(self._directory.get(f"coordinator/peer/{rank}"))
+        return str(host), int(port)
+
+    def forget_store(self) -> None:
+        self._directory, self._ended = None, True
+        vars(self._ctx).pop("store", None)
+
+    def enter_thread(self) -> None:
+        """The current CUDA device is per thread."""
+        if (current := getattr(self._ctx, "device", None)) and current.type == "cuda":
+            torch.cuda.set_device(current)
+
+    def finish_gpu_work(self) -> None:
+        """While every rank is still there, so that a collective that one has skipped shows."""
+        if (current := self._ctx.device).type == "cuda" and self._has_groups:
+            # Other streams of a process that is not ours are its owner's.
+            stream = torch.cuda.current_stream(current)
+            stream.synchronize() if self._identity.hosted else torch.cuda.synchronize(current)
+
+    def preflight(self) -> dict[str, str]:
+        ctx, several_hosts = self._ctx, self._setup.hosts > 1
+        if several_hosts:
+            reachability.check_store(self._identity, self._setup)
+        ctx.store = self._client()
+        ctx.store.set(f"coordinator/peer/{ctx.rank}", json.dumps(self._listen()))
+        if several_hosts:
+            reachability.check_hosts(self._identity, self._setup, ctx.store)
+            ctx.store.set(f"coordinator/host/{ctx.rank}", str(self._identity.host_index))
+        self._kind = device.resolve_kind(self._settings.device)
+        return compatibility.gather(self._kind)
+
+    def device(self) -> dict[str, object]:
+        share = self._settings.share_gpus and self._kind == "cuda"
+        self._ctx.device = claimed = device.claim(self._kind, self._identity, share)
+        if share:
+            environment.set_variables(device.sharing_variables(self._identity), self._undo)
+        device.check_dtype(claimed, self._settings.dtype)
+        device.exercise(claimed, self._settings.dtype)
+        return device.describe(claimed)
+
+    def process_group(self) -> None:
+        if self._has_groups:
+            self._groups.make(world := self._ctx.world)
+            if world.rank == 0 and not torch_private.backends(world.group):
+                self._ctx._notice(
+                    f"torch {torch.__version__} keeps no record of {world.group.name()}'s "
+                    "collectives that we can read, so a deadlock shows only as a timeout"
+                )
+
+    def warmup(self) -> None:
+        if self._has_groups:
+            self._prove(self._ctx.world)
+
+    def model_parallel(self) -> None:
+        ctx = self._ctx
+        for team in (ctx.tp, ctx.pp, ctx.dp) if self._has_groups else ():
+            self._groups.make(team)
+            if 1 < team.size < ctx.world_size:
+                self._prove(team)  # NCCL connects on first use, which belongs inside a phase.
+
+    def _prove(self, team: Communicators) -> None:
+        expected = team.size * (team.size + 1) // 2
+        for group, place in ((team.group, self._ctx.device), (team.cpu_group, "cpu")):
+            value = torch.tensor([team.rank + 1], dtype=torch.int64, device=place)
+            dist.all_reduce(value, group=group)
+            if value.item() != expected:
+                raise Diagnosis(
+                    f"an all-reduce on {team.name} ({place}) gave {value.item()}, not {expected}",
+                    FailureKind.MISMATCH,
+                )
+
+    def custom_all_reduce(self) -> tuple[str | None, str | None]:
+        """The path of the tensor-parallel group, or of the world if that has one rank."""
+        ctx = self._ctx
+        outcome: tuple[str | None, str | None] = (
+            None,
+            "there is one rank" if self._has_groups else 'process_group is "none"',
+        )
+        for team in self._groups.teams():
+            if team.size > 1:
+                mode: Any = self._settings.custom_all_reduce
+                choice = negotiate(self._team(team), mode)
+                for alias in self._groups.aliases(team):
+                    alias._reducer = choice.reducer
+                if team.ranks in (ctx.world.ranks, ctx.tp.ranks):
+                    outcome = choice.path, choice.reason
+                if choice.reason and team.rank == 0 and mode != "off":
+                    ctx._notice(
+                        f"the all-reduce of {team.name} uses {choice.path}: {choice.reason}"
+                    )
+        return outcome
+
+    def _team(self, team: Communicators) -> Team:
+        hosts = (0,) * team.size
+        if self._setup.hosts > 1:
+            keys = [f"coordinator/host/{rank}" for rank in team.ranks]
+            hosts = tuple(map(int, self._ctx.store.multi_get(keys)))
+        timeout = self._settings.collective_timeout
+        groups = team.group, team.cpu_group
+        return Team(team.name, team.rank, team.ranks, hosts, *groups, self._ctx.device, timeout)
+
+    def worker(self) -> None:
+        """What comes before the worker is built."""
+        dtype, seed, undo = self._settings.dtype, self._settings.seed, self._undo
+        if dtype is not None:
+            undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(getattr(torch, dtype))
+        if seed is not None:
+            undo.callback(random.setstate, random.getstate())
+            undo.callback(numpy.random.set_state, numpy.random.get_state())
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            if (place := self._ctx.device).type == "cuda":
+                undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(place), place)
+                torch.cuda.manual_seed(seed)
+            random.seed(seed)
+            numpy.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)

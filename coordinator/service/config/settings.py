@@ -1,0 +1,160 @@
+"""Turns a configuration file into what the service runs, or says what is wrong with it."""
+
+import builtins
+import contextlib
+import ipaddress
+import os
+import re
+import socket
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ...launchers.base import Launcher
+from ...launchers.local import Local
+from ...launchers.ray import Ray
+from ...model.errors import SpecError
+from ...model.spec import GroupSpec, Timeouts, order_phases
+from ...model.text import nearest, printable
+from ...protocol.restarts import RestartPolicy
+from ..modules import find_module, require_name
+from ..worker import PHASES, WorkerFactory
+from .files import read_token, read_toml
+from .schema import Config, GroupTable, HttpTable, LauncherTable, explain
+
+_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+_REFERENCE = re.compile(rf"([\w.-]+):({_DOTTED})")
+
+
+@dataclass(frozen=True)
+class ServiceSettings:
+    config: Config
+    spec: GroupSpec
+    launcher: Launcher
+    worker: WorkerFactory
+    #: The address to listen on, resolved, so that what was judged is what gets bound.
+    address: str
+    token: str | None = field(repr=False)
+
+    def describe(self) -> str:
+        spec, http = self.spec, self.config.http
+        lines = [
+            "The configuration is valid.",
+            f"worker    {self.worker.reference}({', '.join(self.worker.arguments)})",
+            f"group     world_size {spec.world_size} (tp {spec.tensor_parallel}, "
+            f"pp {spec.pipeline_parallel}, dp {spec.data_parallel}), device {spec.device}",
+            f"launcher  {self.config.launcher.kind}",
+            f"http      {url(self.address, http.port)}, {'with' if self.token else 'no'} token",
+            f"restarts  {self.config.restart.max_restarts}",
+        ]
+        return "\n".join(map(printable, lines))
+
+
+def url(address: str, port: int) -> str:
+    return f"http://{f'[{address}]' if ':' in address else address}:{port}"
+
+
+def load(path: Path, overrides: Mapping[str, Mapping[str, Any]] | None = None) -> ServiceSettings:
+    """`overrides` has values by table and key; None changes nothing. Raises `SpecError`."""
+    data = read_toml(path)
+    for name, values in (overrides or {}).items():
+        if isinstance(table := data.setdefault(name, {}), dict):
+            table.update({key: value for key, value in values.items() if value is not None})
+    with _within(f"{path}:"):
+        try:
+            config = Config.model_validate(data)
+        except ValidationError as error:
+            lines = list(map(printable, explain(error)))
+            several = [f"{len(lines)} mistakes"] if len(lines) > 1 else []
+            raise SpecError("\n  ".join([*several, *lines[:20]])) from None
+        return _build(config, path.absolute().parent)
+
+
+def _build(config: Config, folder: Path) -> ServiceSettings:
+    folders = tuple(dict.fromkeys([os.getcwd(), str(folder)]))
+    with _within("[group]"):
+        spec = _spec(config.group)
+    with _within("[restart]"):
+        RestartPolicy(**config.restart.given())
+    with _within("worker:"):
+        reference = _located(config.worker.strip(), folders)
+    with _within("http.recover:"):
+        recover = tuple(_exception(name, folders) for name in config.http.recover)
+    with _within("[launcher]"):
+        launcher = _launcher(config.launcher, folders)
+    unanimous = "recover" not in config.http.model_fields_set
+    factory = WorkerFactory(
+        reference, config.worker_args, folders, recover, config.http.methods, unanimous
+    )
+    return ServiceSettings(config, spec, launcher, factory, *_listener(config.http, folder))
+
+
+@contextlib.contextmanager
+def _within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError(f"{place} {error}") from None
+
+
+def _spec(table: GroupTable) -> GroupSpec:
+    timeouts = Timeouts(**table.timeouts.given())
+    order_phases(PHASES, timeouts)
+    fields: dict[str, Any] = {**table.given(), "timeouts": timeouts}
+    return GroupSpec(**fields)
+
+
+def _located(reference: str, folders: tuple[str, ...]) -> str:
+    match = _REFERENCE.fullmatch(reference)
+    if match is None or match[1].endswith(".py"):
+        raise SpecError(f'write "package.module:Name", as for an import, not {reference!r}')
+    require_name(find_module(match[1], folders), match[2].partition(".")[0])
+    return reference
+
+
+def _exception(name: str, folders: tuple[str, ...]) -> str:
+    if ":" in name:
+        return _located(name, folders)
+    types = {key: value for key, value in vars(builtins).items() if isinstance(value, type)}
+    known = [key for key, value in types.items() if issubclass(value, Exception)]
+    if name not in known:
+        hint = nearest(name, known) or '; write others as "module:Name"'
+        raise SpecError(f"{name!r} is not a built-in exception{hint}")
+    return name
+
+
+def _launcher(table: LauncherTable, folders: tuple[str, ...]) -> Launcher:
+    options = table.given()
+    options["preload"] = (
+        *table.preload,
+        WorkerFactory.__module__,
+    )  # Spares each restart that import.
+    if options.pop("kind") == "ray":
+        return Ray(**{"address": "auto", **options})
+    if extra := sorted(options.keys() - {"preload", "start_method"}):
+        raise SpecError(f'{extra[0]} is for kind = "ray"')
+    for name in table.preload:  # Not for Ray, whose runtime_env may install them.
+        with _within("preload:"):
+            find_module(name.partition(".")[0], folders)
+    return Local(**options)
+
+
+def _listener(http: HttpTable, folder: Path) -> tuple[str, str | None]:
+    """The address and the token."""
+    try:
+        found = socket.getaddrinfo(http.host.strip("[]"), http.port, type=socket.SOCK_STREAM)
+    except (OSError, ValueError) as error:
+        raise SpecError(f"http.host {http.host!r} is not an address or a name: {error}") from None
+    address = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    if http.token_file is not None:
+        with _within("http.token_file:"):
+            return address, read_token(folder / os.path.expanduser(http.token_file))
+    if not ipaddress.ip_address(address).is_loopback:
+        raise SpecError(
+            f"http.host {http.host!r} can be reached from other hosts, so it needs a token: "
+            "set http.token_file, or pass --token-file"
+        )
+    return address, None

@@ -1,0 +1,1 @@
+"""The service's routes, and who may use them."""

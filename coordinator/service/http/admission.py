@@ -1,0 +1,153 @@
+"""Admits calls and streams to the supervised group, and knows which are still in flight."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import Request
+
+from ...control.api.group import Group
+from ...control.api.supervisor import Supervisor
+from ...model.errors import CoordinatorError
+from ...model.status import Status
+from ...model.text import nearest, shorten
+from ...rank.observe.frames import no_collection
+from ..config.settings import ServiceSettings
+from ..targets import parse_arguments
+from ..worker import Method
+from .metrics import Metrics
+from .replies import HttpError, read_body
+
+
+@dataclass(eq=False)
+class HttpCall:
+    """One request, from its first byte to its answer."""
+
+    #: Set once the request is known to name a method, and about to go to the ranks.
+    method: str = ""
+    admitted: bool = False
+    #: The ranks are done with it. It keeps its place in the queue until its client has the answer.
+    answered: bool = False
+    status: int = 200
+
+
+class Admission:
+    def __init__(self, supervisor: Supervisor, settings: ServiceSettings) -> None:
+        self.supervisor = supervisor
+        self.settings = settings
+        self.metrics = Metrics(lambda: (self.status(), supervisor.restarts, len(self.in_flight())))
+        self._calls: set[HttpCall] = set()
+        self._returned = asyncio.Event()
+        self._open = True
+        self._listing: tuple[Group, asyncio.Task[dict[str, Method]]] | None = None
+
+    def status(self) -> Status:
+        status = self.supervisor.status()
+        draining = status.state == "ready" and not self._open
+        return dataclasses.replace(status, state="draining") if draining else status
+
+    def in_flight(self) -> list[str]:
+        return [call.method for call in self._calls if call.admitted and not call.answered]
+
+    def group(self) -> Group:
+        """The group that takes calls now. Raises a 503 if none does."""
+        if not self._open:
+            raise HttpError(503, "the service is shutting down")
+        try:
+            return self.supervisor.group
+        except CoordinatorError as error:
+            raise HttpError(503, str(error)) from None
+
+    def stop_admitting(self) -> None:
+        self._open = False
+
+    async def emptied(self) -> None:
+        while self.in_flight():
+            self._returned.clear()
+            await self._returned.wait()
+
+    @contextlib.contextmanager
+    def call(self) -> Iterator[HttpCall]:
+        call = HttpCall()
+        self._calls.add(call)
+        try:
+            yield call
+        finally:
+            self._calls.remove(call)
+
+    @contextlib.contextmanager
+    def answering(self, call: HttpCall) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            call.answered = True
+            self._returned.set()
+            self.metrics.requests.labels(call.method, call.status).inc()
+            if call.admitted:
+                self.metrics.latency.labels(call.method).observe(time.perf_counter() - began)
+
+    async def admit(
+        self, call: HttpCall, request: Request, *, streaming: bool
+    ) -> tuple[Any, bytes]:
+        """A view of the group to call, and the body. Raises a `HttpError` otherwise.
+
+        The ranks parse the body again: parsed, it can take thirty times its size while it queues.
+        """
+        http, name = self.settings.config.http, request.path_params["name"]
+        if len(self._calls) > http.max_queued:
+            raise HttpError(503, f"{http.max_queued} calls are in flight already (http.max_queued)")
+        method = _find(await self._methods(), name)
+        call.method = name
+        body = await read_body(request, http)
+        with no_collection():
+            objection = _objection(name, method, body, streaming)
+        if objection:
+            raise objection
+        # Asked again, since the body may have taken long. Nothing is awaited from here on, so a
+        # shutdown either refuses this call or waits for it.
+        view = self.group().options(recover=self.settings.worker.recoverable())
+        call.admitted = True
+        return view, body
+
+    async def _methods(self) -> dict[str, Method]:
+        """Asked once of each group, since a restart may have loaded new code."""
+        group = self.group()
+        if self._listing is None or self._listing[0] is not group:
+            self._listing = group, asyncio.create_task(self._list_methods(group))
+        try:
+            return await asyncio.shield(self._listing[1])
+        except CoordinatorError as error:
+            raise HttpError(503, f"no group is ready: {error}".partition("\n")[0]) from None
+
+    async def _list_methods(self, group: Group) -> dict[str, Method]:
+        first, *others = await group.call(self.settings.worker.list_methods)
+        return {name: first[name] for name in first if all(name in other for other in others)}
+
+
+def _objection(name: str, method: Method, body: bytes, streaming: bool) -> HttpError | None:
+    """Returned, since a traceback would keep the parsed body until the answer has been sent."""
+    try:
+        args, kwargs = parse_arguments(body)
+    except ValueError as error:
+        return HttpError(400, str(error))
+    if method.generator and not streaming:
+        return HttpError(400, f"{name} is a generator: use /stream/{name}")
+    try:
+        if method.signature is not None:
+            method.signature.bind(*args, **kwargs)
+    except TypeError as error:
+        return HttpError(422, f"{method.usage(name)}: {shorten(str(error))}")
+    return None
+
+
+def _find(methods: dict[str, Method], name: str) -> Method:
+    if name not in methods:
+        name = shorten(name, 60)
+        message = f"the worker serves no method {name!r}{nearest(name, methods)}"
+        raise HttpError(404, message, methods=list(methods))
+    return methods[name]

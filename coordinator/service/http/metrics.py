@@ -1,0 +1,58 @@
+"""What `/metrics` reports. Every label's values are few: none comes from a request."""
+
+from collections.abc import Callable, Iterator
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ...model.errors import FailureKind
+from ...model.status import State, Status
+
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics(Collector):
+    def __init__(self, snapshot: Callable[[], tuple[Status, int, int]]) -> None:
+        """`snapshot` gives the status, the restarts so far and the calls in flight."""
+        self._snapshot = snapshot
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        self.failures = Counter(
+            "coordinator_failures", "Failures of the group.", ["kind"], registry=self.registry
+        )
+        self.requests = Counter(
+            "coordinator_requests",
+            "Calls and streams, by the status of their answer.",
+            ["method", "code"],
+            registry=self.registry,
+        )
+        self.latency = Histogram(
+            "coordinator_call_duration_seconds",
+            "From a request's arrival to its answer, or to the end of its stream.",
+            ["method"],
+            registry=self.registry,
+            buckets=_BUCKETS,
+        )
+        for kind in FailureKind:
+            self.failures.labels(kind.value)  # A rate needs the zero before the first failure.
+
+    def collect(self) -> Iterator[Metric]:
+        status, restarts, in_flight = self._snapshot()
+        state = GaugeMetricFamily("coordinator_state", "1 for the current state.", labels=["state"])
+        for name in get_args(State):
+            state.add_metric([name], float(name == status.state))
+        yield state
+        phases = GaugeMetricFamily(
+            "coordinator_phase_duration_seconds",
+            "Each phase of the latest start.",
+            labels=["phase"],
+        )
+        for name, seconds in status.timings.items():
+            phases.add_metric([name], seconds)
+        yield phases
+        yield GaugeMetricFamily("coordinator_ranks", "Ranks in the group.", len(status.ranks))
+        yield GaugeMetricFamily("coordinator_calls_in_flight", "Queued or running.", in_flight)
+        yield CounterMetricFamily("coordinator_restarts", "Restarts of the group.", restarts)

@@ -1,0 +1,1 @@
+"""What every kind of process needs from Linux: processes, threads, network and its log."""

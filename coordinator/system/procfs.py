@@ -1,0 +1,104 @@
+"""What /proc says of a process. None of it needs privileges, or the process's help."""
+
+import contextlib
+import os
+import re
+import socket
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+_TICKS = os.sysconf("SC_CLK_TCK")
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_SYN_SENT = "02"
+
+
+class ProcessStats(NamedTuple):
+    state: str
+    cpu_seconds: float = 0.0
+    memory: int = 0
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def _stat(path: str) -> list[str]:
+    """The fields from the state on. The name before it may hold anything."""
+    return _read(f"{path}/stat").rpartition(")")[2].split()
+
+
+def stats(pid: int, thread: int | None = None) -> ProcessStats:
+    """The state of one thread, and the CPU time and resident memory of the whole process."""
+    if not (fields := _stat(f"/proc/{pid}")):
+        return ProcessStats("X")
+    own = _stat(f"/proc/{pid}/task/{thread}") if thread and thread != pid else None
+    cpu_seconds = (int(fields[11]) + int(fields[12])) / _TICKS
+    return ProcessStats((own or fields)[0], cpu_seconds, int(fields[21]) * _PAGE)
+
+
+def catches(pid: int, number: int) -> bool:
+    """Whether the process has a handler for this signal."""
+    match = re.search(r"^SigCgt:\s*([0-9a-f]+)$", _read(f"/proc/{pid}/status"), re.MULTILINE)
+    return bool(match and int(match[1], 16) >> (number - 1) & 1)
+
+
+def waits_for_lock(pid: int, thread: int) -> bool:
+    """Whether the thread sleeps on a futex, which it goes back to after a signal."""
+    return "futex" in _read(f"/proc/{pid}/task/{thread}/wchan")
+
+
+def _descriptors(pid: int) -> list[Path]:
+    try:
+        return list(Path(f"/proc/{pid}/fd").iterdir())
+    except OSError:
+        return []
+
+
+def _path_of(pid: int, inode: int) -> str:
+    for link in _descriptors(pid):
+        with contextlib.suppress(OSError):
+            if link.stat().st_ino == inode and (target := os.readlink(link)).startswith("/"):
+                return target
+    return f"inode {inode}"
+
+
+def lock_notes(ranks: dict[int, int]) -> dict[int, str]:
+    """For each pid in `ranks` that is blocked on a file lock: the file, and who holds it."""
+    holders, notes = {}, {}
+    line = re.compile(r"^(\d+): +(-> +)?\w+ +\w+ +\w+ +(-?\d+) +\w+:\w+:(\d+) ", re.MULTILINE)
+    for lock, blocked, owner, inode in line.findall(_read("/proc/locks")):
+        pid = int(owner)
+        if not blocked:
+            holders[lock] = f"rank {ranks[pid]}" if pid in ranks else f"process {pid}"
+        elif pid in ranks:
+            holder, path = holders.get(lock, "another process"), _path_of(pid, int(inode))
+            notes[pid] = f"Rank {ranks[pid]} waits for a lock on {path}, which {holder} holds."
+    return notes
+
+
+def _address(text: str) -> str:
+    words, _, port = text.partition(":")
+    packed = b"".join(struct.pack("=I", int(words[i : i + 8], 16)) for i in range(0, len(words), 8))
+    host = socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
+    return f"{host} port {int(port, 16)}"
+
+
+def connection_notes(ranks: dict[int, int]) -> dict[int, str]:
+    """For each pid in `ranks` whose attempt to connect has gone unanswered: where to."""
+    tables = (_read(f"/proc/self/net/{name}").splitlines()[1:] for name in ("tcp", "tcp6"))
+    rows = (line.split() for table in tables for line in table)
+    retried = {f"socket:[{r[9]}]": r[2] for r in rows if r[3] == _SYN_SENT and int(r[6], 16)}
+    notes = {}
+    for pid in ranks if retried else ():
+        for link in _descriptors(pid):
+            with contextlib.suppress(OSError, KeyError):
+                notes[pid] = (
+                    f"Rank {ranks[pid]} gets no answer from {_address(retried[os.readlink(link)])}."
+                    " Check the firewall, and that GroupSpec.interface leads there."
+                )
+    return notes

@@ -1,0 +1,326 @@
+import gzip
+import json
+import os
+import py_compile
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import zipapp
+from pathlib import Path
+
+import pytest
+
+from coordinator import GroupSpec
+from coordinator.cli.run import count_ranks
+from coordinator.cli.script import Script
+from coordinator.cli.torchrun import translate
+from tests.service.harness import COMMAND, PATIENCE, Process, coordinator, is_running
+
+DDP = """
+    import json, os, sys
+    import torch, torch.distributed as dist
+    from layers import WIDTH
+
+    def main():
+        dist.init_process_group("gloo")
+        torch.manual_seed(dist.get_rank())
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(WIDTH, 1))
+        inputs = torch.randn(16, WIDTH)
+        losses = []
+        for _ in range(5):
+            model.zero_grad()
+            loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+            loss.backward()
+            for weight in model.parameters():
+                weight.data -= 0.1 * weight.grad
+            losses.append(loss.item())
+        names = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK"
+        names += " TORCHELASTIC_RESTART_COUNT TORCHELASTIC_MAX_RESTARTS TORCHELASTIC_RUN_ID"
+        seen = {
+            "losses": losses,
+            "env": {name: os.environ[name] for name in names.split()},
+            "python": [sys.argv, sys.path[0], __file__, __spec__, os.getcwd()],
+            "elastic": dist.is_torchelastic_launched(),
+        }
+        with open(f"rank{dist.get_rank()}.json", "w") as file:
+            json.dump(seen, file)
+        dist.destroy_process_group()
+
+    if __name__ == "__main__":
+        main()
+"""
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, source):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(textwrap.dedent(source))
+
+    return write
+
+
+def test_a_ddp_script_sees_and_computes_the_same_as_under_torchrun(write, tmp_path):
+    write("src/train.py", DDP)
+    write("src/layers.py", "WIDTH = 8")
+    line = "--nnodes=1:1 --nproc-per 2 --rdzv_backend c10d --rdzv-endpoint=127.0.0.1:0"
+    line += " --rdzv_id job7 --local-addr=127.0.0.1 --role a --tee 3 src/train.py --lr 0.1 -h --tee"
+
+    def outcome(*command):
+        subprocess.run([*command, *line.split()], check=True, timeout=PATIENCE)
+        files = sorted(tmp_path.glob("rank*.json"))
+        return [(json.loads(file.read_text()), file.unlink())[0] for file in files]
+
+    ours = outcome(*COMMAND, "run")
+    assert ours == outcome(sys.executable, "-m", "torch.distributed.run")
+    assert len(ours) == 2
+    assert ours[0]["losses"][-1] < ours[0]["losses"][0]
+
+
+def test_a_module_runs_to_its_very_end_though_other_ranks_finished_long_before(write):
+    write("job/__init__.py", "")
+    write(
+        "job/__main__.py",
+        """
+        import atexit, os, sys, threading, time
+        from tests.service import __name__ as package
+
+        if os.environ["RANK"] == "0":
+            sys.exit()
+        atexit.register(print, "at exit")
+        threading.Timer(1.5, print, [f"thread of {package} with {sys.argv[1:]}"]).start()
+        """,
+    )
+    done = coordinator("run", "-n", 2, "--deadlock", "100ms", "-m", "job", "-n", 5)
+    assert (done.returncode, done.stderr) == (0, "")
+    first, second = done.stdout.splitlines()
+    assert first.endswith("thread of job with ['-n', '5']")
+    assert second.endswith("at exit")
+
+
+@pytest.mark.parametrize(
+    "name", ["job", "job.__main__", "job/", "job.pyz", "plain.pyc", "plain.py"]
+)
+def test_a_script_of_any_form_gets_and_keeps_the_main_module_of_python(write, start_group, name):
+    source = """
+        import atexit, json, os, sys
+
+        paths = [os.path.normpath(path) for path in (__file__, sys.path[0])]
+
+        @atexit.register
+        def note():
+            assert sys.modules["__main__"].note is note  # What pickle needs to save a checkpoint.
+            seen = [sys.argv, __package__, __spec__ and __spec__.name, type(__loader__).__name__]
+            with open("seen.json", "w") as file:
+                json.dump([*seen, *paths], file)
+    """
+    write("job/__main__.py", source)
+    write("plain.py", source)
+    zipapp.create_archive("job", "job.pyz")
+    py_compile.compile("plain.py", "plain.pyc")
+    module, seen = name in ("job", "job.__main__"), Path("seen.json")
+    subprocess.run([sys.executable, *["-m"] * module, name, "-x"], check=True, timeout=PATIENCE)
+    expected = seen.read_text()
+    seen.unlink()
+    with start_group.blocking(GroupSpec(1, process_group="none")) as group:
+        group.call(Script.find(name, ["-x"], module=module, run_id=None))
+    assert seen.read_text() == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "ours", "unheeded"),
+    [
+        ("--standalone --master_port 29500 --rdzv-conf=a=b x.py", "x.py", []),
+        ("--nproc=2 -m -- x --tee", "--nproc-per-node 2 -m -- x --tee", []),
+        ("--shutdown_timeout 5 x.py --standalone", "--grace 5 x.py --standalone", []),
+        ("-t3 -r 0:1 --log_dir logs x.py", "x.py", ["--tee", "--redirects", "--log-dir"]),
+        ("--rdzv 1 --unknown x.py", "--rdzv 1 --unknown x.py", []),
+    ],
+)
+def test_torchruns_spellings_become_ours(line, ours, unheeded, capsys):
+    options = {"--nproc-per-node": True, "--grace": True, "-m": False}
+    assert translate(line.split(), options) == ours.split()
+    assert re.findall(r"(\S+) has no effect", capsys.readouterr().err) == unheeded
+
+
+def test_each_kind_of_failure_is_blamed_on_its_rank_until_restarts_run_out(write):
+    write(
+        "faulty.py",
+        """
+        import os, sys, time
+        import torch, torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        if dist.get_rank() == 1:
+            if attempt == 0:
+                raise KeyError("no such layer")
+            if attempt == 1:
+                dist.broadcast(torch.ones(1), 0)
+            sys.exit(7 if attempt == 2 else 0)
+        dist.all_reduce(torch.ones(1))
+        """,
+    )
+    done = coordinator("run", "-n", 3, "--max-restarts", 3, "--deadlock", "200ms", "faulty.py")
+    assert done.returncode == 1
+    lines = [line for line in done.stderr.splitlines() if line.startswith("coordinator: ")]
+    assert lines[1::2] == [f"coordinator: restart {n} of 3" for n in (1, 2, 3)]
+    causes = ["KeyError: 'no such layer'", "broadcast", "status 7", "status 0"]
+    for line, cause in zip(lines[::2], causes, strict=True):
+        assert "rank 1" in line
+        assert cause in line
+    assert re.search(r'Traceback.*\n  File ".*faulty\.py", line \d+, in <module>', done.stderr)
+
+
+def test_a_failed_script_keeps_its_files_and_exit_hooks_and_does_not_sit_out_the_grace(write):
+    write(
+        "crash.py",
+        """
+        import atexit, gzip, os, signal, sys, time
+        import torch.distributed as dist
+
+        log = gzip.open(f"log{os.environ['RANK']}.gz", "wt")
+        atexit.register(log.write, "at exit")
+        signal.signal(signal.SIGTERM, lambda *_: log.write("saved, ") and sys.exit(143))
+        store, rank, _ = next(dist.rendezvous("env://"))
+        if rank == 1:
+            store.wait(["armed"])
+            raise KeyError("no such layer")
+        store.set("armed", "")
+        time.sleep(600)
+        """,
+    )
+    done = coordinator("run", "-n", 2, "--grace", "1h", "crash.py")
+    assert done.returncode == 1
+    assert re.search(r"coordinator: rank 1 .* KeyError", done.stderr)
+    logs = [gzip.decompress(Path(f"log{rank}.gz").read_bytes()) for rank in range(2)]
+    assert logs == [b"saved, at exit", b"at exit"]
+
+
+def test_a_script_that_names_its_own_port_gets_a_store_there(write, ray_network):
+    if ray_network.why_not:  # torch's own store listens on every interface.
+        pytest.skip(ray_network.why_not)
+    write(
+        "port.py",
+        """
+        import os, torch.distributed as dist
+
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29511")
+        dist.init_process_group("gloo")
+        dist.barrier()
+        """,
+    )
+    done = coordinator("run", "-n", 2, "--master-port", 29511, "port.py")
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_script_runs_on_ray_and_check_passes_there(write, ray_cluster):
+    write(
+        "hello.py",
+        """
+        import torch, torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        dist.all_reduce(total := torch.ones(1))
+        print("sum", total.item())
+        """,
+    )
+    cluster = ["-n", "2", "--ray", ray_cluster.address]
+    with Process([*COMMAND, "check", *cluster]) as check:
+        done = coordinator("run", *cluster, "hello.py")
+        assert (done.returncode, done.stdout.count("sum 2.0")) == (0, 2), done.stderr
+        assert check.exit_status() == 0
+    assert "2 ranks started, passed and closed" in check.output
+
+
+def test_a_script_that_passes_its_deadline_is_shown_and_a_restart_can_succeed(write):
+    write(
+        "slow.py",
+        """
+        import os, time
+
+        def wait_for_lock():
+            time.sleep(600)
+
+        if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
+            wait_for_lock()
+        """,
+    )
+    done = coordinator("run", "-n", 2, "--timeout", "3s", "--max-restarts", 1, "slow.py")
+    assert done.returncode == 0
+    assert all(text in done.stderr for text in ("rank 1", "wait_for_lock", "--timeout"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
+def test_a_stop_reaches_the_scripts_handler_and_leaves_nothing(write, number):
+    write(
+        "save.py",
+        """
+        import pathlib, signal, subprocess, sys, time
+
+        def save(*_):
+            time.sleep(0.2)
+            pathlib.Path("checkpoint").touch()
+            sys.exit()
+
+        signal.signal(signal.SIGTERM, save)
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        print("training")
+        time.sleep(600)
+        """,
+    )
+    with Process(["env", "--default-signal", *COMMAND, "run", "save.py"]) as run:
+        run.line_with("training")
+        family = run.family()
+        run.popen.send_signal(number)
+        assert run.exit_status() == 128 + number
+    assert run.lines[1:] == [f"coordinator: {number.name}: stopping the ranks\n"]
+    assert not any(map(is_running, family))
+    open("checkpoint").close()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "per_node", "nodes", "on_ray", "counts"),
+    [
+        (None, None, None, False, (1, None)),
+        (4, "4", "1", False, (4, None)),
+        (8, None, None, True, (8, None)),
+        (8, "4", None, True, (8, 4)),
+        (8, None, "2", True, (8, 4)),
+        (None, "4", "2:2", True, (8, 4)),
+    ],
+)
+def test_torchruns_counts_become_a_size_and_a_placement(ranks, per_node, nodes, on_ray, counts):
+    assert count_ranks(ranks, per_node, nodes, on_ray=on_ray) == counts
+
+
+@pytest.mark.parametrize("variable", ["PET_NNODES=2", "PET_NNODES=1:4", "PET_NODE_RANK=1"])
+def test_a_pod_of_a_job_on_several_nodes_does_not_run_alone(tmp_path, variable):
+    (script := tmp_path / "train.py").write_text("print('trained')")
+    name, value = variable.split("=")
+    done = coordinator("run", script, env={**os.environ, name: value})
+    assert (done.returncode, done.stdout) == (2, "")
+    assert f"{name} is {value}" in done.stderr
+
+
+def test_ranks_come_from_a_one_node_jobs_variables_and_env_adds_to_theirs(tmp_path):
+    (script := tmp_path / "show.py").write_text(
+        "import os; print(*map(os.environ.get, ['WORLD_SIZE', 'A', 'B']))"
+    )
+    env = {**os.environ, "PET_NNODES": "1", "PET_NPROC_PER_NODE": "2", "B": "here"}
+    done = coordinator("run", "--env", "A=x=y", "--env", "B", script, env=env)
+    assert sorted(done.stdout.splitlines()) == [f"[rank {rank}] 2 x=y here" for rank in (0, 1)]
+    done = coordinator("run", "--env", "UNSET_HERE", script)
+    assert (done.returncode, "it is not set here" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("arguments", ["check", "run x.py", "serve x.toml"])
+def test_too_few_descriptors_are_named_without_a_traceback(arguments):
+    limited = ["sh", "-c", 'ulimit -n 8; exec "$@"', "sh", *COMMAND, *arguments.split()]
+    done = subprocess.run(limited, capture_output=True, text=True, timeout=PATIENCE)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 2)
+    assert "ulimit -n) is 8" in done.stderr

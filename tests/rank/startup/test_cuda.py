@@ -1,0 +1,118 @@
+"""The CUDA branches' decisions, against a pretend driver. tests/gpu has the real thing."""
+
+import re
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import coordinator
+from coordinator import GroupError, GroupSpec
+from coordinator.diagnosis.preflight import disagreement, objection, shared_gpu
+from coordinator.model.errors import Diagnosis
+from coordinator.rank.startup import compatibility, device
+from tests.support import ROOT, run_caller
+
+
+def seat(local_rank, hosted=None):
+    return SimpleNamespace(
+        rank=local_rank + 8,
+        local_rank=local_rank,
+        host="box",
+        host_index=0,
+        hosted=hosted,
+        gpu=None,
+    )
+
+
+def test_a_rank_takes_the_gpu_at_its_local_rank_whatever_the_entries_are(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-ab12,7")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", (chosen := []).append)
+    assert [device.claim("cuda", seat(1), False)] == chosen == [torch.device("cuda", 1)]
+    with pytest.raises(
+        Diagnosis, match=r"needs GPU 2.*sees 2.*'GPU-ab12,7'.*share_gpus=True"
+    ) as caught:
+        device.claim("cuda", seat(2), False)
+    assert (caught.value.kind, caught.value.ranks) == ("placement", (10,))
+
+
+def test_an_actor_takes_the_one_gpu_it_sees(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert device.gpu_index(seat(3, "actor"), False) == 0
+
+
+def test_bfloat16_is_refused_on_an_old_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+    device.check_dtype(torch.device("cuda", 0), "float16")
+    with pytest.raises(ValueError, match=r"Tesla T4 has 7\.5"):
+        device.check_dtype(torch.device("cuda", 0), "bfloat16")
+
+
+def test_ranks_must_agree_on_the_device_kind_and_on_nccl(monkeypatch):
+    on_cpu = compatibility.gather("cpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda.nccl, "version", lambda: (2, 27, 3))
+    new = compatibility.gather(device.resolve_kind("auto"))
+    monkeypatch.setattr(torch.cuda.nccl, "version", lambda: (2, 19, 0))
+    old = compatibility.gather("cuda")
+    assert "device kind is cpu on rank 0" in disagreement({0: on_cpu, 1: new, 2: new}).summary
+    assert "NCCL version is 2.19.0 on rank 2" in disagreement({0: new, 1: new, 2: old}).summary
+
+
+def test_two_ranks_on_one_gpu_are_refused():
+    verdict = shared_gpu({0: {"gpu": "a"}, 1: {"gpu": "b"}, 2: {"gpu": "a"}})
+    assert (verdict.kind, verdict.ranks) == ("placement", (0, 2))
+    assert objection("device", {0: {"gpu": "a"}, 1: {"gpu": "a"}}, share_gpus=True) is None
+    assert shared_gpu({0: {"device": "cpu"}, 1: {"device": "cpu"}}) is None
+
+
+def test_cuda_without_a_visible_gpu_is_refused_before_nccl(local):
+    spec = GroupSpec(2, device="cuda", env={"CUDA_VISIBLE_DEVICES": ""})
+    with pytest.raises(GroupError, match="sees 0") as caught:
+        coordinator.start_blocking(spec, launcher=local)
+    assert (caught.value.kind, caught.value.phase) == ("placement", "device")
+
+
+@pytest.mark.skipif(not shutil.which("cc") or torch.version.cuda, reason="needs cc and CPU torch")
+def test_the_driver_is_asked_whether_an_import_initialised_cuda(tmp_path):
+    source = (
+        "int state = 3; int cuDeviceGetCount(int *n) { return state; } void cuInit() { state = 0; }"
+    )
+    library = tmp_path / "libcuda.so.1"
+    command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, "-xc", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+    out, _ = run_caller(f"""
+        import ctypes
+        from coordinator.rank.hosting.own_process import cuda_initialised, fork_hazard
+        absent = cuda_initialised()
+        driver = ctypes.CDLL({str(library)!r})
+        loaded = cuda_initialised()
+        driver.cuInit()
+        print(absent, loaded, fork_hazard())
+    """)
+    assert out == "False False an import initialised CUDA\n"
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 8])
+def test_ranks_that_share_a_gpu_are_on_different_hosts_to_nccl(monkeypatch, gpus):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    slots = [seat(rank) for rank in range(5)]
+    places = [(device.gpu_index(s, True), *device.sharing_variables(s).values()) for s in slots]
+    assert len(set(places)) == 5
+    assert places[:gpus] == [(index,) for index in range(min(gpus, 5))]
+    assert all(place[0] < gpus for place in places)
+
+
+def test_every_example_asks_for_cpus_or_can_share_gpus():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    code = [
+        block for page in pages for block in re.findall(r"(?s)```python(.*?)```", page.read_text())
+    ]
+    code += [path.read_text() for path in (ROOT / "docs/examples").glob("*.py")]
+    specs = [spec for text in code for spec in re.findall(r"(?:GroupSpec|mark\.ranks)\(.*", text)]
+    assert len(specs) > 10
+    assert [spec for spec in specs if not re.search('device="cpu"|share_gpus=True', spec)] == []

@@ -1,0 +1,116 @@
+"""What we arrange for the group's own rendezvous does not reach a rank's others."""
+
+import os
+import socket
+import struct
+import subprocess
+import sys
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+from coordinator import GroupSpec, Timeouts
+from tests.support import run_caller
+
+SPEC = GroupSpec(2, process_group="none", timeouts=Timeouts(call=60))
+JOIN = """
+import os, sys, torch, torch.distributed as dist
+dist.init_process_group("gloo", sys.argv[1], rank=int(os.environ["RANK"]), world_size=2)
+dist.all_reduce(total := torch.ones(1))
+print(total.item())
+"""
+
+
+@pytest.fixture
+def own_store():
+    """An address that nothing listens on, and that no other test can take meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield f"tcp://127.0.0.1:{holder.getsockname()[1]}"
+
+
+def listening():
+    return {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+
+
+def test_a_worker_meets_at_a_store_of_its_own_and_then_at_ours(start_group, own_store):
+    def join(ctx, method):
+        dist.init_process_group("gloo", method, timedelta(seconds=30), 2, ctx.rank)
+        dist.barrier()
+        dist.destroy_process_group()
+        return ctx.rank
+
+    with start_group.blocking(SPEC) as group:
+        assert group.call(join, own_store) == group.call(join, "env://") == [0, 1]
+
+
+def test_so_do_a_workers_child_processes(start_group, own_store):
+    def join(ctx, method):
+        return subprocess.check_output([sys.executable, "-c", JOIN, method], text=True).strip()
+
+    with start_group.blocking(SPEC) as group:
+        assert group.call(join, own_store) == group.call(join, "env://") == ["2.0", "2.0"]
+
+
+def test_only_groups_that_meet_at_our_store_are_kept_on_loopback(ray_network):
+    if ray_network.why_not:
+        pytest.skip(ray_network.why_not)
+    # torch takes the address that the host's name resolves to.
+    out, _ = run_caller(
+        """
+        import ctypes, socket
+
+
+        assert ctypes.CDLL(None).unshare(0x04000000) == 0  # CLONE_NEWUTS
+        socket.sethostname("127.0.0.77")
+
+        def step(ctx):
+            dist.new_group()
+            ours = listening()
+            theirs = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+            return ours, listening() - ours, [name for name in os.environ if "IFNAME" in name]
+
+        with coordinator.start_blocking(coordinator.GroupSpec(1)) as group:
+            print(*group.call(step))
+        """
+    )
+    assert out == "({'127.0.0.1'}, {'127.0.0.77'}, [])\n"
+
+
+@pytest.mark.parametrize("ending", ["close", "abort"])
+def test_the_end_of_a_hosted_rank_leaves_the_callers_own_things_alone(ending):
+    out, _ = run_caller(f"""
+        import sys
+
+        print(outlive_a_rank({ending!r}))
+    """)
+    assert out == "(b'x', 'mine', True)\n"
+
+
+def outlive_a_rank(ending):
+    """Makes a connection as a native client would, at the moment when gloo makes its own."""
+    from unittest import mock
+
+    import coordinator
+
+    pair, real = [], dist.init_process_group
+
+    def connecting(*args, **kwargs):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            pair.extend([socket.create_connection(server.getsockname()), server.accept()[0]])
+        pair[0].setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 5, 0))
+        pair[0].set_inheritable(True)
+        real(*args, **kwargs)
+
+    with mock.patch.object(dist, "init_process_group", connecting):
+        group = coordinator.start_blocking(GroupSpec(2, driver_rank=0))
+    os.environ["ROLE_NAME"], sys.excepthook = "mine", print
+    getattr(group, ending)()
+    with pair[0], pair[1]:
+        with pytest.raises(BlockingIOError):
+            pair[0].recv(1, socket.MSG_DONTWAIT)
+        pair[1].send(b"x")
+        return pair[0].recv(1), os.environ["ROLE_NAME"], sys.excepthook is print
