@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from .control.api.start import Starting, start, start_blocking
     from .control.api.streams import BlockingStream, Stream
     from .control.api.supervisor import Supervisor
-    from .diagnosis.report.text import Inspection
+    from .diagnosis.report.data import Inspection
     from .launchers.base import Launcher
     from .launchers.local import Local
-    from .launchers.ray import Ray, RayActors
+    from .launchers.ray.launchers import Ray, RayActors
     from .model.errors import (
         CallError,
         CoordinatorError,
@@ -69,33 +69,26 @@ __all__ = [
 ]
 
 _HOMES = {
-    "control.api.group": ("BlockingCalls", "BlockingGroup", "Calls", "Group"),
-    "control.api.start": ("Starting", "start", "start_blocking"),
-    "control.api.streams": ("BlockingStream", "Stream"),
-    "control.api.supervisor": ("Supervisor",),
-    "diagnosis.report.text": ("Inspection",),
-    "launchers.base": ("Launcher",),
-    "launchers.local": ("Local",),
-    "launchers.ray": ("Ray", "RayActors"),
-    "model.errors": (
-        "CallError",
-        "CoordinatorError",
-        "FailureKind",
-        "GroupError",
-        "PeerLost",
-        "SpecError",
-    ),
-    "model.spec": ("GroupSpec", "Phase", "Timeouts"),
-    "model.status": ("Event", "RankStatus", "Status"),
-    "rank.context": ("Communicators", "RankContext"),
-    "rank.peers.api": ("Hold", "Peers"),
-    "rank.peers.reply": ("Reply",),
+    "control.api.group": "BlockingCalls BlockingGroup Calls Group",
+    "control.api.start": "Starting start start_blocking",
+    "control.api.streams": "BlockingStream Stream",
+    "control.api.supervisor": "Supervisor",
+    "diagnosis.report.data": "Inspection",
+    "launchers.base": "Launcher",
+    "launchers.local": "Local",
+    "launchers.ray.launchers": "Ray RayActors",
+    "model.errors": "CallError CoordinatorError FailureKind GroupError PeerLost SpecError",
+    "model.spec": "GroupSpec Phase Timeouts",
+    "model.status": "Event RankStatus Status",
+    "rank.context": "Communicators RankContext",
+    "rank.peers.api": "Hold Peers",
+    "rank.peers.reply": "Reply",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        home = next((home for home, names in _HOMES.items() if name in names), None)
+        home = next((home for home, names in _HOMES.items() if name in names.split()), None)
         if home is None:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if sys.platform != "linux" and home.startswith(("control", "launchers")):

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,34 @@ os.environ.setdefault("TESTS_VISIBLE_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 pytest_plugins = ["pytester", "tests.ray_fixtures"]
+
+#: What `--fast` runs: all that is pure, and real groups on `Local` for the main paths.
+FAST = (
+    *("model", "diagnosis", "protocol", "wire", "system", "testing/simulator", "service/config"),
+    *("contract/test_group.py", "contract/test_faults.py", "contract/test_messages.py"),
+    *("control/api/test_calls.py", "test_layout.py"),
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="a quick share, without Ray or models")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("fast") and collection_path.is_file():
+        paths = (Path(__file__).parent / each for each in FAST)
+        return not any(map(collection_path.is_relative_to, paths)) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    def needs_ray(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return params.get("launcher_kind", "local") != "local"
+
+    if config.getoption("fast"):
+        config.hook.pytest_deselected(items=list(filter(needs_ray, items)))
+        items[:] = [item for item in items if not needs_ray(item)]
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,16 @@
 """The public surface, and the manual's examples."""
 
+import dataclasses
+import inspect
 import re
 import subprocess
 import sys
+from types import FunctionType
 
 import pytest
 
 import coordinator
+import coordinator.testing
 from tests.support import PATIENCE, ROOT, run_caller
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,6 +27,22 @@ def test_every_export_exists_and_is_in_the_reference():
     for name in set(coordinator.__all__) - {"__version__"}:
         assert getattr(coordinator, name).__name__ == name
         assert f"`{name}" in reference
+
+
+@pytest.mark.parametrize("package", [coordinator, coordinator.testing], ids=lambda p: p.__name__)
+def test_help_explains_every_export_with_its_fields_and_methods(package):
+    for name in set(package.__all__) - {"__version__"}:
+        export = getattr(package, name)
+        # dataclass makes one up from the signature.
+        assert export.__doc__ and not export.__doc__.startswith(f"{name}("), name
+        ours = [c for c in getattr(export, "__mro__", ()) if c.__module__.startswith("coordinator")]
+        text = " ".join(each.__doc__ or "" for each in ours)
+        fields = dataclasses.fields(export) if dataclasses.is_dataclass(export) else ()
+        for field in (field.name for field in fields if not field.name.startswith("_")):
+            assert re.search(rf"`[^`]*\b{field}\b", text), f"{name}.{field}"
+        for method, value in (item for each in ours for item in vars(each).items()):
+            if not method.startswith("_") and isinstance(value, FunctionType | property):
+                assert inspect.getdoc(getattr(export, method)), f"{name}.{method}"
 
 
 def test_importing_every_export_loads_neither_torch_nor_ray():

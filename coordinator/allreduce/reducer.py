@@ -24,6 +24,8 @@ DTYPES = (
 )
 #: torch cannot add these, and in two's complement their signed twins have the same sums.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+#: A shape's plan, its signature and its `pending`.
+_Familiar = tuple[SlotPlan, bytes, tuple[int, str]]
 _PLAIN = (Tensor, torch.nn.Parameter)
 _reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
 
@@ -171,10 +173,7 @@ class SharedMemoryReducer(Reducer):
 
     def __init__(self, team: Team, arena: Arena) -> None:
         super().__init__(team, arena)
-        self._familiar: dict[
-            tuple[torch.dtype, torch.Size], tuple[SlotPlan, bytes, tuple[int, str]]
-        ]
-        self._familiar = {}
+        self._familiar: dict[tuple[torch.dtype, torch.Size], _Familiar] = {}
 
     def reduce(self, tensor: Tensor) -> Tensor:
         # A model repeats a few small shapes, for which deciding costs as much as adding. This

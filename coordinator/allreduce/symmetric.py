@@ -56,9 +56,8 @@ class Kernels:
         try:
             torch._C._distributed_c10d._resolve_process_group(self._group)
         except RuntimeError:
-            raise Unsupported(
-                'torch finds groups by name: it needs process_group="default"'
-            ) from None
+            reason = 'torch finds groups by name: it needs process_group="default"'
+            raise Unsupported(reason) from None
         self._handle: Any = None
         self.buffer: Tensor = self._module.empty(
             BUFFER_BYTES // _WORD, dtype=torch.int32, device=team.device

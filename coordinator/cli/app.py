@@ -2,14 +2,19 @@
 
 import io
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
+from ..launchers.base import Launcher
+from ..launchers.local import Local
+from ..launchers.ray.launchers import Ray
 from ..model.errors import CoordinatorError, SpecError
+from ..model.spec import GroupSpec
 from ..model.version import VERSION
 from ..system.limits import notes_for, require_descriptors
 from .exiting import FAILED, INTERRUPTED, MISUSED, complain, flush_output
@@ -27,23 +32,19 @@ app = typer.Typer(
 #: What a command needs for itself. With fewer it would fail at some arbitrary point.
 _FEWEST_DESCRIPTORS = 18
 
-Ranks = Annotated[int | None, Option("-n", "--ranks", metavar="N", help="Ranks in all.")]
-RayAddress = Annotated[
-    str | None,
-    Option("--ray", metavar="ADDRESS", help="Run on this Ray cluster: HOST:PORT, auto or local."),
-]
-Interface = Annotated[
-    str | None, Option(metavar="NAME", help="The network interface between hosts, such as eth0.")
-]
+
+def _option(metavar: str, help: str, *names: str, default: object = None) -> Any:
+    return Option(default, *names, metavar=metavar, help=help)
 
 
-ShareGpus = Annotated[
-    bool, Option("--share-gpus", help="Allow more ranks than GPUs on a host, for development.")
-]
+def _flag(help: str, *names: str) -> Any:
+    return Option(False, *names, help=help)
 
 
-def _seconds(help: str) -> Any:
-    return Option(metavar="TIME", help=help)
+_RANKS = _option("N", "Ranks in all.", "-n", "--ranks")
+_RAY = _option("ADDRESS", "Run on this Ray cluster: HOST:PORT, auto or local.", "--ray")
+_INTERFACE = _option("NAME", "The network interface between hosts, such as eth0.")
+_SHARE_GPUS = _flag("Allow more ranks than GPUs on a host, for development.", "--share-gpus")
 
 
 class _LikeTorchrun(TyperCommand):
@@ -53,57 +54,55 @@ class _LikeTorchrun(TyperCommand):
         return super().parse_args(ctx, translate(args, ours))
 
 
-def _show_version(asked: bool) -> None:
+def _version(asked: bool) -> None:
     if asked:
         print(f"coordinator {VERSION}")
         raise typer.Exit
 
 
+_VERSION = Option(False, "--version", callback=_version, is_eager=True, help="Show the version.")
+
+
+def _launcher(ray: str | None, ranks_per_node: int | None, preload: Sequence[str] = ()) -> Launcher:
+    if ray is None and ranks_per_node is not None:
+        raise SpecError("--ranks-per-node needs --ray")
+    if ray is None:
+        return Local(preload=preload)
+    return Ray(ray, ranks_per_node=ranks_per_node, preload=preload)
+
+
 @app.callback()
-def _root(
-    version: Annotated[
-        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
+def _root(version: bool = _VERSION) -> None:
     """Start a group of torch.distributed ranks, or say exactly why not."""
     require_descriptors(_FEWEST_DESCRIPTORS)
 
 
 @app.command()
 def check(
-    ranks: Ranks = None,
-    tp: Annotated[int, Option(metavar="N", help="Tensor-parallel size.")] = 1,
-    pp: Annotated[int, Option(metavar="N", help="Pipeline-parallel size.")] = 1,
-    dp: Annotated[int, Option(metavar="N", help="Data-parallel size.")] = 1,
-    device: Annotated[str, Option(metavar="KIND", help="auto, cpu or cuda.")] = "auto",
-    share_gpus: ShareGpus = False,
-    dtype: Annotated[str | None, Option(metavar="NAME", help="A dtype to try on it.")] = None,
-    custom_all_reduce: Annotated[
-        str, Option(metavar="MODE", help="auto, require or off.")
-    ] = "auto",
-    ray: RayAddress = None,
-    ranks_per_node: Annotated[int | None, Option(metavar="N", help="With --ray.")] = None,
-    interface: Interface = None,
-    timeout: Annotated[
-        str | None, _seconds("For each phase. [default: 2m, or 5s for an injected hang]")
-    ] = None,
-    inject: Annotated[
-        list[str] | None,
-        Option(
-            metavar="KIND:RANK:PHASE",
-            help="Make a rank fail, to see the report. "
-            "KIND is raise, exit, kill, segfault, hang, stop or slow.",
-        ),
-    ] = None,
-    trace: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the start's timeline, for Perfetto.")
-    ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object at the end.")] = False,
+    ranks: int | None = _RANKS,
+    tp: int = _option("N", "Tensor-parallel size.", default=1),
+    pp: int = _option("N", "Pipeline-parallel size.", default=1),
+    dp: int = _option("N", "Data-parallel size.", default=1),
+    device: str = _option("KIND", "auto, cpu or cuda.", default="auto"),
+    share_gpus: bool = _SHARE_GPUS,
+    dtype: str | None = _option("NAME", "A dtype to try on it."),
+    custom_all_reduce: str = _option("MODE", "auto, require or off.", default="auto"),
+    ray: str | None = _RAY,
+    ranks_per_node: int | None = _option("N", "With --ray."),
+    interface: str | None = _INTERFACE,
+    timeout: str | None = _option(
+        "TIME", "For each phase. [default: 2m, or 5s for an injected hang]"
+    ),
+    inject: list[str] | None = _option(
+        "KIND:RANK:PHASE",
+        "Make a rank fail, to see the report. "
+        "KIND is raise, exit, kill, segfault, hang, stop or slow.",
+    ),
+    trace: Path | None = _option("FILE", "Write the start's timeline, for Perfetto."),
+    as_json: bool = _flag("Print one JSON object at the end.", "--json"),
 ) -> None:
     """Start a group, prove its collectives, and close it."""
-    from ..model.spec import GroupSpec
     from .check import check_group, limits, read_faults
-    from .launchers import choose_launcher
 
     faults = read_faults(inject or ())
     shape: dict[str, Any] = {"tensor_parallel": tp, "pipeline_parallel": pp, "data_parallel": dp}
@@ -112,62 +111,47 @@ def check(
     choices: dict[str, Any] = {"device": device, "custom_all_reduce": custom_all_reduce}
     # With nothing asked for, this host is checked with whatever it has. A notice tells of sharing.
     choices["share_gpus"] = share_gpus or (device == "auto" and ray in (None, "local"))
-    spec = GroupSpec(
-        **shape, **choices, dtype=dtype, interface=interface, timeouts=limits(timeout, faults)
-    )
-    launcher = choose_launcher(ray, ranks_per_node)
-    raise typer.Exit(check_group(spec, launcher, faults, trace=trace, as_json=as_json))
+    timeouts = limits(timeout, faults)
+    spec = GroupSpec(**shape, **choices, dtype=dtype, interface=interface, timeouts=timeouts)
+    launcher = _launcher(ray, ranks_per_node)
+    raise typer.Exit(check_group(spec, launcher, faults, trace, as_json))
 
 
 @app.command(cls=_LikeTorchrun, context_settings={"allow_interspersed_args": False})
 def run(
-    script: Annotated[str, Argument(help="A Python file, or with -m a module.")],
-    args: Annotated[list[str] | None, Argument(help="Passed to it.")] = None,
-    ranks: Ranks = None,
-    per_node: Annotated[
-        str | None,
-        Option(
-            "--nproc-per-node", metavar="N", help="Ranks on each host: a number, gpu, cpu or auto."
-        ),
-    ] = None,
-    nnodes: Annotated[str | None, Option(metavar="N", help="Hosts; above 1 needs --ray.")] = None,
-    module: Annotated[bool, Option("-m", "--module", help="The script names a module.")] = False,
-    ray: RayAddress = None,
-    device: Annotated[
-        str | None,
-        Option(metavar="KIND", help="cuda reserves and checks a GPU per rank; cpu does not."),
-    ] = None,
-    share_gpus: ShareGpus = False,
-    interface: Interface = None,
-    env: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME[=VALUE]", help="A variable for the ranks; alone, with its value here."
-        ),
-    ] = None,
-    max_restarts: Annotated[int, Option(metavar="N", help="Runs after a failure.")] = 0,
-    timeout: Annotated[str, _seconds("For each run of the script.")] = "inf",
-    deadlock: Annotated[str | None, _seconds("Before a deadlock is called; inf: never.")] = None,
-    grace: Annotated[str, _seconds("Between SIGTERM and SIGKILL, when ending ranks.")] = "30s",
-    preload: Annotated[
-        list[str] | None, Option(metavar="MODULE", help="Import it once for all ranks.")
-    ] = None,
-    rdzv_id: Annotated[str | None, Option(hidden=True)] = None,
-    node_rank: Annotated[int, Option(hidden=True)] = 0,
+    script: str = Argument(help="A Python file, or with -m a module."),
+    args: list[str] | None = Argument(None, help="Passed to it."),
+    ranks: int | None = _RANKS,
+    nproc_per_node: str | None = _option("N", "Ranks on each host: a number, gpu, cpu or auto."),
+    nnodes: str | None = _option("N", "Hosts; above 1 needs --ray."),
+    module: bool = _flag("The script names a module.", "-m", "--module"),
+    ray: str | None = _RAY,
+    device: str | None = _option("KIND", "cuda reserves and checks a GPU per rank; cpu does not."),
+    share_gpus: bool = _SHARE_GPUS,
+    interface: str | None = _INTERFACE,
+    env: list[str] | None = _option(
+        "NAME[=VALUE]", "A variable for the ranks; alone, with its value here."
+    ),
+    max_restarts: int = _option("N", "Runs after a failure.", default=0),
+    timeout: str = _option("TIME", "For each run of the script.", default="inf"),
+    deadlock: str | None = _option("TIME", "Before a deadlock is called; inf: never."),
+    grace: str = _option("TIME", "Between SIGTERM and SIGKILL, when ending ranks.", default="30s"),
+    preload: list[str] | None = _option("MODULE", "Import it once for all ranks."),
+    rdzv_id: str | None = Option(None, hidden=True),
+    node_rank: int = Option(0, hidden=True),
 ) -> None:
     """Run a script written for torchrun, under supervision. It takes torchrun's options too."""
-    from .launchers import choose_launcher
     from .run import count_ranks, limits, read_variables, run_script
     from .script import Script
 
     if node_rank:
         raise SpecError("--node-rank must be 0: one command starts the ranks of all hosts")
-    per_node = read_environment(per_node, ranks_given=ranks is not None, nodes_given=bool(nnodes))
+    per_node = read_environment(nproc_per_node, ranks is not None, bool(nnodes))
     found = Script.find(script, args or (), module=module, run_id=rdzv_id)
     world_size, ranks_per_node = count_ranks(ranks, per_node, nnodes, on_ray=ray is not None)
     status = run_script(
         found,
-        choose_launcher(ray, ranks_per_node, preload or ()),
+        _launcher(ray, ranks_per_node, preload or ()),
         max_restarts=max_restarts,
         world_size=world_size,
         # As under torchrun, it is the script that picks a device; but Ray must reserve it.
@@ -182,15 +166,13 @@ def run(
 
 @app.command()
 def serve(
-    config: Annotated[Path, Argument(help="A TOML file.")],
-    only_check: Annotated[bool, Option("--check", help="Validate it and start nothing.")] = False,
-    host: Annotated[str | None, Option(metavar="ADDRESS", help="In place of http.host.")] = None,
-    port: Annotated[int | None, Option(metavar="N", help="In place of http.port.")] = None,
-    token_file: Annotated[
-        Path | None, Option(metavar="FILE", help="In place of http.token_file.")
-    ] = None,
-    ray: RayAddress = None,
-    json_logs: Annotated[bool, Option("--json-logs", help="Log a JSON object a line.")] = False,
+    config: Path = Argument(help="A TOML file."),
+    only_check: bool = _flag("Validate it and start nothing.", "--check"),
+    host: str | None = _option("ADDRESS", "In place of http.host."),
+    port: int | None = _option("N", "In place of http.port."),
+    token_file: Path | None = _option("FILE", "In place of http.token_file."),
+    ray: str | None = _RAY,
+    json_logs: bool = _flag("Log a JSON object a line.", "--json-logs"),
 ) -> None:
     """Keep a group running, and take calls to it over HTTP."""
     from ..service.config.settings import load

@@ -20,12 +20,12 @@ from ..testing.injection import start
 from .check_display import Display, choose_display, summary
 from .exiting import FAILED, report, until_signalled
 
-_PROOF = "collectives"
+_CHECK_PHASE = "collectives"
 _PHASE_SECONDS = 120
 #: Somebody is watching an injected fault, and knows that it won't pass.
 _INJECTED_SECONDS = 5
 #: `launch` is left out: it imports torch, which may well take longer than that.
-_QUICK_PHASES = (*BUILT_IN_PHASES[1:], _PROOF)
+_QUICK_PHASES = (*BUILT_IN_PHASES[1:], _CHECK_PHASE)
 
 
 def read_faults(texts: Iterable[str]) -> list[Fault]:
@@ -53,16 +53,11 @@ def limits(timeout: str | None, faults: Sequence[Fault]) -> Timeouts:
 
 
 def check_group(
-    spec: GroupSpec,
-    launcher: Launcher,
-    faults: Sequence[Fault],
-    *,
-    trace: Path | None,
-    as_json: bool,
+    spec: GroupSpec, launcher: Launcher, faults: Sequence[Fault], trace: Path | None, as_json: bool
 ) -> int:
     """Returns the exit status."""
     progress = Display() if as_json else choose_display()
-    phases = [Phase(_PROOF, check_collectives)]
+    phases = [Phase(_CHECK_PHASE, check_collectives)]
     starting = start(spec, faults=faults, phases=phases, launcher=launcher, on_event=progress.tell)
     if trace is not None:
         _write(trace, "")
@@ -85,13 +80,11 @@ def check_group(
     with aside, progress.showing(starting.status):
         exit_status = until_signalled(prove())
     with contextlib.suppress(BrokenPipeError):  # The status is the group's, whoever is reading.
-        _conclude(starting.status(), outcome, trace=trace, as_json=as_json)
+        _conclude(starting.status(), outcome, trace, as_json)
     return exit_status
 
 
-def _conclude(
-    status: Status, outcome: dict[str, Any], *, trace: Path | None, as_json: bool
-) -> None:
+def _conclude(status: Status, outcome: dict[str, Any], trace: Path | None, as_json: bool) -> None:
     if trace is not None:
         _write(trace, json.dumps(timeline(status)))
     if as_json:

@@ -90,12 +90,8 @@ class TableDisplay(Display):
         done = sum(phase in rank.timings for rank in status.ranks)
         count = f"{done}/{len(status.ranks)} ranks"
         if phase in status.timings:
-            return [
-                Text(tick, "green"),
-                phase,
-                Text(count, "dim"),
-                _duration(status.timings[phase]),
-            ]
+            took = _duration(status.timings[phase])
+            return [Text(tick, "green"), phase, Text(count, "dim"), took]
         if phase not in self._began:
             return [Text(dot, "dim"), Text(phase, "dim")]
         elapsed = _duration((self._failed_at or time.time()) - self._began[phase])

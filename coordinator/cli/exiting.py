@@ -1,34 +1,28 @@
-"""How commands end: exit statuses, last words and signals."""
+"""How commands end: exit statuses, messages and signals."""
 
-import contextlib
 import os
 import re
 import signal
 import sys
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine
 from typing import Any
 
 from ..control.engine.printer import finish, say
 from ..model.errors import FailureKind, GroupError
-from ..model.text import printable, signal_name
+from ..model.text import signal_name
+from ..system import log
 
 FAILED = 1
 MISUSED = 2
 INTERRUPTED = 130
 #: How long a command that was told to stop waits for a reader that takes nothing.
 _HASTY_PATIENCE = 1.0
-_OUR_FRAME = re.compile(r'(?m)^  File ".*/coordinator/(?:cli|rank|service)/.*\n(?:    .*\n)*')
 _OPTIONS = {
     r"Timeouts\.(call|phases\['\w+'\]) or call ctx\.progress\(\)": "--timeout",
     r"Timeouts\.deadlock; math\.inf": "--deadlock; inf",
     r"share_gpus=True": "--share-gpus",
     r'device="cpu"': "--device cpu",
 }
-
-
-def plain(text: str) -> str:
-    """Lines that a terminal shows rather than obeys."""
-    return "\n".join(map(printable, text.split("\n")))
 
 
 def complain(text: str) -> None:
@@ -45,18 +39,10 @@ def report(error: GroupError) -> None:
     complain(text)
 
 
-def traceback_in(data: Mapping[str, Any]) -> str:
-    """From a report as data: the culprit's traceback as Python prints it, less our own frames."""
-    exception = data.get("exception")
-    if not exception or data["kind"] != FailureKind.EXCEPTION:
-        return ""
-    return _OUR_FRAME.sub("", exception["traceback"])
-
-
 def exit_now(status: int) -> None:
     """Exit without waiting. Each host's keeper sees us go, and kills what we started."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
-        with contextlib.suppress(OSError, RuntimeError):
+        with log.ignoring("flush the output", OSError, RuntimeError):
             stream.flush()
     finish(limit=_HASTY_PATIENCE / 4)
     os._exit(status)

@@ -1,23 +1,26 @@
 """`coordinator run`: a torchrun script on a group of ours."""
 
-import functools
+import contextlib
+import itertools
+import math
 import os
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..control.api.start import start
+from ..control.api.supervisor import Supervisor
 from ..control.engine.printer import say
+from ..diagnosis.report.data import traceback_in
 from ..launchers.base import Launcher
-from ..launchers.ray import Ray
+from ..launchers.ray.launchers import Ray
 from ..model.errors import GroupError, SpecError
 from ..model.spec import GroupSpec, Timeouts, check_count, check_seconds
 from ..model.status import Event
 from ..model.text import printable
 from ..service.config.durations import option_seconds
 from ..service.modules import search_first
-from .exiting import FAILED, complain, report, traceback_in, until_signalled
+from .exiting import FAILED, complain, report, until_signalled
 from .script import Script
 
 
@@ -98,33 +101,44 @@ def run_script(
 ) -> int:
     """`shape` has fields of `GroupSpec`. Returns the exit status."""
     check_count("--max-restarts", max_restarts, 0, 10**9)
-    variables = {**env, "TORCHELASTIC_MAX_RESTARTS": str(max_restarts)}
-    spec = functools.partial(GroupSpec, process_group="none", custom_all_reduce="off", **shape)
     if launcher.preload:
         search_first([script.folder])
+    supervisor: Supervisor | None = None
+    launches = itertools.count()
 
-    async def attempts() -> int:
-        async with launcher:
-            for restart in range(max_restarts + 1):
-                if restart:
-                    complain(f"restart {restart} of {max_restarts}")
-                variables["TORCHELASTIC_RESTART_COUNT"] = str(restart)
-                if await _run_once(script, spec(env=variables), launcher):
+    def variables(rank: int) -> dict[str, str]:
+        return {
+            **env,
+            "TORCHELASTIC_MAX_RESTARTS": str(max_restarts),
+            "TORCHELASTIC_RESTART_COUNT": str(supervisor.restarts if supervisor else 0),
+        }
+
+    def on_event(event: Event) -> None:
+        if (event.kind, event.phase) == ("phase_started", "launch") and (restart := next(launches)):
+            complain(f"restart {restart} of {max_restarts}")
+        _tell(launcher, event)
+
+    supervisor = Supervisor(
+        GroupSpec(process_group="none", custom_all_reduce="off", env=variables, **shape),
+        launcher=launcher,
+        on_event=on_event,
+        max_restarts=max_restarts,
+        backoff=0,
+        reset_after=math.inf,
+    )
+    return until_signalled(_run_until_done(script, supervisor))
+
+
+async def _run_until_done(script: Script, supervisor: Supervisor) -> int:
+    with contextlib.suppress(GroupError):  # No restart is left. `_tell` has printed the report.
+        async with supervisor:
+            while True:
+                group = await supervisor.ready()
+                with contextlib.suppress(GroupError):  # The supervisor starts the next group.
+                    await group._run_script(script)
+                    await group.close()
                     return 0
-        return FAILED
-
-    return until_signalled(attempts())
-
-
-async def _run_once(script: Script, spec: GroupSpec, launcher: Launcher) -> bool:
-    try:
-        async with start(
-            spec, launcher=launcher, on_event=functools.partial(_tell, launcher)
-        ) as group:
-            await group._run_script(script)
-    except GroupError:
-        return False
-    return True
+    return FAILED
 
 
 def _tell(launcher: Launcher, event: Event) -> None:

@@ -10,14 +10,12 @@ import types
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..model.errors import SpecError
 from ..model.text import nearest
+from ..rank.context import RankContext
 from ..service.modules import find_module, search_first
-
-if TYPE_CHECKING:
-    from ..rank.context import RankContext
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Script:
         """What reports call this step."""
         return self.name
 
-    def __call__(self, ctx: "RankContext") -> None:
+    def __call__(self, ctx: RankContext) -> None:
         if ctx.device.type == "cuda" and ctx.device.index != ctx.local_rank:
             # It shares a GPU, and scripts take this variable for their GPU's index.
             os.environ["LOCAL_RANK"] = str(ctx.device.index)

@@ -21,6 +21,8 @@ from ..service.logs import configure_logs, log
 from ..service.modules import refuse_imports, search_first
 from ..service.systemd import Notifier
 from ..service.worker import PHASES, Misconfigured
+from ..system.network import family_of
+from ..system.threads import call_soon
 from .exiting import FAILED, INTERRUPTED, MISUSED, exit_now, stop_signals
 
 #: For answers that are on their way when the group has gone.
@@ -40,10 +42,9 @@ def serve_group(settings: ServiceSettings) -> int:
 def _listen(address: str, port: int) -> socket.socket:
     if address == "::" and not socket.has_dualstack_ipv6():  # It stands for every address.
         address = "0.0.0.0"
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
         listener = socket.create_server(
-            (address, port), family=family, backlog=2048, dualstack_ipv6=address == "::"
+            (address, port), family=family_of(address), backlog=2048, dualstack_ipv6=address == "::"
         )
     except OSError as error:
         key = "http.host" if error.errno == errno.EADDRNOTAVAIL else "http.port"
@@ -137,7 +138,7 @@ class Service:
                 group = await self._supervisor.ready()
                 self._was_ready = True
                 self._systemd.tell("ready", "READY=1")
-                with contextlib.suppress(GroupError):
+                with contextlib.suppress(GroupError):  # The supervisor restarts it.
                     await group.wait()
 
     async def _drain(self) -> None:
@@ -178,8 +179,7 @@ class Service:
         if event.error is not None:
             report = event.error.to_dict()
             log.error("report", group=report.get("group"), phase=event.phase, report=report)
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._observe, event)
+        call_soon(self._loop, self._observe, event)
 
     def _observe(self, event: Event) -> None:
         if event.kind == "phase_started":

@@ -8,30 +8,15 @@ from .exiting import complain
 
 #: They set up torchrun's own rendezvous and agent, whose work we do without being told how.
 _NEEDLESS = (
-    "--standalone",
-    "--master-addr",
-    "--master-port",
-    "--local-addr",
-    "--rdzv-backend",
-    "--rdzv-endpoint",
-    "--rdzv-conf",
-    "--monitor-interval",
-    "--start-method",
-    "--run-path",
+    *("--standalone", "--master-addr", "--master-port", "--local-addr"),
+    *("--rdzv-backend", "--rdzv-endpoint", "--rdzv-conf"),
+    *("--monitor-interval", "--start-method", "--run-path"),
 )
 #: The script works without them, but whoever gave one expects something of it.
 _NO_EFFECT = (
-    "--role",
-    "--log-dir",
-    "--logs-specs",
-    "--redirects",
-    "--tee",
-    "--local-ranks-filter",
-    "--duplicate-stdout-filters",
-    "--duplicate-stderr-filters",
-    "--event-log-handler",
-    "--numa-binding",
-    "--signals-to-handle",
+    *("--log-dir", "--logs-specs", "--redirects", "--tee", "--local-ranks-filter"),
+    *("--duplicate-stdout-filters", "--duplicate-stderr-filters", "--event-log-handler"),
+    *("--role", "--numa-binding", "--signals-to-handle"),
 )
 _REFUSED = {
     "--no-python": "the script must be Python",
@@ -59,7 +44,7 @@ def translate(words: Sequence[str], ours: Mapping[str, bool]) -> list[str]:
     return kept
 
 
-def read_environment(per_node: str | None, *, ranks_given: bool, nodes_given: bool) -> str | None:
+def read_environment(per_node: str | None, ranks_given: bool, nodes_given: bool) -> str | None:
     """torchrun takes its options from `PET_*` too. Returns the value for `--nproc-per-node`.
 
     A scheduler that sets them for several nodes starts this command on each, and each would run

@@ -4,20 +4,19 @@ import enum
 import itertools
 import re
 import signal
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ..model.errors import FailureKind
 from ..model.text import describe_exit, name_ranks, shorten
-from ..protocol.commands import Cause
-from ..protocol.members import Members
-from ..protocol.messages import Exited, Failed, HostFailed
-from .evidence import Evidence, RankError, Verdict
+from .evidence import AllEvidence, Exited, Failed, HostFailed, RankError, Verdict
 from .hints import hints_for
 from .report.text import describe_stacks
 from .stacks import is_users
 
 Report = Failed | Exited
+#: The name of each rank's host, once it has one.
+HostNames = Mapping[int, str]
 #: torch aborts a rank that has waited too long in NCCL.
 _WATCHDOG = "Watchdog caught collective operation timeout"
 #: Only as gloo and NCCL themselves say it: a program may log a lost connection of its own.
@@ -42,6 +41,23 @@ class Weight(enum.IntEnum):
     #: Error handlers exit with a status after losing a peer.
     STATUS = 2
     CAUSE = 3
+
+
+class Cause(NamedTuple):
+    """Why a group failed; the coordinator's loop makes the `GroupError` from it."""
+
+    kind: FailureKind
+    phase: str
+    ranks: tuple[int, ...]
+    summary: str
+    details: tuple[str, ...] = ()
+    hints: tuple[str, ...] = ()
+    host: str | None = None
+    #: Negative for a signal.
+    status: int | None = None
+    error: RankError | None = None
+    victims: tuple[int, ...] = ()
+    evidence: AllEvidence | None = None
 
 
 class Stage(NamedTuple):
@@ -112,25 +128,29 @@ def output_details(output: tuple[str, ...]) -> list[str]:
     return ["last stderr:", *(f"  {shorten(line, 200)}" for line in shown)] if shown else []
 
 
+def _name_hosts(hosts: HostNames, ranks: Iterable[int]) -> str:
+    return shorten(", ".join(dict.fromkeys(filter(None, map(hosts.get, ranks)))), 80)
+
+
 def _victim_line(victims: tuple[int, ...]) -> list[str]:
     return [f"{name_ranks(victims)} failed only after losing a peer"] if victims else []
 
 
-def from_reports(reports: Mapping[int, Report], stage: Stage, members: Members) -> Cause:
+def from_reports(reports: Mapping[int, Report], stage: Stage, hosts: HostNames) -> Cause:
     """The cause when some report outweighs a victim's. `reports` is in order of arrival."""
     first = max(reports.values(), key=weigh)
     error = first.error if isinstance(first, Failed) else None
     if error and error.diagnosis:
         kind, ranks = error.diagnosis
         verdict = Verdict(kind, ranks, error.message, hints=error.notes, error=error)
-        return from_verdict(verdict, stage, members)
+        return from_verdict(verdict, stage, hosts)
     suspects = {rank: r for rank, r in reports.items() if weigh(r) == weigh(first)}
     alike = [rank for rank, report in suspects.items() if _reason(report) == _reason(first)]
     # A rank that aborts after another has is more likely its victim than a second cause.
     culprits = (first.rank,) if weigh(first) == Weight.ABORT else tuple(sorted(alike))
     others = [r for r in suspects.values() if _reason(r) != _reason(first)]
     victims = tuple(sorted(reports.keys() - set(culprits) - {other.rank for other in others}))
-    who = f"{name_ranks(culprits)} on {members.names(culprits)}"
+    who = f"{name_ranks(culprits)} on {_name_hosts(hosts, culprits)}"
     if isinstance(first, Exited):
         details, hints = output_details(first.output), first.notes
     else:
@@ -142,42 +162,26 @@ def from_reports(reports: Mapping[int, Report], stage: Stage, members: Members) 
         if error and error.message and not error.message.lstrip("-").isdigit():
             details.insert(0, _headline(error))
     details += [f"also, rank {other.rank} {_what(other)}" for other in others[:3]]
-    return Cause(
-        kind,
-        stage.phase,
-        culprits,
-        summary,
-        (*details, *_victim_line(victims)),
-        tuple(dict.fromkeys(hints)),
-        members.host_name(first.rank),
-        _status(first),
-        error,
-        victims,
-    )
+    lines, advice = (*details, *_victim_line(victims)), tuple(dict.fromkeys(hints))
+    cause = Cause(kind, stage.phase, culprits, summary, lines, advice, hosts.get(first.rank))
+    return cause._replace(status=_status(first), error=error, victims=victims)
 
 
 def from_verdict(
     verdict: Verdict,
     stage: Stage,
-    members: Members,
-    evidence: Mapping[int, Evidence] | None = None,
+    hosts: HostNames,
+    evidence: AllEvidence | None = None,
     victims: tuple[int, ...] = (),
 ) -> Cause:
-    host = members.names(verdict.ranks)
+    host = _name_hosts(hosts, verdict.ranks)
     stacks = describe_stacks(evidence, verdict.ranks) if evidence else []
     headline, *rest = verdict.summary.splitlines() or [""]
-    return Cause(
-        verdict.kind,
-        stage.phase,
-        verdict.ranks,
-        f"{verdict.kind} {stage.where}{f' on {host}' if host else ''}: {headline}",
-        (*rest, *verdict.details, *stacks, *_victim_line(victims)),
-        verdict.hints,
-        members.host_name(verdict.ranks[0]) if verdict.ranks else None,
-        error=verdict.error,
-        victims=victims,
-        evidence=evidence,
-    )
+    kind, ranks, _, details, hints, error = verdict
+    summary = f"{kind} {stage.where}{f' on {host}' if host else ''}: {headline}"
+    details = (*rest, *details, *stacks, *_victim_line(victims))
+    cause = Cause(kind, stage.phase, ranks, summary, details, hints, error=error, victims=victims)
+    return cause._replace(host=hosts.get(ranks[0]) if ranks else None, evidence=evidence)
 
 
 def _timed_out(report: Report) -> bool:
@@ -189,7 +193,7 @@ def _timed_out(report: Report) -> bool:
 def from_victims(
     reports: Mapping[int, Report], explained: Verdict | None, first_left: int | None
 ) -> Verdict:
-    """The verdict when ranks lost a peer and nobody has owned up."""
+    """The verdict when ranks lost a peer and no rank has reported a cause."""
     # A rank that gives up closes its connections, so the others' errors follow from its timeout.
     expired = list(filter(_timed_out, reports.values()))
     first = next(iter(expired or reports.values()))
@@ -214,14 +218,7 @@ def from_victims(
 def from_host(failure: HostFailed, host: str, stage: Stage) -> Cause:
     error = failure.error
     summary = f"{failure.message} on {host} {stage.where}"
-    return Cause(
-        FailureKind(failure.kind),
-        stage.phase,
-        (),
-        f"{summary}: {_headline(error)}" if error else summary,
-        tuple(error_details(error) if error else output_details(failure.output)),
-        error.notes if error else (),
-        host,
-        failure.status,
-        error,
-    )
+    summary += f": {_headline(error)}" if error else ""
+    details = tuple(error_details(error) if error else output_details(failure.output))
+    kind, hints = FailureKind(failure.kind), error.notes if error else ()
+    return Cause(kind, stage.phase, (), summary, details, hints, host, failure.status, error)

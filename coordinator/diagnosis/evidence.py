@@ -1,5 +1,7 @@
 """What ranks and agents report about a failure or a slow step."""
 
+import enum
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..model.errors import FailureKind
@@ -48,6 +50,58 @@ class RankError(NamedTuple):
     from_torch: bool = False
     #: All that it lost is its connection to a store, which may be one of the user's own.
     lost_store: bool = False
+
+
+class CommSummary(NamedTuple):
+    """What a rank communicated in one call."""
+
+    #: A bit for each rank in an operation that this one began.
+    partners: int
+    #: Where the call may be recovered, by communicator: the collectives issued so far, if torch's
+    #: recorder shows that, and at most how many were in this call.
+    collectives: dict[str, tuple[int | None, int]] | None = None
+    #: Likewise its transfers, so far and in this call. Over both ends, matched ones add up to 0.
+    balances: dict[Route, tuple[int, int]] | None = None
+
+    def involves(self, rank: int) -> bool:
+        return bool(self.partners >> rank & 1)
+
+
+class Recovery(enum.IntEnum):
+    """Whether the group may outlive a rank's error."""
+
+    NONE = 0
+    IN_STEP = 1  # if the call leaves nothing half done
+    SKIPPED = 2  # the same, and this rank could not begin the call
+    UNANIMOUS = 3  # if every rank raises the same type before it communicates
+
+
+class Failed(NamedTuple):
+    rank: int
+    #: None for an error outside any step, such as in a peer message's handler.
+    step: int | None
+    error: RankError
+    #: With any, the rank waits for `Resume`, so its next collective can't pair with a stale one.
+    recovery: Recovery = Recovery.NONE
+    comm: CommSummary | None = None
+
+
+class Exited(NamedTuple):
+    rank: int
+    #: Negative for a signal; None where unknown.
+    status: int | None
+    output: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class HostFailed(NamedTuple):
+    """Something of ours on the host broke, and no rank is to blame."""
+
+    kind: str
+    message: str
+    error: RankError | None = None
+    status: int | None = None
+    output: tuple[str, ...] = ()
 
 
 class Collective(NamedTuple):
@@ -135,6 +189,10 @@ class Evidence(NamedTuple):
     @property
     def stack(self) -> Stack:
         return self.view.stack if self.view else self.forced_stack
+
+
+#: By rank.
+AllEvidence = Mapping[int, Evidence]
 
 
 class Verdict(NamedTuple):

@@ -1,10 +1,10 @@
 """Advice for common causes. Each hint is given only on evidence of its cause."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from . import stacks
-from .evidence import Evidence, RankError
+from .evidence import AllEvidence, Evidence, RankError
 
 _INTERFACE = (
     "Ranks may be using the wrong network interface. Set GroupSpec.interface to one that every "
@@ -53,7 +53,7 @@ def _for_rank(seen: Evidence) -> str | None:
     return _GIL if seen.view is None and seen.stack else None
 
 
-def culprit_hints(evidence: Mapping[int, Evidence], culprits: Collection[int]) -> tuple[str, ...]:
+def culprit_hints(evidence: AllEvidence, culprits: Collection[int]) -> tuple[str, ...]:
     """What the culprits' states suggest, and what any host has noticed."""
     own = (_for_rank(evidence[rank]) for rank in culprits if rank in evidence)
     first = sorted(evidence, key=lambda rank: rank not in culprits)
@@ -61,7 +61,7 @@ def culprit_hints(evidence: Mapping[int, Evidence], culprits: Collection[int]) -
     return (*list(notes)[:3], *dict.fromkeys(hint for hint in own if hint))
 
 
-def transport_hints(evidence: Mapping[int, Evidence]) -> tuple[str, ...]:
+def transport_hints(evidence: AllEvidence) -> tuple[str, ...]:
     """For ranks that all entered an operation which never ended."""
     views = [seen.view for seen in evidence.values() if seen.view]
     groups = {entry.group for view in views for entry in view.collectives if not entry.done}

@@ -29,13 +29,9 @@ def disagreement(facts: Facts) -> Verdict | None:
             sides = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in subsets.items())
             lines.append(shorten(f"{field} is {sides}"))
             culprits.update(minority(subsets.values()))
-    return Verdict(
-        FailureKind.MISMATCH,
-        tuple(sorted(culprits)),
-        f"the ranks disagree: {lines[0]}",
-        tuple(lines[1:10]),
-        ("Give every rank the same versions and settings. GroupSpec.env reaches all hosts.",),
-    )
+    ranks, summary = tuple(sorted(culprits)), f"the ranks disagree: {lines[0]}"
+    hint = "Give every rank the same versions and settings. GroupSpec.env reaches all hosts."
+    return Verdict(FailureKind.MISMATCH, ranks, summary, tuple(lines[1:10]), (hint,))
 
 
 def shared_gpu(facts: Facts) -> Verdict | None:
@@ -43,12 +39,7 @@ def shared_gpu(facts: Facts) -> Verdict | None:
     gpus = {rank: held["gpu"] for rank, held in facts.items() if held and held.get("gpu")}
     for gpu, ranks in group_ranks(gpus, str).items():
         if len(ranks) > 1:
-            return Verdict(
-                FailureKind.PLACEMENT,
-                tuple(ranks),
-                f"{name_ranks(ranks)} are on the same GPU, {gpu}",
-                hints=(
-                    "Check CUDA_VISIBLE_DEVICES. For development, share_gpus=True allows this.",
-                ),
-            )
+            summary = f"{name_ranks(ranks)} are on the same GPU, {gpu}"
+            hint = "Check CUDA_VISIBLE_DEVICES. For development, share_gpus=True allows this."
+            return Verdict(FailureKind.PLACEMENT, tuple(ranks), summary, hints=(hint,))
     return None

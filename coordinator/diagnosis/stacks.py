@@ -8,24 +8,10 @@ from .evidence import Evidence, Frame, Stack
 
 #: Functions of torch.distributed that block until a recorded collective ends.
 COLLECTIVES = frozenset(
-    {
-        "all_gather",
-        "all_gather_coalesced",
-        "all_gather_into_tensor",
-        "all_gather_single",
-        "all_reduce",
-        "all_reduce_coalesced",
-        "all_to_all",
-        "all_to_all_single",
-        "barrier",
-        "broadcast",
-        "gather",
-        "reduce",
-        "reduce_scatter",
-        "reduce_scatter_single",
-        "reduce_scatter_tensor",
-        "scatter",
-    }
+    {"barrier", "broadcast", "gather", "scatter", "reduce", "all_reduce", "all_reduce_coalesced"}
+    | {"all_gather", "all_gather_coalesced", "all_gather_into_tensor", "all_gather_single"}
+    | {"reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor"}
+    | {"all_to_all", "all_to_all_single"}
 )
 TRANSFERS = frozenset({"send", "recv"})
 MAKING_A_GROUP = frozenset({"init_process_group", "new_group", "split_group"})
@@ -96,9 +82,8 @@ def place(stack: Stack) -> str:
     if not frames:
         return "native code"
     frame = frames[-1]
-    return printable(
-        shorten(f"{frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})", 100)
-    )
+    file = frame.file.rpartition("/")[2]
+    return printable(shorten(f"{frame.function} ({file}:{frame.line})", 100))
 
 
 def blocked_in(stack: Stack) -> str | None:

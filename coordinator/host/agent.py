@@ -8,26 +8,27 @@ import signal
 import socket
 from typing import Any
 
-from ..protocol.messages import HostFailed, Kill
-from ..system import processes
+from ..diagnosis.evidence import HostFailed
+from ..protocol.messages import Kill
+from ..system import log, processes
+from ..system.network import keep_alive
 from ..system.syscalls import pidfd_open
+from ..system.threads import on_loop_error
 from ..wire.auth import AuthListener
 from ..wire.channel import Channel
 from .children import Children
-from .session import Session, failure_of
+from .session import Arrivals, Session, failure_of
 from .spawn.template_pool import TemplatePool
 
 
-def _keep_alive(sock: socket.socket, heartbeat: float) -> None:
+def _notice_cut(sock: socket.socket, heartbeat: float) -> None:
     """Fail this silent connection when the other *kernel* stops answering.
 
     A heartbeat from the caller would not do: a caller that is stopped or busy is no fault.
     """
     if math.isfinite(heartbeat):
         interval = min(max(1, math.ceil(heartbeat / 3)), 32767)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+        keep_alive(sock, interval, interval)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
 
 
@@ -37,13 +38,13 @@ class Agent:
         self._templates = TemplatePool(self._children)
         self._session: Session | None = None
         #: Hosted ranks may dial in before the `Launch` that announces them has been read.
-        self._early: list[tuple[str, int, int, Channel]] = []
+        self._early: Arrivals = []
         self._loop = asyncio.get_running_loop()
 
     async def run(self, listener: socket.socket, secret: bytes, keeper: int, owner: int) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             self._loop.add_signal_handler(number, lambda: None)  # See `keeper.keep`.
-        self._loop.set_exception_handler(self._broke)
+        on_loop_error(self._loop, self._failed)
         orphaned = asyncio.Event()
         pidfds = [pidfd_open(pid) for pid in (keeper, owner)]
         for pidfd in pidfds:
@@ -61,10 +62,9 @@ class Agent:
             await session.sweeping
         await self._children.sweep()
 
-    def _broke(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """A bug of ours must end the group rather than leave it waiting."""
+    def _failed(self, error: BaseException) -> None:
         if self._session:
-            error = context.get("exception") or RuntimeError(context["message"])
+            log.debug("the agent failed", error=repr(error))
             self._session.uplink.send(failure_of(error))
 
     def _admit(self, sock: socket.socket) -> None:
@@ -72,8 +72,8 @@ class Agent:
             match greeting:
                 case ("group", group):
                     self._begin(group, channel)
-                case ("lifeline", group, heartbeat):
-                    _keep_alive(sock, heartbeat)
+                case ("keepalive", group, heartbeat):
+                    _notice_cut(sock, heartbeat)
                     channel.on_close = lambda: self._cut_off(group)
                 case (name, rank, pid):
                     self._attach(name, rank, pid, channel)

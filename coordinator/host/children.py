@@ -49,16 +49,15 @@ class Children:
 
     async def _next_death(self) -> None:
         self._death.clear()
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(TimeoutError):  # Look again: an orphan comes without a signal.
             async with asyncio.timeout(0.05):
                 await self._death.wait()
 
-    async def terminate(self, pids: Collection[int]) -> None:
-        """SIGTERM, then wait for them. The caller sets the time limit."""
-        for pid in pids:
-            self.signal(pid, signal.SIGTERM)
-            self.signal(pid, signal.SIGCONT)
-        while self._watchers.keys() & pids:
+    async def terminate(self, pid: int) -> None:
+        """SIGTERM, then wait for it. The caller sets the time limit."""
+        self.signal(pid, signal.SIGTERM)
+        self.signal(pid, signal.SIGCONT)
+        while pid in self._watchers:
             await self._next_death()
 
     async def sweep(self, spare: Collection[int] = ()) -> tuple[int, ...]:

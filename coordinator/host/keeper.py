@@ -5,13 +5,12 @@ import os
 import resource
 import select
 import signal
-import threading
 import time
-import traceback
 from collections.abc import Callable
 
-from ..system import processes
+from ..system import log, processes
 from ..system.syscalls import pidfd_open
+from ..system.threads import daemon_thread
 
 _WATCHED = {signal.SIGCHLD, signal.SIGTERM}
 SWEEP_LIMIT = processes.CLEANUP_LIMIT + 1
@@ -37,25 +36,16 @@ def keep(owner: int, main: Callable[[], None], owner_socket: int | None = None) 
     child = os.fork()
     if not child:
         os.close(owner_fd)
-        _run_child(main)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        with processes.exiting():
+            main()
     with contextlib.suppress(RuntimeError):  # Out of threads: the agent watches the owner too.
-        threading.Thread(target=_watch, args=(owner_fd, owner_socket), daemon=True).start()
+        daemon_thread("owner-watch", _watch, owner_fd, owner_socket).start()
     while child not in dict(processes.reap()):
         info = signal.sigwaitinfo(_WATCHED)
         if info.si_signo == signal.SIGTERM and info.si_pid in (owner, os.getpid()):
             break
     return _sweep()
-
-
-def _run_child(main: Callable[[], None]) -> None:
-    try:
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        main()
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
 
 
 def _watch(owner_fd: int, owner_socket: int | None) -> None:
@@ -78,10 +68,10 @@ def _sweep() -> set[int]:
 
 
 def main(owner: str, listener: str, owner_socket: str) -> None:
-    """The tether brings the secret and takes back survivors. It closes when we are both gone."""
+    """The socket brings the secret and takes back survivors. It closes when we are both gone."""
     processes.set_name("coord-keeper")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
+    with log.ignoring("raise the limit on open files", ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     for fd in (listener, owner_socket):
         os.set_inheritable(int(fd), False)
@@ -95,6 +85,6 @@ def main(owner: str, listener: str, owner_socket: str) -> None:
     # With the agent as the only listener, a dial is refused as soon as it has died.
     os.register_at_fork(after_in_parent=lambda: os.close(int(listener)))
     survivors = keep(int(owner), run_agent, int(owner_socket))
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # The owner has gone.
         os.write(int(owner_socket), " ".join(map(str, survivors)).encode())
     os._exit(0)

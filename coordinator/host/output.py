@@ -7,10 +7,12 @@ import re
 from collections import deque
 from collections.abc import Callable
 
+from ..system import log
+
 _LONGEST_LINE = 8192
 _PARTIAL_LINE_WAIT = 0.5
 _CONGESTION_WAIT = 0.02
-#: torch says this when it connects to our store without DNS, as `rank.resolver` has it do.
+#: torch says this when it connects to our store without DNS, as `no_dns` has it do.
 _HARMLESS = "[c10d] The hostname of the client socket cannot be retrieved"
 _LINE_END = re.compile(r"\r\n|\n|\r")
 
@@ -92,5 +94,5 @@ class OutputPipe:
             for line in lines
             for start in range(0, len(line) or 1, _LONGEST_LINE)
         )
-        self.tail.extend(line[:400] for line in cut[-120:])
+        self.tail.extend(line[:400] for line in cut[-120:] if not log.RECORD.match(line))
         self.emit(cut)

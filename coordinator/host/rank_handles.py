@@ -1,4 +1,4 @@
-"""An agent's hold on one rank: its process, its two channels and its output."""
+"""An agent's handle on one rank: its process, channels and output. A class for each `Location`."""
 
 import asyncio
 import contextlib
@@ -6,15 +6,16 @@ import itertools
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..diagnosis.evidence import RankView
-from ..protocol.messages import REAP_LIMIT, Depth, Failed, Hello, Inspect, RankSlot, Viewed
-from ..system import processes
+from ..diagnosis.evidence import Failed, RankView
+from ..protocol.messages import REAP_LIMIT, Depth, Hello, Inspect, Location, Viewed
+from ..system import log, processes
 from ..system.syscalls import pidfd_open, pidfd_send_signal
 from ..wire.channel import Channel
+from .children import Children
 from .inspect.inspection import InspectionTarget
 from .output import OutputPipe
 from .uplink import Uplink
@@ -22,59 +23,37 @@ from .uplink import Uplink
 if TYPE_CHECKING:
     import psutil
 
+OnExit = Callable[["RankHandle", int | None], None]
+
 
 class RankHandle:
-    def __init__(
-        self, slot: RankSlot, uplink: Uplink, on_exit: Callable[["RankHandle", int | None], None]
-    ) -> None:
-        self.rank, self.hosted = slot.rank, slot.hosted
+    #: Whether it is a fault if a signal stops the process.
+    must_run = True
+
+    def __init__(self, rank: int, uplink: Uplink, children: Children, on_exit: OnExit) -> None:
+        self.rank = rank
+        #: The variables that the process has before the rank applies those of its `Identity`.
+        self.initial_env: Mapping[str, str] = {}
         self.pid = 0
         self.alive = False
         self.channels: dict[str, Channel] = {}
-        self._uplink, self._on_exit = uplink, on_exit
+        self._uplink, self._children, self._on_exit = uplink, children, on_exit
         self._pipes: list[OutputPipe] = []
         self._hello: Hello | None = None
         self._asked: dict[int, asyncio.Future[RankView]] = {}
         self._ids = itertools.count()
-        self._pidfd: int | None = None
-        self._gone = asyncio.Event()
-        #: What an actor has started, noted while that can still be seen.
-        self._family: set[psutil.Process] = set()
         self._loop = asyncio.get_running_loop()
 
-    def open_descriptors(self, closing: contextlib.ExitStack) -> list[int]:
-        """The four descriptors of a process of ours. `closing` closes our copies of them."""
-        fds = []
-        for stream in ("stdout", "stderr"):
-            self._pipes.append(OutputPipe(partial(self._uplink.output, self.rank, stream)))
-            self._pipes[-1].is_congested = self._uplink.is_congested
-            fds.append(self._pipes[-1].write_end)
-            closing.callback(os.close, fds[-1])
-        for name in ("steps", "side"):
-            ours, theirs = socket.socketpair()
-            fds.append(closing.enter_context(theirs).fileno())
-            # A closed socket is no death notice: a grandchild may hold it open, or close it.
-            self.channels[name] = Channel(ours, self._heard, lambda: None)
-        return fds
-
     def adopt(self, name: str, channel: Channel, pid: int) -> None:
-        """A hosted rank has dialled in."""
-        self.channels[name] = channel
-        channel.on_message = self._heard
-        channel.on_close = self._hung_up
-        if not self.pid:
-            self.pid, self.alive = pid, True
-            with contextlib.suppress(ProcessLookupError):
-                self._pidfd = pidfd_open(pid)
-                self._loop.add_reader(self._pidfd, self._host_died, self._pidfd)
+        """A process has dialled in, saying that it is this rank."""
+        channel.close()
 
-    def _hung_up(self) -> None:
-        self._loop.call_later(1, self.exited, None)  # If it has died, the pidfd knows more.
+    async def terminate(self) -> None:
+        """SIGTERM, if we may, and wait for the exit. The caller sets the limit."""
 
-    def _host_died(self, pidfd: int) -> None:
-        self._loop.remove_reader(pidfd)
-        self._gone.set()
-        self.exited(processes.foreign_status(self.pid, pidfd))
+    async def kill(self) -> tuple[int, ...]:
+        """After a failure, what the sweep of our children does not cover. Returns survivors."""
+        return ()
 
     def exited(self, status: int | None) -> None:
         if self.alive:
@@ -124,41 +103,8 @@ class RankHandle:
                 output += tuple(pipe.tail)[-10:]
         if self._hello is None or not self.alive:
             return InspectionTarget(self.rank, self.pid, self.pid, None, output, None)
-        return InspectionTarget(
-            self.rank, self.pid, self._hello.thread, self._hello.dump_fd, output, self._ask
-        )
-
-    async def terminate_actor(self) -> None:
-        """SIGTERM to the process that hosts this rank, then wait. The caller sets the limit."""
-        self._note_family()
-        await self._signal_actor(signal.SIGTERM)
-
-    async def kill_actor(self) -> tuple[int, ...]:
-        """End the process that hosts this rank, and what it started. Returns it if it survives."""
-        import psutil
-
-        self._note_family()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._signal_actor(signal.SIGKILL), REAP_LIMIT)
-        for process in self._family:
-            with contextlib.suppress(psutil.Error):
-                if not processes.cleans_up(process.pid):
-                    process.kill()
-        gone = self._pidfd is None or self._gone.is_set() or not psutil.pid_exists(self.pid)
-        return () if gone else (self.pid,)
-
-    def _note_family(self) -> None:
-        import psutil
-
-        if self._pidfd is not None and not self._gone.is_set():
-            with contextlib.suppress(psutil.Error):
-                self._family |= set(psutil.Process(self.pid).children(recursive=True))
-
-    async def _signal_actor(self, number: int) -> None:
-        if self._pidfd is not None and not self._gone.is_set():
-            with contextlib.suppress(OSError):
-                pidfd_send_signal(self._pidfd, number)
-                await self._gone.wait()
+        thread, dump_fd = self._hello.thread, self._hello.dump_fd
+        return InspectionTarget(self.rank, self.pid, thread, dump_fd, output, self._ask)
 
     def close(self) -> None:
         self.alive = False
@@ -166,7 +112,106 @@ class RankHandle:
             channel.close()
         for pipe in self._pipes:
             pipe.close()
+
+
+class ChildRank(RankHandle):
+    """A process of ours."""
+
+    def open_descriptors(self, closing: contextlib.ExitStack) -> list[int]:
+        """The process's four descriptors. `closing` closes our copies of them."""
+        fds = []
+        for stream in ("stdout", "stderr"):
+            self._pipes.append(OutputPipe(partial(self._uplink.output, self.rank, stream)))
+            self._pipes[-1].is_congested = self._uplink.is_congested
+            fds.append(self._pipes[-1].write_end)
+            closing.callback(os.close, fds[-1])
+        for name in ("steps", "side"):
+            ours, theirs = socket.socketpair()
+            fds.append(closing.enter_context(theirs).fileno())
+            # A closed socket is no death notice: a grandchild may hold it open, or close it.
+            self.channels[name] = Channel(ours, self._heard, lambda: None)
+        return fds
+
+    async def terminate(self) -> None:
+        await self._children.terminate(self.pid)
+
+
+class AttachedRank(RankHandle):
+    """A rank in someone else's process, which dials in and is never killed."""
+
+    _pidfd: int | None = None
+
+    def adopt(self, name: str, channel: Channel, pid: int) -> None:
+        if name in self.channels:
+            channel.close()
+            return
+        self.channels[name] = channel
+        channel.on_message = self._heard
+        channel.on_close = self._hung_up
+        if not self.pid:
+            self.pid, self.alive, self._gone = pid, True, asyncio.Event()
+            with contextlib.suppress(ProcessLookupError):  # Then its channels close too.
+                self._pidfd = pidfd_open(pid)
+                self._loop.add_reader(self._pidfd, self._host_died, self._pidfd)
+
+    def _hung_up(self) -> None:
+        self._loop.call_later(1, self.exited, None)  # If it has died, the pidfd knows more.
+
+    def _host_died(self, pidfd: int) -> None:
+        self._loop.remove_reader(pidfd)
+        self._gone.set()
+        self.exited(processes.foreign_status(self.pid, pidfd))
+
+    def close(self) -> None:
+        super().close()
         if self._pidfd is not None:
             self._loop.remove_reader(self._pidfd)
             os.close(self._pidfd)
             self._pidfd = None
+
+
+class CallerRank(AttachedRank):
+    must_run = False  # A stopped caller is no fault, even when it is a rank.
+
+
+class ActorRank(AttachedRank):
+    """In an actor that an abort kills."""
+
+    #: What the actor has started, noted while that can still be seen.
+    _descendants: "frozenset[psutil.Process]" = frozenset()
+
+    async def terminate(self) -> None:
+        self._note_descendants()
+        await self._signal(signal.SIGTERM)
+
+    async def kill(self) -> tuple[int, ...]:
+        """The actor's process, and what it started."""
+        import psutil
+
+        self._note_descendants()
+        with contextlib.suppress(TimeoutError):  # It is then reported as a survivor.
+            await asyncio.wait_for(self._signal(signal.SIGKILL), REAP_LIMIT)
+        for process in self._descendants:
+            with log.ignoring("kill a process of an actor's", psutil.Error):
+                if not processes.cleans_up(process.pid):
+                    process.kill()
+        gone = self._pidfd is None or self._gone.is_set() or not psutil.pid_exists(self.pid)
+        return () if gone else (self.pid,)
+
+    def _note_descendants(self) -> None:
+        import psutil
+
+        if self._pidfd is not None and not self._gone.is_set():
+            with log.ignoring("list an actor's processes", psutil.Error):
+                self._descendants |= set(psutil.Process(self.pid).children(recursive=True))
+
+    async def _signal(self, number: int) -> None:
+        if self._pidfd is not None and not self._gone.is_set():
+            with log.ignoring("signal an actor", OSError):
+                pidfd_send_signal(self._pidfd, number)
+                await self._gone.wait()
+
+
+def handle_class(location: Location, *, kill_actors: bool) -> type[RankHandle]:
+    actor = ActorRank if kill_actors else AttachedRank
+    return {Location.PROCESS: ChildRank, Location.CALLER: CallerRank}.get(location, actor)

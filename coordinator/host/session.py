@@ -2,48 +2,46 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import traceback
 from collections.abc import Coroutine, Iterable
 from typing import Any
 
-from ..diagnosis.evidence import RankError
+from ..diagnosis.evidence import Exited, HostFailed, RankError
 from ..model.errors import Diagnosis
 from ..protocol import messages as m
-from ..system import network
+from ..system import cgroup, log, network
 from ..system.limits import notes_for
 from ..wire.auth import listen
 from ..wire.channel import Channel
 from ..wire.frames import encode
+from . import environment
 from .children import Children
 from .inspect import inspection
-from .rank_handles import RankHandle
-from .spawn import environment
+from .rank_handles import ChildRank, RankHandle, handle_class
 from .spawn.spawner import ProcessRequest, Spawner
 from .spawn.template_pool import HostError, TemplatePool
 from .uplink import Uplink
 
+#: Hosted ranks that have dialled in: the channel's name, the rank, its pid and the channel.
+Arrivals = list[tuple[str, int, int, Channel]]
+
 
 class Session:
     def __init__(
-        self,
-        group: str,
-        channel: Channel,
-        children: Children,
-        templates: TemplatePool,
-        arrivals: list[tuple[str, int, int, Channel]],
+        self, group: str, channel: Channel, children: Children, pool: TemplatePool, early: Arrivals
     ) -> None:
         self.group = group
         self.uplink = Uplink(channel)
-        self._arrivals = arrivals
+        self._arrivals = early
         self.sweeping: asyncio.Task[None] | None = None
-        self._children, self._templates = children, templates
+        self._children, self._templates = children, pool
         self._handles: dict[int, RankHandle] = {}
         self._spawner: Spawner | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._attached = asyncio.Event()
-        self._hastened = asyncio.Event()
-        self._kill_actors = False
+        self._skip_grace = asyncio.Event()
         self._oom_kills: int | None = None
         channel.on_message, channel.on_close = self._receive, self.abandon
 
@@ -56,17 +54,10 @@ class Session:
         self.sweeping = self.sweeping or asyncio.create_task(self._sweep(kill))
 
     def adopt_arrivals(self) -> None:
-        """Adopt the hosted ranks that have dialled in, once the seats are known."""
+        """Adopt the hosted ranks that have dialled in, once the slots are known."""
         while self._arrivals and (self._handles or self.sweeping):
             name, rank, pid, channel = self._arrivals.pop(0)
-            handle = self._handles.get(rank)
-            if (
-                self.sweeping
-                or channel.closed
-                or not handle
-                or not handle.hosted
-                or name in handle.channels
-            ):
+            if self.sweeping or channel.closed or not (handle := self._handles.get(rank)):
                 channel.close()
             else:
                 handle.adopt(name, channel, pid)
@@ -75,17 +66,14 @@ class Session:
     def _receive(self, message: Any) -> None:
         if self.sweeping:
             if isinstance(message, m.Kill):
-                self._hastened.set()
+                self._skip_grace.set()
             return
         if type(message) is tuple:
             self._fan_out(message)
             return
         match message:
             case m.Launch():
-                self._kill_actors = message.kill_actors
-                self._handles = {
-                    s.rank: RankHandle(s, self.uplink, self._exited) for s in message.slots
-                }
+                self._set_up(message)
                 self.adopt_arrivals()
                 self._run(self._heartbeats(min(message.heartbeat / 4, 1.0)))
                 self._run(self._launch(message))
@@ -97,17 +85,21 @@ class Session:
             case m.Kill():
                 self.end(message)
 
-    def _among(self, ranks: Iterable[int] | None) -> list[RankHandle]:
-        handles = self._handles
-        return (
-            list(handles.values()) if ranks is None else [handles[r] for r in ranks if r in handles]
-        )
+    def _set_up(self, launch: m.Launch) -> None:
+        os.environ[log.VARIABLE] = (launch.environ | launch.slots[0].env).get(log.VARIABLE, "")
+        log.write = lambda line: self.uplink.output(None, "stderr", (line,))
+        for slot in launch.slots:
+            make = handle_class(slot.location, kill_actors=launch.kill_actors)
+            self._handles[slot.rank] = make(slot.rank, self.uplink, self._children, self._exited)
 
-    def _fan_out(self, bare: m.AsTuple) -> None:
-        step = m.Step._make(bare)
+    def _among(self, ranks: Iterable[int] | None) -> list[RankHandle]:
+        return [self._handles[rank] for rank in ranks or self._handles if rank in self._handles]
+
+    def _fan_out(self, as_tuple: m.AsTuple) -> None:
+        step = m.Step._make(as_tuple)
         handles = self._among(step.ranks)
         self.uplink.expect(step.id, len(handles))
-        frame = encode(bare) if step.each is None else []
+        frame = encode(as_tuple) if step.each is None else []
         for handle in handles:
             if step.each is not None:
                 frame = encode(tuple(step._replace(payload=step.each[handle.rank], each=None)))
@@ -124,64 +116,45 @@ class Session:
         if isinstance(error, HostError):
             self.uplink.send(error.report)
         elif isinstance(error, Diagnosis):
-            self.uplink.send(m.HostFailed(error.kind, str(error)))
+            self.uplink.send(HostFailed(error.kind, str(error)))
         elif error:
             self.uplink.send(failure_of(error))
 
     async def _launch(self, launch: m.Launch) -> None:
-        address, interface = network.choose(launch)
-        handles, envs = list(self._handles.values()), environment.for_ranks(launch, interface)
-        wanted = [
-            ProcessRequest(handle, env)
-            for handle, env in zip(handles, envs, strict=True)
-            if not handle.hosted
-        ]
-        self._oom_kills = inspection.oom_kills()
+        variables = launch.environ | launch.slots[0].env
+        address, interface = network.choose(launch.address, launch.interface, variables)
+        log.debug("launching", group=self.group, address=address, interface=interface)
+        handles, for_process = list(self._handles.values()), environment.for_process(launch)
+        envs = {h: environment.for_rank(launch, interface, at) for at, h in enumerate(handles)}
+        ours = [handle for handle in handles if isinstance(handle, ChildRank)]
+        envs |= {handle: for_process | envs[handle] for handle in ours}
+        wanted = [ProcessRequest(handle, envs[handle]) for handle in ours]
+        self._oom_kills = cgroup.oom_kills()
         self._spawner = Spawner(launch, self._children, self._templates, self.uplink)
         store = None
         with contextlib.ExitStack() as closing:
             if launch.host_index == 0:
                 listener = closing.enter_context(listen(address)[0])
                 store = (address, listener.getsockname()[1])
-                wanted.insert(
-                    0, ProcessRequest(listener, wanted[0].env if wanted else launch.environ)
-                )
+                store_env = wanted[0].env if wanted else launch.environ
+                wanted.insert(0, ProcessRequest(listener, store_env))
             await self._spawner.make(wanted)
         while any(len(handle.channels) < 2 for handle in handles):
             self._attached.clear()
             await self._attached.wait()
         host = socket.gethostname()
-        for local_rank, (handle, env) in enumerate(zip(handles, envs, strict=True)):
-            had = self._spawner.initial_env.get(handle.rank, {})
-            changes = {
-                name: env.get(name) for name in {*env, *had} if env.get(name) != had.get(name)
-            }
-            handle.channels["steps"].send(
-                m.Identity(
-                    handle.rank,
-                    local_rank,
-                    launch.world_size,
-                    launch.host_index,
-                    host,
-                    address,
-                    interface,
-                    changes,
-                    launch.cwd,
-                    launch.path,
-                    handle.hosted,
-                    gpu=launch.slots[local_rank].gpu,
-                )
-            )
+        for local_rank, (handle, env) in enumerate(envs.items()):
+            had = handle.initial_env
+            names = (name for name in {*env, *had} if env.get(name) != had.get(name))
+            place = handle.rank, local_rank, launch.world_size, launch.host_index, host
+            process = {name: env.get(name) for name in names}, launch.cwd, launch.path
+            gpu = launch.slots[local_rank].gpu
+            handle.channels["steps"].send(m.Identity(*place, address, interface, *process, gpu))
         self.uplink.send(m.Launched(host, {handle.rank: handle.pid for handle in handles}, store))
 
     async def _heartbeats(self, interval: float) -> None:
         while True:
-            # A stopped caller is no fault, even when it is a rank.
-            watched = [
-                handle
-                for handle in self._handles.values()
-                if handle.alive and handle.hosted != "driver"
-            ]
+            watched = [each for each in self._handles.values() if each.alive and each.must_run]
             stopped = tuple(handle.rank for handle in watched if inspection.is_stopped(handle.pid))
             ours = self._spawner.helpers() if self._spawner else {}
             helpers = (f"{ours[pid]} (pid {pid})" for pid in ours if inspection.is_stopped(pid))
@@ -199,51 +172,46 @@ class Session:
         self.uplink.send(m.Inspected(request.id, evidence))
 
     def _exited(self, handle: RankHandle, status: int | None) -> None:
+        log.debug("rank exited", rank=handle.rank, status=status)
         if not self.sweeping:
             notes = inspection.exit_notes(status, self._oom_kills)
-            self.uplink.send(m.Exited(handle.rank, status, handle.last_stderr, notes))
+            self.uplink.send(Exited(handle.rank, status, handle.last_stderr, notes))
 
     async def _sweep(self, kill: m.Kill) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        doomed = self._kill_actors and not kill.clean
+        log.debug("killing", grace=kill.grace, clean=kill.clean)
         handles = self._handles.values()
-        actors = [handle for handle in handles if doomed and handle.hosted == "actor"]
         if kill.grace:
-            await self._terminate(actors, kill.grace)
+            await self._terminate(kill.grace)
         if self._spawner:
             self._spawner.close()
-        survivors = await asyncio.gather(
-            self._children.sweep(spare=self._templates.pids), *map(RankHandle.kill_actor, actors)
-        )
+        kills = [] if kill.clean else [handle.kill() for handle in handles]
+        left = await asyncio.gather(self._children.sweep(spare=self._templates.pids), *kills)
+        survivors = tuple(pid for some in left for pid in some)
+        log.debug("swept", survivors=survivors)
         for handle in handles:
             handle.close()
         self.adopt_arrivals()
-        self.uplink.send(m.Swept(tuple(pid for some in survivors for pid in some)))
+        self.uplink.send(m.Swept(survivors))
 
-    async def _terminate(self, actors: Iterable[RankHandle], grace: float) -> None:
-        ours = [
-            handle.pid for handle in self._handles.values() if handle.alive and not handle.hosted
-        ]
-        ending = asyncio.gather(
-            self._children.terminate(ours), *map(RankHandle.terminate_actor, actors)
-        )
-        waits: list[asyncio.Future[Any]] = [ending, asyncio.create_task(self._hastened.wait())]
+    async def _terminate(self, grace: float) -> None:
+        ending = asyncio.gather(*(handle.terminate() for handle in self._handles.values()))
+        waits: list[asyncio.Future[Any]] = [ending, asyncio.create_task(self._skip_grace.wait())]
         await asyncio.wait(waits, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
         await asyncio.gather(*waits, return_exceptions=True)
 
 
-def failure_of(error: BaseException) -> m.HostFailed:
+def failure_of(error: BaseException) -> HostFailed:
     """The agent's own error. It imports nothing and reads no source: descriptors may be used up."""
     text = str(error)
     places = [
         f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
         for frame, line in traceback.walk_tb(error.__traceback__)
     ]
-    report = RankError(
-        type(error).__name__, text, "".join(places) + repr(error), notes=notes_for(text)
-    )
-    return m.HostFailed("exception", "the agent failed", report)
+    trace = "".join(places) + repr(error)
+    report = RankError(type(error).__name__, text, trace, notes=notes_for(text))
+    return HostFailed("exception", "the agent failed", report)

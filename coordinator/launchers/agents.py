@@ -11,6 +11,7 @@ import sys
 from ..host.keeper import SWEEP_LIMIT
 from ..host.spawn.boot import command
 from ..protocol.messages import REAP_LIMIT
+from ..system import log
 from ..system.processes import is_dumpable
 from ..wire.auth import is_listening, listen
 from .base import Host
@@ -56,10 +57,10 @@ class AgentProcess:
         if self._keeper_socket.fileno() < 0:
             return ()
         self._process.terminate()
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # They have exited already.
             os.killpg(self.pid, signal.SIGCONT)
         report = b""
-        with self._keeper_socket, contextlib.suppress(OSError):
+        with self._keeper_socket, log.ignoring("read the keeper's list of survivors", OSError):
             self._keeper_socket.settimeout(REAP_LIMIT + SWEEP_LIMIT)
             while part := self._keeper_socket.recv(1 << 16):
                 report += part

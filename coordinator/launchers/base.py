@@ -10,6 +10,7 @@ import anyio
 
 from ..model.errors import SpecError
 from ..model.spec import GroupSpec, check_choice
+from ..protocol.messages import Location
 from ..wire.auth import Endpoint
 
 
@@ -34,10 +35,10 @@ class Lease(abc.ABC):
 
     #: Set by `acquire`. The first host runs the store.
     hosts: Sequence[Host] = ()
-    #: The ranks live in the user's actors, and whether an abort kills those.
-    in_actors = False
+    #: Where the ranks other than the driver rank live, and whether an abort kills their actors.
+    location = Location.PROCESS
     kill_actors = False
-    #: The ranks share the caller's /proc, so large arguments can be lent to them.
+    #: The ranks share the caller's /proc, so large arguments can be shared with them.
     local = False
     #: Which of the GPUs that the caller sees is the driver rank's. By default, its local rank.
     driver_gpu: int | None = None
@@ -63,7 +64,7 @@ class Lease(abc.ABC):
         """Start the ranks that live in actors. Runs once every agent has its `Launch`."""
 
     async def watch(self) -> None:  # noqa: B027
-        """Runs from `acquire`'s end to the group's. Raises `Diagnosis` if the hosts are doomed."""
+        """Runs from `acquire`'s end to the group's. Raises `Diagnosis` if the hosts are lost."""
 
     @abc.abstractmethod
     async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:
@@ -76,7 +77,11 @@ class Lease(abc.ABC):
 
 @dataclass(eq=False, kw_only=True)
 class Launcher(abc.ABC):
-    """Where ranks run. While held open, it keeps its agents and templates for the next group."""
+    """Where ranks run. Held open with `with`, it keeps agents and templates for the next group.
+
+    `preload` lists modules to import before forking. `start_method` "fork" fails where forking is
+    unsafe, and "spawn" never forks. Bad arguments raise `SpecError`.
+    """
 
     preload: Sequence[str] = ()
     start_method: Literal["auto", "fork", "spawn"] = "auto"

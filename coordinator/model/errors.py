@@ -9,6 +9,11 @@ REPORT_FORMAT = 1
 
 
 class FailureKind(enum.StrEnum):
+    """How a group failed. A rank raised (`EXCEPTION`) or died (`EXIT`); a limit ran out
+    (`TIMEOUT`); a wait can never end (`DEADLOCK`); ranks disagree (`MISMATCH`); a host can't be
+    reached (`UNREACHABLE`); there is no room (`PLACEMENT`); or the caller ended it (`ABORTED`).
+    """
+
     EXCEPTION = "exception"
     EXIT = "exit"
     TIMEOUT = "timeout"
@@ -36,7 +41,12 @@ class CallError(CoordinatorError):
 
 
 class GroupError(CoordinatorError):
-    """The group failed. The first line of the text is the cause."""
+    """The group failed. `summary`, the first line of the text, is the cause; `hints` is advice.
+
+    `kind` says how, `phase` when, and `ranks` who: empty if the evidence names nobody. `host`,
+    `exit_code` and `signal` are set where they apply. `survivors` are pids that outlived SIGKILL.
+    `__cause__` is the rank's own exception, or a stand-in with its text.
+    """
 
     def __init__(
         self,
@@ -60,7 +70,6 @@ class GroupError(CoordinatorError):
         self.host = host
         self.exit_code = exit_code
         self.signal = signal
-        #: Pids that were sent SIGKILL and could not be reaped.
         self.survivors: tuple[int, ...] = ()
         self.hints = tuple(hints)
         self._details = tuple(details)
@@ -110,3 +119,11 @@ class Diagnosis(RuntimeError):
         super().__init__(message)
         self.kind = kind
         self.ranks = tuple(ranks)
+
+
+def unreachable(message: str, ranks: Sequence[int] = ()) -> Diagnosis:
+    return Diagnosis(message, FailureKind.UNREACHABLE, ranks)
+
+
+def unplaceable(message: str, ranks: Sequence[int] = ()) -> Diagnosis:
+    return Diagnosis(message, FailureKind.PLACEMENT, ranks)

@@ -1,6 +1,7 @@
 """What the caller asks for, checked as it is built."""
 
 import math
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -15,13 +16,8 @@ if TYPE_CHECKING:
     from ..rank.context import RankContext
 
 BUILT_IN_PHASES = (
-    "launch",
-    "preflight",
-    "device",
-    "process_group",
-    "warmup",
-    "model_parallel",
-    "custom_all_reduce",
+    *("launch", "preflight", "device"),
+    *("process_group", "warmup", "model_parallel", "custom_all_reduce"),
     "worker",
 )
 _LATER_STAGES = ("call", "idle", "drain", "close")
@@ -30,14 +26,7 @@ _LONGEST_VARIABLE = 128 << 10
 _UNSET: Any = None  # Typed loosely because a built spec always has a number here.
 _DTYPES = ("float64", "float32", "float16", "bfloat16")
 _DTYPE_ALIASES = {"double": "float64", "float": "float32", "half": "float16"}
-_OUR_VARIABLES = (
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-)
+_OUR_VARIABLES = re.compile("(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
 
 
 def check_count(name: str, value: object, low: int = 1, high: int = MAX_RANKS) -> None:
@@ -55,14 +44,19 @@ def check_seconds(name: str, value: object, *, zero: bool = False) -> None:
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         known = ", ".join(map(repr, choices))
-        raise SpecError(
-            f"{name} must be one of {known}, not {value!r}{nearest(str(value), choices)}"
-        )
+        hint = nearest(str(value), choices)
+        raise SpecError(f"{name} must be one of {known}, not {value!r}{hint}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timeouts:
-    """Limits in seconds; `math.inf` means none."""
+    """Limits in seconds; `math.inf` means none. Raises `SpecError` for a bad one.
+
+    `phase` (by name, `phases`) and `call` limit the time without progress, `collective` is torch's
+    own timeout, and `drain` limits the drain and then the close. `heartbeat` limits a silent host
+    or a stopped rank. `grace` lies between SIGTERM and SIGKILL. `deadlock` is how long ranks may
+    wait for one that has finished.
+    """
 
     phase: float = 300
     phases: Mapping[str, float] = field(default_factory=dict)
@@ -71,7 +65,6 @@ class Timeouts:
     drain: float = 30
     heartbeat: float = 10
     grace: float = 0
-    #: How long ranks may wait for one that has finished before that counts as a deadlock.
     deadlock: float = 3
 
     def __post_init__(self) -> None:
@@ -87,14 +80,23 @@ class Timeouts:
         object.__setattr__(self, "phases", {"worker": 1800, **self.phases})
 
     def for_phase(self, name: str) -> float:
+        """The limit for the phase of this name."""
         return self.phases.get(name, self.phase)
 
 
 @dataclass(frozen=True)
 class GroupSpec:
-    """The shape and settings of a group."""
+    """The shape and settings of a group. Raises `SpecError` for a bad field.
 
-    #: By default the product of the three sizes below.
+    `world_size` defaults to `tensor_parallel * pipeline_parallel * data_parallel`; given alone, all
+    ranks form one tensor-parallel group. Each rank takes a `device`, makes `dtype` torch's default,
+    is seeded with `seed`, and gets `env`: a mapping, or a function of the rank.
+
+    `process_group` "private" leaves torch's default group alone, and "none" makes no groups.
+    `custom_all_reduce` chooses the fast path, `interface` the network, and `timeouts` the limits.
+    `driver_rank` lives in the caller. `share_gpus`, for development, allows more ranks than GPUs.
+    """
+
     world_size: int = _UNSET
     _: KW_ONLY
     tensor_parallel: int = 1
@@ -109,7 +111,6 @@ class GroupSpec:
     env: Mapping[str, str] | Callable[[int], Mapping[str, str]] | None = None
     interface: str | None = None
     driver_rank: int | None = None
-    #: Lets a host run more ranks than it has GPUs. For development: they then talk over sockets.
     share_gpus: bool = False
 
     def __post_init__(self) -> None:
@@ -146,9 +147,8 @@ class GroupSpec:
         if product == 1:
             object.__setattr__(self, "tensor_parallel", self.world_size)
         elif product != self.world_size:
-            raise SpecError(
-                f"world_size is {self.world_size}, but {' * '.join(names)} is {product}"
-            )
+            sizes = " * ".join(names)
+            raise SpecError(f"world_size is {self.world_size}, but {sizes} is {product}")
 
 
 def dtype_name(dtype: object) -> str:
@@ -171,7 +171,7 @@ def env_for(spec: GroupSpec, rank: int) -> dict[str, str]:
             raise SpecError(f"env has {name!r}, which is not a variable's name")
         if not isinstance(value, str) or "\0" in value:
             raise SpecError(f"env[{name!r}] must be a string without NUL, not {value!r}")
-        if name in _OUR_VARIABLES:
+        if _OUR_VARIABLES.fullmatch(name):
             raise SpecError(f"env can't set {name}: the coordinator sets it for each rank")
         try:
             size = len(f"{name}={value}".encode(sys.getfilesystemencoding(), "surrogateescape"))
@@ -184,7 +184,10 @@ def env_for(spec: GroupSpec, rank: int) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Phase:
-    """A start-up step of the caller's: `run(ctx)`, plain or async, on every rank."""
+    """A start-up step of the caller's, called `name`: `run(ctx)`, plain or async, on every rank.
+
+    It comes `before` or `after` a phase named so, and by default last. Raises `SpecError`.
+    """
 
     name: str
     run: "Callable[[RankContext], Any]"

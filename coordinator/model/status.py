@@ -21,8 +21,12 @@ EventKind = Literal[
 
 @dataclass(frozen=True)
 class Event:
+    """What `on_event` gets: its `kind` (more may be added), and its `time` since the epoch.
+
+    `phase`, `rank` and `message` are set where they apply, and `error` for the kind "failed".
+    """
+
     kind: EventKind
-    #: Seconds since the epoch.
     time: float
     phase: str | None = None
     rank: int | None = None
@@ -32,41 +36,43 @@ class Event:
 
 @dataclass(frozen=True)
 class RankStatus:
+    """One `rank`: its `host`, `pid`, `device` and last `progress` message, each None until known.
+
+    `free_memory` is the device's, in bytes, during the `device` phase. `timings` has the seconds
+    from the start of each phase until this rank ended it.
+    """
+
     rank: int
     host: str | None = None
     pid: int | None = None
     progress: str | None = None
     device: str | None = None
-    #: Bytes free on the device during the `device` phase.
     free_memory: int | None = None
-    #: Seconds from the start of each phase until this rank ended it.
     timings: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Status:
-    #: The group's id, as in its log records.
+    """A snapshot: the `group`'s id, its `state`, its `phase`, its `error` if any, and its `ranks`.
+
+    `phases` lists the start-up phases, and `timings` the seconds that each finished one took.
+    `all_reduce` is the path behind `ctx.tp.all_reduce`, and `all_reduce_reason` why it is not the
+    fast one. `dropped_lines` counts lines of the ranks' output that could not be written.
+    """
+
     group: str
     state: State
     phase: str
     error: GroupError | None
     ranks: tuple[RankStatus, ...]
-    #: Every start-up phase, in order.
     phases: tuple[str, ...]
-    #: Seconds that each finished phase took.
     timings: dict[str, float]
-    #: The path behind `ctx.tp.all_reduce`, and why it is not the fast one.
     all_reduce: str | None = None
     all_reduce_reason: str | None = None
-    #: Lines of the ranks' output that could not be written, or for which there was no room.
     dropped_lines: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         """The same as JSON-ready data."""
-        return {
-            **vars(self),
-            "error": self.error and self.error.to_dict(),
-            "ranks": [asdict(rank) for rank in self.ranks],
-            "phases": list(self.phases),
-            "timings": dict(self.timings),
-        }
+        copies = {"phases": list(self.phases), "timings": dict(self.timings)}
+        error, ranks = self.error and self.error.to_dict(), list(map(asdict, self.ranks))
+        return vars(self) | copies | {"error": error, "ranks": ranks}

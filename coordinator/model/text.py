@@ -1,6 +1,7 @@
 """Wording shared by reports, logs and errors."""
 
 import difflib
+import itertools
 import re
 import signal
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -23,13 +24,9 @@ def shorten(text: str, limit: int = 300) -> str:
 
 def ranges(ranks: Iterable[int]) -> str:
     """`0-1,3-63`."""
-    runs: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    return shorten(",".join(str(a) if a == b else f"{a}-{b}" for a, b in runs), 120)
+    consecutive = itertools.groupby(enumerate(sorted(set(ranks))), lambda at: at[1] - at[0])
+    runs = ([rank for _, rank in run] for _, run in consecutive)
+    return shorten(",".join(f"{r[0]}-{r[-1]}" if r[1:] else str(r[0]) for r in runs), 120)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -59,7 +56,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 def group_ranks(values: Mapping[int, V], key: Callable[[V], K]) -> dict[K, list[int]]:
-    """The ranks that share each key, smallest camp first."""
+    """The ranks that share each key, smallest subset first."""
     subsets: dict[K, list[int]] = {}
     for rank in sorted(values):
         subsets.setdefault(key(values[rank]), []).append(rank)
@@ -67,8 +64,13 @@ def group_ranks(values: Mapping[int, V], key: Callable[[V], K]) -> dict[K, list[
 
 
 def minority(subsets: Iterable[list[int]]) -> tuple[int, ...]:
-    """Everyone outside the largest camp; nobody if two camps tie for largest."""
+    """Everyone outside the largest subset; nobody if two tie for largest."""
     *rest, largest = sorted(subsets, key=len)
     if rest and len(rest[-1]) == len(largest):
         return ()
     return tuple(sorted(rank for subset in rest for rank in subset))
+
+
+def plain(text: str) -> str:
+    """Lines that a terminal shows rather than obeys."""
+    return "\n".join(map(printable, text.split("\n")))

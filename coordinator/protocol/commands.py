@@ -1,29 +1,12 @@
-"""What the state machine asks its driver to do."""
+"""What the state machine asks the coordinator's loop to do."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ..diagnosis.evidence import Evidence, RankError
-from ..model.errors import FailureKind
+from ..diagnosis.blame import Cause
+from ..diagnosis.evidence import RankError
 from ..model.status import EventKind
 from .messages import Payload, ToHost
-
-
-class Cause(NamedTuple):
-    """Why a group failed; the driver makes the `GroupError` from it."""
-
-    kind: FailureKind
-    phase: str
-    ranks: tuple[int, ...]
-    summary: str
-    details: tuple[str, ...] = ()
-    hints: tuple[str, ...] = ()
-    host: str | None = None
-    #: Negative for a signal.
-    status: int | None = None
-    error: RankError | None = None
-    victims: tuple[int, ...] = ()
-    evidence: Mapping[int, Evidence] | None = None
 
 
 class Send(NamedTuple):
@@ -39,10 +22,10 @@ class Emit(NamedTuple):
 
 
 class Resolve(NamedTuple):
-    """Answers the request with this ticket. Unanswered requests end with the group."""
+    """Answers the request with this id. Unanswered requests end with the group."""
 
     request_id: int
-    #: By rank: sealed results for a call, evidence for an inspection.
+    #: By rank: serialized results for a call, evidence for an inspection.
     values: Mapping[int, Payload]
     errors: Mapping[int, RankError]
     #: The ranks whose generator has ended.
@@ -63,3 +46,4 @@ class Finish(NamedTuple):
 
 
 Command = Send | Emit | Resolve | Fail | Finish
+Out = Callable[[Command], None]

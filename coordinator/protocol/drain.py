@@ -10,7 +10,7 @@ from collections.abc import Callable
 from ..diagnosis.evidence import Counters, Verdict
 from ..model.errors import FailureKind
 from ..model.text import name_ranks
-from .commands import Command, Send
+from .commands import Out, Send
 from .members import Members
 from .messages import Count, Counted
 from .step_tracker import StepTracker
@@ -20,9 +20,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.008
 
 
 class Drain:
-    def __init__(
-        self, members: Members, steps: StepTracker, out: Callable[[Command], None]
-    ) -> None:
+    def __init__(self, members: Members, steps: StepTracker, out: Out) -> None:
         self._members, self._steps, self._out = members, steps, out
         #: Each waiter's deadline, and what to do once the group is quiet.
         self._waiters: list[tuple[float, Callable[[float], None]]] = []
@@ -54,7 +52,7 @@ class Drain:
         """Void the round in progress, and start another if no step is outstanding."""
         self._round += 1
         self._counts, self._asked_at, self.wake_at = {}, None, math.inf
-        if self._waiters and not self._steps.jobs:
+        if self._waiters and not self._steps.pending:
             self._asked_at = now
             self._out(Send(self._members.hosts_of(), Count(self._round)))
             self._judge(now)

@@ -1,7 +1,7 @@
 """The short, bounded time between the first sign of failure and the kill.
 
 The first report is often a victim's, and ranks that fail for one reason report moments apart. So
-the inquest waits: the weaker the best report, the longer. It ends early when no rank is left to
+the window stays open: the weaker the best report, the longer. It ends early when no rank is left to
 hear from, and runs a little longer while a silent rank is runnable but has not had the CPU.
 """
 
@@ -9,21 +9,21 @@ import math
 from collections.abc import Callable
 
 from ..diagnosis import blame
-from ..diagnosis.blame import Report, Stage, Weight
-from ..diagnosis.evidence import Verdict
+from ..diagnosis.blame import Cause, Report, Stage, Weight
+from ..diagnosis.evidence import Exited, Failed, Verdict
 from ..diagnosis.hangs import waits
 from ..diagnosis.hangs.explain import all_waiting, explain
 from ..diagnosis.hangs.mismatch import is_size_abort, size_mismatch
 from ..model.errors import FailureKind
 from ..model.spec import BUILT_IN_PHASES
 from ..model.text import name_ranks
-from .commands import Cause
-from .inspections import InspectionRound, Inspector
+from .inspections import Inspector, Round
 from .members import Members
-from .messages import Depth, Exited, Failed
+from .messages import Depth
 from .step_tracker import PendingStep, StepTracker
 
 _PATIENCE = {Weight.CAUSE: 0.015, Weight.STATUS: 0.06, Weight.ABORT: 0.5, Weight.VICTIM: 1.0}
+_Fail = Callable[[float, Cause], None]
 _LONGEST = 1.5
 #: A rank that has run this long without failing is not failing for the same reason.
 _CPU_TO_FAIL = 0.03
@@ -47,46 +47,37 @@ def _is_aside(report: Report) -> bool:
 
 class FailureWindow:
     def __init__(
-        self,
-        now: float,
-        stage: Stage,
-        members: Members,
-        steps: StepTracker,
-        inspector: Inspector,
-        conclude: Callable[[float, Cause], None],
+        self, now: float, stage: Stage, steps: StepTracker, inspector: Inspector, fail: _Fail
     ) -> None:
         self.stage = stage
         self.wake_at = math.inf
         self._opened = now
-        self._members, self._steps, self._inspector = members, steps, inspector
-        self._conclude = conclude
+        self._members, self._steps, self._inspector = inspector.members, steps, inspector
+        self._conclude = fail
         self._reports: dict[int, Report] = {}
         self._stages: dict[int, Stage] = {}
         self._weight = Weight.VICTIM
         self._cpu: dict[int, float] = {}
         self._asking = False
         #: Makes the verdict from a full inspection, where the group is stuck rather than broken.
-        self._judge: Callable[[InspectionRound], Verdict] | None = None
-        self._unheard = {rank for rank in members.everyone if steps.current(rank)}
+        self._judge: Callable[[Round], Verdict] | None = None
+        self._unheard = {rank for rank in self._members.everyone if steps.current(rank)}
 
-    def stuck(self, now: float, judge: Callable[[InspectionRound], Verdict]) -> None:
+    def stuck(self, now: float, judge: Callable[[Round], Verdict]) -> None:
         self._judge = judge
         self._ask(now, Depth.FULL, self._examined)
 
-    def overdue(self, now: float, job: PendingStep, summary: str, setting: str) -> None:
-        unfinished = frozenset(job.waiting)
+    def overdue(self, now: float, step: PendingStep, summary: str, setting: str) -> None:
+        unfinished = frozenset(step.waiting)
 
-        def judge(round: InspectionRound) -> Verdict:
+        def judge(round: Round) -> Verdict:
             found = explain(round.evidence, unfinished, self.stage.phase, overdue=True)
             hint = f"If this is only slow, raise {setting}."
             facts = [f"{summary}; {name_ranks(unfinished)} had not finished"]
-            if job.errors:
-                raised = next(iter(job.errors.values())).type
-                facts.append(f"{name_ranks(job.errors)} had raised {raised}, which is recoverable")
-            return found._replace(
-                details=(*facts, *found.details),
-                hints=(*found.hints, hint),
-            )
+            if step.errors:
+                raised = next(iter(step.errors.values())).type
+                facts.append(f"{name_ranks(step.errors)} had raised {raised}, which is recoverable")
+            return found._replace(details=(*facts, *found.details), hints=(*found.hints, hint))
 
         self.stuck(now, judge)
 
@@ -116,17 +107,15 @@ class FailureWindow:
         elif self._unheard and now < self._opened + _LONGEST:
             # An exit may be a victim's whose culprit is still in a `finally`, as a probe shows.
             depth = Depth.PROCFS if self._weight == Weight.CAUSE else Depth.PROBE
-            self._ask(now, depth, self._checked_procfs)
+            self._ask(now, depth, self._check_silent)
         else:
             self._conclude(now, self._from_reports())
 
-    def _ask(
-        self, now: float, depth: Depth, then: Callable[[float, InspectionRound], None]
-    ) -> None:
+    def _ask(self, now: float, depth: Depth, then: Callable[[float, Round], None]) -> None:
         self._asking, self.wake_at = True, math.inf
         self._inspector.ask(now, depth, then)
 
-    def _checked_procfs(self, now: float, round: InspectionRound) -> None:
+    def _check_silent(self, now: float, round: Round) -> None:
         if round.silent and self._weight < Weight.CAUSE:
             self._ask(now, Depth.FULL, self._examined)  # The exits may be a lost host's victims.
             return
@@ -149,13 +138,13 @@ class FailureWindow:
 
     def _from_reports(self) -> Cause:
         first = max(self._reports.values(), key=blame.weigh)
-        return blame.from_reports(self._reports, self._stages[first.rank], self._members)
+        return blame.from_reports(self._reports, self._stages[first.rank], self._members.hosts)
 
-    def _examined(self, now: float, round: InspectionRound) -> None:
+    def _examined(self, now: float, round: Round) -> None:
         self._conclude(now, self._decide(round)._replace(evidence=round.evidence))
 
-    def _decide(self, round: InspectionRound) -> Cause:
-        verdict = None
+    def _decide(self, round: Round) -> Cause:
+        verdict, hosts = None, self._members.hosts
         if aborts := self._size_aborts():
             verdict = size_mismatch(aborts, round.evidence)
         if verdict is None and self._weight > Weight.VICTIM:
@@ -167,25 +156,25 @@ class FailureWindow:
             return self._from_reports()
         verdict = verdict or (self._judge(round) if self._judge else self._from_victims(round))
         if verdict.kind == FailureKind.DEADLOCK and verdict.ranks:
-            job = self._steps.paused.get(verdict.ranks[0])
-            if job:  # The evidence has moved since the probe that proved this.
-                return unrecovered(job, self.stage, self._members)
+            step = self._steps.paused.get(verdict.ranks[0])
+            if step:  # The evidence has moved since the probe that proved this.
+                return unrecovered(step, self.stage, self._members)
         if verdict.kind == FailureKind.EXCEPTION and verdict.error and verdict.ranks:
             unwinding = {rank: Failed(rank, None, verdict.error) for rank in verdict.ranks}
-            return blame.from_reports({**self._reports, **unwinding}, self.stage, self._members)
+            return blame.from_reports({**self._reports, **unwinding}, self.stage, hosts)
         victims = tuple(sorted(self._reports.keys() - set(verdict.ranks) - aborts.keys()))
-        cause = blame.from_verdict(verdict, self.stage, self._members, round.evidence, victims)
+        cause = blame.from_verdict(verdict, self.stage, hosts, round.evidence, victims)
         return cause._replace(status=0) if verdict.kind == FailureKind.EXIT else cause
 
-    def _unrecovered(self, round: InspectionRound) -> Cause | None:
+    def _unrecovered(self, round: Round) -> Cause | None:
         """A rank that is paused after an error is the cause only if others wait for it."""
-        for job in (job for job in self._steps.running.values() if job.errors):
-            needed = waits.awaited(waits.needs(round.evidence), job.waiting) & job.errors.keys()
-            if needed or all_waiting(round.evidence, job.waiting - self._reports.keys()):
-                return unrecovered(job, self.stage, self._members)
+        for step in (step for step in self._steps.running.values() if step.errors):
+            needed = waits.awaited(waits.needs(round.evidence), step.waiting) & step.errors.keys()
+            if needed or all_waiting(round.evidence, step.waiting - self._reports.keys()):
+                return unrecovered(step, self.stage, self._members)
         return None
 
-    def _lost_own_store(self, round: InspectionRound) -> bool:
+    def _lost_own_store(self, round: Round) -> bool:
         """Nobody has died or left, and the group's store lives, or its agent would have said."""
         reports, ours = self._reports.values(), self.stage.phase in BUILT_IN_PHASES[:-1]
         stores = all(isinstance(each, Failed) and each.error.lost_store for each in reports)
@@ -193,12 +182,12 @@ class FailureWindow:
         unwinding = any(seen.view and seen.view.unwinding for seen in others)
         return bool(reports) and stores and not (ours or self._members.left or unwinding)
 
-    def _silence(self, round: InspectionRound) -> Cause | None:
+    def _silence(self, round: Round) -> Cause | None:
         if not round.silent:
             return None
         return silent_host(self._members, min(round.silent), self.stage, "it did not answer")
 
-    def _from_victims(self, round: InspectionRound) -> Verdict:
+    def _from_victims(self, round: Round) -> Verdict:
         quiet = {
             rank: evidence
             for rank, evidence in round.evidence.items()
@@ -209,16 +198,16 @@ class FailureWindow:
         return blame.from_victims(self._reports, explained, next(iter(self._members.left), None))
 
 
-def unrecovered(job: PendingStep, stage: Stage, members: Members) -> Cause:
+def unrecovered(step: PendingStep, stage: Stage, members: Members) -> Cause:
     """The cause when a call's errors were recoverable, but the ranks are no longer in step."""
-    if not job.errors:
-        summary = f"the stream ended on {name_ranks(job.exhausted)} while others communicated on"
-        verdict = Verdict(FailureKind.MISMATCH, tuple(sorted(job.exhausted)), summary)
-        return blame.from_verdict(verdict, stage, members)
+    if not step.errors:
+        summary = f"the stream ended on {name_ranks(step.exhausted)} while others communicated on"
+        verdict = Verdict(FailureKind.MISMATCH, tuple(sorted(step.exhausted)), summary)
+        return blame.from_verdict(verdict, stage, members.hosts)
     reports = {
-        rank: Failed(rank, job.id, error._replace(lost_peer=False))
-        for rank, error in job.errors.items()
+        rank: Failed(rank, step.id, error._replace(lost_peer=False))
+        for rank, error in step.errors.items()
     }
-    cause = blame.from_reports(reports, stage, members)
+    cause = blame.from_reports(reports, stage, members.hosts)
     why = "the call could not be recovered: other ranks went on, and did not end it in step"
     return cause._replace(details=(*cause.details, why))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..diagnosis.evidence import Evidence
 from ..diagnosis.hangs.cuda_graphs import with_replays
-from .commands import Command, Send
+from .commands import Out, Send
 from .members import Members
 from .messages import Depth, Inspect, Inspected
 
@@ -15,32 +15,29 @@ _LIMITS = {Depth.PROCFS: 0.5, Depth.PROBE: 2.0, Depth.LIVE: 4.0, Depth.FULL: 4.0
 
 
 @dataclass
-class InspectionRound:
+class Round:
     deadline: float
     #: The hosts that have not answered.
     silent: set[int]
-    then: Callable[[float, "InspectionRound"], None]
+    then: Callable[[float, "Round"], None]
     evidence: dict[int, Evidence] = field(default_factory=dict)
 
 
 class Inspector:
-    def __init__(self, members: Members, out: Callable[[Command], None]) -> None:
-        self._members = members
-        self._out = out
+    def __init__(self, members: Members, out: Out) -> None:
+        self.members, self.out = members, out
         self._ids = itertools.count()
-        self._open: dict[int, InspectionRound] = {}
+        self._open: dict[int, Round] = {}
 
-    def ask(self, now: float, depth: Depth, then: Callable[[float, InspectionRound], None]) -> None:
+    def ask(self, now: float, depth: Depth, then: Callable[[float, Round], None]) -> None:
         """`then` runs later, never from inside this call."""
-        hosts, number = self._members.hosts_of(), next(self._ids)
-        self._open[number] = InspectionRound(
-            now + _LIMITS[depth] if hosts else now, set(hosts), then
-        )
-        self._out(Send(hosts, Inspect(number, depth)))
+        hosts, number = self.members.hosts_of(), next(self._ids)
+        self._open[number] = Round(now + _LIMITS[depth] if hosts else now, set(hosts), then)
+        self.out(Send(hosts, Inspect(number, depth)))
 
     def receive(self, now: float, host: int, answer: Inspected) -> None:
         if round := self._open.get(answer.id):
-            progress = self._members.progress
+            progress = self.members.progress
             for seen in answer.evidence:
                 round.evidence[seen.rank] = seen._replace(progress=progress.get(seen.rank))
             round.silent.discard(host)

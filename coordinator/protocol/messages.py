@@ -9,7 +9,16 @@ out to its ranks and sends their answers up in batches (lists).
 import enum
 from typing import Any, Literal, NamedTuple
 
-from ..diagnosis.evidence import Counters, Evidence, RankError, RankView, Route
+from ..diagnosis.evidence import (
+    CommSummary,
+    Counters,
+    Evidence,
+    Exited,
+    Failed,
+    HostFailed,
+    RankView,
+)
+from ..model.spec import GroupSpec
 
 #: The user's data, pickled. Only the two ends open it.
 Payload = Any
@@ -22,13 +31,20 @@ REAP_LIMIT = 5.0
 # Coordinator to agent
 
 
+class Location(enum.StrEnum):
+    """Where a rank lives. Agent and rank each choose their behaviour from it, once."""
+
+    PROCESS = "process"  # A process of ours. The other two are called hosted.
+    CALLER = "caller"
+    ACTOR = "actor"
+
+
 class RankSlot(NamedTuple):
     """One rank of a host."""
 
     rank: int
     env: dict[str, str]
-    #: None for a process of ours. Others attach themselves to the agent.
-    hosted: Literal["driver", "actor"] | None = None
+    location: Location = Location.PROCESS
     #: The index of a hosted rank's GPU among those its process sees, where not its local rank.
     gpu: int | None = None
 
@@ -55,16 +71,20 @@ class Action(enum.IntEnum):
     """What a step does, and what its payload holds."""
 
     SETUP = 0  # Setup
-    PHASE = 1  # nothing for a built-in phase, else the sealed function
-    CALL = 2  # sealed (target, args, kwargs, recover)
+    PHASE = 1  # nothing for a built-in phase, else the function
+    CALL = 2  # (target, args, kwargs, recover)
     OPEN = 3  # the same; makes a generator, which the step's id then names
     NEXT = 4  # the stream's id
     SHUT = 5  # the stream's id
-    SCRIPT = 6  # sealed function; the process then exits
+    SCRIPT = 6  # a function; the process then exits
     # These three have the seconds that are left of the close.
     CLOSE = 7  # the worker's close(); answers whether threads are running
     LEAVE = 8  # destroy the groups; a process of ours then exits
     JOIN = 9  # between those two, if so: wait for the threads
+
+
+#: A rank that has ended one of these has left its group.
+LAST_ACTIONS = frozenset({Action.SCRIPT, Action.LEAVE})
 
 
 class Step(NamedTuple):
@@ -84,24 +104,13 @@ class Step(NamedTuple):
 
 
 class GroupSettings(NamedTuple):
-    """What every rank needs of the spec."""
-
     group: str
     #: Proves membership on connections between ranks.
     secret: bytes
-    tensor_parallel: int
-    pipeline_parallel: int
-    data_parallel: int
-    device: str
-    dtype: str | None
-    seed: int | None
-    process_group: str
-    custom_all_reduce: str
-    collective_timeout: float
-    heartbeat: float
-    #: A sealed `hook(ctx, step)`, run before each step. The test harness injects faults with it.
+    #: Without `env`, and with `dtype` as a name, so that an agent can unpickle it.
+    spec: GroupSpec
+    #: `hook(ctx, step)`, run before each step. The test harness injects faults with it.
     hook: Payload = None
-    share_gpus: bool = False
 
 
 class Setup(NamedTuple):
@@ -158,7 +167,6 @@ class Identity(NamedTuple):
     environ: dict[str, str | None]
     cwd: str | None
     path: tuple[str, ...]
-    hosted: str | None
     gpu: int | None = None
 
 
@@ -191,48 +199,14 @@ class Launched(NamedTuple):
     store: Address | None
 
 
-class CommSummary(NamedTuple):
-    """What a rank communicated in one call."""
-
-    #: A bit for each rank in an operation that this one began.
-    partners: int
-    #: Where the call may be recovered, by communicator: the collectives issued so far, if torch's
-    #: recorder shows that, and at most how many were in this call.
-    collectives: dict[str, tuple[int | None, int]] | None = None
-    #: Likewise its transfers, so far and in this call. Over both ends, matched ones add up to 0.
-    balances: dict[Route, tuple[int, int]] | None = None
-
-    def involves(self, rank: int) -> bool:
-        return bool(self.partners >> rank & 1)
-
-
-class Recovery(enum.IntEnum):
-    """Whether the group may outlive a rank's error."""
-
-    NONE = 0
-    IN_STEP = 1  # if the call leaves nothing half done
-    SKIPPED = 2  # the same, and this rank could not begin the call
-    UNANIMOUS = 3  # if every rank raises the same type before it communicates
-
-
 class Done(NamedTuple):
     rank: int
     step: int
-    #: Sealed for a call; plain data for a built-in phase.
+    #: Serialized for a call; plain data for a built-in phase.
     value: Payload = None
     comm: CommSummary | None = None
     #: A stream's generator has ended.
     exhausted: bool = False
-
-
-class Failed(NamedTuple):
-    rank: int
-    #: None for an error outside any step, such as in a peer message's handler.
-    step: int | None
-    error: RankError
-    #: With any, the rank waits for `Resume`, so its next collective can't pair with a stale one.
-    recovery: Recovery = Recovery.NONE
-    comm: CommSummary | None = None
 
 
 class Progress(NamedTuple):
@@ -245,24 +219,6 @@ class Notice(NamedTuple):
 
     rank: int | None
     message: str
-
-
-class Exited(NamedTuple):
-    rank: int
-    #: Negative for a signal; None where unknown.
-    status: int | None
-    output: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-
-
-class HostFailed(NamedTuple):
-    """Something of ours on the host broke, and no rank is to blame."""
-
-    kind: str
-    message: str
-    error: RankError | None = None
-    status: int | None = None
-    output: tuple[str, ...] = ()
 
 
 class Heartbeat(NamedTuple):
@@ -294,16 +250,5 @@ class Swept(NamedTuple):
     survivors: tuple[int, ...] = ()
 
 
-FromHost = (
-    Launched
-    | Done
-    | Failed
-    | Progress
-    | Notice
-    | Exited
-    | HostFailed
-    | Heartbeat
-    | Inspected
-    | Counted
-    | Swept
-)
+FromAgent = Launched | Exited | HostFailed | Heartbeat | Inspected | Swept
+FromHost = FromAgent | Done | Failed | Progress | Notice | Counted

@@ -12,29 +12,29 @@ from .step_tracker import PendingStep
 _AGREEMENT_LIMIT = 3.0
 
 
-def half_done(job: PendingStep) -> bool:
+def half_done(step: PendingStep) -> bool:
     """For a call that every rank has ended."""
-    if job.errors and (_collectives_differ(job) or _transfers_differ(job)):
+    if step.errors and (_collectives_differ(step) or _transfers_differ(step)):
         return True
-    return any(_expected(job, rank) for rank in (*job.skipped, *job.exhausted))
+    return any(_expected(step, rank) for rank in (*step.skipped, *step.exhausted))
 
 
-def disagree(job: PendingStep) -> bool:
+def disagree(step: PendingStep) -> bool:
     """Whether it is certain that not every rank raises one error before it communicates."""
-    kinds = {(error.module, error.type) for error in job.errors.values()}
-    communicated = any(comm.partners for comm in job.comms.values())
-    return bool(job.values) or len(kinds) > 1 or communicated
+    kinds = {(error.module, error.type) for error in step.errors.values()}
+    communicated = any(comm.partners for comm in step.comms.values())
+    return bool(step.values) or len(kinds) > 1 or communicated
 
 
-def is_overdue(job: PendingStep, now: float) -> bool:
+def is_overdue(step: PendingStep, now: float) -> bool:
     """Whether the other ranks have had their time to raise its tentative error."""
-    first = min(job.tentative.values(), default=now)
-    return now - max(first, job.began) >= _AGREEMENT_LIMIT
+    first = min(step.tentative.values(), default=now)
+    return now - max(first, step.began) >= _AGREEMENT_LIMIT
 
 
-def _collectives_differ(job: PendingStep) -> bool:
+def _collectives_differ(step: PendingStep) -> bool:
     by_communicator: dict[str, list[tuple[int | None, int]]] = {}
-    for comm in job.comms.values():
+    for comm in step.comms.values():
         for name, counts in (comm.collectives or {}).items():
             by_communicator.setdefault(name, []).append(counts)
     for members in by_communicator.values():
@@ -44,13 +44,13 @@ def _collectives_differ(job: PendingStep) -> bool:
     return False
 
 
-def _transfers_differ(job: PendingStep) -> bool:
+def _transfers_differ(step: PendingStep) -> bool:
     """A program may keep a transfer open between calls, so only what this call did counts.
 
     It may have received an earlier call's message. It may not have sent more than it received:
     even into a receive that was open already, that is data for a later call to find.
     """
-    reports = {r: each.balances for r, each in job.comms.items() if each.balances is not None}
+    reports = {r: each.balances for r, each in step.comms.items() if each.balances is not None}
     routes = {route for balances in reports.values() for route in balances}
     totals: Counter[Route] = Counter()
     changes: Counter[Route] = Counter()
@@ -58,18 +58,18 @@ def _transfers_differ(job: PendingStep) -> bool:
         for (group, sender, receiver), (total, change) in balances.items():
             pooled = (group, ANY_SOURCE, receiver) in routes
             # An end outside the call has not reported. The end inside it judges that transfer.
-            if receiver in reports and (job.is_for_all if pooled else sender in reports):
+            if receiver in reports and (step.is_for_all if pooled else sender in reports):
                 route = group, ANY_SOURCE if pooled else sender, receiver
                 totals[route] += total
                 changes[route] += change
     return any(change > 0 or (change and totals[route]) for route, change in changes.items())
 
 
-def _expected(job: PendingStep, absent: int) -> bool:
+def _expected(step: PendingStep, absent: int) -> bool:
     """Whether a rank that went on began an operation with this one, which did not join it."""
-    own = job.comms.get(absent)
+    own = step.comms.get(absent)
     return any(
         comm.involves(absent) and not (own and own.involves(rank))
-        for rank, comm in job.comms.items()
-        if rank not in job.exhausted
+        for rank, comm in step.comms.items()
+        if rank not in step.exhausted
     )

@@ -9,8 +9,8 @@ some deadline always is.
 from collections import deque
 from collections.abc import Sequence
 
-from ..diagnosis.evidence import RankError
-from .messages import Action, CommSummary, Payload, Step
+from ..diagnosis.evidence import CommSummary, Failed, RankError, Recovery
+from .messages import Action, Done, Payload, Step
 
 
 class PendingStep:
@@ -41,17 +41,17 @@ class PendingStep:
 class StepTracker:
     def __init__(self, world_size: int) -> None:
         #: Oldest first.
-        self.jobs: dict[int, PendingStep] = {}
-        #: The jobs whose clock runs.
+        self.pending: dict[int, PendingStep] = {}
+        #: The steps whose clock runs.
         self.running: dict[int, PendingStep] = {}
-        #: Ranks that wait for `Resume`, and the job that decides it.
+        #: Ranks that wait for `Resume`, and the step that decides it.
         self.paused: dict[int, PendingStep] = {}
         self._queues: list[deque[PendingStep]] = [deque() for _ in range(world_size)]
 
-    def add(self, job: PendingStep, now: float) -> None:
-        self.jobs[job.id] = job
-        for rank in job.ranks:
-            self._queues[rank].append(job)
+    def add(self, step: PendingStep, now: float) -> None:
+        self.pending[step.id] = step
+        for rank in step.ranks:
+            self._queues[rank].append(step)
             if len(self._queues[rank]) == 1:
                 self._start_next(rank, now)
 
@@ -59,25 +59,53 @@ class StepTracker:
         queue = self._queues[rank]
         return queue[0] if queue and rank not in self.paused else None
 
-    def answer(self, rank: int, now: float, *, pause: bool = False) -> PendingStep:
-        """The rank has ended its current step."""
-        job = self._queues[rank].popleft()
-        job.waiting.remove(rank)
-        job.progressed = now
-        if pause:
-            self.paused[rank] = job
-        self._start_next(rank, now)
-        return job
+    def oldest(self) -> PendingStep | None:
+        return next(iter(self.pending.values()), None)
 
-    def retire(self, job: PendingStep, now: float) -> None:
-        del self.jobs[job.id], self.running[job.id]
-        for rank in job.errors:
+    def ends_by_exiting(self, rank: int) -> bool:
+        """Whether status 0 answers the rank's current step, as after `os._exit(0)` in a script."""
+        step = self.current(rank)
+        return step is not None and step.action == Action.SCRIPT
+
+    def progressed(self, rank: int, now: float) -> None:
+        if step := self.current(rank):
+            step.progressed = now
+
+    def done(self, done: Done, now: float) -> PendingStep:
+        step = self._answer(done, now)
+        step.values[done.rank] = done.value
+        if done.exhausted:
+            step.exhausted += (done.rank,)
+        self._start_next(done.rank, now)
+        return step
+
+    def failed(self, failed: Failed, now: float) -> PendingStep:
+        """For an error that may be recoverable. The rank is paused until that is decided."""
+        step = self.paused[failed.rank] = self._answer(failed, now)
+        step.errors[failed.rank] = failed.error
+        if failed.recovery == Recovery.SKIPPED:
+            step.skipped += (failed.rank,)
+        elif failed.recovery == Recovery.UNANIMOUS:
+            step.tentative[failed.rank] = now
+        return step
+
+    def _answer(self, answer: Done | Failed, now: float) -> PendingStep:
+        step = self._queues[answer.rank].popleft()
+        step.waiting.remove(answer.rank)
+        step.progressed = now
+        if answer.comm:
+            step.comms[answer.rank] = answer.comm
+        return step
+
+    def retire(self, step: PendingStep, now: float) -> None:
+        del self.pending[step.id], self.running[step.id]
+        for rank in step.errors:
             del self.paused[rank]
             self._start_next(rank, now)
 
     def _start_next(self, rank: int, now: float) -> None:
-        if job := self.current(rank):
-            job.unstarted -= 1
-            if not job.unstarted:
-                job.began = job.progressed = now
-                self.running[job.id] = job
+        if step := self.current(rank):
+            step.unstarted -= 1
+            if not step.unstarted:
+                step.began = step.progressed = now
+                self.running[step.id] = step

@@ -10,14 +10,16 @@ if TYPE_CHECKING:
     import torch
     import torch.distributed as dist
 
-    from ..allreduce import Reducer
+    from ..allreduce.reducer import Reducer
     from .peers.api import Peers
 
 
 class Communicators:
-    """Ranks that communicate: the world, or one tensor, pipeline or data group."""
+    """The world, or one tensor, pipeline or data group: its `ranks`, `size`, and our `rank` in it.
 
-    #: On the ranks' device, and on gloo. Both exist from the phase that makes them.
+    `group` is on the ranks' device and `cpu_group` on gloo, from the phase that makes them.
+    """
+
     group: "dist.ProcessGroup"
     cpu_group: "dist.ProcessGroup"
 
@@ -29,7 +31,7 @@ class Communicators:
         self._reducer: Reducer | None = None
 
     def all_reduce(self, tensor: "torch.Tensor") -> "torch.Tensor":
-        """Sum in place, on the fast path where there is one, and return the tensor."""
+        """Sum in place and return the tensor. Raises `PeerLost` if the fast path loses a peer."""
         if self._reducer is not None:
             return self._reducer.reduce(tensor)
         if self.size > 1:
@@ -53,7 +55,12 @@ class Communicators:
 
 
 class RankContext:
-    """One rank's view of its group."""
+    """One rank's view of its group: its `rank` of `world_size`, and `local_rank` on its host.
+
+    `world`, `tp`, `pp` and `dp` are its communicators, and `peers` sends messages. `store` and
+    `device` exist from the `preflight` and `device` phases on. `worker` is this rank's instance,
+    and `state` a dict that phases and calls share.
+    """
 
     rank: int
     world_size: int
@@ -63,9 +70,7 @@ class RankContext:
     pp: Communicators
     dp: Communicators
     peers: "Peers"
-    #: From the `preflight` phase on.
     store: "dist.Store"
-    #: From the `device` phase on.
     device: "torch.device"
 
     def __init__(self, send: Callable[[object], None], worker: object = None) -> None:

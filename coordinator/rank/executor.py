@@ -5,14 +5,16 @@ import contextvars
 import inspect
 import select
 import socket
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
+from ..diagnosis.evidence import Failed, Recovery
 from ..model.errors import Diagnosis, Unanimous
 from ..model.text import nearest
-from ..protocol.messages import Action, Done, Failed, Recovery, Step
+from ..protocol.messages import Action, Done, Step
 from ..wire.error_origin import is_device_error, is_out_of_memory, lost_peer
 from ..wire.exceptions import capture
 from ..wire.serialization import deserialize, serialize
@@ -35,8 +37,8 @@ def _recovery(error: Exception, recover: Recover) -> Recovery:
         return Recovery.NONE
     if isinstance(error, recover):
         return Recovery.IN_STEP
-    grave = lost_peer(error) or is_device_error(error) or is_out_of_memory(error)
-    return Recovery.UNANIMOUS if Unanimous in recover and not grave else Recovery.NONE
+    fatal = lost_peer(error) or is_device_error(error) or is_out_of_memory(error)
+    return Recovery.UNANIMOUS if Unanimous in recover and not fatal else Recovery.NONE
 
 
 class _OpenStream(NamedTuple):
@@ -53,6 +55,8 @@ class Executor:
         #: Made for the first coroutine and then kept, since the worker's objects are bound to it.
         self._loop: asyncio.AbstractEventLoop | None = None
         self._streams: dict[int, _OpenStream] = {}
+        self._built_worker = False
+        self.past_worker_phase = threading.Event()
 
     def finish(self, result: Any, context: contextvars.Context | None = None) -> Any:
         """`result`, awaited if it has to be."""
@@ -95,7 +99,31 @@ class Executor:
             raise AttributeError(f"{type(worker).__name__} has no method {target!r}{hint}")
         return method
 
-    def call(self, step: Step) -> Done | Failed:
+    def resolve_for_peer(self, target: Any) -> Callable[..., Any]:
+        """A faster rank may message our worker before it is built. The phase has a deadline."""
+        unbuilt = isinstance(target, str) and self._ctx.worker is None
+        if unbuilt and not self.past_worker_phase.wait(3):
+            self._ctx._notice(f"a message for {target!r} waits until this rank's worker is built")
+            self.past_worker_phase.wait()
+        return self.resolve(target)
+
+    def run_phase(self, step: Step) -> None:
+        """The user's function for this phase, if there is one."""
+        if step.name == "custom_all_reduce":
+            self._comms().observer.issued()  # Notes the counts before the recorder overwrites them.
+        if step.payload is not None:
+            result = deserialize(step.payload)(self._ctx)
+            if step.name == "worker":
+                # A worker that merely defines __await__ is not waiting to be built.
+                built = self.finish(result) if asyncio.iscoroutine(result) else result
+                self._ctx.worker, self._built_worker = built, True
+            else:
+                self.finish(result)
+        if step.name == "worker":
+            self.past_worker_phase.set()
+        self._comms().forget()
+
+    def run_call(self, step: Step) -> Done | Failed:
         """Raises whatever the group can't survive."""
         rank, comms = self._ctx.rank, self._comms()
         try:
@@ -146,9 +174,8 @@ class Executor:
     def _open(self, step: Step, value: object, recover: Recover) -> None:
         if not isinstance(value, Iterator | AsyncIterator):
             raise TypeError(f"{step.name!r} returned a {type(value).__name__}, not a generator")
-        self._streams[step.id] = _OpenStream(
-            value, recover, contextvars.copy_context(), AutogradModes()
-        )
+        context = contextvars.copy_context()
+        self._streams[step.id] = _OpenStream(value, recover, context, AutogradModes())
 
     def _has_communicated(self, number: int) -> None:
         if stream := self._streams.get(number):
@@ -168,10 +195,10 @@ class Executor:
                 with stream.modes.resumed():
                     self.finish(close(), stream.context)
 
-    def close_worker(self, *, ours: bool) -> None:
+    def close_worker(self) -> None:
         for stream in list(self._streams):
             self._shut(stream)
-        if ours and callable(close := getattr(self._ctx.worker, "close", None)):
+        if self._built_worker and callable(close := getattr(self._ctx.worker, "close", None)):
             self.finish(close())
 
     def close(self) -> None:

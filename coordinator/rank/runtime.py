@@ -3,32 +3,35 @@
 import asyncio
 import contextlib
 import os
-import signal
 import socket
 import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from ..diagnosis.evidence import Failed
 from ..model.layout import teams_of
-from ..model.spec import BUILT_IN_PHASES
 from ..protocol import messages as m
-from ..protocol.messages import Action, Done, Failed, Step
+from ..protocol.messages import Action, Done, Step
+from ..system import log
+from ..system.threads import on_loop_error
 from ..wire import frames
 from ..wire.channel import hang_up
 from ..wire.exceptions import capture
 from ..wire.serialization import deserialize
 from .context import Communicators, RankContext
 from .executor import Executor
-from .hosting import exiting
+from .hosting_interface import Hosting
 from .observe.comm_tracker import CommTracker
-from .observe.observer import Observer, enable_stack_dump
+from .observe.observer import Observer
+from .peers.api import Peers
+from .peers.messages import LocalEnd
 from .peers.messenger import Messenger
 from .sender import Sender
 from .side_thread import SideThread
-from .startup import environment, rendezvous
 from .startup.groups import ProcessGroups
 from .startup.phases import Phases
+from .workloads import RankParts, ScriptWorkload, Startup, WorkerWorkload, Workload
 
 
 def _exit_status(answer: Done | Failed) -> int:
@@ -39,31 +42,29 @@ def _exit_status(answer: Done | Failed) -> int:
 
 class Runtime:
     identity: m.Identity
-    store_address: m.Address
 
-    def __init__(self, steps: socket.socket, side: socket.socket, *, worker: object = None) -> None:
+    def __init__(
+        self, steps: socket.socket, side: socket.socket, hosting: Hosting, worker: object = None
+    ) -> None:
+        self._hosting = hosting
         self._send = Sender(steps).send
         self.ctx = RankContext(self._send, worker)
-        self.groups = ProcessGroups(self.ctx)
+        self.groups = ProcessGroups(self.ctx, hosting)
         #: Puts back what the rank changed in its process. For whoever hosts the rank to close.
         self.undo = contextlib.ExitStack()
-        #: Called on the side thread when the agent hangs up.
-        self.on_lost: Callable[[], None] | None = None
-        self.around_phase: Callable[[str], contextlib.AbstractContextManager[Any]] = (
-            contextlib.nullcontext
-        )
         self._pid = os.getpid()
         self._steps = steps
         steps.setblocking(True)  # Whatever default timeout an import has set.
         self._reader, self._inbox = frames.Reader(), deque[Any]()
-        self._side = SideThread(side, self._answer, self._lost, self._fail)
+        self._side = SideThread(side, self._answer, self._lost)
+        on_loop_error(self._side.loop, self._fail)
         self._executor = Executor(self.ctx, lambda: self._comms)
         self._resumed = threading.Semaphore(0)
-        self._past_worker_phase = threading.Event()
+        self._workloads: dict[int, Workload] = {}
         self._step: int | None = None
         self._messenger: Messenger | None = None
         self._hook: Callable[[RankContext, Step], None] | None = None
-        self._built_worker = self._cut_off = False
+        self._cut_off = False
         #: What a process of ours exits with, once `run` has returned.
         self.exit_status = 0
         self.undo.callback(hang_up, steps)
@@ -76,10 +77,10 @@ class Runtime:
         except (EOFError, OSError):
             self._side.start(None)
             return
-        self._introduce()
+        self._start_observing()
         try:
-            with contextlib.suppress(EOFError, ConnectionError):
-                while self._take(Step._make(self._receive())):
+            with contextlib.suppress(EOFError, ConnectionError):  # The agent has hung up.
+                while self._run_step(Step._make(self._receive())):
                     pass
         except (OSError, ValueError):
             if self._steps.fileno() >= 0:  # Otherwise our host has closed it, and the rank is over.
@@ -87,27 +88,19 @@ class Runtime:
         finally:
             self._executor.close()
 
-    def _introduce(self) -> None:
-        ctx, identity = self.ctx, self.identity
+    def _start_observing(self) -> None:
+        ctx, identity, hosting = self.ctx, self.identity, self._hosting
         ctx.rank, ctx.local_rank, ctx.world_size = identity[:3]
+        teams, loop = self.groups.teams, self._executor.current_loop
+        others = hosting.prepare_observer()
         self._observer = Observer(
-            threading.get_ident(),
-            self.groups.teams,
-            self._busy,
-            bool(identity.hosted),
-            ctx.rank,
-            ctx.world_size,
-            self._executor.current_loop,
+            threading.get_ident(), teams, self._busy, others, ctx.rank, ctx.world_size, loop
         )
-        self._comms = CommTracker(
-            ctx.rank, self.groups.teams, self._observer, bool(identity.hosted)
-        )
+        self._comms = CommTracker(ctx.rank, teams, self._observer, hosting.owner_communicates)
         self._comms.transfers.install(self.undo)
         self._observer.transfers = self._comms.transfers.counts
         self._observer.graphs.install(self.undo)
-        # A caller that holds the GIL stops the coordinator too, so nobody would ask for a dump.
-        dump_fd = None if identity.hosted == "driver" else enable_stack_dump(self.undo)
-        self._side.start(m.Hello(dump_fd, threading.get_native_id()))
+        self._side.start(m.Hello(hosting.enable_stack_dump(), threading.get_native_id()))
 
     def _receive(self) -> Any:
         while not self._inbox:
@@ -118,148 +111,60 @@ class Runtime:
     def _fail(self, error: BaseException) -> None:
         self._send(Failed(self.identity.rank, None, capture(error)))
 
-    def _take(self, step: Step) -> bool:
-        """Run one step. Whether more may follow."""
+    def _run_step(self, step: Step) -> bool:
+        """Whether more may follow."""
         if self._cut_off:
             return False
-        self._step = step.id
+        self._step, workload = step.id, self._workloads.get(step.action)
         try:
-            answer = self._perform(step)
+            if step.action == Action.SETUP:
+                self._set_up(step.payload)
+            log.debug("step began", step=step.id, name=step.name)
+            if self._hook:
+                self._hook(self.ctx, step)
+            answer = workload.run(step) if workload else Done(self.ctx.rank, step.id)
         except BaseException as error:
             answer = Failed(self.ctx.rank, step.id, capture(error))
         if os.getpid() != self._pid:  # The user's code forked, and the child ran on to here.
             os._exit(_exit_status(answer))
         self._step = None
-        if step.action == Action.SCRIPT and type(answer) is Failed:
-            self._end_failed_script(answer)
+        if isinstance(answer, Done):
+            self._send(tuple(answer))
+            return step.action not in m.LAST_ACTIONS
+        log.debug("step failed", step=step.id, error=answer.error.type)
+        if workload is None:
+            self._send(answer)
+        elif workload.report_failure(answer):
+            self.exit_status = _exit_status(answer)
             return False
-        self._send(tuple(answer) if type(answer) is Done else answer)
-        if type(answer) is Failed:
-            # After a fatal error this lasts until the kill. Exiting would only make victims.
-            self._resumed.acquire()
-            return True
-        return step.action not in (Action.SCRIPT, Action.LEAVE)
-
-    def _perform(self, step: Step) -> Done | Failed:
-        action, value = step.action, None
-        if action == Action.SETUP:
-            self._set_up(step.payload)
-        if self._hook:
-            self._hook(self.ctx, step)
-        if Action.CALL <= action <= Action.SHUT:
-            return self._executor.call(step)
-        if action == Action.PHASE:
-            value = self._phase(step)
-            self._comms.forget()
-        elif action == Action.CLOSE:
-            self._executor.close_worker(ours=self._built_worker)
-            self._phases.finish_gpu_work()
-            value = not self.identity.hosted and bool(exiting.lasting_threads())
-        elif action == Action.JOIN:
-            self._join_threads(step.payload)
-        elif action == Action.SCRIPT:
-            self._script(step)
-        elif action == Action.LEAVE:
-            self._leave(step.payload)
-        return Done(self.ctx.rank, step.id, value)
-
-    def _join_threads(self, limit: float) -> None:
-        if not self.identity.hosted and (threads := exiting.join_threads(limit)):
-            self.ctx._notice(
-                f"rank {self.ctx.rank} exits without its thread {', '.join(threads[:3])}, which "
-                "outlasted Timeouts.drain. End it in the worker's close(), or make it a daemon"
-            )
-
-    def _leave(self, limit: float) -> None:
-        ours = not self.identity.hosted
-        if self._messenger:  # Or a slow exit would keep dialling peers that have gone.
-            self._messenger.close()
-        self._join_threads(limit / 2)  # Those that the last messages have started.
-        self.groups.leaving = True
-        self.groups.destroy(exiting=ours)
-        if ours:
-            exiting.run_exit_hooks()
+        # After a fatal error this lasts until the kill. Exiting would only make victims.
+        self._resumed.acquire()
+        return True
 
     def _set_up(self, setup: m.Setup) -> None:
-        ctx, identity, settings = self.ctx, self.identity, setup.settings
-        self.store_address = setup.store
-        environment.apply(identity, setup, self.undo)
-        sizes = settings.tensor_parallel, settings.pipeline_parallel, settings.data_parallel
+        ctx, identity, settings, spec = self.ctx, self.identity, setup.settings, setup.settings.spec
+        self._hosting.apply_environment(identity, setup)
+        sizes = spec.tensor_parallel, spec.pipeline_parallel, spec.data_parallel
         teams = {"world": tuple(range(ctx.world_size)), **teams_of(ctx.rank, *sizes)}
         for name, ranks in teams.items():
             setattr(ctx, name, Communicators(name, ranks, ctx.rank))
-        self.groups.configure(
-            name=settings.group,
-            private=settings.process_group == "private",
-            timeout=settings.collective_timeout,
-            interface=identity.interface,
-            meet_first=setup.any_hosted,
-        )
+        self.groups.configure(setup, identity.interface)
 
         def listen() -> m.Address:
             return asyncio.run_coroutine_threadsafe(messenger.listen(), self._side.loop).result()
 
-        self._phases = phases = Phases(ctx, identity, setup, self.groups, self.undo, listen)
-        self._messenger = messenger = Messenger(
-            self._side.loop,
-            identity,
-            settings,
-            lookup=phases.lookup,
-            resolve=self._resolve_for_peer,
-            enter_thread=phases.enter_thread,
-            fail=self._fail,
-        )
-        ctx.peers = messenger.peers
+        phases = Phases(ctx, identity, setup, self._hosting, self.groups, self.undo, listen)
+        hooks = phases.lookup, self._executor.resolve_for_peer, phases.enter_thread, self._fail
+        local = LocalEnd(self._side.loop, identity, settings, *hooks)
+        self._messenger = messenger = Messenger(local)
+        ctx.peers = Peers(messenger, ctx.world_size)
         self.undo.callback(phases.forget_store)
-        self.undo.callback(self._past_worker_phase.set)
+        self.undo.callback(self._executor.past_worker_phase.set)
         self.undo.callback(messenger.close)
         self._hook = settings.hook and deserialize(settings.hook)
-
-    def _phase(self, step: Step) -> object:
-        value = None
-        if step.name in BUILT_IN_PHASES:
-            with self.around_phase(step.name):
-                value = getattr(self._phases, step.name)()
-        if step.name == "custom_all_reduce":
-            self._observer.issued()  # Notes each group's count before the recorder overwrites it.
-        if step.payload is not None:
-            result = deserialize(step.payload)(self.ctx)
-            if step.name == "worker":
-                # A worker that merely defines __await__ is not waiting to be built.
-                built = self._executor.finish(result) if asyncio.iscoroutine(result) else result
-                self.ctx.worker, self._built_worker = built, True
-            else:
-                self._executor.finish(result)
-        if step.name == "worker":
-            self._past_worker_phase.set()
-        return value
-
-    def _resolve_for_peer(self, target: Any) -> Callable[..., Any]:
-        """A faster rank may message our worker before it is built. The phase has a deadline."""
-        unbuilt = isinstance(target, str) and self.ctx.worker is None
-        if unbuilt and not self._past_worker_phase.wait(3):
-            self.ctx._notice(f"a message for {target!r} waits until this rank's worker is built")
-            self._past_worker_phase.wait()
-        return self._executor.resolve(target)
-
-    def _script(self, step: Step) -> None:
-        os.environ[rendezvous.AGENT_STORE] = "True"  # As torchrun spells it.
-        try:
-            self._executor.finish(deserialize(step.payload)(self.ctx))
-        except SystemExit as error:
-            if error.code not in (None, 0):
-                raise
-        exiting.join_threads(None)
-        exiting.run_exit_hooks()
-
-    def _end_failed_script(self, failed: Failed) -> None:
-        """As under `python`: its files and exit hooks get their turn, within the grace."""
-        # The abort's SIGTERM is for scripts that still run. This one's handler must not see it.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        self._send(failed)
-        self.exit_status = _exit_status(failed)
-        exiting.join_threads(None)
-        exiting.run_exit_hooks()
+        parts = RankParts(ctx, self._hosting, self._executor, phases, messenger)
+        self._workloads = dict.fromkeys(Action, WorkerWorkload(parts))
+        self._workloads |= {Action.PHASE: Startup(parts), Action.SCRIPT: ScriptWorkload(parts)}
 
     # On the side thread
 
@@ -268,7 +173,7 @@ class Runtime:
 
     def _answer(self, message: m.Inspect | m.Count | m.Resume) -> object:
         if isinstance(message, m.Inspect):
-            return m.Viewed(message.id, self._observer.look(self._step, message.depth))
+            return m.Viewed(message.id, self._observer.view(self._step, message.depth))
         if isinstance(message, m.Count):
             assert self._messenger
             return m.Counted(self.ctx.rank, message.id, self._messenger.counters())
@@ -278,5 +183,4 @@ class Runtime:
     def _lost(self) -> None:
         self._cut_off = True
         self._resumed.release()
-        if self.on_lost:
-            self.on_lost()
+        self._hosting.agent_lost()

@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Sequence
 
+from ..system.threads import daemon_thread
 from ..wire.frames import Buffer, encode
 
 #: A Unix socket takes this much in one piece or not at all.
@@ -28,9 +29,7 @@ class Sender:
         if small or threading.current_thread() is not threading.main_thread():
             self._write(pieces)
             return
-        writer = threading.Thread(
-            target=self._write, args=(pieces,), name="coordinator-send", daemon=True
-        )
+        writer = daemon_thread("send", self._write, pieces)
         try:
             writer.start()
         except RuntimeError:  # Out of threads, which may be the very thing to report.

@@ -1,12 +1,11 @@
 """A rank's side thread, which answers the agent while the main thread is busy."""
 
 import asyncio
-import contextlib
 import socket
-import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..system.threads import call_soon, daemon_thread
 from ..wire.channel import Channel
 
 
@@ -14,29 +13,17 @@ class SideThread:
     """Its loop also carries the messages between ranks. It never runs the user's code."""
 
     def __init__(
-        self,
-        sock: socket.socket,
-        answer: Callable[[Any], object],
-        on_lost: Callable[[], None],
-        on_error: Callable[[BaseException], None],
+        self, sock: socket.socket, answer: Callable[[Any], object], on_lost: Callable[[], None]
     ) -> None:
         self.loop = asyncio.SelectorEventLoop()
-        self.loop.set_exception_handler(
-            lambda _, context: on_error(
-                context.get("exception") or RuntimeError(context["message"])
-            )
-        )
         self._sock, self._answer, self._on_lost = sock, answer, on_lost
         self._stopping = asyncio.Event()
 
     def start(self, hello: object) -> None:
-        threading.Thread(
-            target=self._run, args=(hello,), name="coordinator-side", daemon=True
-        ).start()
+        daemon_thread("side", self._run, hello).start()
 
     def stop(self) -> None:
-        with contextlib.suppress(RuntimeError):  # It has stopped already.
-            self.loop.call_soon_threadsafe(self._stopping.set)
+        call_soon(self.loop, self._stopping.set)
 
     def _run(self, hello: object) -> None:
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:

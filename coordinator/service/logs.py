@@ -9,8 +9,9 @@ from typing import TextIO
 import structlog
 from structlog.typing import EventDict, Processor
 
-from ..cli.exiting import plain, traceback_in
 from ..control.engine.printer import say
+from ..diagnosis.report.data import traceback_in
+from ..model.text import plain
 from .config.schema import LogTable
 
 log = structlog.stdlib.get_logger("coordinator")

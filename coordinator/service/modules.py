@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib.abc import Loader
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
@@ -27,7 +27,7 @@ def find_module(name: str, folders: Sequence[str]) -> ModuleSpec:
     top, *rest = parts = name.split(".")
     if not all(parts):
         raise SpecError(f"{name!r} is not a module's name")
-    spec = _look_in(folders, top)
+    spec = PathFinder.find_spec(top, list(folders))
     if spec is None or spec.origin is None:  # A bare folder gives way to an installed package.
         installed = None if top == "__main__" else importlib.util.find_spec(top)
         spec = installed if installed and (installed.origin or spec is None) else spec
@@ -36,9 +36,9 @@ def find_module(name: str, folders: Sequence[str]) -> ModuleSpec:
             f"there is no module {top!r}{_similar(top, folders)} in {', '.join(folders)} "
             f"or among the packages of {sys.executable}"
         )
-    for part in rest:
-        parent, inside = spec.name, list(spec.submodule_search_locations or ())
-        if (spec := _look_in(inside, f"{parent}.{part}")) is None:
+    for depth, part in enumerate(rest, 1):
+        parent, inside = ".".join(parts[:depth]), list(spec.submodule_search_locations or ())
+        if (spec := PathFinder.find_spec(part, inside)) is None:
             raise SpecError(f"{parent!r} has no module {part!r}{_similar(part, inside)}")
     return spec
 
@@ -56,20 +56,6 @@ def require_name(spec: ModuleSpec, name: str) -> None:
     names = table.get_identifiers()
     if name not in names and not any(sign in source for sign in _DYNAMIC):
         raise SpecError(f"{spec.origin} defines no {name!r}{nearest(name, names)}")
-
-
-def _look_in(folders: Sequence[str], name: str) -> ModuleSpec | None:
-    finders = filter(None, map(pkgutil.get_importer, folders))
-    found = [spec for finder in finders if (spec := finder.find_spec(name))]
-    if real := [spec for spec in found if spec.loader is not None]:
-        return real[0]
-    if not found:
-        return None
-    namespace = ModuleSpec(name, None)
-    namespace.submodule_search_locations = [
-        place for spec in found for place in spec.submodule_search_locations or ()
-    ]
-    return namespace
 
 
 def _similar(name: str, folders: Sequence[str]) -> str:

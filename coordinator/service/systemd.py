@@ -1,11 +1,11 @@
 """Tells systemd how the service is doing (sd_notify). Does nothing under any other manager."""
 
 import asyncio
-import contextlib
 import os
 import socket
 
 from ..model.text import printable, shorten
+from ..system import log
 
 
 class Notifier:
@@ -28,7 +28,7 @@ class Notifier:
     def _send(self, *lines: str) -> None:
         if self._address:
             with (
-                contextlib.suppress(OSError),
+                log.ignoring("notify systemd", OSError),
                 socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender,
             ):
                 sender.sendto("\n".join(lines).encode(), socket.MSG_DONTWAIT, self._address)

@@ -6,15 +6,13 @@ Results are encoded here, so that a tensor never has to be rebuilt in the servic
 import contextlib
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pydantic_core
 
 from ..model.text import nearest, shorten
-from ..rank.observe.frames import no_collection
-
-if TYPE_CHECKING:
-    from ..rank.context import RankContext
+from ..rank.context import RankContext
+from ..system.overrides import no_collection
 
 #: The key in `ctx.state` of the `recover` types that are not built in.
 RECOVER = "coordinator.recover"
@@ -56,7 +54,7 @@ class JsonMethod:
     def __init__(self, name: str) -> None:
         self.__name__ = name
 
-    def __call__(self, ctx: "RankContext", body: bytes) -> Any:
+    def __call__(self, ctx: RankContext, body: bytes) -> Any:
         args, kwargs = parse_arguments(body)
         with _rejecting(ctx):
             result = getattr(ctx.worker, self.__name__)(*args, **kwargs)
@@ -65,7 +63,7 @@ class JsonMethod:
             # Encoding a generator here would run the worker's code where its errors are ours.
             return _encode(list(result) if isinstance(result, Iterator) else result)
 
-    async def _awaited(self, ctx: "RankContext", result: Awaitable[Any]) -> bytes | Unencodable:
+    async def _awaited(self, ctx: RankContext, result: Awaitable[Any]) -> bytes | Unencodable:
         with _rejecting(ctx):
             return _encode(await result)
 
@@ -73,7 +71,7 @@ class JsonMethod:
 class JsonGenerator(JsonMethod):
     """The same as a generator. A method that returns no iterator yields its result once."""
 
-    def __call__(self, ctx: "RankContext", body: bytes) -> Any:
+    def __call__(self, ctx: RankContext, body: bytes) -> Any:
         args, kwargs = parse_arguments(body)
         with _rejecting(ctx):
             result = getattr(ctx.worker, self.__name__)(*args, **kwargs)
@@ -81,14 +79,14 @@ class JsonGenerator(JsonMethod):
             return self._async_items(ctx, result)
         return self._items(ctx, result)
 
-    def _items(self, ctx: "RankContext", result: Any) -> Iterator[bytes | Unencodable]:
+    def _items(self, ctx: RankContext, result: Any) -> Iterator[bytes | Unencodable]:
         with _rejecting(ctx), contextlib.ExitStack() as ending:
             if inspect.isgenerator(result):
                 ending.callback(result.close)
             yield from map(_encode, result if isinstance(result, Iterator) else [result])
 
     async def _async_items(
-        self, ctx: "RankContext", result: Any
+        self, ctx: RankContext, result: Any
     ) -> AsyncIterator[bytes | Unencodable]:
         with _rejecting(ctx):
             result = await result if inspect.isawaitable(result) else result
@@ -104,7 +102,7 @@ class JsonGenerator(JsonMethod):
 
 
 @contextlib.contextmanager
-def _rejecting(ctx: "RankContext") -> Iterator[None]:
+def _rejecting(ctx: RankContext) -> Iterator[None]:
     try:
         yield
     except ctx.state.get(RECOVER, ()) as error:

@@ -9,16 +9,14 @@ import re
 import signal
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..model.errors import SpecError, Unanimous
 from ..model.spec import Phase
 from ..model.text import nearest
+from ..rank.context import RankContext
 from .modules import search_first
 from .targets import RECOVER, Rejected
-
-if TYPE_CHECKING:
-    from ..rank.context import RankContext
 
 _SCALARS: dict[str, Callable[[str], object]] = {
     "int": int,
@@ -43,7 +41,7 @@ class Method(NamedTuple):
         return f"{name}{self.signature}".replace("=Ellipsis", "=...")
 
 
-def outlast_sigterm(ctx: "RankContext") -> None:
+def outlast_sigterm(ctx: RankContext) -> None:
     """Leave SIGTERM to the service, which drains first; systemd sends it to every process.
 
     Not SIG_IGN, which the worker's own children would inherit, so that it couldn't end them.
@@ -77,7 +75,7 @@ class WorkerFactory:
     #: Whether any error that all ranks raise before they communicate is recovered too.
     unanimous: bool = False
 
-    def __call__(self, ctx: "RankContext") -> Any:
+    def __call__(self, ctx: RankContext) -> Any:
         search_first(self.folders)
         ctx.state[RECOVER] = tuple(_exception(name) for name in self.recover if ":" in name)
         factory = _resolve(self.reference)
@@ -95,7 +93,7 @@ class WorkerFactory:
         listed = (getattr(builtins, name) for name in self.recover if ":" not in name)
         return (Rejected, *listed, *[Unanimous] * self.unanimous)
 
-    def list_methods(self, ctx: "RankContext") -> dict[str, Method]:
+    def list_methods(self, ctx: RankContext) -> dict[str, Method]:
         names = _public_methods(ctx.worker) if self.methods is None else self.methods
         return {name: _describe(getattr(ctx.worker, name)) for name in names}
 
@@ -125,9 +123,8 @@ def unquote(arguments: Mapping[str, Any], signature: inspect.Signature) -> dict[
                 plain[name] = _SCALARS[kind](text.strip().lower())
             except (KeyError, ValueError):
                 if parameter.annotation is not parameter.empty:
-                    raise Misconfigured(
-                        f"worker_args.{name} must be {kind}, not {text!r}"
-                    ) from None
+                    problem = f"worker_args.{name} must be {kind}, not {text!r}"
+                    raise Misconfigured(problem) from None
     return plain
 
 

@@ -1,21 +1,21 @@
-"""The kernel's count of processes that it killed for lack of memory."""
+"""This process's cgroups, of version 1 or 2: their limits, and their count of OOM kills."""
 
 import contextlib
 import itertools
+import math
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
+
+from .procfs import read
 
 _MOST_CGROUPS = 256
 
 
 def memory_cgroup(proc: Path = Path("/proc/self")) -> Path | None:
     """The folder of this process's memory cgroup, of version 1 or 2."""
-    try:
-        lines = (proc / "cgroup").read_text(errors="replace").splitlines()
-        mounts = (proc / "mountinfo").read_text(errors="replace").splitlines()
-    except OSError:
-        return None
+    lines, mounts = (read(f"{proc}/{name}").splitlines() for name in ("cgroup", "mountinfo"))
     paths = {
         controller: path
         for _, controllers, path in (line.split(":", 2) for line in lines)
@@ -33,10 +33,8 @@ def memory_cgroup(proc: Path = Path("/proc/self")) -> Path | None:
 
 
 def _count(file: Path) -> int | None:
-    with contextlib.suppress(OSError):
-        if match := re.search(r"^oom_kill (\d+)$", file.read_text(), re.MULTILINE):
-            return int(match[1])
-    return None
+    match = re.search(r"^oom_kill (\d+)$", read(str(file)), re.MULTILINE)
+    return int(match[1]) if match else None
 
 
 def oom_kills(proc: Path = Path("/proc/self")) -> int | None:
@@ -55,7 +53,27 @@ def memory_limit(proc: Path = Path("/proc/self")) -> int | None:
     """In bytes; None when this cgroup itself sets none."""
     if folder := memory_cgroup(proc):
         for name in ("memory.max", "memory.limit_in_bytes"):
-            with contextlib.suppress(OSError, ValueError):
+            with contextlib.suppress(OSError, ValueError):  # The other version's file, or "max".
                 limit = int((folder / name).read_text())
                 return limit if limit < 1 << 60 else None
     return None
+
+
+def _quotas(root: Path, membership: str) -> Iterator[float]:
+    """The CPU quota of our cgroup and of each one above it, for cgroups v2 and v1."""
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+                text = " ".join((root / controllers / group / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield quota / period
+
+
+def usable_cpus(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int:
+    return math.ceil(min([len(os.sched_getaffinity(0)), *_quotas(Path(root), read(membership))]))

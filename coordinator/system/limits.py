@@ -24,7 +24,7 @@ def require_descriptors(count: int) -> None:
 
 def shm_notes(*, refused: bool = False) -> tuple[str, ...]:
     """If it is nearly full, or has `refused` an allocation, which leaves it as empty as before."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # There is no /dev/shm.
         disk = os.statvfs("/dev/shm")
         size, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
         full = free < min(size // 10, 64 << 20)

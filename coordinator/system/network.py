@@ -1,15 +1,36 @@
-"""Chooses the address and interface that a host's ranks use. A host's name plays no part."""
+"""Addresses, interfaces and TCP connections. A host's name plays no part."""
 
+import ctypes
 import errno
 import fcntl
 import ipaddress
+import os
 import socket
 import struct
+from collections.abc import Mapping
 
-from ..model.errors import Diagnosis, FailureKind
-from ..protocol.messages import Launch
+from ..model.errors import unreachable
+from . import log
 
 _SIOCGIFFLAGS, _IFF_UP = 0x8913, 1
+#: `tcpi_bytes_acked` and `tcpi_bytes_received` in Linux's `struct tcp_info`.
+_TCP_BYTES = struct.Struct("=120xQQ")
+_libc = ctypes.PyDLL(None)  # Keeps the GIL: winning it back for each socket would take far longer.
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def host_and_port(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def keep_alive(sock: socket.socket, idle: int, interval: int) -> None:
+    """Have the kernel probe a connection that has been silent for `idle` seconds."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
 
 
 def _addresses() -> dict[str, list[str]]:
@@ -42,36 +63,47 @@ def _loopback() -> str:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
     except OSError as error:
-        if error.errno in (
-            errno.EAFNOSUPPORT,
-            errno.EADDRNOTAVAIL,
-        ):  # No IPv4 at all, or none on loopback.
+        if error.errno in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):  # No IPv4, at least here.
             return "::1"
         raise
     return "127.0.0.1"
 
 
-def choose(launch: Launch) -> tuple[str, str]:
+def choose(address: str | None, interface: str | None, env: Mapping[str, str]) -> tuple[str, str]:
     """The spec's interface, else the one that the environment gives gloo, else the host's own."""
     if _loopback_is_down():  # It carries all traffic within a host, whatever the address.
         problem = "ranks can't meet while the loopback interface is down (ip link set lo up)"
-        raise Diagnosis(problem, FailureKind.UNREACHABLE)
-    env = {**launch.environ, **launch.slots[0].env}
-    wanted = launch.interface or env.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-    if not wanted and launch.address is None:
+        raise unreachable(problem)
+    wanted = interface or env.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    if not wanted and address is None:
         return _loopback(), "lo"
     known = {name: held for name, held in _addresses().items() if held}
     if wanted in known:
-        return launch.address if launch.address in known[wanted] else known[wanted][0], wanted
+        return address if address in known[wanted] else known[wanted][0], wanted
     if wanted:
-        source = "GroupSpec.interface" if launch.interface else "GLOO_SOCKET_IFNAME"
+        source = "GroupSpec.interface" if interface else "GLOO_SOCKET_IFNAME"
         problem = f"{source} is {wanted!r}, but no such interface has an address"
     else:
-        assert launch.address is not None
-        target = ipaddress.ip_address(launch.address)
+        assert address is not None
+        target = ipaddress.ip_address(address)
         for name, held in known.items():
             if target in map(ipaddress.ip_address, held) or (name == "lo" and target.is_loopback):
-                return launch.address, name
+                return address, name
         problem = f"no interface has the address {target}; set GroupSpec.interface"
     listing = ", ".join(f"{name}: {held[0]}" for name, held in known.items())
-    raise Diagnosis(f"{problem} ({listing})", FailureKind.UNREACHABLE)
+    raise unreachable(f"{problem} ({listing})")
+
+
+def tcp_bytes() -> int:
+    """The bytes that this process's open TCP connections have sent and received."""
+    total = 0
+    # A `socket` object would change the descriptor's flags under its owner.
+    buffer = ctypes.create_string_buffer(_TCP_BYTES.size)
+    with log.ignoring("count TCP traffic", OSError):
+        for name in os.listdir("/proc/self/fd"):
+            size = ctypes.c_uint(_TCP_BYTES.size)
+            option = int(socket.IPPROTO_TCP), int(socket.TCP_INFO)
+            failed = _libc.getsockopt(int(name), *option, buffer, ctypes.byref(size))
+            if not failed and size.value == _TCP_BYTES.size:
+                total += sum(_TCP_BYTES.unpack(buffer.raw))
+    return total

@@ -1,11 +1,11 @@
 """What /proc says of a process. None of it needs privileges, or the process's help."""
 
 import contextlib
+import glob
 import os
 import re
 import socket
 import struct
-from pathlib import Path
 from typing import NamedTuple
 
 _TICKS = os.sysconf("SC_CLK_TCK")
@@ -19,7 +19,7 @@ class ProcessStats(NamedTuple):
     memory: int = 0
 
 
-def _read(path: str) -> str:
+def read(path: str) -> str:
     try:
         with open(path, errors="replace") as file:
             return file.read()
@@ -27,42 +27,35 @@ def _read(path: str) -> str:
         return ""
 
 
-def _stat(path: str) -> list[str]:
-    """The fields from the state on. The name before it may hold anything."""
-    return _read(f"{path}/stat").rpartition(")")[2].split()
+def stat_fields(entry: int | str) -> list[str]:
+    """From the state on, since the name may hold anything. Empty if the process is gone."""
+    return read(f"/proc/{entry}/stat").rpartition(")")[2].split()
 
 
 def stats(pid: int, thread: int | None = None) -> ProcessStats:
     """The state of one thread, and the CPU time and resident memory of the whole process."""
-    if not (fields := _stat(f"/proc/{pid}")):
+    if not (fields := stat_fields(pid)):
         return ProcessStats("X")
-    own = _stat(f"/proc/{pid}/task/{thread}") if thread and thread != pid else None
+    own = stat_fields(f"{pid}/task/{thread}") if thread and thread != pid else None
     cpu_seconds = (int(fields[11]) + int(fields[12])) / _TICKS
     return ProcessStats((own or fields)[0], cpu_seconds, int(fields[21]) * _PAGE)
 
 
 def catches(pid: int, number: int) -> bool:
     """Whether the process has a handler for this signal."""
-    match = re.search(r"^SigCgt:\s*([0-9a-f]+)$", _read(f"/proc/{pid}/status"), re.MULTILINE)
+    match = re.search(r"^SigCgt:\s*([0-9a-f]+)$", read(f"/proc/{pid}/status"), re.MULTILINE)
     return bool(match and int(match[1], 16) >> (number - 1) & 1)
 
 
 def waits_for_lock(pid: int, thread: int) -> bool:
     """Whether the thread sleeps on a futex, which it goes back to after a signal."""
-    return "futex" in _read(f"/proc/{pid}/task/{thread}/wchan")
-
-
-def _descriptors(pid: int) -> list[Path]:
-    try:
-        return list(Path(f"/proc/{pid}/fd").iterdir())
-    except OSError:
-        return []
+    return "futex" in read(f"/proc/{pid}/task/{thread}/wchan")
 
 
 def _path_of(pid: int, inode: int) -> str:
-    for link in _descriptors(pid):
-        with contextlib.suppress(OSError):
-            if link.stat().st_ino == inode and (target := os.readlink(link)).startswith("/"):
+    for link in glob.glob(f"/proc/{pid}/fd/*"):
+        with contextlib.suppress(OSError):  # Closed since the listing.
+            if os.stat(link).st_ino == inode and (target := os.readlink(link)).startswith("/"):
                 return target
     return f"inode {inode}"
 
@@ -71,7 +64,7 @@ def lock_notes(ranks: dict[int, int]) -> dict[int, str]:
     """For each pid in `ranks` that is blocked on a file lock: the file, and who holds it."""
     holders, notes = {}, {}
     line = re.compile(r"^(\d+): +(-> +)?\w+ +\w+ +\w+ +(-?\d+) +\w+:\w+:(\d+) ", re.MULTILINE)
-    for lock, blocked, owner, inode in line.findall(_read("/proc/locks")):
+    for lock, blocked, owner, inode in line.findall(read("/proc/locks")):
         pid = int(owner)
         if not blocked:
             holders[lock] = f"rank {ranks[pid]}" if pid in ranks else f"process {pid}"
@@ -90,13 +83,13 @@ def _address(text: str) -> str:
 
 def connection_notes(ranks: dict[int, int]) -> dict[int, str]:
     """For each pid in `ranks` whose attempt to connect has gone unanswered: where to."""
-    tables = (_read(f"/proc/self/net/{name}").splitlines()[1:] for name in ("tcp", "tcp6"))
+    tables = (read(f"/proc/self/net/{name}").splitlines()[1:] for name in ("tcp", "tcp6"))
     rows = (line.split() for table in tables for line in table)
     retried = {f"socket:[{r[9]}]": r[2] for r in rows if r[3] == _SYN_SENT and int(r[6], 16)}
     notes = {}
     for pid in ranks if retried else ():
-        for link in _descriptors(pid):
-            with contextlib.suppress(OSError, KeyError):
+        for link in glob.glob(f"/proc/{pid}/fd/*"):
+            with contextlib.suppress(OSError, KeyError):  # Closed, or not such a socket.
                 notes[pid] = (
                     f"Rank {ranks[pid]} gets no answer from {_address(retried[os.readlink(link)])}."
                     " Check the firewall, and that GroupSpec.interface leads there."

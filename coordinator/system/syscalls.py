@@ -8,6 +8,7 @@ from collections.abc import Iterator
 _libc = ctypes.CDLL(None, use_errno=True)
 #: From Linux 5.1 on, a new call has one number on x86, Arm, RISC-V, POWER and s390.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_TGKILL = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250, "s390x": 241}
 _MFD_CLOEXEC = 1
 _PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
 
@@ -35,14 +36,23 @@ def memfd_create(name: str) -> int:
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
 
 
+def prctl(option: int, argument: int | bytes = 0) -> int:
+    """Negative for an error."""
+    value = argument if isinstance(argument, bytes) else ctypes.c_long(argument)
+    return int(_libc.prctl(option, value, *map(ctypes.c_long, (0, 0, 0))))
+
+
+def tgkill(pid: int, thread: int, number: int) -> None:
+    if hasattr(_libc, "tgkill"):  # From glibc 2.30.
+        _checked(_libc.tgkill(pid, thread, number))
+    else:
+        _syscall(_TGKILL.get(os.uname().machine, -1), pid, thread, number)
+
+
 @contextlib.contextmanager
 def timer_slack(seconds: float) -> Iterator[None]:
     """Lets timeouts come this much late: now on this thread, and for good on those it starts."""
-
-    def prctl(*arguments: int) -> int:
-        return int(_libc.prctl(*map(ctypes.c_long, (*arguments, 0, 0, 0))))
-
-    before = prctl(_PR_GET_TIMERSLACK, 0)
+    before = prctl(_PR_GET_TIMERSLACK)
     prctl(_PR_SET_TIMERSLACK, round(seconds * 1e9))
     try:
         yield

@@ -1,6 +1,6 @@
 """Tools for testing distributed code: faults to inject, and a simulator of the protocol.
 
-Ranks import this package to strike, and pytest to find the plugin, so names load on first use.
+Ranks import this package to fire faults, and pytest to find the plugin, so names load on first use.
 """
 
 import importlib
@@ -23,21 +23,18 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Fault": "faults",
-    "InjectedError": "faults",
-    "SimulationError": "simulator",
-    "StartGroup": "start_group",
-    "simulate": "simulator",
-    "start": "injection",
-    "start_blocking": "injection",
+    "faults": ("Fault", "InjectedError"),
+    "injection": ("start", "start_blocking"),
+    "simulator": ("SimulationError", "simulate"),
+    "start_group": ("StartGroup",),
 }
 
 if not TYPE_CHECKING:  # Or a type checker would take any misspelt name for an export.
 
     def __getattr__(name):
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        for home in (home for home, names in _HOMES.items() if name in names):
+            return getattr(importlib.import_module(f".{home}", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
         return list(__all__)

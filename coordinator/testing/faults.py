@@ -1,4 +1,4 @@
-"""Faults, and the hook that strikes with them on a rank."""
+"""Faults, and the hook that fires them on a rank."""
 
 import ctypes
 import os
@@ -8,19 +8,17 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import Literal, get_args
 
 from ..model.errors import SpecError
 from ..model.spec import MAX_RANKS, check_choice, check_count, check_seconds
 from ..model.text import printable
 from ..protocol.messages import Action, Step
-
-if TYPE_CHECKING:
-    from ..rank.context import RankContext
+from ..rank.context import RankContext
 
 FaultKind = Literal["raise", "exit", "kill", "segfault", "hang", "stop", "slow"]
 KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
-#: These strike a whole process, not just the rank's thread.
+#: These affect a whole process, not just the rank's thread.
 PROCESS_KINDS = ("exit", "kill", "segfault", "stop")
 _NAP = 0.02
 
@@ -31,24 +29,22 @@ class InjectedError(RuntimeError):
 
 @dataclass
 class Fault:
-    """Something that goes wrong on one rank, just before it runs a phase or a call."""
+    """Something of this `kind` that goes wrong on one `rank`. Raises `SpecError` for a bad field.
+
+    It fires just before a `phase` (a start-up phase, or "close"), or before the `nth` run of the
+    method or function named `call`. "slow" takes `seconds`, "exit" an `exit_code` and "raise" an
+    `error`. `fired` says whether it did, in the latest group that it was given to.
+    """
 
     kind: FaultKind
     _: KW_ONLY
     rank: int = 0
-    #: A start-up phase, built-in or the caller's, or "close".
     phase: str | None = None
-    #: The name of a worker method or function, called or streamed.
     call: str | None = None
-    #: Strike when this rank runs the call for the nth time.
     nth: int = 1
-    #: For `slow`: the delay.
     seconds: float = 1.0
-    #: For `exit`: the process's status.
     exit_code: int = 0
-    #: For `raise`: the exception.
     error: BaseException | None = None
-    #: Whether it has struck in the latest group that it was given to.
     fired: bool = field(default=False, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -90,7 +86,7 @@ def _is_number(text: str) -> bool:
 
 
 def announcement(index: int, fault: Fault) -> str:
-    """The notice that a rank sends before it strikes."""
+    """The notice that a rank sends before the fault fires."""
     return f"injected fault {index + 1}: {fault}"
 
 
@@ -101,7 +97,7 @@ class FaultHook:
         self._faults = tuple(faults)
         self._runs: Counter[tuple[str | None, str | None]] = Counter()
 
-    def __call__(self, ctx: "RankContext", step: Step) -> None:
+    def __call__(self, ctx: RankContext, step: Step) -> None:
         place = _place(step)
         self._runs[place] += 1
         for index, fault in enumerate(self._faults):

@@ -1,4 +1,4 @@
-"""Starts a group with faults planted in it, and learns which of them struck."""
+"""Starts a group with faults planted in it, and learns which of them fired."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -30,10 +30,10 @@ class Injection:
     def unfired(self) -> list[Fault]:
         return list(self._armed.values())
 
-    def plan(self, spec: GroupSpec, **options: Any) -> StartPlan:
+    def plan(self, spec: GroupSpec, *args: Any, **options: Any) -> StartPlan:
         if not self._faults:
-            return prepare(spec, **options)
-        plan = prepare(spec, hook=FaultHook(self._faults), **options)
+            return prepare(spec, *args, **options)
+        plan = prepare(spec, *args, **options, hook=FaultHook(self._faults))  # type: ignore[misc]
         for fault in self._faults:
             _check_target(fault, plan)
             fault.fired = False
@@ -67,9 +67,8 @@ def start(
     launcher: Launcher | None = None,
     on_event: Callable[[Event], object] | None = None,
 ) -> Starting:
-    """`coordinator.start`, with faults. Each sends a `notice` event as it strikes."""
-    plan = Injection(faults).plan
-    return Starting(plan(spec, worker=worker, phases=phases, launcher=launcher, on_event=on_event))
+    """`coordinator.start`, with faults. Each sends a `notice` event as it fires."""
+    return Starting(Injection(faults).plan(spec, worker, phases, launcher, on_event))
 
 
 def start_blocking(
@@ -82,7 +81,4 @@ def start_blocking(
     on_event: Callable[[Event], object] | None = None,
 ) -> BlockingGroup:
     """`coordinator.start_blocking`, with faults."""
-    plan = Injection(faults).plan
-    return begin_blocking(
-        plan(spec, worker=worker, phases=phases, launcher=launcher, on_event=on_event)
-    )
+    return begin_blocking(Injection(faults).plan(spec, worker, phases, launcher, on_event))

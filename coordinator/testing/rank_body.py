@@ -4,15 +4,13 @@ import contextlib
 import contextvars
 import unittest
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
 from ..protocol.messages import Payload
+from ..rank.context import RankContext
 from ..wire.serialization import deserialize
-
-if TYPE_CHECKING:
-    from ..rank.context import RankContext
 
 SKIPPED = "pytest skipped: "
 XFAILED = "pytest xfailed: "
@@ -38,7 +36,7 @@ class ContextPlaceholder:
         return "<each rank's RankContext>"
 
 
-def _own_context() -> "RankContext":
+def _own_context() -> RankContext:
     return _CTX.get()
 
 
@@ -49,7 +47,7 @@ class RankBody:
         self.__name__ = self.__qualname__ = name
         self._payload = payload
 
-    def __call__(self, ctx: "RankContext") -> Any:
+    def __call__(self, ctx: RankContext) -> Any:
         _CTX.set(ctx)
         with _outcomes(ctx):
             function, arguments = deserialize(self._payload)
@@ -62,13 +60,13 @@ class RankBody:
         return None
 
 
-async def _finish(ctx: "RankContext", pending: Any) -> None:
+async def _finish(ctx: RankContext, pending: Any) -> None:
     with _outcomes(ctx):
         await pending
 
 
 @contextlib.contextmanager
-def _outcomes(ctx: "RankContext") -> Iterator[None]:
+def _outcomes(ctx: RankContext) -> Iterator[None]:
     # A skip is not raised: that would abort the group, and could hide another rank's failure.
     try:
         yield

@@ -12,8 +12,7 @@ from typing import Any
 
 import pytest
 
-from ..control.api.start import begin_blocking
-from ..control.engine.plan import prepare
+from ..control.api.start import start_blocking
 from ..model.errors import CallError, FailureKind, GroupError, SpecError
 from ..model.spec import GroupSpec, Timeouts, check_seconds
 from ..model.status import Event
@@ -53,13 +52,11 @@ class RanksTest:
         body = RankBody(self._item.originalname, self._pickle(arguments))
         launcher: Any = self._item.funcargs["coordinator_launcher"]
         try:
-            with begin_blocking(
-                prepare(self._spec, launcher=launcher, on_event=self._hear)
-            ) as group:
+            with start_blocking(self._spec, launcher=launcher, on_event=self._hear) as group:
                 group.options(timeout=self._timeout).call(body)
         except GroupError as error:
             if error.kind in (FailureKind.DEADLOCK, FailureKind.TIMEOUT):
-                self._obey_ranks()  # The others waited for a rank that had skipped.
+                self._apply_outcomes()  # The others waited for a rank that had skipped.
             self.report = _describe(error)
             # The rank's own exception, so that xfail(raises=...) means what it says.
             own = error.kind is FailureKind.EXCEPTION and isinstance(error.__cause__, Exception)
@@ -68,7 +65,7 @@ class RanksTest:
             self.report = f"The ranks could not run the test: {error}"
             failure = error
         else:
-            self._obey_ranks()
+            self._apply_outcomes()
             return
         raise failure
 
@@ -76,7 +73,7 @@ class RanksTest:
         if event.kind == "notice":
             self._notices.append(event.message)
 
-    def _obey_ranks(self) -> None:
+    def _apply_outcomes(self) -> None:
         __tracebackhide__ = True
         for notice in self._notices:
             if notice.startswith(XFAILED):

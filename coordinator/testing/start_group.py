@@ -27,7 +27,7 @@ class _StartOptions(TypedDict, total=False):
 
 
 class StartGroup:
-    """`coordinator.start` on the session's launcher, with `faults`."""
+    """The `start_group` fixture: `coordinator.start` on the session's launcher, with `faults`."""
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
@@ -80,9 +80,7 @@ class StartGroup:
     def _finish(self) -> None:
         """Close what is open, then check the faults. After a failure, only abort."""
         __tracebackhide__ = True
-        groups = [
-            BlockingGroup(coordinator) for coordinator in self._coordinators if coordinator.running
-        ]
+        groups = [BlockingGroup(each) for each in self._coordinators if each.running]
         with contextlib.ExitStack() as closing:
             for group in groups:
                 closing.callback(group.abort, "the test ended")

@@ -10,6 +10,7 @@ import os
 import socket
 from collections.abc import Callable
 
+from ..system.network import family_of, keep_alive
 from .channel import hang_up
 
 #: A host and port, or the name of an abstract Unix socket.
@@ -22,7 +23,7 @@ _MAX_UNPROVEN = 128
 def listen(host: str | None) -> tuple[socket.socket, Endpoint]:
     """Listen on a port that the kernel picks, or on an abstract Unix socket when `host` is None."""
     if host is not None:
-        sock = socket.create_server((host, 0), family=_family((host, 0)), backlog=4096)
+        sock = socket.create_server((host, 0), family=family_of(host), backlog=4096)
         return sock, (host, sock.getsockname()[1])
     sock = socket.socket(socket.AF_UNIX)
     name = b"\0coordinator-" + os.urandom(12).hex().encode()
@@ -39,9 +40,7 @@ def is_listening(endpoint: Endpoint) -> bool:
 
 
 def _family(endpoint: Endpoint) -> socket.AddressFamily:
-    if isinstance(endpoint, bytes):
-        return socket.AF_UNIX
-    return socket.AF_INET6 if ":" in endpoint[0] else socket.AF_INET
+    return socket.AF_UNIX if isinstance(endpoint, bytes) else family_of(endpoint[0])
 
 
 def _prepare(sock: socket.socket) -> None:
@@ -67,9 +66,7 @@ async def _receive(sock: socket.socket, size: int) -> bytes:
 def _notice_silence(sock: socket.socket, seconds: float) -> None:
     """Have the kernel break a TCP connection on which the other kernel stops answering."""
     seconds = min(max(seconds, 1), 3600)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, int(seconds))
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+    keep_alive(sock, int(seconds), 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
 
 

@@ -12,7 +12,7 @@ from .frames import Buffer, Reader, encode
 
 def hang_up(sock: socket.socket) -> None:
     """Close for good: without the shutdown, a forked copy would keep the connection open."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # Not connected any more.
         sock.shutdown(socket.SHUT_RDWR)
     sock.close()
 
@@ -95,7 +95,7 @@ class Channel:
             except BlockingIOError:
                 return False
             except OSError:
-                # The reader reports the loss, after the other end's last words.
+                # The reader reports the loss, after the other end's last messages.
                 unsent.clear()
                 self.backlog = 0
                 break

@@ -1,6 +1,5 @@
 """Carries an exception to another process, or as much of it as can travel."""
 
-import contextlib
 import copyreg
 import io
 import pickle
@@ -13,18 +12,10 @@ from tblib import pickling_support
 
 from ..diagnosis.evidence import Frame, RankError
 from ..model.errors import Diagnosis
+from ..system import log
 from ..system.limits import notes_for
-from .error_origin import (
-    MAX_TEXT,
-    STORE_TIMEOUT,
-    chain,
-    is_from_torch,
-    leaves,
-    links,
-    lost_peer,
-    mark_as_victim,
-    text_of,
-)
+from . import error_origin as origin
+from .error_origin import chain, leaves, links, lost_peer, text_of
 from .pickler import Pickler
 
 _MAX_PICKLE = 1 << 20
@@ -63,7 +54,7 @@ def capture(error: BaseException) -> RankError:
     return RankError(
         type=type(error).__name__,
         message=text_of(error) + member,
-        traceback=text if len(text) <= MAX_TEXT else f"{text[:9000]}\n...\n{text[-9000:]}",
+        traceback=text if len(text) <= origin.MAX_TEXT else f"{text[:9000]}\n...\n{text[-9000:]}",
         stack=tuple(Frame(f.filename, f.lineno or 0, f.name, f.line or "") for f in frames),
         pickled=_pickle(error),
         module=str(type(error).__module__),
@@ -71,8 +62,8 @@ def capture(error: BaseException) -> RankError:
         exit_code=exit_status(error) if isinstance(error, SystemExit) else None,
         diagnosis=(error.kind, error.ranks) if isinstance(error, Diagnosis) else None,
         notes=notes,
-        lost_store=lost_peer(error) and not lost_peer(error, [STORE_TIMEOUT]),
-        from_torch=any(map(is_from_torch, links(error))),
+        lost_store=lost_peer(error) and not lost_peer(error, [origin.STORE_TIMEOUT]),
+        from_torch=any(map(origin.is_from_torch, links(error))),
     )
 
 
@@ -86,10 +77,10 @@ def rebuild(error: RankError) -> BaseException:
     """The exception itself if possible. It imports the class's module, unless that is torch."""
     needs_torch = error.module.partition(".")[0] == "torch" and "torch" not in sys.modules
     if error.pickled is not None and not needs_torch:
-        with contextlib.suppress(Exception, SystemExit):  # An import may call sys.exit().
+        with log.ignoring("unpickle an exception", Exception, SystemExit):  # An import may exit.
             rebuilt = pickle.loads(error.pickled)
             if isinstance(rebuilt, BaseException):
                 if error.lost_peer:
-                    mark_as_victim(rebuilt)
+                    origin.mark_as_victim(rebuilt)
                 return rebuilt
     return stand_in(error)

@@ -1,4 +1,4 @@
-"""Sealed values with large buffers. An agent forwards them without opening or copying them."""
+"""Serialized values with large buffers. An agent forwards them without opening or copying them."""
 
 import contextlib
 import fcntl
@@ -14,7 +14,7 @@ from ..system.syscalls import memfd_create
 from .frames import Buffer
 
 _ALIGN = 64
-#: Each loan holds one of the caller's descriptors.
+#: Each shared payload holds one of the caller's descriptors.
 _MAX_SHARED = 64
 _LARGEST_CACHED = 256 << 20
 _MADV_POPULATE_READ = 22
@@ -32,7 +32,7 @@ class LargePayload:
 
 
 class PayloadRef(NamedTuple):
-    """A parcel in the sender's memory file, which processes of the same host map."""
+    """A payload in the sender's memory file, which processes of the same host map."""
 
     path: str
     spans: tuple[tuple[int, int], ...]
@@ -50,14 +50,14 @@ class PayloadRef(NamedTuple):
 
 
 class MemfdCache:
-    """The last loan's memory file. Writing to pages that exist is several times faster."""
+    """The last shared payload's file. Writing to pages that exist is several times faster."""
 
     def __init__(self) -> None:
         self._kept: deque[int] = deque()  # Its operations are atomic, as a finaliser needs.
         self._closed = False
 
     def take(self) -> int:
-        with contextlib.suppress(IndexError):
+        with contextlib.suppress(IndexError):  # None is cached.
             fd = self._kept.pop()
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -78,7 +78,7 @@ class MemfdCache:
 
     def close(self) -> None:
         self._closed = True
-        with contextlib.suppress(IndexError):
+        with contextlib.suppress(IndexError):  # None is left.
             while True:
                 os.close(self._kept.pop())
 
@@ -88,7 +88,7 @@ class SharedPayload:
 
     def __init__(self, parts: Sequence[Buffer], cache: MemfdCache) -> None:
         if len(_shared) >= _MAX_SHARED:
-            raise OSError("too many arguments are on loan")
+            raise OSError("too many arguments are shared at once")
         _shared.add(self)
         fd = cache.take()
         weakref.finalize(self, cache.give, fd)

@@ -1,4 +1,4 @@
-"""cloudpickle, less its habit of overwriting a class with a copy that comes home.
+"""cloudpickle, changed so that a class sent back to its own process is not overwritten.
 
 A class that travels by value keeps its identity, and each arrival sets all its attributes again. In
 the process that defined it, that would bind its methods to a stale copy of their globals.

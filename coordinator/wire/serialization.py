@@ -1,6 +1,5 @@
-"""Seals the user's values for travel, and opens them."""
+"""Serializes the user's values, which only the two ends deserialize."""
 
-import contextlib
 import importlib
 import io
 import marshal
@@ -10,6 +9,7 @@ from types import CodeType
 from typing import Any, Literal
 
 from ..protocol.messages import Payload
+from ..system import log
 from .frames import Buffer
 from .large_payloads import LargePayload, MemfdCache, PayloadRef, SharedPayload
 from .pickler import Pickler
@@ -29,12 +29,8 @@ class _Bytes:
 
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (tensor.nbytes,),
-            "data": (tensor.data_ptr(), False),
-        }
+        memory = {"shape": (tensor.nbytes,), "data": (tensor.data_ptr(), False)}
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", **memory}
 
 
 class _PayloadPickler(Pickler):
@@ -72,10 +68,10 @@ def _is_atomic(value: Any) -> bool:
 
 
 def serialize(value: object, buffers: Literal["copy", "borrow"] | MemfdCache = "copy") -> Payload:
-    """Pickle `value`: to bytes if it is small, else to a parcel.
+    """Pickle `value`: to bytes if it is small, else to a `LargePayload`.
 
     "copy" takes a snapshot of large buffers. "borrow" refers to them, for a sender that writes the
-    frame before it returns. With a `MemfdCache` the snapshot is lent, to receivers on this host.
+    frame before it returns. With a `MemfdCache` the snapshot is shared with this host's ranks.
     """
     large: list[Buffer] = []
 
@@ -94,7 +90,7 @@ def serialize(value: object, buffers: Literal["copy", "borrow"] | MemfdCache = "
     if not large and len(data) < _INLINE:
         return data
     if isinstance(buffers, MemfdCache) and len(data) + sum(map(len, large)) >= _WORTH_SHARING:
-        with contextlib.suppress(OSError):  # Out of descriptors: the socket still works.
+        with log.ignoring("share an argument", OSError):  # The socket still works.
             return SharedPayload([data, *large], buffers)
     return LargePayload(data, *(large if buffers == "borrow" else map(bytearray, large)))
 

@@ -18,7 +18,7 @@ class Teams:
 
     def __init__(self, size, device="cpu"):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["coordinator.allreduce", __name__])
+        context.set_forkserver_preload(["coordinator.allreduce.negotiation", __name__])
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         for rank in range(size):
@@ -65,7 +65,7 @@ def _serve(pipe, rank, size, path, device):
     import torch
     import torch.distributed as dist
 
-    from coordinator.allreduce import Team
+    from coordinator.allreduce.team import Team
 
     warnings.simplefilter("error")
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from coordinator.allreduce import hierarchical, negotiate
-from coordinator.allreduce.negotiation import reason_not_to_try
+from coordinator.allreduce import hierarchical
+from coordinator.allreduce.negotiation import negotiate, reason_not_to_try
 from coordinator.allreduce.reducer import DTYPES
 from coordinator.allreduce.segment import Layout
 from coordinator.allreduce.selftest import SelfTest, draw_factors, shared_memory_rounds

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from coordinator.allreduce import negotiate
+from coordinator.allreduce.negotiation import negotiate
 from coordinator.model.errors import Diagnosis, FailureKind, PeerLost
 from tests.allreduce.teams import Teams
 

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coordinator.allreduce import negotiate
 from coordinator.allreduce.arena import CACHED_SHAPES, HALVES, one_shot_bytes
 from coordinator.allreduce.hierarchical import RING_BYTES, SWAP_BYTES
+from coordinator.allreduce.negotiation import negotiate
 from coordinator.allreduce.reducer import DTYPES
 from coordinator.allreduce.segment import Layout
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from coordinator.allreduce import negotiate, segment, symmetric
-from coordinator.allreduce.negotiation import set_up_gpus
+from coordinator.allreduce import segment, symmetric
+from coordinator.allreduce.negotiation import negotiate, set_up_gpus
 from coordinator.allreduce.symmetric import BUFFER_BYTES, ONE_SHOT_BYTES, algorithm
 from coordinator.allreduce.vote import VoteLost, vote
 from coordinator.model.errors import Diagnosis

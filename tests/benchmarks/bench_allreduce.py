@@ -19,7 +19,7 @@ def _measure(size, team):
     import torch
     import torch.distributed as dist
 
-    from coordinator.allreduce import negotiate
+    from coordinator.allreduce.negotiation import negotiate
 
     reducer = negotiate(team, "require").reducer
     tensor, staged = torch.zeros(size // 4), torch.zeros(size // 4)

@@ -14,10 +14,10 @@ from functools import partial
 
 from coordinator.protocol.commands import Send
 from coordinator.protocol.machine import Machine
-from coordinator.testing.simulator.scenario import healthy
-from coordinator.testing.simulator.world import World
+from coordinator.testing.simulator.simulation import Simulation
 from coordinator.wire.frames import Reader, encode
 from tests.benchmarks.measure import Row
+from tests.testing.simulator.scenarios import healthy
 
 SMALL, LARGE = 1024, 16384
 #: Linear growth is 1. The rest allows for caches, and for tables that grow in steps.
@@ -49,7 +49,7 @@ def record(world_size):
             self.note("receive", now, host, b"".join(encode([message])))
             super().receive(now, host, message)
 
-    World(healthy(world_size), random.Random(0), Recorder).run()
+    Simulation(healthy(world_size), random.Random(0), Recorder).run()
     return made[0], inputs
 
 

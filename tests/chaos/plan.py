@@ -54,7 +54,7 @@ def draw(seed, cold_share=0.04, launcher="local"):
     rng = random.Random(seed)
     size = rng.choice((2, 2, 3, 3, 4))
     faults, failures = [], []
-    # One mishap for each rank, so that the end of a pause does not undo a stop.
+    # One fault for each rank, so that the end of a pause does not undo a stop.
     for rank in rng.sample(range(size), rng.choice((0, 1, 1, 1, 2))):
         if rng.random() < 0.45:
             faults.append(_fault(rng, rank))

@@ -87,7 +87,7 @@ def test_a_module_runs_to_its_very_end_though_other_ranks_finished_long_before(w
         "job/__main__.py",
         """
         import atexit, os, sys, threading, time
-        from tests.service import __name__ as package
+        from tests.cli import __name__ as package
 
         if os.environ["RANK"] == "0":
             sys.exit()

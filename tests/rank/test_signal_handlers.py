@@ -123,13 +123,13 @@ def test_a_handlers_timeout_is_its_ranks_error(start_group):
 
 
 def test_the_callers_handler_may_wait_for_the_groups_end_while_it_interrupts_a_request():
-    desk, answers = PendingRequests(), []
+    pending, answers = PendingRequests(), []
 
-    def interrupted(ticket):
-        ending = threading.Thread(target=desk.dismiss, daemon=True)
+    def interrupted(request_id):
+        ending = threading.Thread(target=pending.end_all, daemon=True)
         ending.start()
         ending.join(20)
         assert not ending.is_alive()
 
-    desk.take(answers.append, interrupted)
+    pending.add(answers.append, interrupted)
     assert answers == [None]

@@ -23,8 +23,8 @@ blobs = st.builds(
     lambda random, size: random.randbytes(size), st.randoms(use_true_random=True), sizes
 )
 plain = st.none() | st.integers() | st.text(max_size=8) | blobs
-parcels = st.lists(blobs, max_size=4).map(lambda parts: LargePayload(*parts))
-messages = st.lists(plain | parcels | st.tuples(plain, parcels, parcels), max_size=5)
+payloads = st.lists(blobs, max_size=4).map(lambda parts: LargePayload(*parts))
+messages = st.lists(plain | payloads | st.tuples(plain, payloads, payloads), max_size=5)
 cuts = st.lists(st.integers(1, 30) | st.integers(1, 300_000), min_size=1, max_size=8)
 
 

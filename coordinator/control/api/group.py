@@ -1,16 +1,14 @@
 """A started group, for code with an event loop and for code without one."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
 
-from ...diagnosis.report.text import Inspection
+from ...diagnosis.report.data import Inspection
 from ...model.errors import FailureKind, SpecError
 from ...model.status import Status
 from ...protocol.commands import Resolve
-from ...protocol.machine import Machine
 from ...protocol.messages import Action
 from ...rank.context import RankContext
 from ...wire.error_origin import lost_peer
@@ -20,14 +18,7 @@ from ..engine.loop import CoordinatorLoop
 from ..engine.pending import OnAnswer
 from .requests import ArgsByRank, CallOptions, CallRequest, Recover, Target, name_of, raise_ended
 from .streams import BlockingStream, Stream
-from .waiting import (
-    Ask,
-    answer,
-    answer_blocking,
-    asking_abort,
-    despite_cancellation,
-    despite_interruption,
-)
+from .waiting import Ask, answer, answer_blocking, despite_cancellation, despite_interruption
 
 
 class _CallsBase:
@@ -36,7 +27,7 @@ class _CallsBase:
 
     def submit(self, target: Target, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """`call`, as a future. From any thread."""
-        return self._options.call(target, args, kwargs).submit()
+        return self._options.request(target, args, kwargs).submit()
 
 
 class Calls(_CallsBase):
@@ -50,26 +41,30 @@ class Calls(_CallsBase):
         reply_from: int | None = None,
         recover: Recover | None = None,
     ) -> "Calls":
-        """A view whose calls use these options."""
+        """A view whose calls have this `timeout` and run on these `ranks`. Raises `SpecError`.
+
+        `reply_from` gives one rank's result alone. Errors of the types in `recover` become a
+        `CallError` if they leave nothing half done.
+        """
         return Calls(self._options.changed(timeout, ranks, reply_from, recover))
 
     async def call(self, target: Target, /, *args: Any, **kwargs: Any) -> Any:
-        """Run `target` on every rank, and return the results by rank."""
-        request = self._options.call(target, args, kwargs)
+        """Run `target` on every rank for a list of results. Raises `CallError` or `GroupError`."""
+        request = self._options.request(target, args, kwargs)
         return request.open(await answer(self._coordinator, request.send))
 
     async def call_each(self, target: Target, args_by_rank: ArgsByRank) -> Any:
         """`call`, with a tuple of arguments for each rank."""
-        request = self._options.call_each(target, args_by_rank)
+        request = self._options.request_each(target, args_by_rank)
         return request.open(await answer(self._coordinator, request.send))
 
     def stream(self, target: Target, /, *args: Any, **kwargs: Any) -> Stream:
         """Iterate over what `target`, a generator, yields."""
-        return Stream(self._options.call(target, args, kwargs, Action.OPEN))
+        return Stream(self._options.request(target, args, kwargs, stream=True))
 
 
 class BlockingCalls(_CallsBase):
-    """`Calls` without a loop."""
+    """`Calls` for code without a loop: its methods block."""
 
     def options(
         self,
@@ -82,15 +77,15 @@ class BlockingCalls(_CallsBase):
         return BlockingCalls(self._options.changed(timeout, ranks, reply_from, recover))
 
     def call(self, target: Target, /, *args: Any, **kwargs: Any) -> Any:
-        request = self._options.call(target, args, kwargs)
+        request = self._options.request(target, args, kwargs)
         return request.open(answer_blocking(self._coordinator, request.send))
 
     def call_each(self, target: Target, args_by_rank: ArgsByRank) -> Any:
-        request = self._options.call_each(target, args_by_rank)
+        request = self._options.request_each(target, args_by_rank)
         return request.open(answer_blocking(self._coordinator, request.send))
 
     def stream(self, target: Target, /, *args: Any, **kwargs: Any) -> BlockingStream:
-        return BlockingStream(self._options.call(target, args, kwargs, Action.OPEN))
+        return BlockingStream(self._options.request(target, args, kwargs, stream=True))
 
 
 class _GroupBase(_CallsBase):
@@ -100,6 +95,7 @@ class _GroupBase(_CallsBase):
         super().__init__(CallOptions(coordinator, coordinator.plan.spec.timeouts.call))
 
     def status(self) -> Status:
+        """A snapshot of the group, in any state."""
         return self._coordinator.status()
 
     @property
@@ -111,34 +107,21 @@ class _GroupBase(_CallsBase):
 
     def _ask_close(self, on_answer: OnAnswer) -> int:
         self._coordinator.closing = True
-        return self._coordinator.request(lambda machine, now, _: machine.close(now), on_answer)
+        return self._coordinator.request(lambda state, now, _: state.close(now), on_answer)
 
-    @contextlib.contextmanager
-    def _asking_drain(self) -> Iterator[Ask]:
-        request_ids: list[int] = []
+    def _ask_inspection(self, on_answer: OnAnswer) -> int:
+        return self._coordinator.request(lambda state, now, id: state.inspect(now, id), on_answer)
 
-        def ask(on_answer: OnAnswer) -> int:
-            request_ids.append(self._coordinator.request(Machine.drain, on_answer))
-            return request_ids[0]
-
-        try:
-            yield ask
-        except BaseException:
-            for request_id in request_ids:
-                self._coordinator.cancel_drain(request_id)
-            raise
+    def _ask_drain(self, on_answer: OnAnswer) -> int:
+        return self._coordinator.request(lambda state, now, id: state.drain(now, id), on_answer)
 
     def _ask_leave(self, error: BaseException) -> Ask:
         rank = self._coordinator.plan.spec.driver_rank
         if rank is None or error is self._coordinator.error or not lost_peer(error):
-            return asking_abort(
-                self._coordinator, f"the caller's block raised {type(error).__name__}"
-            )
+            return self._coordinator.aborting(f"the caller's block raised {type(error).__name__}")
         report = capture(error)  # The caller is a victim; the cause is about to be reported.
-        return partial(
-            self._coordinator.request,
-            lambda machine, now, _: machine.caller_failed(now, rank, report),
-        )
+        request = self._coordinator.request
+        return partial(request, lambda state, now, _: state.caller_failed(now, rank, report))
 
     def _raise_failure(self) -> None:
         if self._coordinator.error:
@@ -167,19 +150,16 @@ class Group(_GroupBase, Calls):
         self._raise_failure()
 
     async def drain(self) -> None:
-        """Return when no call, message or hold is left anywhere."""
-        with self._asking_drain() as ask:
-            quiet = await answer(self._coordinator, ask)
-        if not quiet:
+        """Return when no call, message or hold is left anywhere, or raise `GroupError`."""
+        if not await answer(self._coordinator, self._ask_drain):
             self._raise_failure()
 
     async def inspect(self) -> Inspection:
         """Each rank's stacks, state and last collectives, without harming it."""
-        reply = await answer(self._coordinator, partial(self._coordinator.request, Machine.inspect))
-        return self._inspection(reply)
+        return self._inspection(await answer(self._coordinator, self._ask_inspection))
 
     async def close(self) -> None:
-        """Refuse new calls, drain, close the workers and reap. Cancelling it aborts."""
+        """Drain, close the workers and reap, or raise `GroupError`. Cancelling it aborts."""
         known = self._coordinator.error is not None and self._coordinator.seen
         try:
             await answer(self._coordinator, self._ask_close)
@@ -191,7 +171,7 @@ class Group(_GroupBase, Calls):
 
     async def abort(self, reason: str = "abort() was called") -> None:
         """Kill and reap every rank. Pending and later calls raise `GroupError`."""
-        await despite_cancellation(self._coordinator, asking_abort(self._coordinator, str(reason)))
+        await despite_cancellation(self._coordinator, self._coordinator.aborting(str(reason)))
         self._aborted()
 
     async def _run_script(self, script: Callable[[RankContext], object]) -> None:
@@ -210,23 +190,18 @@ class Group(_GroupBase, Calls):
 
 
 class BlockingGroup(_GroupBase, BlockingCalls):
-    """`Group` without a loop."""
+    """`Group` for code without a loop: its methods block."""
 
     def wait(self) -> None:
         answer_blocking(self._coordinator, partial(self._coordinator.request, None))
         self._raise_failure()
 
     def drain(self) -> None:
-        with self._asking_drain() as ask:
-            quiet = answer_blocking(self._coordinator, ask)
-        if not quiet:
+        if not answer_blocking(self._coordinator, self._ask_drain):
             self._raise_failure()
 
     def inspect(self) -> Inspection:
-        reply = answer_blocking(
-            self._coordinator, partial(self._coordinator.request, Machine.inspect)
-        )
-        return self._inspection(reply)
+        return self._inspection(answer_blocking(self._coordinator, self._ask_inspection))
 
     def close(self) -> None:
         known = self._coordinator.error is not None and self._coordinator.seen
@@ -239,7 +214,7 @@ class BlockingGroup(_GroupBase, BlockingCalls):
             self._raise_failure()
 
     def abort(self, reason: str = "abort() was called") -> None:
-        despite_interruption(self._coordinator, asking_abort(self._coordinator, str(reason)))
+        despite_interruption(self._coordinator, self._coordinator.aborting(str(reason)))
         self._aborted()
 
     def __enter__(self) -> Self:
@@ -251,3 +226,9 @@ class BlockingGroup(_GroupBase, BlockingCalls):
         else:
             despite_interruption(self._coordinator, self._ask_leave(error))
             self._left(error)
+
+
+for _blocking in (BlockingCalls, BlockingGroup):  # For `help()`: each method is its async twin.
+    for _name, _method in vars(_blocking).items():
+        if not _name.startswith("_"):
+            _method.__doc__ = getattr(Group, _name).__doc__

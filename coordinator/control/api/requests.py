@@ -1,4 +1,4 @@
-"""A call as the caller's side sees it: sealed on the way out, opened on the way back.
+"""A call as the caller's side sees it: serialized on the way out, deserialized on the way back.
 
 Both happen on the caller's threads, because pickling runs the user's code.
 """
@@ -14,8 +14,8 @@ from ...model.errors import CallError, CoordinatorError, SpecError
 from ...model.spec import check_count, check_seconds
 from ...model.text import name_ranks, printable, shorten
 from ...protocol.commands import Resolve
-from ...protocol.machine import Machine
 from ...protocol.messages import Action, Payload, Step
+from ...protocol.states.base import MachineState
 from ...wire.exceptions import rebuild
 from ...wire.serialization import deserialize, serialize
 from ..engine.loop import CoordinatorLoop
@@ -88,24 +88,19 @@ class CallOptions:
     def callees(self) -> Sequence[int]:
         return self.ranks or range(self.coordinator.plan.spec.world_size)
 
-    def call(
-        self,
-        target: Target,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        action: int = Action.CALL,
+    def request(
+        self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any], stream: bool = False
     ) -> "CallRequest":
+        action = Action.OPEN if stream else Action.CALL
         return CallRequest(self, action, name_of(target), self._serialize(target, args, kwargs))
 
-    def call_each(self, target: Target, args_by_rank: ArgsByRank) -> "CallRequest":
+    def request_each(self, target: Target, args_by_rank: ArgsByRank) -> "CallRequest":
         name, ranks = name_of(target), self.callees
         if not isinstance(args_by_rank, Mapping | list | tuple) or len(args_by_rank) != len(ranks):
             raise SpecError(f"args_by_rank must have one entry for each of {name_ranks(ranks)}")
-        given = (
-            args_by_rank
-            if isinstance(args_by_rank, Mapping)
-            else dict(zip(ranks, args_by_rank, strict=True))
-        )
+        given: Any = args_by_rank
+        if not isinstance(given, Mapping):
+            given = dict(zip(ranks, given, strict=True))
         for rank in ranks:
             if not isinstance(given.get(rank), tuple | list):
                 found = shorten(repr(given.get(rank)), 60)
@@ -116,11 +111,10 @@ class CallOptions:
         return CallRequest(self, Action.CALL, name, None, each)
 
     def _serialize(self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Payload:
+        local = self.coordinator.plan.lease.local
         try:
             value = (target, args, kwargs, self.recover)
-            return serialize(
-                value, self.coordinator.memfd_cache if self.coordinator.plan.lease.local else "copy"
-            )
+            return serialize(value, self.coordinator.memfd_cache if local else "copy")
         except Exception as error:
             message = f"{name_of(target)!r} or one of its arguments can't be pickled: {error}"
             raise CallError(message) from error
@@ -141,10 +135,10 @@ class CallRequest:
         reply = None if options.reply_from is None else (options.reply_from,)
         rest = int(self.action), self.name, self.payload, options.ranks, reply, self.each
 
-        def machine_input(machine: Machine, now: float, request_id: int) -> None:
-            machine.submit(now, Step(request_id, *rest), options.timeout)
+        def feed(state: MachineState, now: float, request_id: int) -> None:
+            state.submit(now, Step(request_id, *rest), options.timeout)
 
-        return coordinator.request(machine_input, on_answer)
+        return coordinator.request(feed, on_answer)
 
     def open(self, answer: Resolve | None) -> Any:
         """The results, or the error."""

@@ -12,19 +12,11 @@ from ..engine.loop import CoordinatorLoop
 from ..engine.plan import StartPlan, prepare
 from .group import BlockingGroup, Group
 from .requests import raise_ended
-from .waiting import (
-    answer,
-    answer_blocking,
-    asking_abort,
-    despite_cancellation,
-    despite_interruption,
-)
-
-__all__ = ["StartPlan", "Starting", "begin_blocking", "prepare", "start", "start_blocking"]
+from .waiting import answer, answer_blocking, despite_cancellation, despite_interruption
 
 
 class Starting:
-    """Await it or enter it, once. No process starts until then."""
+    """What `start` returns. Await it or enter it, once, for a `Group` or a `GroupError`."""
 
     def __init__(self, plan: StartPlan) -> None:
         self._coordinator = CoordinatorLoop(plan)
@@ -32,6 +24,7 @@ class Starting:
         self._used = False
 
     def status(self) -> Status:
+        """A snapshot of the group, also while it starts."""
         return self._coordinator.status()
 
     async def __aenter__(self) -> Group:
@@ -41,9 +34,7 @@ class Starting:
         try:
             ready = await answer(coordinator, coordinator.begin)
         except (asyncio.CancelledError, KeyboardInterrupt):
-            await despite_cancellation(
-                coordinator, asking_abort(coordinator, "the start was cancelled")
-            )
+            await despite_cancellation(coordinator, coordinator.aborting("the start was cancelled"))
             raise
         if ready is None:
             raise_ended(coordinator)
@@ -62,9 +53,7 @@ def begin_blocking(plan: StartPlan) -> BlockingGroup:
         ready = answer_blocking(coordinator, coordinator.begin)
     except BaseException:
         if coordinator.running:
-            despite_interruption(
-                coordinator, asking_abort(coordinator, "the start was interrupted")
-            )
+            despite_interruption(coordinator, coordinator.aborting("the start was interrupted"))
         raise
     if ready is None:
         raise_ended(coordinator)
@@ -81,12 +70,11 @@ def start(
 ) -> Starting:
     """Start a group: it ends with every rank ready, or with one `GroupError`.
 
-    `worker(ctx)` is built once on each rank. `on_event` gets each `Event` in order, on a thread of
-    its own. Cancelling the start kills and reaps.
+    `launcher`, by default `Local()`, places the ranks. They run the built-in phases and `phases`,
+    and build `worker(ctx)`. `on_event` gets each `Event` in order, on a thread of its own. Bad
+    arguments raise `SpecError` at once. Cancelling the start kills and reaps.
     """
-    return Starting(
-        prepare(spec, worker=worker, phases=phases, launcher=launcher, on_event=on_event)
-    )
+    return Starting(prepare(spec, worker, phases, launcher, on_event))
 
 
 def start_blocking(
@@ -98,5 +86,4 @@ def start_blocking(
     on_event: Callable[[Event], object] | None = None,
 ) -> BlockingGroup:
     """`start` for code without a loop. Use the result with `with`, or call its `close()`."""
-    plan = prepare(spec, worker=worker, phases=phases, launcher=launcher, on_event=on_event)
-    return begin_blocking(plan)
+    return begin_blocking(prepare(spec, worker, phases, launcher, on_event))

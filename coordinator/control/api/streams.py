@@ -69,7 +69,7 @@ class _StreamBase:
 
 
 class Stream(_StreamBase):
-    """Closed by `aclose()`, by `async with`, or when the last reference goes."""
+    """Yields a list by rank for each item. Raises as `call` does. Closed when it is dropped."""
 
     def __aiter__(self) -> Self:
         return self
@@ -87,6 +87,7 @@ class Stream(_StreamBase):
         return item
 
     async def aclose(self) -> None:
+        """Close the generator on every rank, as `async with` does."""
         await answer(self._coordinator, self._shut)
 
     async def __aenter__(self) -> Self:
@@ -97,7 +98,7 @@ class Stream(_StreamBase):
 
 
 class BlockingStream(_StreamBase):
-    """Closed by `close()`, by `with`, or when the last reference goes."""
+    """`Stream` for code without a loop."""
 
     def __iter__(self) -> Self:
         return self
@@ -115,6 +116,7 @@ class BlockingStream(_StreamBase):
         return item
 
     def close(self) -> None:
+        """Close the generator on every rank, as `with` does."""
         answer_blocking(self._coordinator, self._shut)
 
     def __enter__(self) -> Self:

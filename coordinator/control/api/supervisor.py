@@ -27,8 +27,8 @@ class Supervisor:
     long, up to `max_backoff`. After `max_restarts` of them in a row (`math.inf`: never) it gives
     up. A group that stays ready for `reset_after` seconds ends the row.
 
-    Use it from the event loop that entered it. `status()`, `restarts` and `last_error` work from
-    any thread.
+    The other arguments are those of `start`. Use it from the event loop that entered it; only
+    `status()`, `last_error` and `restarts`, the number of them so far, work from any thread.
     """
 
     def __init__(
@@ -57,7 +57,6 @@ class Supervisor:
         self._closing = False
         self._last_error: GroupError | None = None
         self._outcome_seen = False
-        #: How many times the group has been started again.
         self.restarts = 0
 
     @property
@@ -123,7 +122,7 @@ class Supervisor:
             with anyio.CancelScope(shield=True):
                 try:
                     await self._stop(abort="the supervisor's block was left by an exception")
-                    with contextlib.suppress(CoordinatorError):
+                    with contextlib.suppress(CoordinatorError):  # The block's own error wins.
                         await self.wait()
                 finally:
                     await self._launcher.__aexit__()
@@ -145,8 +144,8 @@ class Supervisor:
                 if self._closing or delay is None:
                     raise
             await asyncio.sleep(delay)
-            self._starting = self._prepare()
             self.restarts += 1
+            self._starting = self._prepare()
 
     async def _stop(self, abort: str | None) -> None:
         task = self._running()

@@ -12,7 +12,7 @@ from ...system.threads import wake
 from ..engine.loop import CoordinatorLoop
 from ..engine.pending import OnAnswer
 
-#: Hands a sink to the driver, and returns its ticket.
+#: Hands a callback to the coordinator's loop, and returns the request's id.
 Ask = Callable[[OnAnswer], int | None]
 
 
@@ -23,8 +23,7 @@ async def answer(coordinator: CoordinatorLoop, ask: Ask) -> Resolve | None:
     try:
         return await future
     except BaseException:
-        if request_id is not None:
-            coordinator.pending.forget(request_id)
+        coordinator.forget(request_id)
         raise
 
 
@@ -34,13 +33,8 @@ def answer_blocking(coordinator: CoordinatorLoop, ask: Ask) -> Resolve | None:
     try:
         return box.get()
     except BaseException:
-        if request_id is not None:
-            coordinator.pending.forget(request_id)
+        coordinator.forget(request_id)
         raise
-
-
-def asking_abort(coordinator: CoordinatorLoop, reason: str) -> Ask:
-    return partial(coordinator.request, lambda machine, now, _: machine.abort(now, reason))
 
 
 def despite_interruption(coordinator: CoordinatorLoop, ask: Ask) -> None:
@@ -48,7 +42,7 @@ def despite_interruption(coordinator: CoordinatorLoop, ask: Ask) -> None:
     try:
         answer_blocking(coordinator, ask)
     except BaseException:
-        coordinator.hasten()
+        coordinator.skip_grace()
         answer_blocking(coordinator, ask)
         raise
 
@@ -67,6 +61,6 @@ async def despite_cancellation(coordinator: CoordinatorLoop, ask: Ask) -> None:
                 cancelled = error
                 # As after a second Ctrl-C, when `asyncio.run` cancels what the first has cancelled.
                 if (task := asyncio.current_task()) and task.cancelling() > 1:
-                    coordinator.hasten()
+                    coordinator.skip_grace()
     if cancelled:
         raise cancelled

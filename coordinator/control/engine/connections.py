@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from ...launchers.base import Host
-from ...model.errors import Diagnosis, FailureKind
+from ...model.errors import Diagnosis, FailureKind, unreachable
 from ...protocol.commands import Send
 from ...protocol.machine import TICK
 from ...protocol.messages import Step
@@ -19,22 +19,21 @@ from ...system.threads import in_thread
 from ...wire.auth import dial
 from ...wire.channel import Channel
 from ...wire.frames import encode
+from .clock import AwakeClock
 from .plan import StartPlan
 
 if TYPE_CHECKING:
     from ...rank.hosting.hosted import HostedRank
 
+_HOSTED = "coordinator.rank.hosting.hosted"
+_OnBatch = Callable[[int, list[Any]], None]
 _DIAL_SLACK = 10.0
 _HANDBACK_LIMIT = 5.0
 
 
 class AgentConnections:
     def __init__(
-        self,
-        plan: StartPlan,
-        clock: Callable[[], float],
-        on_batch: Callable[[int, list[Any]], None],
-        on_lost: Callable[[int], None],
+        self, plan: StartPlan, clock: AwakeClock, on_batch: _OnBatch, on_lost: Callable[[int], None]
     ) -> None:
         self._plan, self._lease, self._clock = plan, plan.lease, clock
         self._on_batch, self._on_lost = on_batch, on_lost
@@ -53,11 +52,10 @@ class AgentConnections:
 
     async def host_rank(self, rank: int) -> None:
         host = next(host for host in self._lease.hosts if rank in host.ranks)
-        module = await in_thread(
-            partial(importlib.import_module, "coordinator.rank.hosting.hosted")
-        )
+        module = await in_thread("import", partial(importlib.import_module, _HOSTED))
         with anyio.CancelScope(shield=True):  # It is bounded, and must not happen unnoticed.
-            self.hosted = await in_thread(partial(module.attach, host.endpoint, host.secret, rank))
+            attach = partial(module.CallerThread.attach, host.endpoint, host.secret, rank)
+            self.hosted = await in_thread("attach", attach)
 
     def send(self, send: Send) -> None:
         message = send.message
@@ -92,7 +90,7 @@ class AgentConnections:
         suspect = hosts if broken is None else [hosts[index] for index in broken]
         survivors = await self._lease.release(failed=failed, broken=suspect)
         if self.hosted:
-            await in_thread(partial(self.hosted.wait_released, _HANDBACK_LIMIT))
+            await in_thread("release", partial(self.hosted.wait_released, _HANDBACK_LIMIT))
         return survivors
 
     async def _connect(self, index: int, host: Host) -> None:
@@ -103,7 +101,7 @@ class AgentConnections:
         if not isinstance(host.endpoint, bytes):
             keepalive = Channel(await self._dial(host), lambda _: None, lambda: None)
             self._keepalives.append(keepalive)
-            keepalive.send(("lifeline", group, heartbeat))
+            keepalive.send(("keepalive", group, heartbeat))
 
     async def _dial(self, host: Host) -> socket.socket:
         """Limited on the coordinator's clock, which a stalled caller does not run down."""
@@ -136,7 +134,7 @@ def _undialled(host: Host, error: OSError) -> Diagnosis:
             FailureKind.EXIT,
         )
     message = f"the caller can't reach the agent on {where}: {error}"
-    return Diagnosis(message, FailureKind.UNREACHABLE, host.ranks)
+    return unreachable(message, host.ranks)
 
 
 def _discard(attempt: asyncio.Task[socket.socket]) -> None:

@@ -2,11 +2,11 @@
 
 import signal
 
+from ...diagnosis.blame import Cause
 from ...diagnosis.evidence import Verdict
-from ...diagnosis.report.text import evidence_to_dict
+from ...diagnosis.report.data import evidence_to_dict
 from ...model.errors import Diagnosis, FailureKind, GroupError
 from ...model.text import printable
-from ...protocol.commands import Cause
 from ...system.limits import notes_for
 from ...wire.exceptions import capture, stand_in
 
@@ -45,9 +45,8 @@ def verdict_on(error: BaseException) -> Verdict:
         error = error.exceptions[0]
     if isinstance(error, Diagnosis):
         cause = capture(error.__cause__) if error.__cause__ else None
-        return Verdict(
-            error.kind, error.ranks, str(error), hints=notes_for(str(error)), error=cause
-        )
+        text = str(error)
+        return Verdict(error.kind, error.ranks, text, hints=notes_for(text), error=cause)
     report = capture(error)
     summary = f"{report.type}: {report.message}"
     return Verdict(FailureKind.EXCEPTION, (), summary, hints=report.notes, error=report)

@@ -4,20 +4,21 @@ import asyncio
 import atexit
 import contextlib
 import os
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import anyio
 
+from ...diagnosis.blame import Cause
 from ...model.errors import CoordinatorError, FailureKind, GroupError
 from ...model.status import State, Status
-from ...protocol.commands import Cause, Emit, Fail, Finish, Resolve, Send
+from ...protocol.commands import Emit, Fail, Finish, Resolve, Send
 from ...protocol.machine import Machine
 from ...protocol.messages import Done, Output
+from ...protocol.states.base import MachineState
 from ...system.limits import require_descriptors
-from ...system.threads import SerialExecutor, in_thread
+from ...system.threads import SerialExecutor, call_soon, daemon_thread, in_thread, on_loop_error
 from ...wire.exceptions import rebuild
 from ...wire.large_payloads import MemfdCache
 from .clock import AwakeClock
@@ -28,8 +29,8 @@ from .pending import OnAnswer, PendingRequests
 from .plan import StartPlan
 from .printer import OutputPrinter, say
 
-#: Gives a request to the machine: takes the machine, the time and the request's ticket.
-MachineInput = Callable[[Machine, float, int], object]
+#: Gives a request to the machine: takes its current state, the time and the request's id.
+MachineInput = Callable[[MachineState, float, int], object]
 _REBUILD_LIMIT = 5.0
 _FLUSH_LIMIT = 1.0
 _open: set["CoordinatorLoop"] = set()
@@ -46,23 +47,20 @@ class CoordinatorLoop:
         self.closing = False
         #: Completes the futures of `submit`, whose callbacks are the user's code.
         self.results = SerialExecutor("results")
-        self._machine = Machine(
-            plan.spec.world_size, plan.spec.timeouts, plan.settings, plan.phases
-        )
+        spec = plan.spec
+        self._machine = Machine(spec.world_size, spec.timeouts, plan.settings, plan.phases)
         self._state: State = "starting"
-        self._events, self._printer = (
-            EventDispatcher(plan.settings.group, plan.on_event),
-            OutputPrinter(),
-        )
+        self._events = EventDispatcher(plan.settings.group, plan.on_event)
+        self._printer = OutputPrinter()
         self._clock = AwakeClock()
         self.pending, self.memfd_cache = PendingRequests(), MemfdCache()
         self.hosts = AgentConnections(plan, self._clock, self._receive, self._lost)
-        #: A request is kept until it is answered, since its arguments may be lent to the ranks.
+        #: A request is kept until it is answered, since its arguments may be shared with the ranks.
         self._inputs: dict[int, MachineInput] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
         self._pid = os.getpid()
-        self.thread = threading.Thread(target=self._run, name="coordinator", daemon=True)
+        self.thread = daemon_thread("loop", self._run)
         self._cause: Cause | None = None
         self._finish = Finish((), ())
         self._failed, self._finished = asyncio.Event(), asyncio.Event()
@@ -70,55 +68,53 @@ class CoordinatorLoop:
     # From the caller's threads
 
     def begin(self, on_ready: OnAnswer) -> None:
-        self._ready = self.pending.take(on_ready)
+        self._ready = self.pending.add(on_ready)
         try:
             with contextlib.ExitStack() as on_error:
                 require_descriptors(3)
                 self._loop = asyncio.SelectorEventLoop()
                 on_error.callback(self._loop.close)
-                self._loop.set_exception_handler(self._broke)
+                on_loop_error(self._loop, self._fail)
                 self.thread.start()
                 on_error.pop_all()
         except (OSError, RuntimeError) as error:  # The caller is out of descriptors or threads.
             self._crashed(error)
-            self.pending.dismiss()
+            self.pending.end_all()
             self._events.executor.close(_FLUSH_LIMIT)
 
     @property
     def running(self) -> bool:
         return self.thread.ident is not None
 
-    def request(self, machine_input: MachineInput | None, on_answer: OnAnswer | None) -> int:
-        """Without an `machine_input`, the sink just waits for the group's end."""
+    def request(self, feed: MachineInput | None, on_answer: OnAnswer | None) -> int:
+        """With nothing to feed to the machine, `on_answer` just waits for the group's end."""
         if os.getpid() != self._pid:
             raise CoordinatorError("a group can't be used in a fork of the process that started it")
-        if machine_input is None:
-            return self.pending.take(on_answer)
-        return self.pending.take(
-            on_answer, lambda n: self._loop.call_soon_threadsafe(self._feed, machine_input, n)
-        )
+        if feed is None:
+            return self.pending.add(on_answer)
+        return self.pending.add(on_answer, lambda id: call_soon(self._loop, self._feed, feed, id))
 
-    def cancel_drain(self, request_id: int) -> None:
-        self._soon(partial(self._step, self._machine.cancel_drain, request_id))
+    def aborting(self, reason: str) -> Callable[[OnAnswer | None], int]:
+        return partial(self.request, lambda state, now, _: state.abort(now, reason))
 
-    def hasten(self) -> None:
-        self._soon(partial(self._step, self._machine.hasten))
+    def forget(self, id: int | None) -> None:
+        """Nobody waits for this request any more."""
+        if id is not None and self.running:
+            self.pending.forget(id)
+            call_soon(self._loop, self._step, lambda t: self._machine.current.cancel_drain(t, id))
+
+    def skip_grace(self) -> None:
+        call_soon(self._loop, self._step, lambda now: self._machine.current.skip_grace(now))
 
     def status(self) -> Status:
         machine, plan = self._machine, self.plan
         paths = machine.members.results.get("custom_all_reduce", {}).values()
         path, reason = max(paths, key=lambda each: each[1] is not None, default=(None, None))
+        phases = ("launch", *(name for name, _ in plan.phases))
+        ranks, timings = machine.members.statuses(), dict(machine.timings)
+        group, state, dropped = plan.settings.group, self._state, self._printer.counts.dropped
         return Status(
-            plan.settings.group,
-            self._state,
-            machine.phase,
-            self.error,
-            machine.members.statuses(),
-            ("launch", *(name for name, _ in plan.phases)),
-            dict(machine.timings),
-            path,
-            reason,
-            self._printer.counts.dropped,
+            group, state, machine.phase, self.error, ranks, phases, timings, path, reason, dropped
         )
 
     # On the coordinator's thread
@@ -131,14 +127,14 @@ class CoordinatorLoop:
                     self._machine.start(self._clock())
                     runner.run(self._main())
                 finally:
-                    self.pending.shut()
+                    self.pending.stop_forwarding()
         except BaseException as error:
             self._crashed(error)
         finally:
             _open.discard(self)
             self._inputs.clear()
             self.memfd_cache.close()
-            self.pending.dismiss()
+            self.pending.end_all()
             self.results.close()
             self._events.executor.close()
 
@@ -173,10 +169,10 @@ class CoordinatorLoop:
         self._events.executor.close(_FLUSH_LIMIT)
 
     async def _launch(self) -> None:
-        plan, lease = self.plan, self.plan.lease
-        lease.notify = partial(self._step, lambda _, text: self._machine.notice(text))
+        plan, lease, machine = self.plan, self.plan.lease, self._machine
+        lease.notify = lambda text: self._step(machine.current.notice, text)
         try:
-            await lease.acquire(partial(self._step, lambda _, note: self._machine.placing(note)))
+            await lease.acquire(lambda note: self._step(machine.current.placing, note))
             await self.hosts.connect()
             hosts = [(host.name, plan.launch(i, host)) for i, host in enumerate(lease.hosts)]
             self._step(self._machine.placed, hosts)
@@ -190,11 +186,7 @@ class CoordinatorLoop:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
-        self._step(self._machine.fail, verdict_on(error))
-
-    def _broke(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """A bug of ours must end the group rather than leave it waiting."""
-        self._fail(context.get("exception") or RuntimeError(context["message"]))
+        self._step(self._machine.current.fail, verdict_on(error))
 
     async def _announce_failure(self) -> None:
         await self._failed.wait()
@@ -202,7 +194,7 @@ class CoordinatorLoop:
         assert cause and error
         if cause.error:
             with anyio.move_on_after(_REBUILD_LIMIT):
-                error.__cause__ = await in_thread(partial(rebuild, cause.error))
+                error.__cause__ = await in_thread("unpickle", partial(rebuild, cause.error))
         rank = cause.ranks[0] if cause.ranks else None
         self._events.record(Emit("failed", cause.phase, rank, error.summary), error)
 
@@ -218,9 +210,9 @@ class CoordinatorLoop:
             assert self.error
             self.error.survivors = survivors
 
-    def _feed(self, machine_input: MachineInput, request_id: int) -> None:
-        self._inputs[request_id] = machine_input
-        machine_input(self._machine, self._clock(), request_id)
+    def _feed(self, feed: MachineInput, request_id: int) -> None:
+        self._inputs[request_id] = feed
+        feed(self._machine.current, self._clock(), request_id)
         self._run_commands()
 
     def _step(self, method: Callable[..., object], *args: object) -> None:
@@ -248,7 +240,7 @@ class CoordinatorLoop:
         now = self._clock()
         for host in speaking:
             self._machine.members.hear(now, host)
-        if self._machine.launch_overdue(now) and (why := self.plan.lease.overdue()):
+        if self._machine.current.launch_overdue(now) and (why := self.plan.lease.overdue()):
             self._fail(why)
         self._machine.tick(now)
         self._run_commands()
@@ -273,12 +265,12 @@ class CoordinatorLoop:
                 case Finish():
                     self._finish = command
                     self._finished.set()
-        if not machine.finished and (at := machine.wake_at) < self._timer_at:
+        if not machine.finished and (at := machine.current.wake_at) < self._timer_at:
             self._arm(self._clock(), at)
 
     def _resolve(self, answer: Resolve) -> None:
         self._inputs.pop(answer.request_id, None)
-        self.pending.answer(answer)
+        self.pending.answer(answer.request_id, answer)
 
     def _emit(self, emit: Emit) -> None:
         self._events.record(emit)
@@ -292,11 +284,7 @@ class CoordinatorLoop:
             # The start returns once `on_event` has seen it all, unless `on_event` is stuck.
             ready = partial(self._resolve, Resolve(self._ready, {}, {}))
             self._loop.call_later(_FLUSH_LIMIT, ready)
-            self._events.executor.put(partial(self._soon, ready))
-
-    def _soon(self, callback: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(callback)
+            self._events.executor.put(partial(call_soon, self._loop, ready))
 
     def _set_error(self, cause: Cause) -> None:
         self._cause, self.error = cause, group_error(cause, self.plan.settings.group)
@@ -309,8 +297,6 @@ def _abort_open_groups() -> None:
     """The keeper would sweep up anyway, but only after the caller has been seen to exit."""
     ours = [coordinator for coordinator in list(_open) if coordinator._pid == os.getpid()]
     for coordinator in ours:
-        coordinator.request(
-            lambda machine, now, _: machine.abort(now, "the caller is exiting"), None
-        )
+        coordinator.aborting("the caller is exiting")(None)
     for coordinator in ours:
         coordinator.thread.join(10)

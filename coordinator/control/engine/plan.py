@@ -1,19 +1,19 @@
-"""Checks and seals everything that a start needs, before any process exists."""
+"""Checks and serializes everything that a start needs, before any process exists."""
 
 import contextlib
 import errno
 import inspect
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from ...launchers.base import Host, Launcher, Lease
 from ...launchers.local import Local
 from ...model.errors import CoordinatorError, SpecError
-from ...model.spec import GroupSpec, Phase, dtype_name, env_for, order_phases
+from ...model.spec import GroupSpec, Phase, Timeouts, dtype_name, env_for, order_phases
 from ...model.status import Event
-from ...protocol.messages import GroupSettings, Launch, Payload, RankSlot
+from ...protocol.messages import GroupSettings, Launch, Location, Payload, RankSlot
 from ...system.syscalls import pidfd_open
 from ...wire.serialization import serialize
 
@@ -32,7 +32,7 @@ class StartPlan:
     def launch(self, index: int, host: Host) -> Launch:
         lease, spec = self.lease, self.spec
         return Launch(
-            tuple(self._slot(rank) for rank in host.ranks),
+            tuple(map(self._slot, host.ranks)),
             spec.world_size,
             index,
             host.address if len(lease.hosts) > 1 else None,
@@ -48,8 +48,8 @@ class StartPlan:
 
     def _slot(self, rank: int) -> RankSlot:
         if rank == self.spec.driver_rank:
-            return RankSlot(rank, self.envs[rank], "driver", self.lease.driver_gpu)
-        return RankSlot(rank, self.envs[rank], "actor" if self.lease.in_actors else None)
+            return RankSlot(rank, self.envs[rank], Location.CALLER, self.lease.driver_gpu)
+        return RankSlot(rank, self.envs[rank], self.lease.location)
 
 
 def _serialized(field: str, function: object) -> Payload:
@@ -61,6 +61,13 @@ def _serialized(field: str, function: object) -> Payload:
         return serialize(function)
     except Exception as error:
         raise SpecError(f"{field} can't be pickled: {error}") from error
+
+
+def _for_ranks(spec: GroupSpec) -> GroupSpec:
+    plain = {each.name: getattr(spec, each.name) for each in fields(GroupSpec)}
+    timeouts = Timeouts(collective=spec.timeouts.collective, heartbeat=spec.timeouts.heartbeat)
+    plain.update(env=None, dtype=spec.dtype and dtype_name(spec.dtype), timeouts=timeouts)
+    return GroupSpec(**plain)
 
 
 def _check_kernel() -> None:
@@ -76,7 +83,7 @@ def _check_kernel() -> None:
 
 def _check_proc() -> None:
     """Under another namespace's /proc, we would take strangers' children for ours, to kill."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # There is no /proc at all.
         if os.readlink("/proc/self") == str(os.getpid()):
             return
     raise CoordinatorError(
@@ -87,7 +94,6 @@ def _check_proc() -> None:
 
 def prepare(
     spec: GroupSpec,
-    *,
     worker: Callable[..., Any] | None = None,
     phases: Iterable[Phase] = (),
     launcher: Launcher | None = None,
@@ -109,22 +115,8 @@ def prepare(
     names = order_phases(phases, spec.timeouts)
     functions = {phase.name: _serialized(f"phase {phase.name!r}", phase.run) for phase in phases}
     functions["worker"] = _serialized("worker", worker)
-    settings = GroupSettings(
-        os.urandom(4).hex(),
-        os.urandom(32),
-        spec.tensor_parallel,
-        spec.pipeline_parallel,
-        spec.data_parallel,
-        spec.device,
-        None if spec.dtype is None else dtype_name(spec.dtype),
-        spec.seed,
-        spec.process_group,
-        spec.custom_all_reduce,
-        spec.timeouts.collective,
-        spec.timeouts.heartbeat,
-        _serialized("hook", hook),
-        spec.share_gpus,
-    )
+    hook = _serialized("hook", hook)
+    settings = GroupSettings(os.urandom(4).hex(), os.urandom(32), _for_ranks(spec), hook)
     steps = tuple((name, functions.get(name)) for name in names[1:])
     envs = tuple(env_for(spec, rank) for rank in range(spec.world_size))
     return StartPlan(spec, settings, steps, envs, launcher, launcher._lease(spec), on_event)

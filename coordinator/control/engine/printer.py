@@ -19,6 +19,7 @@ from typing import TextIO
 
 from ...model.text import printable
 from ...protocol.messages import Output
+from ...system.threads import daemon_thread
 from .backlog import Backlog
 
 #: How long an exiting process waits for a reader that takes nothing.
@@ -78,9 +79,7 @@ class _PrintQueue:
             if not self._running:
                 self._progressed = time.monotonic()
                 with contextlib.suppress(RuntimeError):  # Out of threads. `finish` does the work.
-                    threading.Thread(
-                        target=self._run, name="coordinator-print", daemon=True
-                    ).start()
+                    daemon_thread("print", self._run).start()
                     self._running = True
 
     def wait(
@@ -208,7 +207,7 @@ def say(text: str, stream: TextIO | None = None, *, wait: bool = True) -> None:
 def finish(patience: float = PATIENCE, limit: float = math.inf) -> bool:
     """Before the process exits. Returns whether all of the ranks' output was written."""
     began = time.monotonic()
-    with contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt):  # The user ends the wait.
         for queue in (_output, _messages):
             queue.finish(limit, patience, began)
     _output.abandon()

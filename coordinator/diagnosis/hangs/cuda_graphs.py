@@ -3,13 +3,11 @@
 There are only counts of launches. A collective that some member has not launched is unfinished.
 """
 
-from collections.abc import Mapping
-
-from ..evidence import LAUNCHES, Collective, Evidence, Wait
+from ..evidence import LAUNCHES, AllEvidence, Collective, Evidence, Wait
 from ..stacks import WORK
 
 
-def with_replays(evidence: Mapping[int, Evidence]) -> dict[int, Evidence]:
+def with_replays(evidence: AllEvidence) -> dict[int, Evidence]:
     """The same evidence, where each rank that is ahead of another and spins is seen to wait."""
     counts: dict[str, dict[int, int]] = {}
     for rank, seen in evidence.items():

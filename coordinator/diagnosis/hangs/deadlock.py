@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...model.errors import FailureKind
 from ...model.text import group_ranks, minority
 from .. import stacks
-from ..evidence import Evidence, Verdict
+from ..evidence import AllEvidence, Evidence, Verdict
 from . import waits
 from .mismatch import find_mismatch
 from .waits import Needs
@@ -59,9 +59,7 @@ def _made_progress(before: _Sample, seen: Evidence, now: float) -> bool:
     return stacks.waits_in(seen) in stacks.MAY_COMPUTE and used > _IDLE_CPU * (now - before.at)
 
 
-def cycle_verdict(
-    evidence: Mapping[int, Evidence], needs: Needs, stuck: Collection[int]
-) -> Verdict:
+def cycle_verdict(evidence: AllEvidence, needs: Needs, stuck: Collection[int]) -> Verdict:
     """Blames the smaller side of the cycle; on a tie the whole cycle, unless that is everyone."""
     core = waits.cycle_members(needs, stuck)
     subsets = group_ranks({rank: evidence[rank] for rank in core}, doing)
@@ -83,7 +81,7 @@ class DeadlockDetector:
     def observe(
         self,
         now: float,
-        evidence: Mapping[int, Evidence],
+        evidence: AllEvidence,
         running: Mapping[int, int | None],
         members: Mapping[int, Collection[int]],
         left: Collection[int],
@@ -123,9 +121,8 @@ class DeadlockDetector:
             waiting = {r: found for r, found in needs.items() if r in patient}
             absent = finished.intersection(ranks)
             stuck = waits.deadlocked(waiting, absent, helpers, flying)
-            if blamed := absent & waits.awaited(
-                {r: waiting[r] for r in stuck if running[r] == step}, stuck
-            ):
+            in_step = {rank: waiting[rank] for rank in stuck if running[rank] == step}
+            if blamed := absent & waits.awaited(in_step, stuck):
                 return _abandoned(evidence, {rank: waiting[rank] for rank in stuck}, blamed)
         return None
 
@@ -133,18 +130,14 @@ class DeadlockDetector:
         """The ranks that have stood still for the whole grace period."""
         return self._still_for(self._grace, now)
 
-    def _track(
-        self, now: float, evidence: Mapping[int, Evidence], running: Mapping[int, int | None]
-    ) -> None:
+    def _track(self, now: float, evidence: AllEvidence, running: Mapping[int, int | None]) -> None:
         earlier, self._samples = self._samples, {}
         for rank, seen in evidence.items():
-            if (position := _position(seen, running.get(rank))) is not None:
+            if (at := _position(seen, running.get(rank))) is not None:
                 before = earlier.get(rank)
-                same = (
-                    before and before.position == position and not _made_progress(before, seen, now)
-                )
+                same = before and before.position == at and not _made_progress(before, seen, now)
                 since = before.since if before and same else now
-                self._samples[rank] = _Sample(position, since, now, seen)
+                self._samples[rank] = _Sample(at, since, now, seen)
 
     def _still_for(self, seconds: float, now: float) -> set[int]:
         return {
@@ -154,7 +147,7 @@ class DeadlockDetector:
         }
 
 
-def _abandoned(evidence: Mapping[int, Evidence], needs: Needs, blamed: set[int]) -> Verdict:
+def _abandoned(evidence: AllEvidence, needs: Needs, blamed: set[int]) -> Verdict:
     summary = contrast(evidence, blamed, needs.keys())
     details = tuple(describe_needs(evidence, needs))
     return Verdict(FailureKind.DEADLOCK, tuple(sorted(blamed)), summary, details, (_SKIPPED,))

@@ -3,37 +3,27 @@
 Ranks that wait in a rendezvous or a collective are victims. The culprit is whoever is elsewhere.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from ...model.errors import FailureKind
 from ...model.spec import BUILT_IN_PHASES
 from ...model.text import name_ranks
 from .. import stacks
-from ..evidence import Evidence, RankError, Verdict
+from ..evidence import AllEvidence, Evidence, RankError, Verdict
 from ..hints import culprit_hints, hints_for, transport_hints
 from . import waits
 from .deadlock import cycle_verdict
-from .mismatch import find_mismatch, is_size_abort, size_mismatch
+from .mismatch import find_mismatch
 from .wording import contrast, describe, describe_handling, describe_needs
 
-__all__ = [
-    "Verdict",
-    "all_waiting",
-    "explain",
-    "hints_for",
-    "is_size_abort",
-    "size_mismatch",
-    "who_is_awaited",
-]
 
-
-def all_waiting(evidence: Mapping[int, Evidence], ranks: Collection[int]) -> bool:
+def all_waiting(evidence: AllEvidence, ranks: Collection[int]) -> bool:
     """Whether each of `ranks` is blocked in a collective, a transfer or a rendezvous."""
     ops = (stacks.waits_in(evidence[rank]) if rank in evidence else None for rank in ranks)
     return all(op not in {None, stacks.REPLY, *stacks.MAY_COMPUTE} for op in ops)
 
 
-def _in_handlers(evidence: Mapping[int, Evidence]) -> set[int]:
+def _in_handlers(evidence: AllEvidence) -> set[int]:
     """Ranks with a peer message's handler that is not itself waiting for a reply."""
     return {
         rank
@@ -43,9 +33,7 @@ def _in_handlers(evidence: Mapping[int, Evidence]) -> set[int]:
     }
 
 
-def _sides(
-    evidence: Mapping[int, Evidence], unfinished: Collection[int]
-) -> tuple[set[int], set[int]]:
+def _sides(evidence: AllEvidence, unfinished: Collection[int]) -> tuple[set[int], set[int]]:
     """The ranks that hold the step up, and those of `unfinished` that wait."""
     ops = {rank: stacks.waits_in(seen) for rank, seen in evidence.items()}
     waiting = {rank for rank in unfinished if ops.get(rank)}
@@ -73,7 +61,7 @@ def _sides(
     return holdups, waiting - holdups
 
 
-def who_is_awaited(evidence: Mapping[int, Evidence], unfinished: Collection[int]) -> str:
+def who_is_awaited(evidence: AllEvidence, unfinished: Collection[int]) -> str:
     """One line on a step that is slow."""
     holdups, waiting = _sides(evidence, unfinished)
     if holdups:
@@ -81,7 +69,7 @@ def who_is_awaited(evidence: Mapping[int, Evidence], unfinished: Collection[int]
     return describe(evidence, waiting) if waiting else f"waiting for {name_ranks(unfinished)}"
 
 
-def _unwinding(evidence: Mapping[int, Evidence], overdue: bool) -> dict[int, RankError]:
+def _unwinding(evidence: AllEvidence, overdue: bool) -> dict[int, RankError]:
     """The ranks that have failed, but can't say so because their clean-up is slow or stuck.
 
     With no victim to show that something broke, a rank may just be retrying in an `except` block.
@@ -105,13 +93,12 @@ def _on_transport(seen: Evidence, needs: tuple[waits.Need, ...]) -> bool:
     return entered and op in stacks.COLLECTIVES | stacks.MAKING_A_GROUP
 
 
-def _all_wait(evidence: Mapping[int, Evidence], waiting: set[int], phase: str) -> Verdict:
+def _all_wait(evidence: AllEvidence, waiting: set[int], phase: str) -> Verdict:
     needs = {**waits.needs(evidence), **waits.needs_through_threads(evidence)}
     stuck = waits.deadlocked(needs, (), ())
-    if cycle := find_mismatch(evidence, evidence) or (
-        stuck and cycle_verdict(evidence, needs, stuck)
-    ):
-        return cycle._replace(kind=FailureKind.TIMEOUT)
+    found = find_mismatch(evidence, evidence)
+    if found := found or (cycle_verdict(evidence, needs, stuck) if stuck else None):
+        return found._replace(kind=FailureKind.TIMEOUT)
     if slow := waits.slow_gpus(evidence):
         summary = f"the GPU of {name_ranks(slow)} has not reached the collective, as others have"
         details = [describe(evidence, waiting)]
@@ -132,11 +119,7 @@ def _all_wait(evidence: Mapping[int, Evidence], waiting: set[int], phase: str) -
 
 
 def explain(
-    evidence: Mapping[int, Evidence],
-    unfinished: Collection[int],
-    phase: str,
-    *,
-    overdue: bool = False,
+    evidence: AllEvidence, unfinished: Collection[int], phase: str, *, overdue: bool = False
 ) -> Verdict:
     """Why `unfinished` have not ended their step.
 

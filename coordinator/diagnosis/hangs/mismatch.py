@@ -7,9 +7,8 @@ from collections.abc import Collection, Mapping
 
 from ...model.errors import FailureKind
 from ...model.text import group_ranks, minority, name_ranks, printable
-from ...protocol.messages import Exited
 from .. import stacks
-from ..evidence import LAUNCHES, Collective, Evidence, Verdict
+from ..evidence import LAUNCHES, AllEvidence, Collective, Evidence, Exited, Verdict
 from .waits import name_collective
 from .wording import clauses, conjugate, describe_handling
 
@@ -51,7 +50,7 @@ def tensors(entry: Collective) -> str:
     return " ".join(shown[:3]) + (" ..." if len(shown) > 3 else "")
 
 
-def _match_collectives(evidence: Mapping[int, Evidence]) -> list[Matched]:
+def _match_collectives(evidence: AllEvidence) -> list[Matched]:
     """In order of sequence number, since the first difference causes the later ones."""
     found: dict[tuple[int, str], Matched] = {}
     for rank, seen in evidence.items():
@@ -62,12 +61,12 @@ def _match_collectives(evidence: Mapping[int, Evidence]) -> list[Matched]:
     return [found[key] for key in sorted(found)]
 
 
-def _name(matched: Matched, evidence: Mapping[int, Evidence]) -> str:
+def _name(matched: Matched, evidence: AllEvidence) -> str:
     rank, entry = next(iter(matched.items()))
     return printable(name_collective(entry, evidence[rank].view))
 
 
-def _members(matched: Matched, evidence: Mapping[int, Evidence]) -> set[int]:
+def _members(matched: Matched, evidence: AllEvidence) -> set[int]:
     rank, entry = next(iter(matched.items()))
     view = evidence[rank].view
     return set(view.communicators[entry.group].members) if view else set()
@@ -78,14 +77,14 @@ def _sizes_differ(matched: Matched) -> bool:
     return len(sizes) > 1 and None not in sizes
 
 
-def _size_summary(matched: Matched, evidence: Mapping[int, Evidence]) -> str:
+def _size_summary(matched: Matched, evidence: AllEvidence) -> str:
     op = next(iter(matched.values())).op
     sides = clauses({rank: f"gives {tensors(entry)}" for rank, entry in matched.items()})
     return f"sizes differ in {op} {_name(matched, evidence)}: {sides}"
 
 
-def _odd_ones(
-    subsets: list[list[int]], matched: Matched, evidence: Mapping[int, Evidence]
+def _minority_of(
+    subsets: list[list[int]], matched: Matched, evidence: AllEvidence
 ) -> tuple[int, ...]:
     """The minority, unless the members yet to come could turn it into the majority."""
     *_, second, largest = sorted(map(len, subsets))
@@ -100,14 +99,14 @@ def _entered(entry: Collective, seen: Evidence) -> str:
     return op if op and op in stacks.COLLECTIVES and is_last else entry.op
 
 
-def _numbered_alike_on_nccl(matched: Matched, evidence: Mapping[int, Evidence]) -> bool:
+def _numbered_alike_on_nccl(matched: Matched, evidence: AllEvidence) -> bool:
     """Replays of CUDA graphs take no numbers, so ranks that use them may count differently."""
     key = next(iter(matched.values())).group
     views = filter(None, (evidence[rank].view for rank in matched))
     return key.startswith("nccl") and all(key + LAUNCHES not in i.communicators for i in views)
 
 
-def find_mismatch(evidence: Mapping[int, Evidence], among: Collection[int]) -> Verdict | None:
+def find_mismatch(evidence: AllEvidence, among: Collection[int]) -> Verdict | None:
     """A collective that ranks in `among` have entered, differently, and none of them has left."""
     for everyone in _match_collectives(evidence):
         matched = {r: entry for r, entry in everyone.items() if r in among and not entry.done}
@@ -120,12 +119,12 @@ def find_mismatch(evidence: Mapping[int, Evidence], among: Collection[int]) -> V
             subsets = group_ranks(matched, _family)
             ops = {r: f"calls {_entered(entry, evidence[r])}" for r, entry in matched.items()}
             summary = f"{clauses(ops)}, as collective {_name(matched, evidence)}"
-            culprits = _odd_ones(list(subsets.values()), matched, evidence)
+            culprits = _minority_of(list(subsets.values()), matched, evidence)
             details = tuple(describe_handling(evidence, matched))
             return Verdict(FailureKind.DEADLOCK, culprits, summary, details, (_SAME_ORDER,))
         if _sizes_differ(matched):
             matched = everyone if _sizes_differ(everyone) else matched
-            culprits = _odd_ones(list(group_ranks(matched, _bytes).values()), matched, evidence)
+            culprits = _minority_of(list(group_ranks(matched, _bytes).values()), matched, evidence)
             summary = _size_summary(matched, evidence)
             return Verdict(FailureKind.MISMATCH, culprits, summary, hints=(_SAME_SIZE,))
     return None
@@ -136,9 +135,7 @@ def is_size_abort(exit: Exited) -> bool:
     return exit.status in (-signal.SIGABRT, None) and any(map(_SIZE_ABORT.search, exit.output))
 
 
-def _fatal_collective(
-    evidence: Mapping[int, Evidence], dead: Collection[int], received: int
-) -> Matched | None:
+def _fatal_one(evidence: AllEvidence, dead: Collection[int], received: int) -> Matched | None:
     """The survivors' records of the collective in which `dead` were sent too much."""
     shared = [m for m in _match_collectives(evidence) if not _members(m, evidence).isdisjoint(dead)]
     if uneven := next(filter(_sizes_differ, shared), None):
@@ -170,7 +167,7 @@ def _size_culprits(matched: Matched, dead: Collection[int], members: set[int]) -
     return minority(sides) if second + unknown < largest else ()
 
 
-def size_mismatch(exits: Mapping[int, Exited], evidence: Mapping[int, Evidence]) -> Verdict | None:
+def size_mismatch(exits: Mapping[int, Exited], evidence: AllEvidence) -> Verdict | None:
     """Explains gloo's abort on unequal sizes. The rank that died is only the one that noticed."""
     dead = {rank: "\n".join(exit.output) for rank, exit in exits.items() if is_size_abort(exit)}
     if not dead:
@@ -180,7 +177,7 @@ def size_mismatch(exits: Mapping[int, Exited], evidence: Mapping[int, Evidence])
     amounts = f": a piece of {received} bytes came where {room} fit" if received else ""
     aborted = f"gloo aborted {name_ranks(dead)} (SIGABRT) on receiving too much{amounts}"
     survivors = {rank: seen for rank, seen in evidence.items() if rank not in dead}
-    matched = _fatal_collective(survivors, dead, int(received or 1))
+    matched = _fatal_one(survivors, dead, int(received or 1))
     if matched is None:
         summary = f"sizes differ between sender and receiver; {aborted}"
         return Verdict(FailureKind.MISMATCH, (), summary, hints=(_SAME_SIZE,))

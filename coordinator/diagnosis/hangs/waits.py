@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from .. import stacks
-from ..evidence import LAUNCHES, OTHER, Collective, Evidence, RankView, Route
+from ..evidence import LAUNCHES, OTHER, AllEvidence, Collective, Evidence, RankView, Route
 
 #: A member may get through one of these while others have yet to enter it.
 _ROOTED = frozenset({"broadcast", "gather", "reduce", "scatter"})
@@ -56,9 +56,7 @@ def _launched(seen: Evidence | None, key: str) -> int:
     return (communicator and communicator.issued) or 0
 
 
-def _for_collective(
-    rank: int, view: RankView, entry: Collective, evidence: Mapping[int, Evidence]
-) -> Need:
+def _for_collective(rank: int, view: RankView, entry: Collective, evidence: AllEvidence) -> Need:
     communicator = view.communicators.get(entry.group)
     others = (other for other in communicator.members if other != rank) if communicator else ()
     absent = frozenset(other for other in others if _may_be_absent(evidence.get(other), entry))
@@ -68,7 +66,7 @@ def _for_collective(
     return Need(absent, entry.op in _ROOTED, entry)
 
 
-def _for_receives(rank: int, view: RankView, evidence: Mapping[int, Evidence]) -> Need:
+def _for_receives(rank: int, view: RankView, evidence: AllEvidence) -> Need:
     """On NCCL. A send may be buffered, but no receive ends before its sender has begun."""
 
     def is_behind(route: Route, count: int) -> bool:
@@ -79,9 +77,7 @@ def _for_receives(rank: int, view: RankView, evidence: Mapping[int, Evidence]) -
     return Need(frozenset(r[1] for r, count in ours if r[2] == rank and is_behind(r, count)))
 
 
-def _for_entry(
-    rank: int, view: RankView, entry: Collective, evidence: Mapping[int, Evidence]
-) -> Need:
+def _for_entry(rank: int, view: RankView, entry: Collective, evidence: AllEvidence) -> Need:
     if entry.group.startswith("nccl") and entry.group.endswith(OTHER):
         return _for_receives(rank, view, evidence)
     return _for_collective(rank, view, entry, evidence)
@@ -91,7 +87,7 @@ def _has_group(view: RankView, name: str) -> bool:
     return any(made.name == name or not name for made in view.communicators.values())
 
 
-def _for_transfer(rank: int, view: RankView, evidence: Mapping[int, Evidence]) -> Need:
+def _for_transfer(rank: int, view: RankView, evidence: AllEvidence) -> Need:
     assert view.wait
     for peer in view.wait.peers:
         seen = evidence.get(peer)
@@ -111,7 +107,7 @@ def _came_to_make(seen: Evidence | None, name: str) -> bool:
     return stacks.waits_in(seen) in stacks.MAKING_A_GROUP or _has_group(seen.view, name)
 
 
-def _needs_of(rank: int, evidence: Mapping[int, Evidence]) -> Iterator[Need]:
+def _needs_of(rank: int, evidence: AllEvidence) -> Iterator[Need]:
     seen = evidence[rank]
     view, op = seen.view, stacks.waits_in(seen)
     if view is None or not view.recorded:
@@ -133,11 +129,11 @@ def _needs_of(rank: int, evidence: Mapping[int, Evidence]) -> Iterator[Need]:
         yield Need(frozenset(p for p in peers if not _came_to_make(evidence.get(p), name)))
 
 
-def needs(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
+def needs(evidence: AllEvidence) -> dict[int, tuple[Need, ...]]:
     return {rank: found for rank in evidence if (found := tuple(_needs_of(rank, evidence)))}
 
 
-def in_flight(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
+def in_flight(evidence: AllEvidence) -> dict[int, tuple[Need, ...]]:
     """What each rank's unfinished collectives need, whether or not it waits for them."""
     return {
         rank: tuple(_for_entry(rank, seen.view, entry, evidence) for entry in pending(seen))
@@ -146,12 +142,12 @@ def in_flight(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
     }
 
 
-def needs_through_threads(evidence: Mapping[int, Evidence]) -> dict[int, tuple[Need, ...]]:
+def needs_through_threads(evidence: AllEvidence) -> dict[int, tuple[Need, ...]]:
     flying = in_flight(evidence)
     return {rank: found for rank, found in flying.items() if stacks.waits_through(evidence[rank])}
 
 
-def slow_gpus(evidence: Mapping[int, Evidence]) -> set[int]:
+def slow_gpus(evidence: AllEvidence) -> set[int]:
     """Ranks whose GPU has not reached their first unfinished collective, as another's has."""
     firsts = {rank: entries[0] for rank, seen in evidence.items() if (entries := pending(seen))}
     reached = {entry[:2] for entry in firsts.values() if entry.started}
@@ -168,9 +164,7 @@ def deadlocked(
     """
     lost = (set(waits) - set(helpers)) | set(finished)
     holds = {rank: (*waits.get(rank, ()), *(flying or {}).get(rank, ())) for rank in lost}
-    while freed := {
-        rank for rank in lost if not all(need.never_ends(lost) for need in holds[rank])
-    }:
+    while freed := {r for r in lost if not all(need.never_ends(lost) for need in holds[r])}:
         lost -= freed
     return {rank for rank, found in waits.items() if all(need.never_ends(lost) for need in found)}
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from ...model.text import group_ranks, name_ranks, printable, shorten
 from .. import stacks
-from ..evidence import Evidence
+from ..evidence import AllEvidence, Evidence
 from .waits import Needs, name_collective, pending
 
 _MOST_CLAUSES = 3
@@ -19,7 +19,7 @@ def conjugate(ranks: Collection[int], predicate: str) -> str:
 
 
 def clauses(predicates: Mapping[int, str]) -> str:
-    """One clause for each camp, smallest first, and one for whatever does not fit."""
+    """One clause for each subset, smallest first, and one for whatever does not fit."""
     subsets = list(group_ranks(predicates, str).items())
     if len(subsets) > _MOST_CLAUSES:
         *small, largest = subsets
@@ -57,18 +57,16 @@ def doing(seen: Evidence | None) -> str:
     return f"has background work in {stacks.place(other)}" if other else "has finished"
 
 
-def describe(evidence: Mapping[int, Evidence], ranks: Collection[int]) -> str:
+def describe(evidence: AllEvidence, ranks: Collection[int]) -> str:
     return clauses({rank: doing(evidence.get(rank)) for rank in ranks})
 
 
-def contrast(
-    evidence: Mapping[int, Evidence], culprits: Collection[int], waiters: Collection[int]
-) -> str:
+def contrast(evidence: AllEvidence, culprits: Collection[int], waiters: Collection[int]) -> str:
     sides = (describe(evidence, ranks) for ranks in (culprits, waiters) if ranks)
     return " while ".join(sides)
 
 
-def describe_needs(evidence: Mapping[int, Evidence], waits: Needs) -> list[str]:
+def describe_needs(evidence: AllEvidence, waits: Needs) -> list[str]:
     """For each collective that ranks wait in, who has not come."""
     known = {
         rank
@@ -85,7 +83,7 @@ def describe_needs(evidence: Mapping[int, Evidence], waits: Needs) -> list[str]:
     return sorted(map(printable, lines))[:4]
 
 
-def describe_handling(evidence: Mapping[int, Evidence], ranks: Collection[int]) -> list[str]:
+def describe_handling(evidence: AllEvidence, ranks: Collection[int]) -> list[str]:
     """An exception in flight is often why a rank took another path."""
     handled = {
         rank: printable(shorten(f"is handling {error.type}: {error.message}", 200))

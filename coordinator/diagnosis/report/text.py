@@ -1,13 +1,10 @@
-"""The evidence as text for a person, and as data for a program."""
+"""The evidence as text: each distinct stack once."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection
 
-from ...model.errors import REPORT_FORMAT
 from ...model.text import group_ranks, name_ranks, printable, shorten
 from .. import stacks
-from ..evidence import Collective, Evidence, Frame, RankView, Stack
+from ..evidence import AllEvidence, Collective, Evidence, Frame, Stack
 from ..hangs.mismatch import tensors
 from ..hangs.waits import name_collective, pending
 from ..hangs.wording import describe
@@ -15,15 +12,8 @@ from ..hangs.wording import describe
 #: With the cause and the hints around them, these many lines fit a small terminal.
 _SCREEN = 15
 _WIDTH = 160
-_STATES = {
-    "R": "running",
-    "S": "sleeping",
-    "D": "in uninterruptible sleep",
-    "T": "stopped",
-    "t": "stopped by a debugger",
-    "Z": "exited",
-    "X": "exited",
-}
+STATES = {"R": "running", "S": "sleeping", "D": "in uninterruptible sleep"}
+STATES |= {"T": "stopped", "t": "stopped by a debugger", "Z": "exited", "X": "exited"}
 
 
 def _frame(frame: Frame) -> str:
@@ -52,7 +42,7 @@ def _shape(seen: Evidence) -> tuple[object, ...]:
 
 
 def _heading(ranks: list[int], seen: Evidence) -> str:
-    facts = [_STATES.get(seen.state, f"state {seen.state}")]
+    facts = [STATES.get(seen.state, f"state {seen.state}")]
     if seen.view and seen.view.step is None:
         facts = ["idle"]
     elif op := stacks.waits_in(seen):
@@ -88,7 +78,7 @@ def _describe_ranks(ranks: list[int], seen: Evidence, frames: int, output: int) 
     return [shorten(printable(line), _WIDTH) for line in lines]
 
 
-def describe_stacks(evidence: Mapping[int, Evidence], culprits: Collection[int]) -> list[str]:
+def describe_stacks(evidence: AllEvidence, culprits: Collection[int]) -> list[str]:
     """Each distinct stack once, the culprits' first, in the space of a screen."""
     blamed = set(culprits)
     subsets = group_ranks(evidence, lambda seen: (seen.rank in blamed, _shape(seen))).values()
@@ -104,67 +94,11 @@ def describe_stacks(evidence: Mapping[int, Evidence], culprits: Collection[int])
     return lines
 
 
-def _stack_to_list(stack: Stack) -> list[dict[str, Any]]:
-    return [frame._asdict() for frame in stacks.visible(stack)]
-
-
-def _collective_to_dict(entry: Collective, view: RankView) -> dict[str, Any]:
-    communicator = view.communicators.get(entry.group)
-    return {
-        "group": communicator.label if communicator else None,
-        "communicator": entry.group,
-        "sequence": entry.sequence,
-        "op": entry.op,
-        "sizes": [list(size) for size in entry.sizes],
-        "dtypes": list(entry.dtypes),
-        "done": entry.done,
-    }
-
-
-def _rank_to_dict(seen: Evidence) -> dict[str, Any]:
-    view = seen.view or RankView(None, (), {}, False, {}, ())
-    error = view.unwinding
-    return {
-        "rank": seen.rank,
-        "state": _STATES.get(seen.state, seen.state),
-        "answered": seen.view is not None,
-        "cpu_seconds": seen.cpu_seconds,
-        "memory": seen.memory,
-        "waiting_in": stacks.waits_in(seen),
-        "stack": _stack_to_list(seen.stack),
-        "threads": {name: _stack_to_list(stack) for name, stack in view.threads.items()},
-        "collectives": [_collective_to_dict(entry, view) for entry in view.collectives],
-        "handling": error and f"{error.type}: {error.message}",
-        "progress": seen.progress,
-        "output": list(seen.output),
-        "notes": list(seen.notes),
-    }
-
-
-def evidence_to_dict(evidence: Mapping[int, Evidence]) -> list[dict[str, Any]]:
-    """JSON-ready data, one item for each rank, in order."""
-    return [_rank_to_dict(evidence[rank]) for rank in sorted(evidence)]
-
-
-@dataclass(frozen=True, repr=False)
-class Inspection:
-    """What every rank of a live group was doing at one moment."""
-
-    _evidence: Mapping[int, Evidence]
-
-    def __repr__(self) -> str:
-        return f"<Inspection of {name_ranks(self._evidence)}>"
-
-    def __str__(self) -> str:
-        evidence = self._evidence
-        lines = []
-        for ranks in group_ranks(evidence, _shape).values():
-            lines += _describe_ranks(ranks, evidence[ranks[0]], 12, 3)
-        notes = dict.fromkeys(note for seen in evidence.values() for note in seen.notes)
-        lines += [f"note: {printable(note)}" for note in notes]
-        return "\n".join([describe(evidence, evidence), *(f"  {line}" for line in lines)])
-
-    def to_dict(self) -> dict[str, Any]:
-        """All of it as JSON-ready data."""
-        evidence = evidence_to_dict(self._evidence)
-        return {"format": REPORT_FORMAT, "text": str(self), "evidence": evidence}
+def describe_all(evidence: AllEvidence) -> str:
+    """For a live group: no rank is a culprit, and the text may be longer than a screen."""
+    lines = []
+    for ranks in group_ranks(evidence, _shape).values():
+        lines += _describe_ranks(ranks, evidence[ranks[0]], 12, 3)
+    notes = dict.fromkeys(note for seen in evidence.values() for note in seen.notes)
+    lines += [f"note: {printable(note)}" for note in notes]
+    return "\n".join([describe(evidence, evidence), *(f"  {line}" for line in lines)])

@@ -11,6 +11,7 @@ _MICROSECONDS = 1e6
 _SLIVER = 0.001
 
 TraceEvent = dict[str, Any]
+_Span = tuple[str, float, float]
 
 
 def _label(kind: str, pid: int, tid: int, name: str) -> TraceEvent:
@@ -23,7 +24,7 @@ def _slice(name: str, pid: int, tid: int, began: float, seconds: float) -> Trace
     return {"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": start, "dur": end - start}
 
 
-def _spans(status: Status) -> Iterator[tuple[str, float, float]]:
+def _spans(status: Status) -> Iterator[_Span]:
     """The name, start and length of each phase that began."""
     began = 0.0
     for name in status.phases:
@@ -35,9 +36,7 @@ def _spans(status: Status) -> Iterator[tuple[str, float, float]]:
         began += status.timings[name]
 
 
-def _track(
-    rank: RankStatus, pid: int, spans: list[tuple[str, float, float]]
-) -> Iterator[TraceEvent]:
+def _track(rank: RankStatus, pid: int, spans: list[_Span]) -> Iterator[TraceEvent]:
     tid = rank.rank + 1
     yield _label("thread", pid, tid, f"rank {rank.rank}")
     for name, began, length in spans:

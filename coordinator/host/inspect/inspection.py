@@ -1,23 +1,21 @@
 """Gathers evidence on a host's ranks, within a bound, whatever state they are in."""
 
 import asyncio
-import contextlib
-import linecache
 import signal
-import threading
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from linecache import checkcache, getline
 from typing import NamedTuple
 
 from ...diagnosis.evidence import Evidence, RankView, Stack
 from ...diagnosis.stacks import blocked_in
 from ...model.text import shorten
 from ...protocol.messages import Depth
-from ...system import procfs
+from ...system import log, procfs
 from ...system.cgroup import memory_limit, oom_kills
 from ...system.limits import shm_notes
+from ...system.threads import in_thread
 from .stackdump import force_stack
-
-__all__ = ["InspectionTarget", "examine", "exit_notes", "is_stopped", "oom_kills"]
 
 _ANSWER_LIMIT = 1.0
 _FILES_LIMIT = 0.4
@@ -102,10 +100,7 @@ async def _examine(target: InspectionTarget, depth: Depth) -> Evidence:
 
 
 def _with_sources(stack: Stack) -> Stack:
-    lines = (linecache.getline(frame.file, frame.line).strip() for frame in stack)
-    return tuple(
-        f._replace(source=shorten(line, 200)) for f, line in zip(stack, lines, strict=True)
-    )
+    return tuple(f._replace(source=shorten(getline(f.file, f.line).strip(), 200)) for f in stack)
 
 
 def _annotate(
@@ -113,7 +108,7 @@ def _annotate(
 ) -> tuple[Evidence, ...]:
     ranks = {target.pid: target.rank for target in targets}
     shared, found = shm_notes(), (procfs.lock_notes(ranks), procfs.connection_notes(ranks))
-    linecache.checkcache()  # An agent outlives edits to the user's files.
+    checkcache()  # An agent outlives edits to the user's files.
     return tuple(
         seen._replace(
             forced_stack=_with_sources(seen.forced_stack),
@@ -123,29 +118,15 @@ def _annotate(
     )
 
 
-async def _annotated(
-    targets: Sequence[InspectionTarget], evidence: tuple[Evidence, ...]
-) -> tuple[Evidence, ...]:
-    """On a thread that can be left behind: the rank may be stuck on the files that we read."""
-    loop, done, results = asyncio.get_running_loop(), asyncio.Event(), [evidence]
-
-    def work() -> None:
-        try:
-            results.append(_annotate(targets, evidence))
-        finally:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(done.set)
-
-    with contextlib.suppress(TimeoutError, RuntimeError):  # The latter: no thread to be had.
-        threading.Thread(target=work, name="coordinator-facts", daemon=True).start()
-        await asyncio.wait_for(done.wait(), _FILES_LIMIT)
-    return results[-1]
-
-
 async def examine(targets: Sequence[InspectionTarget], depth: Depth) -> tuple[Evidence, ...]:
-    """Takes no time for a glance, at most a second for a probe, and at most two otherwise."""
+    """Takes no time to read /proc, at most a second for a probe, and at most two otherwise."""
     targets = list(targets)
     if depth == Depth.PROCFS:
         return tuple([await _examine(target, depth) for target in targets])
     evidence = tuple(await asyncio.gather(*(_examine(target, depth) for target in targets)))
-    return await _annotated(targets, evidence) if depth >= Depth.LIVE else evidence
+    if depth >= Depth.LIVE:
+        # On a thread that can be left behind: the rank may be stuck on the files that we read.
+        annotating = in_thread("facts", partial(_annotate, targets, evidence))
+        with log.ignoring("add the host's notes to the evidence", Exception):
+            return await asyncio.wait_for(annotating, _FILES_LIMIT)
+    return evidence

@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from ...diagnosis.evidence import HostFailed
 from ...model.text import describe_exit
-from ...protocol.messages import HostFailed, Launch, Notice
+from ...protocol.messages import Launch, Notice
+from ...system import log
 from ..children import Children
-from ..rank_handles import RankHandle
+from ..rank_handles import ChildRank
 from ..uplink import Uplink
 from .template import BATCH, SpawnOrder, TemplateSpec
 from .template_pool import HostError, Template, TemplatePool
@@ -18,7 +20,7 @@ from .template_pool import HostError, Template, TemplatePool
 class ProcessRequest(NamedTuple):
     """A process to make: a rank's, or the store's on its listening socket."""
 
-    owner: RankHandle | socket.socket
+    owner: ChildRank | socket.socket
     env: Mapping[str, str]
 
 
@@ -34,8 +36,6 @@ class Spawner:
         self._warm: Template | None = None
         #: Whether each process that has been made is the store.
         self._made: dict[int, bool] = {}
-        #: The environment that each rank's process began with.
-        self.initial_env: dict[int, Mapping[str, str]] = {}
 
     async def make(self, wanted: Sequence[ProcessRequest]) -> None:
         if not wanted:
@@ -81,11 +81,8 @@ class Spawner:
         return template
 
     async def _template(self, wanted: Sequence[ProcessRequest]) -> Template:
-        shared = {
-            name: value
-            for name, value in wanted[0].env.items()
-            if all(each.env.get(name) == value for each in wanted)
-        }
+        first, *others = (each.env.items() for each in wanted)
+        shared = dict(item for item in first if all(item in other for other in others))
         if template := self._templates.take(self._spec, shared):
             return self._use(template)
         template = self._start(shared)
@@ -101,9 +98,8 @@ class Spawner:
 
     @staticmethod
     def _obstacle(template: Template, wanted: Sequence[ProcessRequest]) -> str | None:
-        name = next(
-            filter(None, (template.conflicting_variable(each.env) for each in wanted)), None
-        )
+        names = (template.conflicting_variable(each.env) for each in wanted)
+        name = next(filter(None, names), None)
         differs = name and f"{name} differs between ranks, and an import depends on it"
         return template.ready.hazard or differs
 
@@ -112,23 +108,22 @@ class Spawner:
     ) -> None:
         with self._children.expecting(), contextlib.ExitStack() as closing:
             fds: list[int] = []
+            roles: list[int | None] = []
             for owner, _ in batch:
-                fds += (
-                    owner.open_descriptors(closing)
-                    if isinstance(owner, RankHandle)
-                    else [owner.fileno()]
-                )
-            roles = tuple(
-                owner.rank if isinstance(owner, RankHandle) else None for owner, _ in batch
-            )
-            for (owner, _), pid in zip(
-                batch, await template.make(SpawnOrder(roles, fork), fds), strict=True
-            ):
+                if isinstance(owner, ChildRank):
+                    fds += owner.open_descriptors(closing)
+                    roles.append(owner.rank)
+                else:
+                    fds.append(owner.fileno())
+                    roles.append(None)
+            pids = await template.make(SpawnOrder(tuple(roles), fork), fds)
+            log.debug("started", ranks=roles, pids=pids, forked=fork, template=template.pid)
+            for (owner, _), pid in zip(batch, pids, strict=True):
                 on_exit: Callable[[int], None] = self._store_died
-                if isinstance(owner, RankHandle):
+                if isinstance(owner, ChildRank):
                     owner.pid, owner.alive, on_exit = pid, True, owner.exited
-                    self.initial_env[owner.rank] = template.env
-                self._made[pid] = not isinstance(owner, RankHandle)
+                    owner.initial_env = template.env
+                self._made[pid] = not isinstance(owner, ChildRank)
                 self._children.watch(pid, on_exit)
 
     def _store_died(self, status: int) -> None:

@@ -12,7 +12,6 @@ import pickle
 import signal
 import socket
 import sys
-import traceback
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -99,47 +98,43 @@ def _load(spec: TemplateSpec) -> tuple[TemplateReady, "TemplateState"]:
     sys.argv[:] = [""]
     gc.disable()  # Imports make much and free little.
     with _noting_reads() as read:
-        from ...rank.hosting import exiting, own_process
+        from ...rank.hosting import exiting, forking, own_process  # noqa: F401
 
         inherited = exiting.TemplateState(spec.preload)
         for module in spec.preload:
             importlib.import_module(module)
     inherited.freeze()
     gc.enable()
-    return TemplateReady(own_process.fork_hazard(), frozenset(read)), inherited
+    return TemplateReady(forking.fork_hazard(), frozenset(read)), inherited
 
 
 def _become(
     role: int | None, fds: Sequence[int], others: Sequence[int], origin: _FromTemplate
 ) -> NoReturn:
-    from ...rank.hosting import own_process
+    from ...rank.hosting import forking, own_process
 
-    try:
+    with processes.exiting():
         for fd in others:
             os.close(fd)
         os.setpgid(0, 0)
         processes.die_with(origin.agent)
         if role is None:
             processes.set_name("coord-store")
-            own_process.serve_store(fds[0])
+            forking.serve_store(fds[0])
         processes.set_name(f"coord-rank{role}")
         signal.signal(signal.SIGTERM, origin.sigterm)
         for target, fd in enumerate(fds[:2], 1):
             os.dup2(fd, target)
             os.close(fd)
         own_process.serve_rank(fds[2], fds[3], origin.inherited)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
 
 
 def _make(control: socket.socket, order: SpawnOrder, fds: list[int], origin: _FromTemplate) -> None:
     """Fork each role, or become the only one. Returns only in the process that forked."""
-    from ...rank.hosting import own_process
+    from ...rank.hosting import forking
 
     if order.fork:
-        own_process.forget_resource_tracker()
+        forking.forget_resource_tracker()
     pids, rest = [], fds
     for role in order.roles:
         count = 1 if role is None else 4
@@ -152,8 +147,8 @@ def _make(control: socket.socket, order: SpawnOrder, fds: list[int], origin: _Fr
 
 
 def _fork() -> int:
-    with warnings.catch_warnings():  # Python 3.12 warns of native threads; fork_hazard has judged.
-        warnings.simplefilter("ignore", DeprecationWarning)
+    # Python 3.12 warns of native threads; fork_hazard has judged.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return os.fork()
 
 
@@ -170,7 +165,7 @@ def _serve(control: socket.socket, agent: int) -> None:
         for fd in fds:
             os.set_inheritable(fd, False)
         order = pickle.loads(data)
-        # The go-between forks the batch and exits, which hands the ranks to the agent.
+        # An intermediate process forks the batch and exits, which hands the ranks to the agent.
         if not order.fork or not (between := _fork()):
             _make(control, order, fds, origin)
             os._exit(0)
@@ -194,7 +189,7 @@ def main(agent: str) -> None:
         report = capture(error)
         if len(report.pickled or b"") > DATAGRAM // 4:
             report = report._replace(pickled=None)
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # The agent has gone.
             control.send(pickle.dumps(report))
         os._exit(1)
     os._exit(0)

@@ -8,9 +8,8 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ...diagnosis.evidence import RankError
+from ...diagnosis.evidence import HostFailed, RankError
 from ...model.text import describe_exit
-from ...protocol.messages import HostFailed
 from ..children import Children
 from ..output import OutputPipe
 from .boot import command
@@ -47,10 +46,8 @@ class Template:
         try:
             self._control.send(pickle.dumps(spec))
             self._control.setblocking(False)
-            pipe, argv = (
-                self.output.write_end,
-                command("coordinator.host.spawn.template", os.getpid()),
-            )
+            pipe = self.output.write_end
+            argv = command("coordinator.host.spawn.template", os.getpid())
             moves = ((pipe, 1), (pipe, 2), (theirs.fileno(), CONTROL_FD))
             actions = [(os.POSIX_SPAWN_DUP2, *move) for move in moves]
             self.pid = os.posix_spawn(argv[0], argv, env, file_actions=actions)

@@ -17,8 +17,8 @@ from ray.runtime_env import RuntimeEnv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...model.errors import SpecError
+from ...system.threads import run_in_thread
 from .connection import Connection, result_of
-from .errands import Errands
 from .remote import NodeActor, PlacementOwner, process_id, wait_for_keeper
 
 IDLE_LIMIT = 60.0
@@ -76,9 +76,8 @@ class ActorPool:
         there = NodeAffinitySchedulingStrategy(node, soft=False)
         if owner:  # It inherits the caller's runtime environment, which has this package.
             detached = {"lifetime": "detached", "namespace": "coordinator"}
-            actor = _PlacementOwner.options(scheduling_strategy=there, **detached).remote(
-                process_id()
-            )
+            placed = _PlacementOwner.options(scheduling_strategy=there, **detached)
+            actor = placed.remote(process_id())
         else:
             actor = _Actor.options(scheduling_strategy=there, runtime_env=self.runtime_env).remote()
         return PooledActor(node, actor, owner)
@@ -127,10 +126,8 @@ class ActorPool:
                     stops.append(pooled.actor.stop.remote())
                 elif isinstance(answer, ActorDiedError) and pooled.keeper:
                     there = NodeAffinitySchedulingStrategy(pooled.node, soft=False)
-                    task = _wait_for_keeper.options(
-                        scheduling_strategy=there, runtime_env=self.runtime_env
-                    )
-                    stops.append(task.remote(pooled.keeper))
+                    options = {"scheduling_strategy": there, "runtime_env": self.runtime_env}
+                    stops.append(_wait_for_keeper.options(**options).remote(pooled.keeper))
             left = [pids for _, pids in _answers(stops, _STOP_LIMIT) if isinstance(pids, tuple)]
         finally:
             for pooled in (*sound, *doubtful):
@@ -143,7 +140,7 @@ class ActorPool:
             self._idle, self._connection = [], None
             self._cancel_timer()
         if connection is not None:
-            ending = Errands().submit(lambda: self._end(idle, connection), last=True)
+            ending = run_in_thread("ray", lambda: self._end(idle, connection))
             concurrent.futures.wait([ending], _CLOSE_LIMIT)
 
     def _cancel_timer(self) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError
 
-from ...model.errors import Diagnosis, FailureKind, SpecError
+from ...model.errors import Diagnosis, FailureKind, SpecError, unplaceable
 from ...model.spec import GroupSpec
 from ...model.text import name_ranks
+from ...protocol.messages import Location
 from . import gpus
 from .actor_pool import ActorPool
 from .connection import in_worker, result_of
@@ -21,7 +22,7 @@ _SETTLE_LIMIT = 1.5
 
 
 class ActorLease(RayLease):
-    in_actors = True
+    location = Location.ACTOR
     driver_gpu = 0  # Like an actor, the caller is expected to see its own GPU first.
 
     def __init__(
@@ -54,10 +55,9 @@ class ActorLease(RayLease):
             rank: _checked(rank, answer) for rank, answer in self._results(asking, _busy)
         }
         if taken := sorted(rank for rank, actor in found.items() if actor.hosts_a_rank):
-            raise Diagnosis(
+            raise unplaceable(
                 f"the actor for {name_ranks(taken)} is a rank of another group, and a process "
                 "hosts one rank at a time",
-                FailureKind.PLACEMENT,
                 taken,
             )
         sizes = {rank: actor.default_group for rank, actor in found.items() if actor.default_group}

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from ...model.errors import SpecError
+from ...system.network import family_of
 
 _RESOLVE_LIMIT = 30.0
 #: How an HTTP/2 client opens, and the type of the frame that a server must answer with.
@@ -86,7 +87,7 @@ def routable_address(own: str, others: Sequence[str]) -> str:
     while True:
         mine = [address for address in _resolve(own) if _is_ours(address)]
         for address in _candidates(mine, others):
-            if not _is_loopback(address):
+            if not ipaddress.ip_address(address).is_loopback:
                 return address
         if mine and all(map(_resolve, others)):
             return mine[0]  # The whole cluster is on loopback.
@@ -101,7 +102,7 @@ def _candidates(mine: list[str], others: Sequence[str]) -> Iterator[str]:
     for other in others:
         for target in _resolve(other):
             # Connecting a datagram socket only consults the routing table.
-            with contextlib.suppress(OSError), _datagrams(target) as sock:
+            with contextlib.suppress(OSError), _datagrams(target) as sock:  # No route.
                 sock.connect((target, 9))
                 yield sock.getsockname()[0]
 
@@ -115,7 +116,7 @@ def _resolve(name: str) -> list[str]:
 
 
 def _datagrams(address: str) -> socket.socket:
-    return socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM)
+    return socket.socket(family_of(address), socket.SOCK_DGRAM)
 
 
 def _is_ours(address: str) -> bool:
@@ -125,7 +126,3 @@ def _is_ours(address: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback

@@ -10,7 +10,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ...model.errors import Diagnosis, FailureKind, SpecError
+from ...model.errors import Diagnosis, SpecError, unplaceable
 from ...model.spec import GroupSpec
 from ...model.text import name_ranks, printable
 from . import gpus, placement
@@ -23,33 +23,24 @@ from .remote import assigned_gpus
 
 #: Enough to learn which GPU a bundle has, while the caller's own actors use most of it.
 _SLIVER = 0.0001
+#: `Ray`'s placement_group, bundles, ranks_per_node and resources_per_rank.
+Reservation = tuple[PlacementGroup | None, Sequence[int] | None, int | None, Resources]
 # Ray would otherwise start a new worker for each task that asks for a GPU.
 _assigned_gpus: Any = ray.remote(num_cpus=0, max_calls=0, max_retries=0)(assigned_gpus)
 
 
 class BundleLease(RayLease):
     def __init__(
-        self,
-        spec: GroupSpec,
-        pool: ActorPool,
-        address: str | None,
-        *,
-        given: PlacementGroup | None,
-        chosen: Sequence[int] | None,
-        ranks_per_node: int | None,
-        resources: Resources,
+        self, spec: GroupSpec, pool: ActorPool, address: str | None, asked: Reservation
     ) -> None:
+        given, chosen, self._ranks_per_node, resources = asked
         if spec.device == "cuda" and resources.get("GPU") == 0:
             raise SpecError('device is "cuda", but resources_per_rank reserves no GPU')
         super().__init__(spec, pool, address)
-        self._given = given
-        self._ranks_per_node = ranks_per_node
-        self._resources = resources
+        self._given, self._resources = given, resources
         #: The bundles that have ranks, by their index in the placement group.
         self._bundles = {} if given is None else given_bundles(spec, given, chosen)
-        self._caller_has_group = bool(
-            ray.is_initialized() and ray.util.get_current_placement_group()
-        )
+        self._caller_has_group = ray.is_initialized() and ray.util.get_current_placement_group()
         self._ours: PlacementGroup | None = None
         self._owner: PooledActor | None = None
         #: A caller that is itself an actor or task with a GPU brings that GPU to its rank.
@@ -64,16 +55,14 @@ class BundleLease(RayLease):
         nodes = self._wait_for_nodes(group)
         slots = {index: bundle.ranks for index, bundle in self._bundles.items()}
         if group is self._ours:
-            slots = dict(
-                enumerate(placement.assign_ranks([*self._bundles.values()], [*nodes.values()]))
-            )
+            assigned = placement.assign_ranks([*self._bundles.values()], [*nodes.values()])
+            slots = dict(enumerate(assigned))
         by_rank = {rank: nodes[index] for index, ranks in slots.items() for rank in ranks}
         driver = self._spec.driver_rank
         if driver is not None and by_rank[driver] != self._connection.node:
-            raise Diagnosis(
+            raise unplaceable(
                 f"driver_rank is {driver}, but its bundle of the placement group is not on "
                 "the caller's node",
-                FailureKind.PLACEMENT,
                 (driver,),
             )
         for index, ranks in slots.items():
@@ -126,7 +115,7 @@ class BundleLease(RayLease):
             _, outcome = next(self._results({0: group.ready()}, self._shortage, usual=1))
             table = ray.util.placement_group_table(group)
             if isinstance(outcome, RayError) or table.get("state", "REMOVED") == "REMOVED":
-                raise Diagnosis("the placement group has been removed", FailureKind.PLACEMENT)
+                raise unplaceable("the placement group has been removed")
             nodes = {index: table["bundles_to_node_id"][index] for index in self._bundles}
             if all(nodes.values()):
                 return nodes
@@ -151,9 +140,7 @@ class BundleLease(RayLease):
         )
         if any(bundle.pinned for bundle in self._bundles.values()):
             rules += ", with the driver rank's bundle on the caller's node"
-        return Diagnosis(
-            f"Ray has not scheduled the placement group{rules}: {text}", FailureKind.PLACEMENT
-        )
+        return unplaceable(f"Ray has not scheduled the placement group{rules}: {text}")
 
     def _wanting_gpus(self, index: int, ranks: tuple[int, ...]) -> tuple[int, ...]:
         others = tuple(rank for rank in ranks if rank not in self._brought)
@@ -166,10 +153,9 @@ class BundleLease(RayLease):
 
         def overdue(indices: Collection[int]) -> Diagnosis:
             ranks = [rank for index in indices for rank in slots[index]]
-            return Diagnosis(
+            return unplaceable(
                 f"Ray has not said which GPUs are reserved for {name_ranks(ranks)}. Other actors "
                 "or tasks may be using all of those bundles' GPUs",
-                FailureKind.PLACEMENT,
                 ranks,
             )
 
@@ -186,9 +172,8 @@ class BundleLease(RayLease):
         }
         for index, answer in self._results(asking, overdue):
             if isinstance(answer, RayError):
-                raise Diagnosis(
+                raise unplaceable(
                     f"could not learn the GPUs of {name_ranks(slots[index])}: {last_line(answer)}",
-                    FailureKind.PLACEMENT,
                     slots[index],
                 ) from answer
             in_order = sorted(answer, key=lambda gpu: (len(gpu), gpu))
@@ -205,10 +190,9 @@ class BundleLease(RayLease):
         owners: dict[tuple[str, str], int] = {}
         for rank, gpu in sorted(self._gpus.items()):
             if (first := owners.setdefault((nodes[rank], gpu), rank)) != rank:
-                raise Diagnosis(
+                raise unplaceable(
                     f"Ray gave ranks {first} and {rank} the same GPU, {printable(gpu)}, and NCCL "
                     "needs one each: reserve whole GPUs, or set share_gpus=True",
-                    FailureKind.PLACEMENT,
                     (first, rank),
                 )
 
@@ -238,10 +222,9 @@ def _index_in_caller(gpu: str, rank: int) -> int:
     variable = gpus.deciding_variable(os.environ)
     visible = os.environ.get(variable)
     if (index := gpus.index_of(gpu, visible)) is None:
-        raise Diagnosis(
+        raise unplaceable(
             f"Ray reserved GPU {printable(gpu)} for the driver rank, but the caller's "
             f"{variable} is {visible!r}: give it the value that its node's Ray has",
-            FailureKind.PLACEMENT,
             (rank,),
         )
     return index

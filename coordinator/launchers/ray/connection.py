@@ -4,15 +4,16 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants, services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray.exceptions import AuthenticationError, RayError
 
-from ...model.errors import Diagnosis, FailureKind, SpecError
+from ...model.errors import SpecError, unreachable
 from ...model.text import printable
 from .address import same_endpoint, why_no_head, why_not_an_address
 from .embedded import EmbeddedCluster
@@ -99,7 +100,7 @@ def connect(address: str | None, check_cancelled: Callable[[], None]) -> Connect
             _check_same_cluster(address, embedded=bool(_ours and _ours.embedded))
             return _ours.share() if _ours else Connection()
         if address is None:
-            raise Diagnosis("this process has been disconnected from Ray", FailureKind.UNREACHABLE)
+            raise unreachable("this process has been disconnected from Ray")
         _ours = _embed(check_cancelled) if address == "local" else _join(address)
         return _ours
 
@@ -152,19 +153,16 @@ def _check_same_cluster(address: str | None, *, embedded: bool) -> None:
 def _join(address: str) -> Connection:
     variable = os.environ.get("RAY_ADDRESS") if address == "auto" else None
     if variable not in (None, "", "auto") and (mistake := why_not_an_address(variable)):
-        raise Diagnosis(
-            f"RAY_ADDRESS must be the head's 'host:port', or unset, not {variable!r}: {mistake}",
-            FailureKind.UNREACHABLE,
+        raise unreachable(
+            f"RAY_ADDRESS must be the head's 'host:port', or unset, not {variable!r}: {mistake}"
         )
     try:
         head = services.canonicalize_bootstrap_address(address) or address
     except ConnectionError:
-        raise Diagnosis(
-            "no Ray cluster was found on this host or in RAY_ADDRESS", FailureKind.UNREACHABLE
-        ) from None
+        raise unreachable("no Ray cluster was found on this host or in RAY_ADDRESS") from None
     if reason := why_no_head(head):
         where = address if head == address else f"{address} ({head})"
-        raise Diagnosis(f"no Ray cluster at {where}: {reason}", FailureKind.UNREACHABLE)
+        raise unreachable(f"no Ray cluster at {where}: {reason}")
     try:
         # In `ray.init`, some versions retry a refused token for 20 s and then hide the reason.
         ensure_token_if_auth_enabled(create_token_if_missing=False)
@@ -172,17 +170,15 @@ def _join(address: str) -> Connection:
         _init(head)
     except AuthenticationError as error:
         ray.shutdown()
-        raise Diagnosis(
+        raise unreachable(
             f"could not join the Ray cluster at {address}, because this process's token is missing "
-            f"or wrong. Ray says: {printable(str(error))}",
-            FailureKind.UNREACHABLE,
+            f"or wrong. Ray says: {printable(str(error))}"
         ) from None
     except Exception as error:
         ray.shutdown()
-        raise Diagnosis(
+        raise unreachable(
             f"could not join the Ray cluster at {address}: {printable(str(error))}. The caller "
-            "must run on one of its nodes, with the same versions of Ray and Python",
-            FailureKind.UNREACHABLE,
+            "must run on one of its nodes, with the same versions of Ray and Python"
         ) from error
     return Connection()
 
@@ -193,27 +189,16 @@ def _embed(check_cancelled: Callable[[], None]) -> Connection:
         on_error.callback(cluster.stop)
         address = cluster.wait_until_up(check_cancelled)
         on_error.callback(ray.shutdown)
-        with (
+        with (  # Ray reads these from the environment only once, when it is imported.
             # Ray would swap 127.0.0.1 for this host's outside address, where nothing listens.
-            _ray_setting("ENABLE_RAY_CLUSTER", False),
+            patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
             # Under `uv run` it would copy the caller's folder, to rebuild the caller's own Python.
-            _ray_setting("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+            patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
         ):
             _init(address)
         connection = Connection(cluster)
         on_error.pop_all()
     return connection
-
-
-@contextlib.contextmanager
-def _ray_setting(name: str, value: bool) -> Iterator[None]:
-    """Ray reads these from the environment only once, when it is imported."""
-    before = getattr(ray_constants, name)
-    setattr(ray_constants, name, value)
-    try:
-        yield
-    finally:
-        setattr(ray_constants, name, before)
 
 
 def _init(address: str) -> None:
@@ -231,7 +216,7 @@ def _init(address: str) -> None:
     ray.util.log_once("ray_accel_env_var_override_on_zero")
     logger.addFilter(is_news)
     try:
-        with _ray_setting("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
+        with patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
             ray.init(address, log_to_driver=False, logging_level=logging.getLogger("ray").level)
     finally:
         logger.removeFilter(is_news)

@@ -8,16 +8,16 @@ import anyio
 from ray.exceptions import RayError
 
 from ...model.text import name_ranks
+from ...system.threads import SerialExecutor
 from ..base import Host
 from .connection import Connection, draining_nodes
-from .errands import Errands
 
 _INTERVAL = 1.0
 
 
 async def watch_draining(
     connection: Connection,
-    executor: Errands,
+    executor: SerialExecutor,
     hosts: Mapping[str, Host],
     tell: Callable[[str, str], None],
 ) -> None:

@@ -14,8 +14,9 @@ from pathlib import Path
 
 from ...host.keeper import SWEEP_LIMIT, keep
 from ...host.spawn.boot import command
-from ...model.errors import Diagnosis, FailureKind
+from ...model.errors import unplaceable
 from ...model.text import printable, shorten
+from ...system import log
 
 #: Ray's sockets lie some 70 bytes below its folder, and a socket's path may have 107.
 _LONGEST_TEMP = 16
@@ -59,12 +60,9 @@ class EmbeddedCluster:
         if address := self._process.stdout.readline().decode().strip():
             return address
         reason = "its head was killed"
-        with contextlib.suppress(OSError, IndexError):
+        with contextlib.suppress(OSError, IndexError):  # It wrote nothing.
             reason = (self._home / "head.log").read_text(errors="replace").strip().splitlines()[-1]
-        raise Diagnosis(
-            f"the embedded Ray cluster did not start: {shorten(printable(reason))}",
-            FailureKind.PLACEMENT,
-        )
+        raise unplaceable(f"the embedded Ray cluster did not start: {shorten(printable(reason))}")
 
     def inherited(self, name: str) -> bool:
         return name in self._before
@@ -78,7 +76,7 @@ class EmbeddedCluster:
                 environ.pop(name, None)
 
     def stop(self) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with log.ignoring("stop the embedded Ray cluster", subprocess.TimeoutExpired):
             self._process.terminate()
             self._process.wait(SWEEP_LIMIT + 3)
         if self._process.stdout:
@@ -93,10 +91,9 @@ def _ensure_token() -> None:
     try:
         ensure_token_if_auth_enabled(create_token_if_missing=True)
     except Exception as error:  # Its class depends on Ray's version.
-        raise Diagnosis(
+        raise unplaceable(
             "the embedded Ray cluster has no token: set RAY_AUTH_TOKEN to any secret. "
-            f"Ray says: {shorten(printable(str(error)))}",
-            FailureKind.PLACEMENT,
+            f"Ray says: {shorten(printable(str(error)))}"
         ) from None
 
 

@@ -5,7 +5,6 @@ can still act on it is the better outcome.
 """
 
 import asyncio
-import contextlib
 import errno
 import ipaddress
 import math
@@ -14,9 +13,11 @@ from concurrent.futures import Future
 
 import anyio
 
-from ...model.errors import Diagnosis, FailureKind
+from ...model.errors import unreachable
+from ...system import log
+from ...system.network import family_of
+from ...system.threads import run_in_thread
 from .address import explain, split_address
-from .errands import Errands
 
 #: Failures are counted rather than timed, so that a caller that was stopped costs only one.
 _FAILED_PROBES = 4
@@ -37,11 +38,11 @@ async def watch_head(address: str, heartbeat: float) -> None:
             await anyio.sleep_forever()
         failures = failures + 1 if reason else 0
         if failures == _FAILED_PROBES:
-            raise Diagnosis(f"Ray's head at {address} is gone: {reason}", FailureKind.UNREACHABLE)
+            raise unreachable(f"Ray's head at {address} is gone: {reason}")
 
 
 class _Head:
-    """Knocks where the head was last found, since a name server's trouble is not the head's."""
+    """Probes where the head was last found, since a name server's trouble is not the head's."""
 
     def __init__(self, address: str) -> None:
         self._given = split_address(address)
@@ -60,7 +61,7 @@ class _Head:
         try:
             if (target := self._found) is None:
                 return None
-            with socket.socket(socket.AF_INET6 if ":" in target[0] else socket.AF_INET) as sock:
+            with socket.socket(family_of(target[0])) as sock:
                 sock.setblocking(False)
                 await asyncio.get_running_loop().sock_connect(sock, target)
             reached = True
@@ -73,8 +74,11 @@ class _Head:
 
     def _look_for_it(self) -> None:
         def search() -> None:
-            with contextlib.suppress(OSError), socket.create_connection(self._given, 3) as sock:
+            with (
+                log.ignoring("find Ray's head", OSError),
+                socket.create_connection(self._given, 3) as sock,
+            ):
                 self._found = sock.getpeername()[:2]
 
         if self._search is None or self._search.done():
-            self._search = Errands().submit(search, last=True)
+            self._search = run_in_thread("ray", search)

@@ -22,7 +22,6 @@ _LEAST_AMOUNT = 0.0001  # Ray's resolution.
 
 @dataclass(eq=False, kw_only=True)
 class _OnRay(Launcher):
-    #: Ray's runtime environment for the agents, and so for the ranks that they start.
     runtime_env: Mapping[str, Any] | None = None
     _pool: "ActorPool | None" = field(default=None, init=False, repr=False)
 
@@ -48,17 +47,17 @@ class _OnRay(Launcher):
 class Ray(_OnRay):
     """Runs ranks on the Ray cluster that the caller is connected to, or the one at `address`.
 
-    `address` is "host:port", "auto", or "local" for an embedded cluster.
+    `address` is "host:port", "auto", or "local" for an embedded cluster. Each rank reserves
+    `resources_per_rank`, by default a GPU or a CPU, with `ranks_per_node` on a node. Or rank i runs
+    in bundle `bundles[i]` (by default i) of the caller's `placement_group`, which is never removed.
+    `runtime_env` is for the agents, and so for the ranks. See also `Launcher`.
     """
 
     address: str | None = None
     _: KW_ONLY
-    #: The caller's own reservation. It is never removed.
     placement_group: "PlacementGroup | None" = None
-    #: For each rank, the index of its bundle in `placement_group`. By default, rank i has bundle i.
     bundles: Sequence[int] | None = None
     ranks_per_node: int | None = None
-    #: Reserved for each rank, over the default of one GPU, or one CPU for CPU ranks.
     resources_per_rank: Mapping[str, float] | None = None
 
     def __post_init__(self) -> None:
@@ -85,24 +84,21 @@ class Ray(_OnRay):
     def _lease(self, spec: GroupSpec) -> Lease:
         from .bundles import BundleLease
 
-        return BundleLease(
-            spec,
-            self._agents(),
-            self.address,
-            given=self.placement_group,
-            chosen=self.bundles,
-            ranks_per_node=self.ranks_per_node,
-            resources=self.resources_per_rank or {},
-        )
+        resources = self.resources_per_rank or {}
+        asked = self.placement_group, self.bundles, self.ranks_per_node, resources
+        return BundleLease(spec, self._agents(), self.address, asked)
 
 
 @dataclass(eq=False)
 class RayActors(_OnRay):
-    """Runs ranks inside the caller's own actors, in rank order, leaving out `driver_rank`."""
+    """Runs ranks in the caller's own actors: `handles`, in rank order, without `driver_rank`.
+
+    With `kill`, an abort kills the actors that had become ranks; a clean close never does.
+    `runtime_env` is for the agents. Bad arguments raise `SpecError`.
+    """
 
     handles: "Sequence[ActorHandle[Any]]"
     _: KW_ONLY
-    #: Whether an abort kills the actors that had become ranks. A clean close never does.
     kill: bool = True
 
     def __post_init__(self) -> None:

@@ -8,29 +8,32 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
 import ray
 from ray.exceptions import ActorUnschedulableError, RayError
 
-from ...model.errors import Diagnosis, FailureKind
+from ...model.errors import Diagnosis, FailureKind, unplaceable, unreachable
 from ...model.spec import GroupSpec
 from ...model.text import name_ranks, printable, shorten
 from ...model.version import VERSION
+from ...protocol.messages import Location
+from ...system.threads import SerialExecutor, call_soon
 from ..agents import current_directory
 from ..base import Host, Lease
 from . import connection
 from .actor_pool import ActorPool, PooledActor
 from .address import split_address, why_no_head
 from .draining import watch_draining
-from .errands import Errands
 from .head import watch_head
 from .placement import Node
 from .remote import AgentInfo, process_id
 from .workdir import was_asked_for
 
 K = TypeVar("K")
+_DescribeWait = Callable[[Collection[K]], Diagnosis]
 _TICK = 0.05
 #: How often a wait looks again at what it is waiting for.
 _REVIEW = 1.0
@@ -42,14 +45,14 @@ _RELEASE_LIMIT = 20.0
 
 
 class _Cancelled(Exception):
-    """The group was given up while an errand was waiting."""
+    """The group was given up during a wait for Ray."""
 
 
 class RayLease(Lease):
-    """Methods that are not coroutines run as errands, so they may block and share state freely."""
+    """Ray's calls block while its head is away, so all that is no coroutine runs on `_executor`."""
 
     _connection: connection.Connection
-    _executor: Errands
+    _executor: SerialExecutor
 
     def __init__(self, spec: GroupSpec, pool: ActorPool, address: str | None) -> None:
         connection.check_usable(address)
@@ -59,12 +62,11 @@ class RayLease(Lease):
         self._import_path, self._folder = _own_import_path(), current_directory()
         self._cancelled = threading.Event()
         self._overdue: Diagnosis | None = None
-        self._silence = Diagnosis(
+        self._silence = unreachable(
             "the embedded Ray cluster has not answered"
             if address == "local"
             else f"Ray ({address or 'its head'}) has not answered. It must be up, and the caller "
-            "must run on one of its nodes",
-            FailureKind.UNREACHABLE,
+            "must run on one of its nodes"
         )
         self._announce: Callable[[str], None] | None = None
         self._nodes: dict[str, Node] = {}
@@ -96,20 +98,16 @@ class RayLease(Lease):
             if not self._cancelled.is_set():
                 waiting(text)
 
-        def announce(text: str) -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(deliver, text)
-
         def say_if_connecting() -> None:
             if not self._connected:
                 embedding = self._address == "local"
                 deliver("starting an embedded Ray cluster" if embedding else "connecting to Ray")
 
-        self._announce, self._executor = announce, Errands()
+        self._announce, self._executor = partial(call_soon, loop, deliver), SerialExecutor("ray")
         loop.call_later(_USUAL_WAIT, say_if_connecting)
         self.hosts = await asyncio.wrap_future(self._executor.submit(self._acquire))
         self.local = all(isinstance(host.endpoint, bytes) for host in self.hosts)
-        if self._in_copy and not self.in_actors:  # The user's actors stay where Ray put them.
+        if self._in_copy and self.location is Location.PROCESS:  # Actors stay where they are.
             self.notify(
                 f"ranks on {shorten(', '.join(self._in_copy))} work in the runtime environment's "
                 "working_dir, which `uv run` makes Ray set, and not in the caller's folder. It is "
@@ -138,8 +136,9 @@ class RayLease(Lease):
         if self._announce is None:
             return ()
         names = {host.name for host in broken}
-        released = self._executor.submit(lambda: self._release(failed, names), last=True)
-        # An errand that is stuck inside Ray must not hold up the error. It cleans up when it can.
+        released = self._executor.submit(lambda: self._release(failed, names))
+        self._executor.close()
+        # Work that is stuck inside Ray must not hold up the error. It cleans up when it can.
         with anyio.move_on_after(_RELEASE_LIMIT):
             while True:
                 with anyio.move_on_after(_PATIENCE):
@@ -180,21 +179,19 @@ class RayLease(Lease):
             name = self._nodes[node].name if node in self._nodes else node
             ranks = sorted(rank for rank in nodes if nodes[rank] == node)
             if node not in live:
-                raise Diagnosis(f"Ray has lost node {name}", FailureKind.UNREACHABLE, ranks)
-            raise Diagnosis(
+                raise unreachable(f"Ray has lost node {name}", ranks)
+            raise unplaceable(
                 f"Ray is draining {name}, the node for {name_ranks(ranks)}, and starts nothing new "
                 "there. It is being preempted or scaled down",
-                FailureKind.PLACEMENT,
                 ranks,
             )
 
     def _open(self, ranks: Mapping[str, Sequence[int]]) -> dict[str, AgentInfo]:
         def overdue(nodes: Collection[str]) -> Diagnosis:
             names = shorten(", ".join(self._nodes[node].name for node in nodes))
-            return Diagnosis(
+            return unreachable(
                 f"Ray has not started our actor on {names}. A node may be frozen or cut off, or "
                 "still installing the runtime_env",
-                FailureKind.UNREACHABLE,
                 [rank for node in nodes for rank in ranks[node]],
             )
 
@@ -243,10 +240,9 @@ class RayLease(Lease):
         if isinstance(answer, RayError):
             self._check_nodes(dict.fromkeys(ranks, node))
             advice = ". Every node needs rank-coordinator, installed or from the runtime_env"
-            raise Diagnosis(
+            raise unplaceable(
                 f"our actor for {name_ranks(ranks)} did not start on {name}: {last_line(answer)}"
                 + ("" if isinstance(answer, ActorUnschedulableError) else advice),
-                FailureKind.PLACEMENT,
                 ranks,
             ) from answer
         if isinstance(answer, str) and answer != VERSION:
@@ -264,16 +260,10 @@ class RayLease(Lease):
         environ = dict(workdir.environ)
         if self._connection.embedded:
             self._connection.embedded.restore(environ)
-        return Host(
-            self._nodes[node].name,
-            agent_info.endpoint,
-            agent_info.secret,
-            tuple(ranks),
-            self._environ(ranks, environ),
-            workdir.cwd,
-            tuple(dict.fromkeys([*workdir.path, *self._import_path])),
-            agent_info.address,
-        )
+        name = self._nodes[node].name
+        path = tuple(dict.fromkeys([*workdir.path, *self._import_path]))
+        environ, (endpoint, secret, address, *_) = self._environ(ranks, environ), agent_info
+        return Host(name, endpoint, secret, tuple(ranks), environ, workdir.cwd, path, address)
 
     def _release(self, failed: bool, broken: Collection[str]) -> list[int]:
         with self._undo:
@@ -283,7 +273,7 @@ class RayLease(Lease):
                 self._unplace(failed)
             finally:
                 sound = {node for name, node in self._reusable.items() if name not in broken}
-                doubtful = [post for post in self._node_actors.values() if post.node not in sound]
+                doubtful = [each for each in self._node_actors.values() if each.node not in sound]
                 spare = [self._node_actors[node] for node in sound]
                 # A draining node waits for its last actor before it goes.
                 unkept = [p for p in spare if p.node in self._draining or not self._pool.keep(p)]
@@ -295,10 +285,7 @@ class RayLease(Lease):
             raise _Cancelled
 
     def _results(
-        self,
-        refs: Mapping[K, Any],
-        overdue: Callable[[Collection[K]], Diagnosis],
-        usual: float = _USUAL_WAIT,
+        self, refs: Mapping[K, Any], overdue: _DescribeWait[K], usual: float = _USUAL_WAIT
     ) -> Iterator[tuple[K, Any]]:
         """Each result or `RayError` as it comes. `overdue` describes a wait for the rest."""
         keys = {ref: key for key, ref in refs.items()}
@@ -306,7 +293,7 @@ class RayLease(Lease):
         while keys:
             self._check_cancelled()
             if not self._connection.is_current:
-                raise Diagnosis("ray.shutdown() was called", FailureKind.UNREACHABLE)
+                raise unreachable("ray.shutdown() was called")
             for ref in ray.wait(list(keys), timeout=_TICK)[0]:
                 key, reviewed = keys.pop(ref), -math.inf
                 self._overdue = self._overdue if keys else self._silence

@@ -2,9 +2,7 @@
 
 import contextlib
 import os
-import select
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +11,8 @@ import ray
 
 from ...host.keeper import SWEEP_LIMIT
 from ...model.version import VERSION
-from ...system.syscalls import pidfd_open
+from ...system.processes import wait_for_exit
+from ...system.threads import daemon_thread
 from ...wire.auth import Endpoint
 from ..agents import AgentProcess
 from .address import routable_address
@@ -92,24 +91,12 @@ class PlacementOwner:
 
 
 def _exit_with(pid: int) -> None:
-    poll = select.poll()
-    poll.register(pidfd_open(pid), select.POLLIN)
-
-    def wait() -> None:
-        poll.poll()
-        os._exit(0)
-
-    threading.Thread(target=wait, daemon=True).start()
+    daemon_thread("caller-watch", lambda: wait_for_exit(pid) and os._exit(0)).start()
 
 
 def wait_for_keeper(keeper: int) -> tuple[int, ...]:
     """Stands in for the `stop` of an actor that has died. Its keeper ends once it has swept."""
-    with contextlib.suppress(ProcessLookupError), open(pidfd_open(keeper), "rb") as pidfd:
-        poll = select.poll()
-        poll.register(pidfd, select.POLLIN)
-        if not poll.poll(1000 * (SWEEP_LIMIT + 1)):
-            return (keeper,)
-    return ()
+    return () if wait_for_exit(keeper, SWEEP_LIMIT + 1) else (keeper,)
 
 
 def assigned_gpus() -> list[str]:
@@ -137,9 +124,9 @@ def describe_actor(_actor: object) -> ActorInfo:
 
 
 def become_rank(actor: Any, endpoint: Endpoint, secret: bytes, rank: int) -> None:
-    from ...rank.hosting.hosted import attach
+    from ...rank.hosting.hosted import ActorThread
 
-    attach(endpoint, secret, rank, worker=actor)
+    ActorThread.attach(endpoint, secret, rank, worker=actor)
 
 
 def wait_for_release(_actor: object) -> None:

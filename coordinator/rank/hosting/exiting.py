@@ -1,4 +1,4 @@
-"""Ends a rank's process as Python would, less the teardown of the libraries that it was born with.
+"""Ends a rank's process as Python would, less the teardown of its template's libraries.
 
 In a fork, that teardown copies most of the pages that ranks share, and takes longer than a start.
 """
@@ -24,6 +24,7 @@ import torch
 
 from ...diagnosis import stacks
 from ...diagnosis.evidence import Frame
+from ...system.overrides import no_collection
 from ..observe import frames
 
 #: The concrete base of all files. Checks against the abstract one are slow.
@@ -113,7 +114,7 @@ def join_threads(limit: float | None) -> list[str]:
         raise _Overdue
 
     hook = sys.unraisablehook
-    with contextlib.suppress(_Overdue):
+    with contextlib.suppress(_Overdue):  # The limit has passed.
         if limit is not None:
             signal.signal(signal.SIGALRM, interrupt)
             signal.setitimer(signal.ITIMER_REAL, min(max(limit, 0.001), 1e8))
@@ -122,7 +123,7 @@ def join_threads(limit: float | None) -> list[str]:
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
     sys.unraisablehook = hook
-    with frames.no_collection():
+    with no_collection():
         tops = sys._current_frames()
     return [
         f"{thread.name!r} in {stacks.place(frames.stack_of(top, sources=False))}"
@@ -151,13 +152,13 @@ def _finish_files(files: Iterable[Any]) -> None:
     # A compressed file writes its end only when closed, and then into one of the other files.
     for file in list(files):
         if type(file).__module__ in _COMPRESSORS:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # Closed, or its own file is.
                 file.close()
     _flush(files)
     _libc.fflush(None)
 
 
-def _others_rest() -> bool:
+def _others_sleep() -> bool:
     """Waits a little for other threads to be asleep. In a teardown, one inside torch would abort.
 
     That is gloo's, which frees a collective's tensors last, or a daemon that computes.
@@ -171,11 +172,11 @@ def _others_rest() -> bool:
         return False
 
     daemons = {each.native_id for each in threading.enumerate()} - {threading.get_native_id()}
-    calm = 0
+    asleep = 0
     for _ in range(100):
         time.sleep(0.001)
-        calm = 0 if any(map(is_busy, Path("/proc/self/task").iterdir())) else calm + 1
-        if calm == 2:
+        asleep = 0 if any(map(is_busy, Path("/proc/self/task").iterdir())) else asleep + 1
+        if asleep == 2:
             return True
     return False
 
@@ -218,10 +219,10 @@ def finalize(status: int, inherited: TemplateState, release: Callable[[], None])
     _held = [file for file in files if type(file).__module__ in ("_io", *_COMPRESSORS)]
     _flush(files)  # In case a destructor never returns.
     release()
-    kept, calm = inherited.modules_to_keep(opened), _others_rest()
+    kept, asleep = inherited.modules_to_keep(opened), _others_sleep()
     has_native = _native_libraries() - inherited.libraries or os.environ.get("LD_PRELOAD")
     detached = _detach_modules(kept)
-    if not calm:  # Only what the running threads can't reach is destroyed.
+    if not asleep:  # Only what the running threads can't reach is destroyed.
         gc.collect()
         _finish_files(files)
         os._exit(status)

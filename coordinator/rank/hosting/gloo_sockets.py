@@ -18,6 +18,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ...protocol.messages import Address
+from ...system import log
 
 #: All that a peer says when it dials gloo: which of the listener's pairs it is, counted from 0.
 _PAIR_NUMBER = struct.Struct("n")
@@ -58,18 +59,19 @@ class GlooSockets:
             made = {inode: fd for inode, fd in sockets.items() if inode in self._made}
         of_gloo = {inode for _, watched in _loops_of_gloo(made) for inode in watched}
         for inode in (of_gloo | made.keys()) & sockets.keys():
+            # A listener, or closed.
             with contextlib.suppress(OSError, ValueError), _borrowed(sockets[inode], inode) as sock:
-                host, port = sock.getpeername()[:2]  # Raises for a listener.
+                host, port = sock.getpeername()[:2]
                 if inode in of_gloo or (str(host).removeprefix("::ffff:"), port) == self.store:
                     sock.shutdown(socket.SHUT_RD)
 
-    def stand_in(self, size: int) -> None:
+    def dial_as_peers(self, size: int) -> None:
         """Dial the gloo group of `size` that is being made, as each of its peers, and hang up."""
         with self._lock:
             sockets = _sockets()
             fresh = set() if self._before is None else sockets.keys() - self._before
         for listener, _ in _loops_of_gloo({inode: sockets[inode] for inode in fresh}):
-            with contextlib.suppress(OSError):
+            with log.ignoring("dial gloo in a peer's place", OSError):
                 # gloo waits for the lowest that is missing, and fails only when it has come.
                 for pair in reversed(range(size)):
                     with socket.create_connection(listener, _DIAL_LIMIT) as sock:
@@ -84,7 +86,7 @@ def _sockets() -> dict[int, int]:
     """A descriptor for each of this process's sockets, by inode."""
     found = {}
     for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # Closed since the listing.
             status = os.fstat(fd)
             if stat.S_ISSOCK(status.st_mode):
                 found[status.st_ino] = fd
@@ -114,12 +116,12 @@ def _loops_of_gloo(made: Mapping[int, int]) -> Iterator[tuple[Address, set[int]]
     Unlike those of Python, libuv and gRPC, gloo's epoll is inheritable.
     """
     for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # Closed since the listing.
             if os.get_inheritable(fd) and os.readlink(f"/proc/self/fd/{fd}") == _EPOLL:
                 listing = Path(f"/proc/self/fdinfo/{fd}").read_text()
                 watched = {int(inode, 16) for inode in _WATCHED.findall(listing)}
                 for inode in watched & made.keys():
-                    with contextlib.suppress(OSError):
+                    with contextlib.suppress(OSError):  # Likewise.
                         if listener := _listener_of_gloo(made[inode], inode):
                             yield listener, watched
 

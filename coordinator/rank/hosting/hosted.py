@@ -1,8 +1,8 @@
 """A rank on a thread of someone else's process: the caller's, or a Ray actor's.
 
-Nobody may kill such a process to end its rank. So a second thread, the warden, waits for the rank
-to leave or lose its agent, frees it if it is blocked, and puts back what it changed. The warden is
-the only one to clean up, and no exception is ever thrown into it.
+Nobody may kill such a process to end its rank. So a second thread waits for the rank to leave or
+lose its agent, frees it if it is blocked, and puts back what it changed. That thread is the only
+one to clean up, and no exception is ever thrown into it.
 """
 
 import asyncio
@@ -14,26 +14,33 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from typing import Self
 
+import torch
 import torch.distributed as dist
 
-from ...model.errors import Diagnosis, FailureKind
+from ...model.errors import unplaceable
+from ...protocol.messages import Identity, Setup
+from ...system.overrides import variables
+from ...system.threads import daemon_thread, run_in_thread
 from ...wire import frames
 from ...wire.auth import Endpoint, dial
+from ..hosting_interface import Hosting
+from ..observe.frames import enable_stack_dump
 from ..observe.torch_private import group_count, set_group_count
 from ..runtime import Runtime
+from ..startup import environment
 from .gloo_sockets import GlooSockets
 
 _DIAL_LIMIT = 10.0
-#: If `GlooSockets.stand_in` fails to free it, gloo waits five times this for a dead peer to dial.
-_SETUP_TIMEOUT = 30.0
 #: How long an aborted rank's thread has to unwind before it is interrupted, and then abandoned.
 _INTERRUPT_AFTER = 0.1
 _ABANDON_AFTER = 1.0
 #: How long a new rank waits for an ending one to make room.
 _HANDOVER_LIMIT = 5.0
 _NEWS_LIMIT = 0.5
+#: With either on, torch aborts the process when NCCL fails. A hosted rank's is not ours to end.
+_ENDS_THE_PROCESS = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING")
 
 _lock = threading.Lock()
 _current: "HostedRank | None" = None
@@ -43,38 +50,60 @@ class GroupEnded(BaseException):
     """Thrown into a hosted rank that runs on after its group has ended."""
 
 
-class HostedRank:
+class HostedRank(Hosting):
     """The rank that this process hosts."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+    #: If `GlooSockets.dial_as_peers` fails to free it, gloo waits five times this for a dead peer.
+    setup_timeout = 30.0
+    first_store_attempt = 1.0
+    owner_communicates = True
+
+    def __init__(self) -> None:
         self._pid = os.getpid()
         self._gloo_sockets = GlooSockets()
-        self._ending = threading.Event()
-        self._released = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="coordinator-rank", daemon=True)
-        runtime.on_lost = self._ending.set
-        runtime.around_phase = self._around_phase
-        runtime.groups.setup_timeout = _SETUP_TIMEOUT
+        self._ending, self._released = threading.Event(), threading.Event()
+        self._thread = daemon_thread("rank", self._run)
+        self._leaving = False
+        #: The size of the gloo group that is connecting, or 0.
+        self._connecting = 0
+
+    @classmethod
+    def attach(cls, endpoint: Endpoint, secret: bytes, rank: int, worker: object = None) -> Self:
+        """Become `rank` of the group that the agent at `endpoint` is launching."""
+        global _current
+        with _lock:
+            if not is_vacant():
+                raise unplaceable(
+                    f"process {os.getpid()} can't be rank {rank}: it is a rank of another group, "
+                    "and a process hosts one rank at a time",
+                    (rank,),
+                )
+            with contextlib.ExitStack() as on_error:
+                steps = on_error.enter_context(_connect(endpoint, secret, "steps", rank))
+                side = on_error.enter_context(_connect(endpoint, secret, "side", rank))
+                hosted = cls()
+                hosted._start(Runtime(steps, side, hosted, worker))
+                on_error.pop_all()
+            _current = hosted
+            return hosted
 
     def wait_released(self, timeout: float) -> bool:
         """Whether the process is as we found it, and free to host another rank."""
         return self._released.wait(timeout)
 
-    def _start(self) -> None:
-        self._thread.start()
-        threading.Thread(target=self._guard, name="coordinator-warden", daemon=True).start()
+    def agent_lost(self) -> None:
+        self._ending.set()
 
-    def _run(self) -> None:
-        with contextlib.suppress(GroupEnded):
-            try:
-                self.runtime.run()
-            finally:
-                self._ending.set()
+    def prepare_observer(self) -> frozenset[threading.Thread]:
+        return frozenset(threading.enumerate())
+
+    def apply_environment(self, identity: Identity, setup: Setup) -> None:
+        self._gloo_sockets.store = setup.store
+        private = setup.settings.spec.process_group == "private"
+        environment.apply(identity, setup, self.runtime.undo, beside=private)
 
     @contextlib.contextmanager
-    def _around_phase(self, name: str) -> Iterator[None]:
-        self._gloo_sockets.store = self.runtime.store_address
+    def around_phase(self, name: str) -> Iterator[None]:
         before = _TorchGlobals()
         if name == "process_group" and not self.runtime.groups.private:
             self.runtime.undo.callback(before.restore)
@@ -83,15 +112,41 @@ class HostedRank:
         if self.runtime.groups.teams():
             before.unowned = False
 
-    def _guard(self) -> None:
+    @contextlib.contextmanager
+    def around_connect(self, backend: str, size: int) -> Iterator[None]:
+        harmless = {name: os.environ.get(name, "0") for name in _ENDS_THE_PROCESS}
+        self._connecting = size if backend == "gloo" else 0
+        with variables(harmless if backend == "nccl" else {}):
+            yield
+        self._connecting = 0
+
+    def synchronize(self, gpu: torch.device) -> None:
+        torch.cuda.current_stream(gpu).synchronize()  # Other streams are the owner's.
+
+    def leave(self) -> None:
+        self._leaving = True
+        self.runtime.groups.destroy()
+
+    def _start(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._thread.start()
+        daemon_thread("cleanup", self._clean_up).start()
+
+    def _run(self) -> None:
+        with contextlib.suppress(GroupEnded):  # `_free` throws it to end this thread.
+            try:
+                self.runtime.run()
+            finally:
+                self._ending.set()
+
+    def _clean_up(self) -> None:
         self._ending.wait()
         try:
             self._free()
             with self.runtime.undo:
                 self.runtime.groups.destroy(exiting=True)
             # An operation that gloo never gives up holds its destructor, so this may be abandoned.
-            destruct = self.runtime.groups.destruct
-            last = threading.Thread(target=destruct, name="coordinator-warden", daemon=True)
+            last = daemon_thread("cleanup", self.runtime.groups.destruct)
             last.start()
             last.join(_ABANDON_AFTER)
         finally:
@@ -100,8 +155,8 @@ class HostedRank:
     def _free(self) -> None:
         """Wake whoever waits on the group: the rank's thread, or the owner's in an inline call."""
         began = time.monotonic()
-        self.runtime.groups.interrupt()
-        if self.runtime.groups.leaving:  # After a clean close there is usually nothing to free.
+        self.runtime.groups.interrupt(abort_nccl=not self._leaving)
+        if self._leaving:  # After a clean close there is usually nothing to free.
             self._thread.join(_INTERRUPT_AFTER)
             if not self._thread.is_alive():
                 return
@@ -112,31 +167,22 @@ class HostedRank:
                 return
             # In native code this stays pending, so an abandoned thread ends when it comes back.
             _throw(self._thread, GroupEnded)
-            if size := self.runtime.groups.connecting:
-                self._gloo_sockets.stand_in(size)
+            if size := self._connecting:
+                self._gloo_sockets.dial_as_peers(size)
             if time.monotonic() - began > _ABANDON_AFTER:
                 return
 
 
-def attach(endpoint: Endpoint, secret: bytes, rank: int, worker: object = None) -> HostedRank:
-    """Become `rank` of the group that the agent at `endpoint` is launching."""
-    global _current
-    with _lock:
-        if not is_vacant():
-            raise Diagnosis(
-                f"process {os.getpid()} can't be rank {rank}: it is a rank of another group, "
-                "and a process hosts one rank at a time",
-                FailureKind.PLACEMENT,
-                (rank,),
-            )
-        with contextlib.ExitStack() as on_error:
-            steps = on_error.enter_context(_connect(endpoint, secret, "steps", rank))
-            side = on_error.enter_context(_connect(endpoint, secret, "side", rank))
-            hosted = HostedRank(Runtime(steps, side, worker=worker))
-            hosted._start()
-            on_error.pop_all()
-        _current = hosted
-        return hosted
+class CallerThread(HostedRank):
+    """No stack dump: a caller that holds the GIL stops the coordinator too, so nobody would ask."""
+
+
+class ActorThread(HostedRank):
+    def enable_stack_dump(self) -> int:
+        return enable_stack_dump(self.runtime.undo)
+
+    def default_gpu(self, local_rank: int, visible: int) -> int:
+        return 0 if visible == 1 else local_rank  # A Ray actor sees only the GPU that it was given.
 
 
 def is_vacant() -> bool:
@@ -150,10 +196,8 @@ def is_vacant() -> bool:
 
 def _connect(endpoint: Endpoint, secret: bytes, role: str, rank: int) -> socket.socket:
     # On a thread of its own, because this one may be running a loop, as in an async actor.
-    with ThreadPoolExecutor(1, "coordinator-dial") as pool:
-        sock = pool.submit(
-            lambda: asyncio.run(asyncio.wait_for(dial(endpoint, secret), _DIAL_LIMIT))
-        ).result()
+    dialling = asyncio.wait_for(dial(endpoint, secret), _DIAL_LIMIT)
+    sock = run_in_thread("dial", lambda: asyncio.run(dialling)).result()
     try:
         sock.setblocking(True)
         frames.send(sock, (role, rank, os.getpid()))

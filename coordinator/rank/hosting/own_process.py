@@ -1,72 +1,84 @@
-"""The life of a process of ours that has torch: is it safe to fork, and what does it become."""
+"""A rank in a process of ours, which ends with it."""
 
-import ctypes
+import contextlib
 import faulthandler
+import importlib
 import os
 import signal
 import socket
 import sys
 import threading
-import warnings
 from typing import NoReturn
 
 import numpy.random
 import torch
-import torch.distributed as dist
 
-from ...system.resolver import no_dns
+from ...protocol.messages import Identity, Setup
+from ...system.overrides import no_dns
+from ...system.syscalls import timer_slack
 from ...wire.exceptions import exit_status
+from ..hosting_interface import Hosting, Scope
+from ..observe.frames import enable_stack_dump
+from ..observe.torch_private import limit_gloo_recorder
 from ..runtime import Runtime
+from ..startup import environment
 from . import exiting
 
 _SEED_AT_IMPORT = torch.initial_seed()
 #: For the threads of a rank that exits between steps. Its group fails, and is waiting to hear.
 _UNASKED_EXIT_LIMIT = 1.0
+_RECORDER_ENTRIES = 128
+_GLOO_SLACK = 0.09
+#: The most that the slack may delay a timeout, at which gloo closes its connections one by one.
+_MOST_DELAY = 2.0
 
 
-def cuda_initialised() -> bool:
-    """Asks the driver, because some builds initialise it on import without torch knowing."""
-    if torch.cuda.is_initialized():
-        return True
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    # 3 is CUDA_ERROR_NOT_INITIALIZED.
-    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+class OwnProcess(Hosting):
+    runtime: Runtime
 
+    def agent_lost(self) -> None:
+        os.kill(os.getpid(), signal.SIGKILL)
 
-def _native_threads() -> int:
-    """Those that a fork would strand. A trial fork first stops the pools that know of forks."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        if not (pid := os.fork()):
-            os._exit(0)
-    os.waitpid(pid, 0)
-    return len(os.listdir("/proc/self/task")) - 1
+    def prepare_observer(self) -> frozenset[threading.Thread]:
+        limit_gloo_recorder(_RECORDER_ENTRIES)
+        return frozenset()
 
+    def enable_stack_dump(self) -> int:
+        return enable_stack_dump(self.runtime.undo)
 
-def fork_hazard() -> str | None:
-    if cuda_initialised():
-        return "an import initialised CUDA"
-    if others := [t.name for t in threading.enumerate() if t is not threading.main_thread()]:
-        return f"an import started Python threads ({', '.join(others[:3])})"
-    # An OpenMP pool that has run once hangs in the child of a fork.
-    pool = torch.get_num_threads() - 1
-    if pool and _native_threads() >= pool:
-        return "an import started native threads, as a parallel torch operation does"
-    return None
+    def apply_environment(self, identity: Identity, setup: Setup) -> None:
+        """With the directory and import path that a spawned rank would have."""
+        environment.apply(identity, setup, self.runtime.undo, beside=False)
+        if identity.cwd:
+            os.chdir(identity.cwd)
+        sys.path[:] = identity.path
+        importlib.invalidate_caches()
 
+    def around_store_connect(self) -> Scope:
+        return no_dns()  # It makes torch warn, which only our own output pipes leave out.
 
-def serve_store(listener: int) -> NoReturn:
-    with socket.socket(fileno=os.dup(listener)) as sock:
-        host, port = sock.getsockname()[:2]
-    with no_dns():
-        _store = dist.TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener
-        )
-    while True:
-        signal.pause()
+    def around_connect(self, backend: str, size: int) -> Scope:
+        """gloo's thread wakes every 10 ms for nothing. With slack it wakes mostly for data.
+
+        Closing a connection waits for one such wake-up, but we leave the closing to the kernel.
+        """
+        slack = min(_GLOO_SLACK, _MOST_DELAY / size)
+        return timer_slack(slack) if backend == "gloo" else contextlib.nullcontext()
+
+    def synchronize(self, gpu: torch.device) -> None:
+        torch.cuda.synchronize(gpu)
+
+    def has_threads(self) -> bool:
+        return bool(exiting.lasting_threads())
+
+    def join_threads(self, limit: float | None) -> list[str]:
+        return exiting.join_threads(limit)
+
+    def leave(self) -> None:
+        self.runtime.groups.destroy(exiting=True)
+
+    def run_exit_hooks(self) -> None:
+        exiting.run_exit_hooks()
 
 
 def serve_rank(steps: int, side: int, inherited: exiting.TemplateState) -> NoReturn:
@@ -75,8 +87,9 @@ def serve_rank(steps: int, side: int, inherited: exiting.TemplateState) -> NoRet
     if torch.initial_seed() == _SEED_AT_IMPORT:
         torch.default_generator.seed()
     faulthandler.enable(all_threads=False)
-    runtime = Runtime(socket.socket(fileno=steps), socket.socket(fileno=side))
-    runtime.on_lost = lambda: os.kill(os.getpid(), signal.SIGKILL)
+    hosting = OwnProcess()
+    runtime = Runtime(socket.socket(fileno=steps), socket.socket(fileno=side), hosting)
+    hosting.runtime = runtime
     try:
         runtime.run()
     except SystemExit as error:  # From a signal handler of the user's, between steps.
@@ -89,11 +102,3 @@ def serve_rank(steps: int, side: int, inherited: exiting.TemplateState) -> NoRet
         runtime.ctx.state.clear()
 
     exiting.finalize(runtime.exit_status, inherited, release)
-
-
-def forget_resource_tracker() -> None:
-    """In a fork. One that an import started would clean up only when the template ends."""
-    module = sys.modules.get("multiprocessing.resource_tracker")
-    if module and (tracker := module._resource_tracker)._fd is not None:
-        os.close(tracker._fd)
-        tracker._fd = tracker._pid = None

@@ -7,12 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from ...diagnosis.evidence import ANY_SOURCE, Route
-from ...protocol.messages import CommSummary
-from ..context import Communicators
+from ...diagnosis.evidence import ANY_SOURCE, CommSummary, Route
 from . import torch_private
 from .observer import Observer
-from .recorder import communicator_key
+from .recorder import Teams, communicator_key
 from .transfers import TransferCounter
 
 #: How long a finished collective may take to be recorded as such.
@@ -39,18 +37,17 @@ class CommCounts(NamedTuple):
 
 class CommTracker:
     def __init__(
-        self, rank: int, teams: Callable[[], list[Communicators]], observer: Observer, hosted: bool
+        self, rank: int, teams: Teams, observer: Observer, owner_communicates: bool
     ) -> None:
-        #: Its owner may use the groups between calls.
-        self._hosted = hosted
-        self._rank, self._teams, self._observer = rank, teams, observer
+        self._owner_communicates = owner_communicates
+        self._rank, self._teams, self.observer = rank, teams, observer
         self.transfers = TransferCounter(rank, self._members)
         self._last = CommCounts({}, {}, {})
         self._known: tuple[object, dict[int, _TrackedGroup]] = None, {}
 
     def before_call(self, *, exact: bool) -> CommCounts:
         """Unless it is `exact`, what threads did since the last call counts as this call's."""
-        stale = exact or self._hosted or self._known[0] is None
+        stale = exact or self._owner_communicates or self._known[0] is None
         return self._counts() if stale else self._last
 
     def forget(self) -> None:
@@ -92,7 +89,7 @@ class CommTracker:
         if not counted:
             return CommSummary(mask)
         balances = {route: (total, changes[route]) for route, total in now.balances.items()}
-        issued = self._observer.issued()
+        issued = self.observer.issued()
         collectives = {key: (issued.get(key), begun.get(key, 0)) for key in {*issued, *begun}}
         return CommSummary(mask, collectives, balances)
 
@@ -105,7 +102,7 @@ class CommTracker:
         if not any_outside(range(comm.partners.bit_length())):
             return False
         deadline = time.monotonic() + _RECORDING_LAG
-        while any_outside(self.transfers.unfinished() | self._observer.unfinished_with()):
+        while any_outside(self.transfers.unfinished() | self.observer.unfinished_with()):
             if time.monotonic() > deadline:
                 return True
             time.sleep(0.01)
@@ -125,7 +122,7 @@ class CommTracker:
                     torch_private.counter(group),
                     tuple(communicator_key(each.kind, each.name, members) for each in backends),
                 )
-                for _, members, group in self._observer.groups()
+                for _, members, group in self.observer.groups()
                 if len(members) > 1 and (backends := torch_private.backends(group))
             }
             for team in self._teams():

@@ -2,18 +2,19 @@
 
 import contextlib
 import dis
-import gc
+import faulthandler
 import itertools
 import linecache
 import os
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from types import FrameType
 
 from ...diagnosis import stacks
-from ...diagnosis.evidence import Frame, Stack, Wait
+from ...diagnosis.evidence import DUMP_SIGNAL, Frame, Stack, Wait
 from ...diagnosis.stacks import WRAPPERS
 from ...model.text import shorten
+from ...system.syscalls import memfd_create
 from . import torch_private
 
 _DEEPEST = 80
@@ -41,18 +42,6 @@ _DDP_FILE = "/torch/nn/parallel/distributed.py"
 _DDP_HELPERS = frozenset({"_verify_param_shape_across_processes", "_sync_params_and_buffers"})
 _DISPATCHING = frozenset({"__call__", "redispatch"})
 _CALLING = frozenset({"CALL", "CALL_KW", "PRECALL"})
-
-
-@contextlib.contextmanager
-def no_collection() -> Iterator[None]:
-    """Python 3.11 can deadlock if it collects garbage inside `sys._current_frames` or its twin."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def describe_frame(frame: FrameType, with_source: bool) -> Frame:
@@ -207,3 +196,13 @@ def possible_wait(frame: FrameType, stack: Stack) -> Wait | None:
 def synchronises(frame: FrameType) -> bool:
     """Whether it is in a call that waits for the GPU."""
     return _method_being_called(frame) in _SYNCHRONISING
+
+
+def enable_stack_dump(undo: contextlib.ExitStack) -> int:
+    """Makes a thread write its stack to the returned file on `DUMP_SIGNAL`, GIL or no GIL."""
+    fd = memfd_create("coordinator-stack")
+    undo.callback(os.close, fd)
+    # Other threads keep running during the dump, so walking their frames could crash.
+    faulthandler.register(DUMP_SIGNAL, fd, all_threads=False)
+    undo.callback(faulthandler.unregister, DUMP_SIGNAL)
+    return fd

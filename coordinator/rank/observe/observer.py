@@ -1,51 +1,30 @@
 """A rank's view of itself, taken from its side thread while the main thread runs on."""
 
 import asyncio
-import contextlib
-import faulthandler
-import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import FrameType
 
 from ...diagnosis import stacks
-from ...diagnosis.evidence import (
-    DUMP_SIGNAL,
-    LAUNCHES,
-    Communicator,
-    RankError,
-    RankView,
-    Route,
-    Wait,
-)
+from ...diagnosis.evidence import LAUNCHES, Communicator, RankError, RankView, Route, Wait
 from ...protocol.messages import Depth
-from ...system.syscalls import memfd_create
-from ...system.tcp_traffic import tcp_bytes
+from ...system import log
+from ...system.network import tcp_bytes
+from ...system.overrides import no_collection
 from ...wire.exceptions import capture
 from ..peers.thread_progress import ThreadClock
 from . import frames, torch_private
 from .cuda_graphs import GraphCounter
-from .recorder import Record, Recorder, RecorderState, TeamLike
+from .recorder import Record, Recorder, RecorderState, Teams
 from .tasks import suspended
 
-_RECORDER_ENTRIES = 128
 #: The main thread may destroy a group under us, and torch may change what it records.
 _UNREADABLE = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
-def enable_stack_dump(undo: contextlib.ExitStack) -> int:
-    """Makes a thread write its stack to the returned file on `DUMP_SIGNAL`, GIL or no GIL."""
-    fd = memfd_create("coordinator-stack")
-    undo.callback(os.close, fd)
-    # Other threads keep running during the dump, so walking their frames could crash.
-    faulthandler.register(DUMP_SIGNAL, fd, all_threads=False)
-    undo.callback(faulthandler.unregister, DUMP_SIGNAL)
-    return fd
-
-
 def _unwinding(ident: int) -> RankError | None:
-    with frames.no_collection():
+    with no_collection():
         current: object = sys._current_exceptions().get(ident)
     error = current[1] if isinstance(current, tuple) else current
     return capture(error) if isinstance(error, BaseException) else None
@@ -55,16 +34,16 @@ class Observer:
     def __init__(
         self,
         main_thread_ident: int,
-        teams: Callable[[], Iterable[TeamLike]],
+        teams: Teams,
         busy: Callable[[], bool],
-        hosted: bool,
+        inherited: Collection[threading.Thread],
         rank: int = 0,
         world_size: int = 1,
         loop: Callable[[], asyncio.AbstractEventLoop | None] = lambda: None,
     ) -> None:
         self._main, self._busy, self._loop = main_thread_ident, busy, loop
         self._place = rank, world_size
-        self._inherited = frozenset(threading.enumerate() if hosted else ())
+        self._inherited = inherited
         self._recorder = Recorder(teams, lambda: torch_private.default_place() == self._place)
         self.groups = self._recorder.groups
         self.graphs = GraphCounter(self._on_nccl)
@@ -73,8 +52,6 @@ class Observer:
         self._clock = ThreadClock()
         self._state: RecorderState | None = None
         self._issued: tuple[object, dict[str, int]] = None, {}
-        if not hosted:
-            torch_private.limit_gloo_recorder(_RECORDER_ENTRIES)
 
     def issued(self) -> dict[str, int]:
         """Collectives issued so far, by communicator. Leaves out any that can't be counted."""
@@ -92,25 +69,25 @@ class Observer:
 
     def unfinished_with(self) -> set[int]:
         """The members of the groups in which a collective is unfinished."""
-        with contextlib.suppress(*_UNREADABLE):
+        with log.ignoring("read torch's recorder", *_UNREADABLE):
             record = self._recorder.read(self._recorder.state(), keep=False)
             keys = {entry.group for entry in record.collectives if not entry.done}
             used = (each for key, each in record.communicators.items() if key in keys)
             return {member for communicator in used for member in communicator.members}
         return set()
 
-    def look(self, step: int | None, depth: Depth) -> RankView:
+    def view(self, step: int | None, depth: Depth) -> RankView:
         """Never raises: it reads what the main thread is changing, and must not fail the rank."""
         try:
-            return self._look(step, depth)
+            return self._view(step, depth)
         except Exception:
             return RankView(step, (), {}, True, {}, (), recorded=False)
 
-    def _look(self, step: int | None, depth: Depth) -> RankView:
+    def _view(self, step: int | None, depth: Depth) -> RankView:
         deep = depth >= Depth.LIVE
         # Before the threads are listed: work that ends in between may have started one.
         busy, tasks = self._busy(), suspended(self._loop(), sources=deep)
-        with frames.no_collection():
+        with no_collection():
             others = sys._current_frames()
         del others[threading.get_ident()]
         frame = others.pop(self._main, None)
@@ -121,7 +98,7 @@ class Observer:
         background = busy or bool(threads) or (tasks.alive and not blocked)
         threads.update(tasks.others)
         view = RankView(step, stack + tasks.step, threads, background, {}, (), recorded=False)
-        with contextlib.suppress(*_UNREADABLE):
+        with log.ignoring("read torch's recorder", *_UNREADABLE):
             view = self._with_collectives(view, frame, deep)
         if deep or (view.recorded and step is not None):
             view = view._replace(unwinding=_unwinding(self._main))

@@ -3,23 +3,16 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from ...diagnosis.evidence import OTHER, Collective, Communicator
 from ...model.text import ranges
+from ..context import Communicators
 from . import torch_private
 
+Teams = Callable[[], Iterable[Communicators]]
 _FINISHED_SHOWN = 4
 _UNFINISHED_SHOWN = 32
-
-
-class TeamLike(Protocol):
-    """The part of `Communicators` that is read here."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def ranks(self) -> Iterable[int]: ...
 
 
 class _GroupBackend(NamedTuple):
@@ -79,15 +72,10 @@ def _merged(old: _GroupBackend, new: _GroupBackend) -> _GroupBackend:
 
 
 def _collective(key: str, entry: dict[str, Any]) -> Collective:
-    return Collective(
-        key,
-        entry["collective_seq_id"],
-        entry["profiling_name"].partition(":")[2],
-        tuple(map(tuple, entry["input_sizes"][:64])),
-        tuple(entry["input_dtypes"][:64]),
-        entry["retired"] or entry.get("state") == "completed",
-        entry.get("state") == "started",
-    )
+    op, state = entry["profiling_name"].partition(":")[2], entry.get("state")
+    tensors = tuple(map(tuple, entry["input_sizes"][:64])), tuple(entry["input_dtypes"][:64])
+    done = entry["retired"] or state == "completed"
+    return Collective(key, entry["collective_seq_id"], op, *tensors, done, state == "started")
 
 
 def _trim(collectives: list[Collective]) -> tuple[Collective, ...]:
@@ -98,7 +86,7 @@ def _trim(collectives: list[Collective]) -> tuple[Collective, ...]:
 
 
 def _lags(entries: Iterable[dict[str, Any]], state: RecorderState) -> bool:
-    """Whether gloo's entries may yet change under this pulse.
+    """Whether gloo's entries may yet change while this state stays the same.
 
     gloo moves a mark first, and then writes or retires the entry. A thread can be held up in
     between for any time, since writing takes the GIL.
@@ -117,7 +105,7 @@ def _lags(entries: Iterable[dict[str, Any]], state: RecorderState) -> bool:
 class Recorder:
     """Safe from two threads: each attribute is replaced whole, by a value that is true alone."""
 
-    def __init__(self, teams: Callable[[], Iterable[TeamLike]], ours: Callable[[], bool]) -> None:
+    def __init__(self, teams: Teams, ours: Callable[[], bool]) -> None:
         """`ours` tells whether torch's default group numbers its ranks as we do."""
         self._teams, self._ours = teams, ours
         # A hosted rank's process may have had earlier groups of the same names.
@@ -129,7 +117,7 @@ class Recorder:
     def groups(self) -> Iterable[tuple[str, tuple[int, ...], Any]]:
         for team in self._teams():
             for attribute, suffix in (("group", ""), ("cpu_group", "_cpu")):
-                yield team.name + suffix, tuple(team.ranks), getattr(team, attribute, None)
+                yield team.name + suffix, team.ranks, getattr(team, attribute, None)
         if self._ours():
             for group, members in torch_private.registered_groups().items():
                 label = {"default_pg": "world", "undefined": f"ranks {ranges(members)}"}
@@ -220,8 +208,8 @@ class Recorder:
         communicators: dict[str, Communicator] = {}
         collectives = []
         for team in self._teams():
-            if (reducer := getattr(team, "_reducer", None)) is not None:
-                members, issued, pending = tuple(team.ranks), reducer.issued, reducer.pending
+            if (reducer := team._reducer) is not None:
+                members, issued, pending = team.ranks, reducer.issued, reducer.pending
                 # Teams with the same members may share one.
                 key = communicator_key("custom", reducer.team.name, members)
                 if key not in communicators and pending:

@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from ...system import log
+
 _RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 #: From torch 2.15, what "nccl" builds. A hook records for these, in recorders named after them.
 HOOKED = ("nccl2", "nccl-lazy")
@@ -83,7 +85,7 @@ def backends(group: Any) -> list[Backend]:
         parts = [group]
     found = {}
     for part in parts:
-        with contextlib.suppress(AttributeError, RuntimeError):
+        with contextlib.suppress(AttributeError, RuntimeError):  # A backend that does not count.
             if (kind := part.name()) in (*_RECORDERS, *HOOKED) and kind not in found:
                 count = part._get_sequence_number_for_group()
                 found[kind] = Backend(kind, part.options.group_name, count)
@@ -93,10 +95,10 @@ def backends(group: Any) -> list[Backend]:
 def counter(group: Any) -> Callable[[Any], int]:
     """A function of `group` that grows with each operation. It holds no reference to the group."""
     devices = {}
-    with contextlib.suppress(AttributeError, RuntimeError):
+    with contextlib.suppress(AttributeError, RuntimeError):  # A group without backends.
         devices = {group._get_backend(device).name(): device for device in group._device_types}
 
-    with contextlib.suppress(AttributeError, RuntimeError):
+    with contextlib.suppress(AttributeError, RuntimeError):  # A group that does not count.
         if len(devices) == 1 and group._get_sequence_number_for_group() >= 0:
             return operator.methodcaller("_get_sequence_number_for_group")  # The quick way.
 
@@ -118,7 +120,7 @@ def flight_records(kinds: Iterable[str], *, entries: bool) -> dict[str, dict[str
         which = {"backend": kind} if kind in HOOKED else {}
         queries_events = entries and kind == "nccl"
         with (
-            contextlib.suppress(TypeError, RuntimeError, pickle.UnpicklingError),
+            log.ignoring("dump torch's recorder", TypeError, RuntimeError, pickle.UnpicklingError),
             _beside_captures() if queries_events else contextlib.nullcontext(),
         ):
             # With stack traces, the first dump takes seconds.
@@ -147,7 +149,7 @@ def record_starts(group: Any) -> None:
     if "TORCH_NCCL_ENABLE_TIMING" not in os.environ and any(
         backend.kind == "nccl" for backend in backends(group)
     ):
-        with contextlib.suppress(AttributeError, RuntimeError):
+        with log.ignoring("time NCCL's collectives", AttributeError, RuntimeError):
             group._enable_collectives_timing()
 
 
@@ -158,7 +160,7 @@ def limit_gloo_recorder(entries: int) -> None:
         return
     os.environ[_RECORDER_SIZE[0]] = str(entries)
     try:
-        with contextlib.suppress(TypeError, RuntimeError):
+        with log.ignoring("size torch's recorder", TypeError, RuntimeError):
             dump(False, False, False)  # The recorder reads its size now, and never again.
     finally:
         del os.environ[_RECORDER_SIZE[0]]

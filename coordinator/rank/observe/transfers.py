@@ -48,8 +48,8 @@ class TransferCounter:
 
     def unfinished(self) -> set[int]:
         """The other ends of transfers whose handle is still held, and not complete."""
-        handles = ((ref(), self._handles.get(ref(), 0)) for ref in self._handles.keyrefs())
-        return {peer for handle, peer in handles if handle and not handle.is_completed()}
+        held = filter(None, (ref() for ref in self._handles.keyrefs()))
+        return {self._handles[handle] for handle in held if not handle.is_completed()}
 
     def _note(self, group: Any, index: int, tag: int, sign: int, handle: Any) -> Any:
         if members := self._members(group):

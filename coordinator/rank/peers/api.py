@@ -4,17 +4,12 @@ import operator
 import os
 import sys
 from collections.abc import Callable
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from ...model.errors import CallError
+from .messages import Target
+from .messenger import Messenger
 from .reply import Reply
-
-if TYPE_CHECKING:
-    from .messenger import Messenger
-
-#: The name of a worker method, or a function that takes `ctx` first; plain or async.
-Target = str | Callable[..., Any]
 
 
 class Hold:
@@ -30,19 +25,14 @@ class Hold:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self.release()
 
 
 class Peers:
-    """Messages to other ranks, and to this one. Use it from any thread."""
+    """Messages to any rank, from any thread. Raises `CallError`, or `PeerLost` after the end."""
 
-    def __init__(self, messenger: "Messenger", world_size: int) -> None:
+    def __init__(self, messenger: Messenger, world_size: int) -> None:
         self._messenger = messenger
         self._world_size = world_size
         self._pid = os.getpid()
@@ -53,7 +43,7 @@ class Peers:
 
     def call(self, rank: int, target: Target, *args: Any) -> Reply:
         """Run `target(*args)` on `rank`. The future gets its result or its exception."""
-        return self._messenger.call(self._check(rank, target), target, args)
+        return self._messenger.request(self._check(rank, target), target, args)
 
     def hold(self, name: str | None = None) -> Hold:
         """Count outside work, such as a timer, as unfinished. Reports show `name`."""

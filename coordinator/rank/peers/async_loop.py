@@ -2,27 +2,25 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any
 
-from .connection import call_soon
+from ...system.threads import call_soon, daemon_thread
 from .jobs import HandlerJob
+from .messages import LocalEnd
 from .thread_progress import ThreadClock
 
 
 class AsyncHandlerLoop:
     """Not the rank's side loop, which must answer even while a handler blocks this one."""
 
-    def __init__(
-        self, enter_thread: Callable[[], None], fail: Callable[[BaseException], None]
-    ) -> None:
-        self._enter_thread = enter_thread
-        self._fail = fail
+    def __init__(self, local: LocalEnd) -> None:
+        self._enter_thread, self._fail = local.enter_thread, local.fail
         self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._clock: ThreadClock | None = None
-        self.thread = threading.Thread(target=self._run, name="coordinator-peer-async", daemon=True)
+        self.thread = daemon_thread("peer-async", self._run)
         self.thread.start()
 
     def start(self, job: HandlerJob, coroutine: Coroutine[Any, Any, None]) -> None:

@@ -5,39 +5,23 @@ import contextlib
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import NamedTuple
+from functools import partial
 
-from ...model.errors import Diagnosis, FailureKind
+from ...model.errors import unreachable
 from ...protocol.delivery import Outbox
-from ...protocol.messages import Address, GroupSettings
+from ...protocol.messages import Address
+from ...system import log
+from ...system.threads import call_soon, in_thread
 from ...wire.auth import dial
 from ...wire.channel import hang_up
 from ...wire.frames import Buffer, Reader, encode
 from .credit import Credit
-from .messages import PeerMessage
+from .messages import LocalEnd, PeerMessage
 
 #: A peer is given up only after this many tries, in case it was we who were held up.
 _TRIES = 3
 #: Lets the coordinator notice a silent host first: it knows better whom to blame.
 _MARGIN = 0.5
-
-
-class LocalEnd(NamedTuple):
-    """What all of a rank's links share."""
-
-    loop: asyncio.AbstractEventLoop
-    rank: int
-    settings: GroupSettings
-    lookup: Callable[[int], Address]
-    fail: Callable[[BaseException], None]
-
-
-def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
-    """From any thread. A closed loop means that whoever would care has gone."""
-    with contextlib.suppress(RuntimeError):
-        loop.call_soon_threadsafe(callback)
 
 
 class PeerConnection:
@@ -47,8 +31,7 @@ class PeerConnection:
     """
 
     def __init__(self, local: LocalEnd, peer: int, credit: Credit) -> None:
-        self._local = local
-        self._loop = local.loop
+        self._local, self._loop, self._rank = local, local.loop, local.identity.rank
         self._peer = peer
         self._credit = credit
         self._lock = threading.Lock()
@@ -63,7 +46,7 @@ class PeerConnection:
         self._closed = False
 
     def send(self, message: PeerMessage, kept: list[bool]) -> None:
-        """Sets `kept[0]` at the moment from which the letter will arrive."""
+        """Sets `kept[0]` at the moment from which the message will arrive."""
         with self._lock:
             frame = encode((self._outbox.next_number, message))
             self._outbox.keep(frame)
@@ -105,46 +88,34 @@ class PeerConnection:
 
     async def _connect(self) -> None:
         try:
-            self._address = self._address or await self._look_up()
+            look_up = partial(self._local.lookup, self._peer)
+            self._address = self._address or await in_thread("peer-lookup", look_up)
             sock = await self._dial(self._address)
         except Exception as error:
             self._local.fail(error)
             return
         with self._lock:
             self._sock, self._dialling, self._resumed = sock, False, False
-            self._unsent.extend(encode(self._local.rank))
+            self._unsent.extend(encode(self._rank))
         self._loop.add_reader(sock, self._read, sock, Reader())
         self._flush()
-
-    async def _look_up(self) -> Address:
-        found: Future[Address] = Future()
-        found.set_running_or_notify_cancel()
-
-        def ask() -> None:
-            try:
-                found.set_result(self._local.lookup(self._peer))
-            except Exception as error:
-                found.set_exception(error)
-
-        # Not the loop's executor, whose threads would hold up the process's exit.
-        threading.Thread(target=ask, name="coordinator-peer-lookup", daemon=True).start()
-        return await asyncio.wrap_future(found)
 
     async def _dial(self, address: Address) -> socket.socket:
         """The handshake has no limit: a peer that holds its GIL is slow, not unreachable."""
         settings, began, tries = self._local.settings, self._loop.time(), 0
+        limit = settings.spec.timeouts.heartbeat
         while True:
             try:
-                return await dial(address, settings.secret, settings.heartbeat / _TRIES)
+                return await dial(address, settings.secret, limit / _TRIES)
             except OSError as error:
                 tries += 1
-                if tries >= _TRIES and self._loop.time() - began >= settings.heartbeat + _MARGIN:
-                    raise Diagnosis(
-                        f"rank {self._local.rank} could not reach rank {self._peer} at "
-                        f"{address[0]} port {address[1]} for {settings.heartbeat:g} s "
+                log.debug("could not dial a peer", peer=self._peer, error=repr(error))
+                if tries >= _TRIES and self._loop.time() - began >= limit + _MARGIN:
+                    raise unreachable(
+                        f"rank {self._rank} could not reach rank {self._peer} at "
+                        f"{address[0]} port {address[1]} for {limit:g} s "
                         f"(Timeouts.heartbeat): {error}",
-                        FailureKind.UNREACHABLE,
-                        sorted((self._local.rank, self._peer)),
+                        sorted((self._rank, self._peer)),
                     ) from error
             await asyncio.sleep(min(0.002 * tries**2, 0.25))
 
@@ -212,6 +183,6 @@ class PeerConnection:
 
     def _break_off(self, sock: socket.socket) -> None:
         """Nothing may follow half a frame. The reader sees the end, and dials again."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # It is broken already.
             sock.shutdown(socket.SHUT_RDWR)
         self._unsent.clear()

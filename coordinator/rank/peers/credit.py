@@ -13,7 +13,7 @@ class Credit:
         self._receiver = receiver
         self._lock = threading.RLock()  # A signal handler may send while its thread waits.
         self._changed = threading.Condition(self._lock)
-        #: The owner adds each letter's cost, under a lock of its own.
+        #: The owner adds each message's cost, under a lock of its own.
         self.charged = 0
         self._freed = 0
         self._closed = False

@@ -6,13 +6,13 @@ import inspect
 import pickle
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from ...model.errors import CallError, PeerLost
 from ...wire.exceptions import capture
 from .async_loop import AsyncHandlerLoop
 from .jobs import HandlerJob, current, waiting
-from .messages import ERROR, RESULT, PeerMessage, cost, pack, unpack_request
+from .messages import ERROR, RESULT, LocalEnd, PeerMessage, cost, pack, unpack_request
 from .pool import HandlerPool
 from .reentry import reentry
 
@@ -26,28 +26,16 @@ def add_note(error: BaseException, note: str) -> None:
 
 
 class Router(Protocol):
-    """What handlers need of their rank's `Post`."""
-
-    rank: int
+    """What handlers need of their rank's `Messenger`."""
 
     def dispatch(self, receiver: int, message: PeerMessage) -> None: ...
     def free(self, sender: int, amount: int) -> None: ...
     def finished(self, sender: int) -> None: ...
-    def fail(self, error: BaseException) -> None: ...
 
 
 class Handlers:
-    def __init__(
-        self,
-        router: Router,
-        pool: HandlerPool,
-        resolve: Callable[[Any], Callable[..., Any]],
-        enter_thread: Callable[[], None],
-    ) -> None:
-        self._router = router
-        self._pool = pool
-        self._resolve = resolve
-        self._enter_thread = enter_thread
+    def __init__(self, router: Router, pool: HandlerPool, local: LocalEnd) -> None:
+        self._router, self._pool, self._local = router, pool, local
         self._lock = threading.Lock()
         self._async_loop: AsyncHandlerLoop | None = None
         self._closed = False
@@ -109,7 +97,7 @@ class Handlers:
         try:
             target, args = unpack_request(job.body, job.name)
             job.body = None
-            function = self._resolve(target)
+            function = self._local.resolve(target)
             job.clock = self._pool.here.clock
             value = function(*args)
             job.clock = None
@@ -131,7 +119,7 @@ class Handlers:
             if self._async_loop is None:
                 if self._closed:
                     raise PeerLost("the group has ended")
-                self._async_loop = AsyncHandlerLoop(self._enter_thread, self._router.fail)
+                self._async_loop = AsyncHandlerLoop(self._local)
             return self._async_loop
 
     def _succeeded(self, job: HandlerJob, value: object) -> None:
@@ -153,13 +141,13 @@ class Handlers:
         else:
             # It never counts as handled, so no drain can end before the failure is known.
             add_note(error, f"in {job.name}, for a message from rank {job.sender}")
-            self._router.fail(error)
+            self._local.fail(error)
 
     def _describe(self, job: HandlerJob, error: Exception) -> object:
         # Passed on as it came: a traceback that grew at each level would soon fail to pickle.
         if job.received_error is not None and job.received_error[0] is error:
             return job.received_error[1]
-        return pickle.dumps((self._router.rank, job.name, capture(error)))
+        return pickle.dumps((self._local.identity.rank, job.name, capture(error)))
 
     def _reply(self, job: HandlerJob, kind: int, body: object) -> None:
         with contextlib.suppress(PeerLost):  # The group has ended, and the caller knows.

@@ -1,7 +1,7 @@
 """A handler to run, and the queue in which such jobs wait."""
 
 import contextlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -44,46 +44,34 @@ def waiting() -> Iterator[None]:
             job.waits -= 1
 
 
-class Depths:
-    """A multiset of depths."""
-
-    def __init__(self) -> None:
-        self._counts: dict[int, int] = {}
-
-    def add(self, depth: int) -> None:
-        self._counts[depth] = self._counts.get(depth, 0) + 1
-
-    def remove(self, depth: int) -> None:
-        if rest := self._counts.pop(depth) - 1:
-            self._counts[depth] = rest
-
-    def deepest(self) -> int:
-        return max(self._counts, default=-1)
+def discard_one(counts: Counter[int], depth: int) -> None:
+    if rest := counts.pop(depth) - 1:
+        counts[depth] = rest
 
 
 class FairQueue:
     """First in, first out for each sender. Senders take turns, so a flood holds up no other."""
 
     def __init__(self) -> None:
-        self._queues: dict[int, tuple[deque[HandlerJob], Depths]] = {}
+        self._queues: dict[int, tuple[deque[HandlerJob], Counter[int]]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._queues)
 
     def add(self, job: HandlerJob) -> None:
         if job.sender not in self._queues:
-            self._queues[job.sender] = deque(), Depths()
+            self._queues[job.sender] = deque(), Counter()
         jobs, depths = self._queues[job.sender]
         jobs.append(job)
-        depths.add(job.depth)
+        depths[job.depth] += 1
 
     def take(self) -> HandlerJob:
         return self._take(next(iter(self._queues)))
 
     def take_toward(self, deeper_than: int) -> HandlerJob | None:
-        """The first job of a lane that has a deeper one in it."""
+        """The first job of a sender's queue that has a deeper one in it."""
         for sender, (_, depths) in self._queues.items():
-            if depths.deepest() > deeper_than:
+            if max(depths) > deeper_than:
                 return self._take(sender)
         return None
 
@@ -91,6 +79,6 @@ class FairQueue:
         jobs, depths = queue = self._queues.pop(sender)
         job = jobs.popleft()
         if jobs:
-            depths.remove(job.depth)
+            discard_one(depths, job.depth)
             self._queues[sender] = queue
         return job

@@ -1,24 +1,40 @@
 """What one rank sends another, and how the user's values get in and out."""
 
+import asyncio
 import contextlib
 import functools
 import pickle
 import sys
+from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...model.errors import CallError
 from ...model.text import printable, shorten
-from ...protocol.messages import Payload
+from ...protocol.messages import Address, GroupSettings, Identity, Payload
 from ...wire.large_payloads import LargePayload
 from ...wire.serialization import deserialize, serialize
 from . import limits
 
+#: The name of a worker method, or a function that takes `ctx` first; plain or async.
+Target = str | Callable[..., Any]
 SEND, CALL, RESULT, ERROR = range(4)
 
-#: Kind, the ticket that pairs a reply with its call, depth, the target's name, and the body.
+#: Kind, the id that pairs a reply with its call, depth, the target's name, and the body.
 #: A plain tuple pickles several times faster than a named one.
 PeerMessage = tuple[int, int, int, str, Payload]
+
+
+class LocalEnd(NamedTuple):
+    """What the parts of a rank's `Messenger` need of that rank."""
+
+    loop: asyncio.AbstractEventLoop
+    identity: Identity
+    settings: GroupSettings
+    lookup: Callable[[int], Address]
+    resolve: Callable[[Target], Callable[..., Any]]
+    enter_thread: Callable[[], None]
+    fail: Callable[[BaseException], None]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -36,7 +52,7 @@ def name_of(target: object) -> str:
 @functools.lru_cache(maxsize=1024)
 def _reference(function: FunctionType) -> bytes | None:
     """Its pickle, if that only says where to import it from."""
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception):  # A function that only cloudpickle can send.
         if (plain := pickle.dumps(function, 5)) == serialize(function):
             return plain
     return None
@@ -58,7 +74,7 @@ def unpack_request(body: Payload, name: str) -> tuple[Any, tuple[Any, ...]]:
 
 
 def cost(body: Payload) -> int:
-    """The credit that a letter takes. Both ends work it out."""
+    """The credit that a message takes. Both ends work it out."""
     return (len(body) if type(body) is bytes else sum(map(len, body.parts))) + limits.OVERHEAD
 
 

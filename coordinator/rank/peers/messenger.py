@@ -10,15 +10,16 @@ from typing import Any, cast
 
 from ...diagnosis.evidence import Counters
 from ...model.errors import PeerLost
-from ...protocol.messages import Address, GroupSettings, Identity, Payload
+from ...protocol.messages import Address, Payload
 from ...protocol.termination import MessageCounter, summarize
+from ...system import log
+from ...system.threads import call_soon, daemon_thread
 from ...wire import auth
-from .api import Peers, Target
-from .connection import LocalEnd, PeerConnection, call_soon
+from .connection import PeerConnection
 from .credit import Credit
 from .handlers import Handlers
 from .jobs import current
-from .messages import CALL, ERROR, SEND, PeerMessage, cost, name_of, pack_request
+from .messages import CALL, ERROR, SEND, LocalEnd, PeerMessage, Target, cost, name_of, pack_request
 from .pool import HandlerPool
 from .reentry import reentry
 from .reply import Reply
@@ -31,26 +32,11 @@ _CLOSE_SOCKETS, _CLOSE_THREADS = 2.0, 0.2
 class Messenger:
     """Starts no thread and dials nobody until it is used. Only `listen` needs the loop's thread."""
 
-    def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        identity: Identity,
-        settings: GroupSettings,
-        *,
-        lookup: Callable[[int], Address],
-        resolve: Callable[[Any], Callable[..., Any]],
-        enter_thread: Callable[[], None],
-        fail: Callable[[BaseException], None],
-    ) -> None:
-        self.rank = identity.rank
-        self.peers = Peers(self, identity.world_size)
-        self._loop = loop
-        self._host = identity.address
-        self._settings = settings
-        self._abort = fail
-        self._local = LocalEnd(loop, self.rank, settings, lookup, self.fail)
-        self._pool = HandlerPool(loop, enter_thread, self.fail)
-        self._handlers = Handlers(self, self._pool, resolve, enter_thread)
+    def __init__(self, local: LocalEnd) -> None:
+        self.rank, self._loop, self._settings = local.identity.rank, local.loop, local.settings
+        self._abort, self._local = local.fail, local._replace(fail=self.fail)
+        self._pool = HandlerPool(self._local)
+        self._handlers = Handlers(self, self._pool, self._local)
         self._server: PeerServer | None = None
         self._call_ids = itertools.count(1)
         # Guards everything below. Nothing else is locked, and no user code runs, while it is held.
@@ -66,7 +52,7 @@ class Messenger:
         self._closed = False
 
     async def listen(self) -> Address:
-        listener, address = auth.listen(self._host)
+        listener, address = auth.listen(self._local.identity.address)
         self._server = PeerServer(listener, self._settings.secret, self._deliver)
         return cast(Address, address)
 
@@ -98,7 +84,8 @@ class Messenger:
             credit.close()
         settled = [reply._settle(ERROR, self._ended()) for reply in pending.values()]
         if callbacks := list(filter(None, settled)):
-            threads.append(_run_last_callbacks(callbacks))
+            threads.append(daemon_thread("peer-callbacks", _run_last_callbacks, callbacks))
+            threads[-1].start()
         if self._close_sockets():
             deadline = time.monotonic() + _CLOSE_THREADS
             for thread in set(threads) - {threading.current_thread()}:
@@ -110,7 +97,7 @@ class Messenger:
         name = name_of(target)
         self.dispatch(receiver, (SEND, 0, 0, name, self._pack(receiver, name, target, args)))
 
-    def call(self, receiver: int, target: Target, args: tuple[Any, ...]) -> Reply:
+    def request(self, receiver: int, target: Target, args: tuple[Any, ...]) -> Reply:
         name, call_id, job = name_of(target), next(self._call_ids), current.get()
         if job is not None:
             self._pool.check_nesting()
@@ -190,7 +177,7 @@ class Messenger:
     def _pack(self, receiver: int, name: str, target: Target, args: tuple[Any, ...]) -> Payload:
         if credit := self._credits.get(receiver):
             if current.get() is None and not reentry.inside:
-                credit.wait_for_credit(self._settings.collective_timeout)
+                credit.wait_for_credit(self._settings.spec.timeouts.collective)
             else:
                 credit.check_hard_limit()
         return pack_request(target, args, name)
@@ -226,7 +213,7 @@ class Messenger:
                         part.close()
             done.set()
 
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError):  # No loop runs on this thread.
             if asyncio.get_running_loop() is self._loop:
                 close()
                 return False
@@ -238,12 +225,7 @@ class Messenger:
         return True
 
 
-def _run_last_callbacks(callbacks: list[Callable[[], None]]) -> threading.Thread:
-    def run() -> None:
-        for callback in callbacks:
-            with contextlib.suppress(Exception):  # The group has already ended.
-                callback()
-
-    thread = threading.Thread(target=run, name="coordinator-peer-callbacks", daemon=True)
-    thread.start()
-    return thread
+def _run_last_callbacks(callbacks: list[Callable[[], None]]) -> None:
+    for callback in callbacks:
+        with log.ignoring("run a done-callback after the group's end", Exception):
+            callback()

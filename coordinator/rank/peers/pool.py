@@ -3,20 +3,20 @@
 One thread at a time, the leader, takes jobs and runs them one after another. It loses that role
 when its handler waits for a reply or is seen to be under way, and another thread takes over.
 
-Past the caps, a lane still moves if it holds a call deeper than every unfinished handler here.
+Past the caps, a sender's queue still moves if it holds a call deeper than any unfinished handler.
 So the caps can't deadlock nested calls: the deepest queued call of the group either starts, or
 waits for a handler at least as deep, whose own calls are deeper still and so are not queued.
 """
 
-import asyncio
 import contextvars
 import threading
-from collections.abc import Callable
+from collections import Counter
 
 from ...model.errors import CallError
+from ...system.threads import call_soon, daemon_thread
 from . import limits
-from .connection import call_soon
-from .jobs import Depths, FairQueue, HandlerJob
+from .jobs import FairQueue, HandlerJob, discard_one
+from .messages import LocalEnd
 from .thread_progress import TICK, ThreadClock, ThreadProgress
 
 _MAX_IDLE = 16
@@ -42,19 +42,12 @@ class _ThreadState(threading.local):
 
 
 class HandlerPool:
-    def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        enter_thread: Callable[[], None],
-        fail: Callable[[BaseException], None],
-    ) -> None:
-        self._loop = loop
-        self._enter_thread = enter_thread
-        self._fail = fail
+    def __init__(self, local: LocalEnd) -> None:
+        self._loop, self._enter_thread, self._fail = local.loop, local.enter_thread, local.fail
         self._lock = threading.Lock()
         self._queue = FairQueue()
         self._open: set[HandlerJob] = set()
-        self._depths = Depths()
+        self._depths: Counter[int] = Counter()
         self._leader: _PoolThread | None = None
         self._idle: list[_PoolThread] = []
         self._threads: dict[_PoolThread, threading.Thread] = {}
@@ -79,7 +72,7 @@ class HandlerPool:
         """An async handler ends after its `run` has returned, so every job says when it does."""
         with self._lock:
             self._open.remove(job)
-            self._depths.remove(job.depth)
+            discard_one(self._depths, job.depth)
             if self.here.worker is None:
                 self._advance()
 
@@ -138,7 +131,7 @@ class HandlerPool:
 
     def _start(self, job: HandlerJob) -> None:
         self._open.add(job)
-        self._depths.add(job.depth)
+        self._depths[job.depth] += 1
         self._running += 1
         self._leader = worker = self._idle.pop() if self._idle else self._start_thread()
         worker.job = job
@@ -152,21 +145,18 @@ class HandlerPool:
     def _take(self) -> HandlerJob | None:
         if self._has_room():
             return self._queue.take()
-        return self._queue.take_toward(deeper_than=self._depths.deepest())
+        return self._queue.take_toward(deeper_than=max(self._depths, default=-1))
 
     def _start_thread(self) -> _PoolThread:
         """A worker that gets no thread stays the leader for good, while the group aborts."""
         worker = _PoolThread()
-        thread = threading.Thread(
-            target=self._work, args=(worker,), name="coordinator-peer-handler", daemon=True
-        )
+        thread = daemon_thread("peer-handler", self._work, worker)
         try:
             if self._running > limits.BLOCKED:  # They wait in some way that `block` can't see.
                 raise _too_deep(limits.BLOCKED, "holding threads")
             thread.start()
         except (CallError, RuntimeError) as error:
-            failure = error
-            call_soon(self._loop, lambda: self._fail(failure))
+            call_soon(self._loop, self._fail, error)
         else:
             self._threads[worker] = thread
         return worker
@@ -177,12 +167,12 @@ class HandlerPool:
             while worker.wake.acquire() and worker.job is not None:
                 self._enter_thread()  # Each time: the thread may be older than the device phase.
                 contextvars.Context().run(worker.job.run, worker.job)
-                if not self._rest(worker):
+                if not self._go_idle(worker):
                     return
         except BaseException as error:
             self._fail(error)
 
-    def _rest(self, worker: _PoolThread) -> bool:
+    def _go_idle(self, worker: _PoolThread) -> bool:
         """Whether the thread is still wanted. It is the first choice for the next job."""
         with self._lock:
             worker.job = None

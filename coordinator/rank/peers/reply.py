@@ -9,8 +9,8 @@ from typing import Any
 
 from ...model.errors import CallError
 from ...protocol.messages import Payload
+from ...system.threads import call_soon
 from ...wire.exceptions import rebuild
-from .connection import call_soon
 from .handlers import Handlers, add_note
 from .jobs import current, waiting
 from .messages import RESULT, unpack
@@ -43,6 +43,7 @@ class Reply(Future[Any]):
         self._outcome: tuple[Any, BaseException | None, Payload] | None = None
 
     def cancel(self) -> bool:
+        """Always False: the peer may be running it."""
         return False
 
     def running(self) -> bool:

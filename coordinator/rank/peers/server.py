@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ...protocol.delivery import Inbox
+from ...system.threads import call_soon
 from ...wire.auth import AuthListener
 from ...wire.channel import Channel
 from . import limits
-from .connection import call_soon
 from .messages import PeerMessage, cost
 
 #: Acknowledgements wait this long, so that one covers many messages and none delays a reply.
@@ -84,7 +84,7 @@ class PeerServer:
         self._gate = AuthListener(listener, secret, self._admit)
 
     def free(self, sender: int, amount: int) -> None:
-        """Give back the credit of a letter that has left the queue."""
+        """Give back the credit of a message that has left the queue."""
         self._sources[sender].free(amount)
 
     def close(self) -> None:

@@ -5,8 +5,9 @@ import os
 import psutil
 import torch
 
-from ...model.errors import Diagnosis, FailureKind
+from ...model.errors import unplaceable
 from ...protocol.messages import Identity
+from ..hosting_interface import Hosting
 
 
 def resolve_kind(asked: str) -> str:
@@ -15,13 +16,12 @@ def resolve_kind(asked: str) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def gpu_index(identity: Identity, share: bool) -> int:
+def gpu_index(identity: Identity, hosting: Hosting, share: bool) -> int:
     """Entries of CUDA_VISIBLE_DEVICES are opaque: only their count and order matter."""
     count = torch.cuda.device_count()
-    # A Ray actor sees only the GPU that it was given.
-    index = 0 if identity.hosted == "actor" and count == 1 else identity.local_rank
-    if identity.gpu is not None:
-        index = identity.gpu
+    index = identity.gpu
+    if index is None:
+        index = hosting.default_gpu(identity.local_rank, count)
     if share and count:
         return index % count
     if index >= count:
@@ -30,19 +30,18 @@ def gpu_index(identity: Identity, share: bool) -> int:
         fewer = (
             "Use fewer ranks on this host, share_gpus=True for development, or" if count else "Use"
         )
-        raise Diagnosis(
+        raise unplaceable(
             f"rank {identity.rank} needs GPU {index}, but torch {torch.__version__} sees {count} "
             f'on {identity.host} (CUDA_VISIBLE_DEVICES is {shown}). {fewer} device="cpu".',
-            FailureKind.PLACEMENT,
             (identity.rank,),
         )
     return index
 
 
-def claim(kind: str, identity: Identity, share: bool) -> torch.device:
+def claim(kind: str, identity: Identity, hosting: Hosting, share: bool) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
-    device = torch.device("cuda", gpu_index(identity, share))
+    device = torch.device("cuda", gpu_index(identity, hosting, share))
     torch.cuda.set_device(device)
     return device
 

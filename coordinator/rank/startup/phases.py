@@ -5,22 +5,22 @@ import json
 import random
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import numpy.random
 import torch
 import torch.distributed as dist
 
-from ...allreduce import Team, negotiate
+from ...allreduce.negotiation import negotiate
+from ...allreduce.team import Team
 from ...model.errors import Diagnosis, FailureKind
 from ...protocol.messages import Address, Identity, Setup
-from ...system.resolver import no_dns
+from ...system.overrides import variables
 from ..context import Communicators, RankContext
+from ..hosting_interface import Hosting
 from ..observe import torch_private
-from . import compatibility, device, environment, reachability
+from . import compatibility, device, reachability
 from .groups import ProcessGroups, as_timeout
-
-_FIRST_ATTEMPT = 1.0
 
 
 class Phases:
@@ -29,33 +29,32 @@ class Phases:
         ctx: RankContext,
         identity: Identity,
         setup: Setup,
+        hosting: Hosting,
         groups: ProcessGroups,
         undo: contextlib.ExitStack,
         listen: Callable[[], Address],
     ) -> None:
         self._ctx, self._identity, self._setup = ctx, identity, setup
-        self._settings = setup.settings
+        self._spec, self._hosting = setup.settings.spec, hosting
+        self._dtype = cast(str | None, self._spec.dtype)
         self._groups, self._undo, self._listen = groups, undo, listen
         self._kind = "cpu"
-        self._has_groups = setup.settings.process_group != "none"
+        self._has_groups = self._spec.process_group != "none"
         self._directory: dist.Store | None = None
         self._directory_lock = threading.Lock()
         self._ended = False
 
     def _client(self) -> dist.Store:
         """A hosted rank can't be killed, so it must not retry for long on a store that is gone."""
-        limit = self._settings.collective_timeout
-        left = min(self._groups.setup_timeout or limit, limit)
+        limit, address = self._spec.timeouts.collective, self._setup.store
+        left = min(self._hosting.setup_timeout, limit)
         # torch retries in native code, so only between attempts can we see that the group ended.
-        attempt = _FIRST_ATTEMPT if self._identity.hosted else left
+        attempt = self._hosting.first_store_attempt
         while True:
             try:
                 timeout = as_timeout(min(attempt, left))
-                # A failed lookup makes torch warn, which only our own output pipes leave out.
-                with contextlib.nullcontext() if self._identity.hosted else no_dns():
-                    store = dist.TCPStore(
-                        *self._setup.store, timeout=timeout, wait_for_workers=False
-                    )
+                with self._hosting.around_store_connect():
+                    store = dist.TCPStore(*address, timeout=timeout, wait_for_workers=False)
             except dist.DistError:
                 if self._ended or attempt >= left:
                     raise
@@ -83,9 +82,7 @@ class Phases:
     def finish_gpu_work(self) -> None:
         """While every rank is still there, so that a collective that one has skipped shows."""
         if (current := self._ctx.device).type == "cuda" and self._has_groups:
-            # Other streams of a process that is not ours are its owner's.
-            stream = torch.cuda.current_stream(current)
-            stream.synchronize() if self._identity.hosted else torch.cuda.synchronize(current)
+            self._hosting.synchronize(current)
 
     def preflight(self) -> dict[str, str]:
         ctx, several_hosts = self._ctx, self._setup.hosts > 1
@@ -96,16 +93,16 @@ class Phases:
         if several_hosts:
             reachability.check_hosts(self._identity, self._setup, ctx.store)
             ctx.store.set(f"coordinator/host/{ctx.rank}", str(self._identity.host_index))
-        self._kind = device.resolve_kind(self._settings.device)
+        self._kind = device.resolve_kind(self._spec.device)
         return compatibility.gather(self._kind)
 
     def device(self) -> dict[str, object]:
-        share = self._settings.share_gpus and self._kind == "cuda"
-        self._ctx.device = claimed = device.claim(self._kind, self._identity, share)
+        share = self._spec.share_gpus and self._kind == "cuda"
+        self._ctx.device = claimed = device.claim(self._kind, self._identity, self._hosting, share)
         if share:
-            environment.set_variables(device.sharing_variables(self._identity), self._undo)
-        device.check_dtype(claimed, self._settings.dtype)
-        device.exercise(claimed, self._settings.dtype)
+            self._undo.enter_context(variables(device.sharing_variables(self._identity)))
+        device.check_dtype(claimed, self._dtype)
+        device.exercise(claimed, self._dtype)
         return device.describe(claimed)
 
     def process_group(self) -> None:
@@ -119,16 +116,16 @@ class Phases:
 
     def warmup(self) -> None:
         if self._has_groups:
-            self._prove(self._ctx.world)
+            self._check_sum(self._ctx.world)
 
     def model_parallel(self) -> None:
         ctx = self._ctx
         for team in (ctx.tp, ctx.pp, ctx.dp) if self._has_groups else ():
             self._groups.make(team)
             if 1 < team.size < ctx.world_size:
-                self._prove(team)  # NCCL connects on first use, which belongs inside a phase.
+                self._check_sum(team)  # NCCL connects on first use, which belongs inside a phase.
 
-    def _prove(self, team: Communicators) -> None:
+    def _check_sum(self, team: Communicators) -> None:
         expected = team.size * (team.size + 1) // 2
         for group, place in ((team.group, self._ctx.device), (team.cpu_group, "cpu")):
             value = torch.tensor([team.rank + 1], dtype=torch.int64, device=place)
@@ -141,23 +138,17 @@ class Phases:
 
     def custom_all_reduce(self) -> tuple[str | None, str | None]:
         """The path of the tensor-parallel group, or of the world if that has one rank."""
-        ctx = self._ctx
-        outcome: tuple[str | None, str | None] = (
-            None,
-            "there is one rank" if self._has_groups else 'process_group is "none"',
-        )
-        for team in self._groups.teams():
-            if team.size > 1:
-                mode: Any = self._settings.custom_all_reduce
-                choice = negotiate(self._team(team), mode)
-                for alias in self._groups.aliases(team):
-                    alias._reducer = choice.reducer
-                if team.ranks in (ctx.world.ranks, ctx.tp.ranks):
-                    outcome = choice.path, choice.reason
-                if choice.reason and team.rank == 0 and mode != "off":
-                    ctx._notice(
-                        f"the all-reduce of {team.name} uses {choice.path}: {choice.reason}"
-                    )
+        ctx, mode = self._ctx, self._spec.custom_all_reduce
+        why = "there is one rank" if self._has_groups else 'process_group is "none"'
+        outcome: tuple[str | None, str | None] = None, why
+        for team in (team for team in self._groups.teams() if team.size > 1):
+            choice = negotiate(self._team(team), mode)
+            for alias in self._groups.aliases(team):
+                alias._reducer = choice.reducer
+            if team.ranks in (ctx.world.ranks, ctx.tp.ranks):
+                outcome = choice.path, choice.reason
+            if choice.reason and team.rank == 0 and mode != "off":
+                ctx._notice(f"the all-reduce of {team.name} uses {choice.path}: {choice.reason}")
         return outcome
 
     def _team(self, team: Communicators) -> Team:
@@ -165,13 +156,13 @@ class Phases:
         if self._setup.hosts > 1:
             keys = [f"coordinator/host/{rank}" for rank in team.ranks]
             hosts = tuple(map(int, self._ctx.store.multi_get(keys)))
-        timeout = self._settings.collective_timeout
+        timeout = self._spec.timeouts.collective
         groups = team.group, team.cpu_group
         return Team(team.name, team.rank, team.ranks, hosts, *groups, self._ctx.device, timeout)
 
     def worker(self) -> None:
         """What comes before the worker is built."""
-        dtype, seed, undo = self._settings.dtype, self._settings.seed, self._undo
+        dtype, seed, undo = self._dtype, self._spec.seed, self._undo
         if dtype is not None:
             undo.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(getattr(torch, dtype))

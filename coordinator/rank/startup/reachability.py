@@ -1,13 +1,15 @@
 """Proves that the hosts of a group reach each other, before any rendezvous can hang on it."""
 
 import asyncio
+import errno
 import json
 import os
 import socket
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...model.errors import Diagnosis, FailureKind
+from ...model.errors import Diagnosis, unreachable
 from ...protocol.messages import Identity, Setup
+from ...system.network import family_of, host_and_port
 from ...wire.auth import listen
 
 if TYPE_CHECKING:
@@ -29,18 +31,13 @@ class _End(NamedTuple):
     port: int
 
 
-def host_and_port(address: str, port: int) -> str:
-    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
-
-
 def check_store(identity: Identity, setup: Setup) -> None:
     """Connect plainly first, because torch's client retries in silence until its timeout."""
     (reason,) = _probe([setup.store], setup)
     if reason:
-        raise Diagnosis(
+        raise unreachable(
             f"{identity.host} ({identity.address}) can't reach the store on the group's first "
             f"host, at {host_and_port(*setup.store)}: {reason}. {_ADVICE}",
-            FailureKind.UNREACHABLE,
             (identity.rank,),
         )
 
@@ -87,13 +84,13 @@ def _diagnose(blocked: list[tuple[_End, _End, str]]) -> Diagnosis:
     # A host that is in every blocked pair is the culprit; a single pair gives both its ends.
     pairs = [{source.rank, target.rank} for source, target, _ in blocked]
     ranks = set.intersection(*pairs) or set.union(*pairs)
-    return Diagnosis(f"{'; '.join(lines)}. {_ADVICE}", FailureKind.UNREACHABLE, sorted(ranks))
+    return unreachable(f"{'; '.join(lines)}. {_ADVICE}", sorted(ranks))
 
 
 def _probe(targets: list[tuple[str, int]], setup: Setup) -> list[str]:
     """For each target, why it can't be reached; empty if it can."""
     # Long enough for a lost SYN to be sent again, and far below a phase's limit.
-    limit = min(max(setup.settings.heartbeat, 2), 10)
+    limit = min(max(setup.settings.spec.timeouts.heartbeat, 2), 10)
 
     async def probe_all() -> list[str]:
         turns = asyncio.Semaphore(_AT_ONCE)
@@ -105,22 +102,15 @@ def _probe(targets: list[tuple[str, int]], setup: Setup) -> list[str]:
 
 async def _connect(target: tuple[str, int], limit: float, turns: asyncio.Semaphore) -> str:
     async with turns:
-        with socket.socket(socket.AF_INET6 if ":" in target[0] else socket.AF_INET) as sock:
+        with socket.socket(family_of(target[0])) as sock:
             sock.setblocking(False)
             try:
                 async with asyncio.timeout(limit):
                     await asyncio.get_running_loop().sock_connect(sock, target)
             except TimeoutError:
                 # If this process was stopped meanwhile, the kernel has still connected.
-                return "" if _is_connected(sock) else f"no answer in {limit:g} s"
+                connected = sock.connect_ex(target) in (0, errno.EISCONN)
+                return "" if connected else f"no answer in {limit:g} s"
             except OSError as error:
                 return os.strerror(error.errno).lower() if error.errno else str(error)
             return ""
-
-
-def _is_connected(sock: socket.socket) -> bool:
-    try:
-        sock.getpeername()
-    except OSError:
-        return False
-    return True

@@ -8,11 +8,12 @@ import contextlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
+from ...system.overrides import variables
 from ..observe.torch_private import wrap
 
 #: "True" tells torch that the store is running already, so that rank 0 does not host one.
@@ -20,18 +21,6 @@ AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 Function = Callable[..., Any]
-
-
-@contextlib.contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    before, os.environ[name] = os.environ.get(name), value
-    try:
-        yield
-    finally:
-        if before is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = before
 
 
 def _port_of(store: object) -> int | None:
@@ -45,7 +34,7 @@ def tell_stores_apart(our_port: int, interface: str, undo: contextlib.ExitStack)
 
     def choosing_the_host(create: Function) -> Function:
         def create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
-            with _variable(AGENT_STORE, str(port == our_port)):
+            with variables({AGENT_STORE: str(port == our_port)}):
                 return create(hostname, port, *args, **kwargs)
 
         return create_store
@@ -57,7 +46,7 @@ def tell_stores_apart(our_port: int, interface: str, undo: contextlib.ExitStack)
             store = signature.bind(*args, **kwargs).arguments.get("store")
             if os.environ.get(_GLOO_INTERFACE) or _port_of(store) != our_port:
                 return create(*args, **kwargs)
-            with _variable(_GLOO_INTERFACE, interface):
+            with variables({_GLOO_INTERFACE: interface}):
                 return create(*args, **kwargs)
 
         return create_group

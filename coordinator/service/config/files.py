@@ -10,7 +10,7 @@ from ...model.errors import SpecError
 
 _MAX_BYTES = 1 << 20
 #: UTF-32's marks start like UTF-16's, so they come first.
-_BYTE_ORDER_MARKS = {
+_BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -36,9 +36,7 @@ def read_text(path: Path) -> str:
         raise SpecError(f"can't read {path}: {error.strerror}") from None
     if len(data) > _MAX_BYTES:
         raise SpecError(f"{path} is over 1 MiB; is it the right file?")
-    encoding = next(
-        (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig"
-    )
+    encoding = next((name for mark, name in _BOMS.items() if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -54,9 +52,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise SpecError(
-            f"{path} is not valid TOML: {error}{_suggest_fix(text, str(error))}"
-        ) from None
+        fix = _suggest_fix(text, str(error))
+        raise SpecError(f"{path} is not valid TOML: {error}{fix}") from None
 
 
 def _suggest_fix(text: str, complaint: str) -> str:

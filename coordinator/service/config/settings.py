@@ -15,11 +15,12 @@ from pydantic import ValidationError
 
 from ...launchers.base import Launcher
 from ...launchers.local import Local
-from ...launchers.ray import Ray
+from ...launchers.ray.launchers import Ray
 from ...model.errors import SpecError
 from ...model.spec import GroupSpec, Timeouts, order_phases
 from ...model.text import nearest, printable
 from ...protocol.restarts import RestartPolicy
+from ...system.network import host_and_port
 from ..modules import find_module, require_name
 from ..worker import PHASES, WorkerFactory
 from .files import read_token, read_toml
@@ -54,7 +55,7 @@ class ServiceSettings:
 
 
 def url(address: str, port: int) -> str:
-    return f"http://{f'[{address}]' if ':' in address else address}:{port}"
+    return f"http://{host_and_port(address, port)}"
 
 
 def load(path: Path, overrides: Mapping[str, Mapping[str, Any]] | None = None) -> ServiceSettings:
@@ -86,9 +87,8 @@ def _build(config: Config, folder: Path) -> ServiceSettings:
     with _within("[launcher]"):
         launcher = _launcher(config.launcher, folders)
     unanimous = "recover" not in config.http.model_fields_set
-    factory = WorkerFactory(
-        reference, config.worker_args, folders, recover, config.http.methods, unanimous
-    )
+    methods = config.http.methods
+    factory = WorkerFactory(reference, config.worker_args, folders, recover, methods, unanimous)
     return ServiceSettings(config, spec, launcher, factory, *_listener(config.http, folder))
 
 
@@ -128,10 +128,8 @@ def _exception(name: str, folders: tuple[str, ...]) -> str:
 
 def _launcher(table: LauncherTable, folders: tuple[str, ...]) -> Launcher:
     options = table.given()
-    options["preload"] = (
-        *table.preload,
-        WorkerFactory.__module__,
-    )  # Spares each restart that import.
+    # Preloading our own module spares each restart that import.
+    options["preload"] = (*table.preload, WorkerFactory.__module__)
     if options.pop("kind") == "ray":
         return Ray(**{"address": "auto", **options})
     if extra := sorted(options.keys() - {"preload", "start_method"}):

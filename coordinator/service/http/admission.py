@@ -15,7 +15,7 @@ from ...control.api.supervisor import Supervisor
 from ...model.errors import CoordinatorError
 from ...model.status import Status
 from ...model.text import nearest, shorten
-from ...rank.observe.frames import no_collection
+from ...system.overrides import no_collection
 from ..config.settings import ServiceSettings
 from ..targets import parse_arguments
 from ..worker import Method

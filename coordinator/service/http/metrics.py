@@ -45,11 +45,8 @@ class Metrics(Collector):
         for name in get_args(State):
             state.add_metric([name], float(name == status.state))
         yield state
-        phases = GaugeMetricFamily(
-            "coordinator_phase_duration_seconds",
-            "Each phase of the latest start.",
-            labels=["phase"],
-        )
+        help = "Each phase of the latest start."
+        phases = GaugeMetricFamily("coordinator_phase_duration_seconds", help, labels=["phase"])
         for name, seconds in status.timings.items():
             phases.add_metric([name], seconds)
         yield phases

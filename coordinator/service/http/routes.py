@@ -62,9 +62,8 @@ def build_app(admission: Admission) -> ASGIApp:
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
     app.router.redirect_slashes = False
-    return AccessControl(
-        app, token=admission.settings.token, host=admission.settings.config.http.host
-    )
+    settings = admission.settings
+    return AccessControl(app, token=settings.token, host=settings.config.http.host)
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
@@ -105,14 +104,13 @@ class _StreamRoute(_CallRoute):
             async with contextlib.aclosing(_events(call, items)) as events:
                 # The status waits for the first event, so that a rejected request gets its 4xx.
                 event: bytes | None = await anext(events)
-                await send(
-                    {"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS}
-                )
+                start = {"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS}
+                await send(start)
                 while event and await self._deliver(event, send) and not left.done():
                     event = await anext(events, None)
         finally:
             left.cancel()
-            with contextlib.suppress(CallError, GroupError):
+            with contextlib.suppress(CallError, GroupError):  # The stream has told of it.
                 await items.aclose()
         if event is None:
             await send({"type": "http.response.body"})

@@ -7,14 +7,14 @@ import random
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...protocol.commands import Cause
+from ...diagnosis.blame import Cause
 from ...protocol.machine import Machine
 from .scenario import draw
-from .world import World
+from .simulation import Simulation
 
 
 class SimulationError(AssertionError):
-    """A run broke a promise, or the protocol code raised. `__cause__` has the original."""
+    """The run of `seed` broke a promise, or raised: see `what`, and `__cause__`."""
 
     def __init__(self, seed: int, what: str) -> None:
         super().__init__(seed, what)
@@ -28,7 +28,7 @@ class SimulationError(AssertionError):
 class Outcome(NamedTuple):
     #: None after a clean close.
     cause: Cause | None
-    #: The kinds of mishap that came to pass.
+    #: The kinds of fault that fired.
     struck: tuple[str, ...]
     seconds: float
 
@@ -39,12 +39,12 @@ def simulate(
     machine: Callable[..., Machine] = Machine,
     log: Callable[[str], None] | None = None,
 ) -> Outcome:
-    """One run, wholly decided by `seed`. `log` gets a line for each message and mishap."""
+    """One run, decided by `seed`. `log` gets a line for each event. Raises `SimulationError`."""
     rng = random.Random(seed)
     scenario = draw(rng)
     if log:
         log(str(scenario))
-    world = World(scenario, rng, machine, log)
+    world = Simulation(scenario, rng, machine, log)
     try:
         world.run()
     except Exception as error:

@@ -1,36 +1,40 @@
-"""The simulated caller, and the driver that connects the real state machine to the hosts."""
+"""The simulated caller, and the loop that connects the real state machine to the hosts."""
 
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...control.engine.clock import AwakeClock
 from ...model.errors import FailureKind
+from ...model.spec import GroupSpec
 from ...protocol import messages as m
 from ...protocol.commands import Command, Emit, Fail, Finish, Resolve, Send
 from ...protocol.machine import Machine
 from .clock import Pausable
-from .oracle import KEEPS_ORDER, LOSES_NO_WORK, NAMES_THE_CAUSE, BrokenPromise
+from .oracle import KEEPS_ORDER, LOSES_NO_WORK, NAMES_THE_CAUSE, Violation
 from .scenario import SimRequest
+from .world import World
 
-if TYPE_CHECKING:
-    from .world import World
-
-_SETTINGS = m.GroupSettings(
-    "simulated", b"", 1, 1, 1, "cpu", None, None, "default", "off", 1800, 10
-)
+MakeMachine = Callable[..., Machine]
+_SETTINGS = m.GroupSettings("simulated", b"", GroupSpec(1))
 
 
 class SimCaller:
-    def __init__(self, world: "World", machine: Callable[..., Machine]) -> None:
+    def __init__(
+        self,
+        world: World,
+        machine: MakeMachine,
+        deliver: Callable[[Send], None],
+        on_finish: Callable[[Finish], None],
+    ) -> None:
         scenario = world.scenario
         phases = [(name, None) for name in scenario.phases]
         self.machine = machine(scenario.world_size, scenario.timeouts, _SETTINGS, phases)
         #: Shut while the caller is stopped, or another thread holds its GIL.
         self.running = Pausable()
         self.finished = False
-        self._world = world
+        self._world, self._deliver, self._on_finish = world, deliver, on_finish
         self._awake = AwakeClock(lambda: world.clock.now)
         self._script = deque(enumerate(scenario.requests))
         self._pending: dict[int, SimRequest] = {}
@@ -52,9 +56,9 @@ class SimCaller:
     def abort(self) -> None:
         if self.machine.state not in ("closed", "failed"):
             self._world.oracle.expect("the caller aborts", (FailureKind.ABORTED,), (), **_ABORT)
-        self._tell(self.machine.abort, "simulated")
+        self._tell(self.machine.current.abort, "simulated")
 
-    # The driver
+    # The loop
 
     def _later(self, delay: float, action: Callable[..., None], *args: Any) -> None:
         self._world.clock.after(delay, self.running.run, action, *args)
@@ -66,9 +70,9 @@ class SimCaller:
         now = self._awake()
         method(now, *args)
         while machine.commands:
-            self._obey(machine.commands.popleft())
+            self._run_command(machine.commands.popleft())
         # A real timer is always a little late, which also gets past rounding.
-        wake_at = clock.now + min(max(machine.wake_at - now, 0) + 1e-6, machine.pace)
+        wake_at = clock.now + min(max(machine.current.wake_at - now, 0) + 1e-6, machine.pace)
         if wake_at < self._tick_at and not self.finished:
             self._tick_at = wake_at
             clock.at(wake_at, self._tick, wake_at)
@@ -81,11 +85,11 @@ class SimCaller:
             self._tick_at = math.inf
             self._tell(self.machine.tick)
 
-    def _obey(self, command: Command) -> None:
+    def _run_command(self, command: Command) -> None:
         world = self._world
         world.note("coordinator", command)
         if self.finished:
-            raise BrokenPromise(KEEPS_ORDER, f"{command} came after the end")
+            raise Violation(KEEPS_ORDER, f"{command} came after the end")
         match command:
             case Send():
                 self._send(command)
@@ -98,29 +102,24 @@ class SimCaller:
             case Finish():
                 self.finished = True
                 if self._pending and world.oracle.cause is None:
-                    raise BrokenPromise(
-                        LOSES_NO_WORK, f"it closed without answering {self._pending}"
-                    )
-                world.end(command)
+                    raise Violation(LOSES_NO_WORK, f"it closed without answering {self._pending}")
+                self._on_finish(command)
 
     def _send(self, command: Send) -> None:
         world, message = self._world, command.message
         if isinstance(message, m.Step) and message.action in (m.Action.CLOSE, m.Action.LEAVE):
             world.oracle.check_quiet(f"at the step {m.Action(message.action).name}")
         if isinstance(message, m.Kill) and not message.clean and world.oracle.cause is None:
-            raise BrokenPromise(NAMES_THE_CAUSE, "it killed the group before it gave a cause")
-        for index in command.hosts:
-            host = world.hosts[index]
-            host.down.send(host.receive, message)
-        world.sent(message)
+            raise Violation(NAMES_THE_CAUSE, "it killed the group before it gave a cause")
+        self._deliver(command)
 
     def _place(self) -> None:
         scenario = self._world.scenario
         rest: Any = (None, None, {}, None, (), (), "auto", scenario.timeouts.heartbeat)
         plans = []
-        for host, ranks in zip(self._world.hosts, scenario.hosts, strict=True):
+        for index, ranks in enumerate(scenario.hosts):
             slots = tuple(m.RankSlot(rank, {}) for rank in ranks)
-            plans.append((host.name, m.Launch(slots, scenario.world_size, host.index, *rest)))
+            plans.append((f"host{index}", m.Launch(slots, scenario.world_size, index, *rest)))
         self._tell(self.machine.placed, plans)
 
     # The user's program
@@ -131,7 +130,7 @@ class SimCaller:
             return
         request_id, request = self._script.popleft()
         if request.kind == "close":
-            self._tell(self.machine.close)
+            self._tell(self.machine.current.close)
             return
         if request.kind == "idle":
             self._later(self._world.rng.choice((0.01, 0.2, 5.0)), self._proceed)
@@ -143,25 +142,24 @@ class SimCaller:
         else:
             self._later(self._world.random() * 0.005, self._proceed)
         if request.kind in ("call", "script"):
-            step = m.Step(
-                request_id, m.Action[request.kind.upper()], request.name, ranks=request.ranks
-            )
-            self._tell(self.machine.submit, step, self._world.scenario.timeouts.call)
+            action = m.Action[request.kind.upper()]
+            step = m.Step(request_id, action, request.name, ranks=request.ranks)
+            self._tell(self.machine.current.submit, step, self._world.scenario.timeouts.call)
         else:
-            self._tell(getattr(self.machine, request.kind), request_id)
+            self._tell(getattr(self.machine.current, request.kind), request_id)
 
     def _resolved(self, answer: Resolve) -> None:
         request = self._pending.pop(answer.request_id, None)
         if request is None:
-            raise BrokenPromise(KEEPS_ORDER, f"request {answer.request_id} was answered twice")
+            raise Violation(KEEPS_ORDER, f"request {answer.request_id} was answered twice")
         if request.kind == "drain":
             self._world.oracle.check_quiet("when drain() returned")
             if any(other.kind == "call" for other in self._pending.values()):
-                raise BrokenPromise(LOSES_NO_WORK, "drain() returned while a call was running")
+                raise Violation(LOSES_NO_WORK, "drain() returned while a call was running")
         if request.kind == "call":
             ranks = set(request.ranks or self._world.everyone) - answer.errors.keys()
             if answer.values != {rank: (answer.request_id, rank) for rank in ranks}:
-                raise BrokenPromise(KEEPS_ORDER, f"{request.name} got the results {answer.values}")
+                raise Violation(KEEPS_ORDER, f"{request.name} got the results {answer.values}")
         if answer.request_id == self._awaited:
             self._later(0, self._proceed)
 

@@ -57,19 +57,12 @@ class Pausable:
 class SimLink:
     """One direction of one connection. Links overtake each other, but each keeps its order."""
 
-    def __init__(
-        self, clock: Clock, rng: random.Random, latency: float, pausable: Pausable
-    ) -> None:
-        self._clock, self._random, self._latency, self._pausable = (
-            clock,
-            rng.random,
-            latency,
-            pausable,
-        )
+    def __init__(self, clock: Clock, rng: random.Random, latency: float, gate: Pausable) -> None:
+        self._clock, self._random, self._latency, self._gate = clock, rng.random, latency, gate
         self._last = 0.0
 
     def send(self, deliver: Callable[..., None], *args: Any) -> None:
         chance = self._random()
         delay = self._latency * (0.5 + chance) + (0.1 * self._random() if chance > 0.97 else 0)
         self._last = max(self._last, self._clock.now + delay)
-        self._clock.at(self._last, self._pausable.run, deliver, *args)
+        self._clock.at(self._last, self._gate.run, deliver, *args)

@@ -1,30 +1,38 @@
-"""The network between ranks: one communicator of all of them, and their peer messages."""
+"""One communicator of all the simulated ranks."""
 
+import random
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from .rank import SimRank
-    from .world import World
+from .clock import Clock, Pausable
+
+
+class Member(Protocol):
+    network: Pausable
+    issued: int
+
+    def do(self, action: Callable[[], None]) -> None: ...
+    def collective_ended(self) -> None: ...
+    def collective_broke(self) -> None: ...
 
 
 class Fabric:
-    def __init__(self, world: "World") -> None:
-        self._world = world
+    def __init__(self, clock: Clock, rng: random.Random, size: int) -> None:
+        self._clock, self._random, self._size = clock, rng.random, size
         #: By sequence number, which is all that pairs collectives, as in gloo and NCCL.
-        self._waiting: dict[int, list[SimRank]] = {}
+        self._waiting: dict[int, list[Member]] = {}
         self._disconnected = False
 
-    def enter(self, rank: "SimRank") -> None:
-        rank.host.network.run(self._arrive, rank)
+    def enter(self, rank: Member) -> None:
+        rank.network.run(self._arrive, rank)
 
-    def _arrive(self, rank: "SimRank") -> None:
+    def _arrive(self, rank: Member) -> None:
         if self._disconnected:
             self._wake(rank, rank.collective_broke)
             return
         present = self._waiting.setdefault(rank.issued, [])
         present.append(rank)
-        if len(present) == len(self._world.ranks):
+        if len(present) == self._size:
             for member in self._waiting.pop(rank.issued):
                 self._wake(member, member.collective_ended)
 
@@ -36,19 +44,5 @@ class Fabric:
             for rank in present:
                 self._wake(rank, rank.collective_broke)
 
-    def _wake(self, rank: "SimRank", action: Callable[[], None]) -> None:
-        self._world.clock.after(
-            self._world.random() * 0.002, rank.host.network.run, rank.do, action
-        )
-
-    def carry(
-        self, sender: "SimRank", receiver: "SimRank", action: Callable[..., None], *args: Any
-    ) -> None:
-        def arrive() -> None:
-            if receiver.alive:
-                receiver.do(action, *args)
-            else:
-                sender.do(sender.lost_a_peer)
-
-        route = (sender.host.network.run, receiver.host.network.run, arrive)
-        self._world.clock.after(self._world.random() * 0.01, *route)
+    def _wake(self, rank: Member, action: Callable[[], None]) -> None:
+        self._clock.after(self._random() * 0.002, rank.network.run, rank.do, action)

@@ -1,15 +1,13 @@
 """A simulated agent, with what it would see of its ranks."""
 
 import signal
-from typing import TYPE_CHECKING
 
-from ...diagnosis.evidence import Collective, Communicator, Evidence, Frame, RankView
+from ...diagnosis.evidence import Collective, Communicator, Evidence, Exited, Frame, RankView
 from ...protocol import messages as m
+from .caller import SimCaller
 from .clock import Pausable, SimLink
 from .rank import SimRank
-
-if TYPE_CHECKING:
-    from .world import World
+from .world import World
 
 _USER = Frame("/app/model.py", 10, "forward")
 _C10D = "/site-packages/torch/distributed/distributed_c10d.py"
@@ -23,11 +21,12 @@ _STACKS = {
 
 
 class SimHost:
-    def __init__(self, world: "World", index: int, ranks: tuple[int, ...]) -> None:
+    def __init__(self, world: World, index: int, peers: list[SimRank], caller: SimCaller) -> None:
         self.world, self.index, self.name = world, index, f"host{index}"
-        self.ranks = [SimRank(self, rank) for rank in ranks]
+        self._caller = caller
         #: Shut while the host is cut off, or frozen, which looks the same from outside.
         self.network = Pausable()
+        self.ranks = [SimRank(world, self, rank, peers) for rank in world.scenario.hosts[index]]
         self.launched = False
         self.crashed = False
         self._killing = self._swept = False
@@ -37,9 +36,9 @@ class SimHost:
 
     def say(self, message: m.FromHost) -> None:
         if not (self.crashed or self._swept):
-            self._up.send(self.world.caller.hear, self.index, message)
+            self._up.send(self._caller.hear, self.index, message)
 
-    def reaped(self, rank: SimRank, exited: m.Exited) -> None:
+    def reaped(self, exited: Exited) -> None:
         # The kernel closes a process's sockets before its parent hears, so victims may be quicker.
         self.world.clock.after(self.world.random() * 0.003, self.say, exited)
 
@@ -70,7 +69,7 @@ class SimHost:
     def crash(self) -> None:
         """The agent dies, and its keeper sweeps up."""
         if not (self.crashed or self._swept):
-            self._up.send(self.world.caller.lose, self.index)
+            self._up.send(self._caller.lose, self.index)
             self.crashed = True
             for rank in self.ranks:
                 rank.die(-signal.SIGKILL)

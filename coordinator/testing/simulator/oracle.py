@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
+from ...diagnosis.blame import Cause
 from ...model.errors import FailureKind as Kind
-from ...protocol.commands import Cause, Finish
+from ...protocol.commands import Finish
 
 NEVER_HANGS = "It never hangs"
 NAMES_THE_CAUSE = "It names the cause"
@@ -15,7 +16,7 @@ LOSES_NO_WORK = "It loses no work"
 KEEPS_ORDER = "It keeps ranks in step"
 
 
-class BrokenPromise(AssertionError):
+class Violation(AssertionError):
     """A promise was not kept."""
 
     def __init__(self, promise: str, how: str) -> None:
@@ -56,44 +57,39 @@ class Oracle:
 
     def check_barrier(self, rank: int, name: str, previous: int | None) -> None:
         if previous is not None and self.ended[previous] < self._world_size:
-            raise BrokenPromise(
-                KEEPS_ORDER, f"rank {rank} began {name} before all had ended the last phase"
-            )
+            how = f"rank {rank} began {name} before all had ended the last phase"
+            raise Violation(KEEPS_ORDER, how)
 
     def check_quiet(self, when: str) -> None:
         if self.unfinished:
-            raise BrokenPromise(LOSES_NO_WORK, f"{self.unfinished} messages were unfinished {when}")
+            raise Violation(LOSES_NO_WORK, f"{self.unfinished} messages were unfinished {when}")
 
     def check_cause(self, cause: Cause) -> None:
         if self.cause is not None:
-            raise BrokenPromise(NAMES_THE_CAUSE, f"a second cause was given: {cause.summary}")
+            raise Violation(NAMES_THE_CAUSE, f"a second cause was given: {cause.summary}")
         self.cause = cause
         if not self.expected:
-            raise BrokenPromise(SPARES_THE_HEALTHY, f"nothing was wrong, but: {cause.summary}")
-        fitting = [expect for expect in self.expected if _fits(expect, cause)]
-        guilty = self.paused.union(*(expect.ranks for expect in self.expected))
+            raise Violation(SPARES_THE_HEALTHY, f"nothing was wrong, but: {cause.summary}")
+        fitting = [each for each in self.expected if _fits(each, cause)]
+        guilty = self.paused.union(*(each.ranks for each in self.expected))
         # One fault can move another's effects to a later phase.
         phases = self.expected[0].phases if len(self.expected) == 1 else ()
         if not fitting or not guilty >= set(cause.ranks) or (phases and cause.phase not in phases):
-            facts = "; ".join(expect.what for expect in self.expected)
+            facts = "; ".join(each.what for each in self.expected)
             said = f"{cause.kind}, ranks {cause.ranks}, phase {cause.phase}: {cause.summary}"
-            raise BrokenPromise(NAMES_THE_CAUSE, f"the truth is [{facts}], and the report [{said}]")
+            raise Violation(NAMES_THE_CAUSE, f"the truth is [{facts}], and the report [{said}]")
 
     def check_end(self, finish: Finish, alive: dict[int, int], lost: Collection[int]) -> None:
         """`alive` has the host of each living pid; `lost` the hosts that failed or were cut off."""
-        if self.cause is None and (
-            missed := [expect.what for expect in self.expected if expect.fatal]
-        ):
-            raise BrokenPromise(NAMES_THE_CAUSE, f"it closed cleanly after: {missed[0]}")
+        if self.cause is None and (missed := [each.what for each in self.expected if each.fatal]):
+            raise Violation(NAMES_THE_CAUSE, f"it closed cleanly after: {missed[0]}")
         if abandoned := set(finish.broken) - set(lost):
-            raise BrokenPromise(
-                LEAVES_NOTHING, f"it gave up on the healthy hosts {sorted(abandoned)}"
-            )
+            raise Violation(LEAVES_NOTHING, f"it gave up on the healthy hosts {sorted(abandoned)}")
         left = {pid for pid, host in alive.items() if host not in finish.broken}
         if left := left - set(finish.survivors):
-            raise BrokenPromise(LEAVES_NOTHING, f"pids {sorted(left)} are alive and not reported")
+            raise Violation(LEAVES_NOTHING, f"pids {sorted(left)} are alive and not reported")
 
 
-def _fits(expect: Expectation, cause: Cause) -> bool:
-    named = bool(expect.ranks.intersection(cause.ranks))
-    return cause.kind in expect.kinds and (named or (expect.anonymous and not cause.ranks))
+def _fits(each: Expectation, cause: Cause) -> bool:
+    named = bool(each.ranks.intersection(cause.ranks))
+    return cause.kind in each.kinds and (named or (each.anonymous and not cause.ranks))

@@ -3,17 +3,15 @@
 import signal
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from ...diagnosis.evidence import RankError
+from ...diagnosis.evidence import CommSummary, Exited, Failed, RankError, Recovery
 from ...model.errors import FailureKind as Kind
 from ...protocol import messages as m
 from ...protocol.termination import MessageCounter
 from .clock import Pausable
 from .scenario import COLLECTIVE_PHASES, HARMLESS_DELAY, LIMIT, SimRequest
-
-if TYPE_CHECKING:
-    from .host import SimHost
+from .world import World
 
 _BOOM = RankError("ValueError", "simulated", "")
 _LOST = RankError("RuntimeError", "Connection closed by peer", "", lost_peer=True)
@@ -22,9 +20,17 @@ _FACTS = dict.fromkeys(("python", "torch", "coordinator", "device", "nccl", "dty
 _CLOSING = (m.Action.CLOSE, m.Action.LEAVE)
 
 
+class RanksHost(Protocol):
+    network: Pausable
+
+    def say(self, message: m.FromHost) -> None: ...
+    def reaped(self, exited: Exited) -> None: ...
+
+
 class SimRank:
-    def __init__(self, host: "SimHost", rank: int) -> None:
-        self.host, self.world, self.rank = host, host.world, rank
+    def __init__(self, world: World, host: RanksHost, rank: int, peers: list["SimRank"]) -> None:
+        self.world, self.host, self.rank, self._peers = world, host, rank, peers
+        self.network = host.network
         self.pid = 1000 + rank
         self.alive = True
         #: Shut while a signal stops the process.
@@ -57,7 +63,7 @@ class SimRank:
     def die(self, status: int, output: tuple[str, ...] = ()) -> None:
         if self.alive:
             self.alive = False
-            self.host.reaped(self, m.Exited(self.rank, status, output))
+            self.host.reaped(Exited(self.rank, status, output))
             if not self.left:
                 self.world.fabric.disconnect()
 
@@ -98,7 +104,7 @@ class SimRank:
                 self._expect(Kind.EXCEPTION)
                 self.doing, self.unwinding = "unwinding", _BOOM
                 self.world.fabric.disconnect()
-                # A victim that exits without a word looks like a cause once the inquest is over.
+                # A victim that exits without a word looks like a cause once the window has closed.
                 longest = 0.3 if "exits" in self.world.victim_styles else 3.0
                 self.later(self.world.rng.choice((0.02, 0.3, longest)), self._fail, _BOOM)
             case "exit" | "segfault":
@@ -176,7 +182,7 @@ class SimRank:
 
     def _fail(self, error: RankError) -> None:
         assert self.step
-        self.host.say(m.Failed(self.rank, self.step.id, error))
+        self.host.say(Failed(self.rank, self.step.id, error))
         self.doing, self.step, self.unwinding, self._paused = "idle", None, None, True
 
     def _end(self, error: RankError | None) -> None:
@@ -187,10 +193,10 @@ class SimRank:
             self.die(0)
             self.left = True
             return
-        issued = m.CommSummary(0, {"gloo": (self.issued, 0)}) if step.id >= 0 else None
+        issued = CommSummary(0, {"gloo": (self.issued, 0)}) if step.id >= 0 else None
         if error:
             self._paused = True
-            self.host.say(m.Failed(self.rank, step.id, error, m.Recovery.IN_STEP, issued))
+            self.host.say(Failed(self.rank, step.id, error, Recovery.IN_STEP, issued))
             return
         self.host.say(m.Done(self.rank, step.id, self._result(step), issued))
         if step.action == m.Action.LEAVE:
@@ -199,7 +205,7 @@ class SimRank:
         self._next()
 
     def _result(self, step: m.Step) -> object:
-        if self._fault == "disagree" and len(self.world.ranks) > 1:
+        if self._fault == "disagree" and len(self._peers) > 1:
             what = f"rank {self.rank} has another torch"
             self.world.oracle.expect(what, (Kind.MISMATCH,), {self.rank}, anonymous=True)
             return {**_FACTS, "torch": f"2.{self.rank}"}
@@ -211,12 +217,20 @@ class SimRank:
 
     def _scatter(self, hops: int) -> None:
         for _ in range(self.world.rng.choice((0, 1, 1, 2))):
-            self._send(self.world.rng.choice(self.world.ranks), hops - 1, None)
+            self._send(self.world.rng.choice(self._peers), hops - 1, None)
 
     def _send(self, receiver: "SimRank", hops: int, fault: str | None) -> None:
         self.counter.sending(receiver.rank)
         self.world.oracle.unfinished += 1
-        self.world.fabric.carry(self, receiver, receiver._handle, self, hops, fault)
+
+        def arrive() -> None:
+            if receiver.alive:
+                receiver.do(receiver._handle, self, hops, fault)
+            else:
+                self.do(self.host.say, Failed(self.rank, None, _LOST))
+
+        route = (self.network.run, receiver.network.run, arrive)
+        self.world.clock.after(self.world.random() * 0.01, *route)
 
     def _handle(self, sender: "SimRank", hops: int, fault: str | None) -> None:
         self.handlers += 1
@@ -224,10 +238,9 @@ class SimRank:
             what = f"rank {self.rank} never releases a hold"
             self.world.oracle.expect(what, (Kind.TIMEOUT,), {self.rank}, phases=("drain", "close"))
         elif fault == "handler_raises":
-            self.world.oracle.expect(
-                f"a handler raises on {self.rank}", (Kind.EXCEPTION,), {self.rank}
-            )
-            self.host.say(m.Failed(self.rank, None, _BOOM))
+            what = f"a handler raises on {self.rank}"
+            self.world.oracle.expect(what, (Kind.EXCEPTION,), {self.rank})
+            self.host.say(Failed(self.rank, None, _BOOM))
         else:
             self.later(self.world.random() * 0.01, self._handled, sender, hops)
 
@@ -237,9 +250,6 @@ class SimRank:
         self.handlers -= 1
         self.counter.finished(sender.rank)
         self.world.oracle.unfinished -= 1
-
-    def lost_a_peer(self) -> None:
-        self.host.say(m.Failed(self.rank, None, _LOST))
 
     def count(self, round: int) -> None:
         counters = self.counter.snapshot()._replace(running=("handler",) * self.handlers)

@@ -10,11 +10,11 @@ HARMLESS_DELAY = 0.6
 LIMIT = 4.0
 _LIMITS = {"phase": LIMIT, "call": LIMIT, "drain": LIMIT, "heartbeat": 3.0, "deadlock": 1.5}
 
-#: Mishaps that meet a rank as it runs a step.
+#: Faults that fire on a rank as it runs a step.
 _IN_PHASE = ("raise", "raise_late", "exit", "segfault", "hang", "skip", "slow", "loading")
 _IN_CALL = (*_IN_PHASE, "handler_raises", "hold", "recover", "recover_early")
 _IN_CLOSE = ("raise", "exit", "segfault", "hang", "slow", "hold")
-#: Mishaps that come at a moment of their own.
+#: Faults that fire at a moment of their own.
 _TIMED = (
     *("kill", "kill", "stop", "pause", "unreapable"),
     *("crash", "partition", "blip", "template"),
@@ -25,7 +25,7 @@ COLLECTIVE_PHASES = ("process_group", "warmup", "model_parallel", "custom_all_re
 
 class SimFault(NamedTuple):
     kind: str
-    #: For a mishap of a host, any of its ranks.
+    #: For a fault of a host, any of its ranks.
     rank: int
     #: The name of the step that it waits for.
     step: str | None = None
@@ -62,14 +62,6 @@ class Scenario(NamedTuple):
     @property
     def world_size(self) -> int:
         return sum(map(len, self.hosts))
-
-
-def healthy(world_size: int, per_host: int = 8) -> Scenario:
-    """Every built-in phase, a call and a close, with nothing going wrong."""
-    ranks = range(world_size)
-    hosts = tuple(tuple(ranks[first : first + per_host]) for first in ranks[::per_host])
-    requests = (SimRequest("call", "call0", collective=True), SimRequest("close", "close"))
-    return Scenario(hosts, BUILT_IN_PHASES[1:], requests, (), Timeouts())
 
 
 def draw(rng: random.Random) -> Scenario:

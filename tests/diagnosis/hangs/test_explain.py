@@ -3,11 +3,10 @@ import signal
 import pytest
 
 from coordinator.diagnosis.blame import error_details
-from coordinator.diagnosis.evidence import Evidence, Frame, RankError, Wait
+from coordinator.diagnosis.evidence import Evidence, Exited, Frame, RankError, Wait
 from coordinator.diagnosis.hangs.explain import all_waiting, explain, who_is_awaited
 from coordinator.diagnosis.hangs.mismatch import is_size_abort, size_mismatch
 from coordinator.diagnosis.hints import hints_for
-from coordinator.protocol.messages import Exited
 from tests.diagnosis.samples import RUNTIME, SITE, World, by_rank, entry, in_torch, user
 
 FOUR = World(4)

@@ -2,7 +2,8 @@ import json
 
 from coordinator.diagnosis.evidence import Evidence, Frame
 from coordinator.diagnosis.hangs.explain import explain
-from coordinator.diagnosis.report.text import Inspection, describe_stacks, evidence_to_dict
+from coordinator.diagnosis.report.data import Inspection, evidence_to_dict
+from coordinator.diagnosis.report.text import describe_stacks
 from coordinator.diagnosis.report.timeline import timeline
 from coordinator.model.errors import FailureKind, GroupError
 from coordinator.model.status import RankStatus, Status

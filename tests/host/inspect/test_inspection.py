@@ -19,7 +19,7 @@ from coordinator.system.cgroup import oom_kills
 INSIDE = RankView(1, (), {}, False, {}, ())
 PROLOGUE = """
 import contextlib, ctypes, fcntl, re, socket, sys
-from coordinator.rank.observe.observer import enable_stack_dump
+from coordinator.rank.observe.frames import enable_stack_dump
 undo = contextlib.ExitStack()
 fd = enable_stack_dump(undo)
 def ready():

@@ -11,7 +11,7 @@ import pytest
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Local
-from coordinator.host.spawn.environment import usable_cpus
+from coordinator.system.cgroup import usable_cpus
 from tests.support import Events, existing, family, pids_of, world_sum
 
 
@@ -145,7 +145,7 @@ def test_a_preload_that_fails_is_the_cause(preloading, source, kind, text):
 def test_a_rank_that_dies_before_its_first_message_is_named(preloading):
     source = """
 import os
-from coordinator.rank.hosting import own_process
+from coordinator.rank.hosting import own_process as process
 serve = process.serve_rank
 name = lambda: open("/proc/self/comm").read()
 process.serve_rank = lambda *fds: os._exit(0) if "rank1" in name() else serve(*fds)

@@ -332,8 +332,8 @@ def test_a_caller_that_is_a_task_with_a_gpu_brings_it_to_its_rank(cluster):
     @ray.remote(num_gpus=1, num_cpus=0)
     def trainer():
         with coordinator.start_blocking(GroupSpec(3, driver_rank=1), launcher=Ray()) as group:
-            seat = group._coordinator.hosts.hosted.runtime.identity
-            return seat.gpu, group.call(variable, "CUDA_VISIBLE_DEVICES")
+            identity = group._coordinator.hosts.hosted.runtime.identity
+            return identity.gpu, group.call(variable, "CUDA_VISIBLE_DEVICES")
 
     index, (first, own, last) = ray.get(trainer.remote(), timeout=120)
     assert first == last

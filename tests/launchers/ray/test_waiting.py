@@ -21,7 +21,7 @@ def test_no_rank_is_said_to_start_before_it_has_a_host_and_nothing_is_said_twice
     machine.start(0)
     for now in range(60):
         if now == 12:
-            machine.placing("connecting to Ray")
+            machine.current.placing(now, "connecting to Ray")
         if now == 30:
             machine.placed(now, [(host.name, plan.launch(0, host))])
         machine.receive(now, 0, Heartbeat(()))

@@ -30,7 +30,7 @@ def footprint():
 
 def hosting_threads():
     return [
-        t for t in threading.enumerate() if t.name in ("coordinator-rank", "coordinator-warden")
+        t for t in threading.enumerate() if t.name in ("coordinator-rank", "coordinator-cleanup")
     ]
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from coordinator import GroupSpec
+from coordinator.rank.hosting.hosted import CallerThread
 from coordinator.rank.startup import phases
 
 
@@ -20,13 +21,12 @@ def test_a_hosted_rank_stops_dialling_the_store_once_its_group_has_ended(monkeyp
         return connect(*args, timeout=timeout, **options)
 
     monkeypatch.setattr(dist, "TCPStore", counted)
-    monkeypatch.setattr(phases, "_FIRST_ATTEMPT", 0.05)
+    monkeypatch.setattr(CallerThread, "first_store_attempt", 0.05)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        settings = SimpleNamespace(collective_timeout=1800, process_group="default")
+        settings = SimpleNamespace(spec=GroupSpec(2))
         setup = SimpleNamespace(settings=settings, store=deaf.getsockname())
-        identity, groups = SimpleNamespace(hosted="driver"), SimpleNamespace(setup_timeout=30)
-        rank = phases.Phases(SimpleNamespace(), identity, setup, groups, None, None)
+        rank = phases.Phases(SimpleNamespace(), None, setup, CallerThread(), None, None, None)
         with pytest.raises(dist.DistError):
             rank.lookup(1)
     assert attempts == [0.05, 0.1]

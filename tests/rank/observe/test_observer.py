@@ -17,7 +17,7 @@ import coordinator
 from coordinator.protocol.messages import Depth
 from coordinator.rank.observe import torch_private
 from coordinator.rank.observe.observer import Observer
-from coordinator.system.tcp_traffic import tcp_bytes
+from coordinator.system.network import tcp_bytes
 from tests.support import wait_until
 
 
@@ -27,9 +27,10 @@ def group(local):
         yield group
 
 
-def watch_on(ctx, thread=None, hosted=False):
+def observer_on(ctx, thread=None, hosted=False):
     ident = (thread or threading.current_thread()).ident
-    return Observer(ident, lambda: [ctx.world], lambda: False, hosted, ctx.rank, ctx.world_size)
+    others = threading.enumerate() if hosted else ()
+    return Observer(ident, lambda: [ctx.world], lambda: False, others, ctx.rank, ctx.world_size)
 
 
 def pass_along(ctx):
@@ -45,15 +46,18 @@ def pass_along(ctx):
 )
 def test_counts_agree_after_uneven_transfers_even_when_the_recorder_has_wrapped(group):
     def program(ctx):
-        watch, alone = watch_on(ctx), dist.new_group([ctx.rank], use_local_synchronization=True)
+        observer, alone = (
+            observer_on(ctx),
+            dist.new_group([ctx.rank], use_local_synchronization=True),
+        )
         pass_along(ctx)
         dist.barrier()
-        before = watch.issued()
+        before = observer.issued()
         pass_along(ctx)
         for _ in range(300):
             dist.all_reduce(torch.ones(1), group=alone)
         ctx.world.all_reduce(torch.ones(1))
-        return before, watch.issued()
+        return before, observer.issued()
 
     results = group.call(program)
     shared = set.intersection(*(set(after) for _, after in results))
@@ -68,22 +72,22 @@ def test_counts_agree_after_uneven_transfers_even_when_the_recorder_has_wrapped(
 
 def test_a_rank_outside_a_subgroup_keeps_its_record(group):
     def program(ctx):
-        watch = watch_on(ctx)
+        observer = observer_on(ctx)
         dist.new_group([0])
         dist.barrier()
-        return [entry.op for entry in watch.look(1, Depth.FULL).collectives]
+        return [entry.op for entry in observer.view(1, Depth.FULL).collectives]
 
     assert group.call(program) == [["barrier"]] * 3
 
 
 def test_a_default_group_that_is_made_again_is_not_counted_by_the_old_one(local):
     def program(ctx):
-        watch = watch_on(ctx)
+        observer = observer_on(ctx)
         dist.destroy_process_group()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         for _ in range(20):
             dist.all_reduce(torch.ones(1))
-        view = watch.look(1, Depth.FULL)
+        view = observer.view(1, Depth.FULL)
         return view.communicators[view.collectives[-1].group].issued
 
     with coordinator.start_blocking(coordinator.GroupSpec(1), launcher=local) as alone:
@@ -97,13 +101,13 @@ def all_retired():
 
 def test_a_rank_that_keeps_communicating_is_never_made_to_dump_its_record(group):
     def program(ctx):
-        watch, recorded = watch_on(ctx), []
+        observer, recorded = observer_on(ctx), []
         for moves in (True, True, False):
             if moves:
                 dist.barrier()
             # The recorder notes the end of a collective just after its caller wakes.
             wait_until(all_retired)
-            recorded.append(watch.look(None, Depth.PROBE).recorded)
+            recorded.append(observer.view(None, Depth.PROBE).recorded)
         return recorded
 
     assert group.call(program) == [[False, False, True]] * 3
@@ -129,12 +133,12 @@ def test_a_wait_on_a_handle_is_recognised_without_source_code(group, source):
             return dist.all_reduce(torch.ones(7))
         names = {"dist": dist, "torch": torch, "hour": timedelta(hours=1)}
         thread = threading.Thread(target=exec, args=(compile(source, "<cell>", "exec"), names))
-        watch = watch_on(ctx)
+        observer = observer_on(ctx)
         thread.start()
-        watch._main = thread.ident
+        observer._main = thread.ident
 
         def arrived():  # A look at a thread that is still on its way may hold only half of this.
-            seen = watch.look(1, Depth.LIVE)
+            seen = observer.view(1, Depth.LIVE)
             return seen.wait and seen.wait.op == "wait()" and seen.collectives and seen
 
         view = wait_until(arrived)
@@ -154,7 +158,7 @@ def test_an_entry_that_gloo_is_late_with_is_seen_though_no_counter_moves(group, 
             if late == "written":
                 ctx.store.wait([looked])
             return dist.all_reduce(torch.ones(7))
-        watch, real = watch_on(ctx), torch_private.flight_records
+        observer, real = observer_on(ctx), torch_private.flight_records
         work = dist.all_reduce(torch.ones(7), async_op=True)
         if late == "retired":
             wait_until(all_retired)
@@ -169,8 +173,8 @@ def test_an_entry_that_gloo_is_late_with_is_seen_though_no_counter_moves(group, 
 
         with mock.patch.object(torch_private, "flight_records", lagging):
             for _ in range(3):
-                watch.look(1, Depth.LIVE)
-        seen = [(entry.op, entry.done) for entry in watch.look(1, Depth.LIVE).collectives]
+                observer.view(1, Depth.LIVE)
+        seen = [(entry.op, entry.done) for entry in observer.view(1, Depth.LIVE).collectives]
         ctx.store.set(looked, "")
         work.wait()
         return seen
@@ -204,7 +208,7 @@ def thread_in(file, name):
 def test_only_threads_that_may_run_the_users_code_count_as_background(group, file, name, counts):
     def program(ctx):
         with thread_in(file, name):
-            view = watch_on(ctx).look(None, Depth.PROBE)
+            view = observer_on(ctx).view(None, Depth.PROBE)
         return view.background, name in view.threads
 
     assert group.options(ranks=[0]).call(program) == [(counts, counts)]
@@ -213,9 +217,9 @@ def test_only_threads_that_may_run_the_users_code_count_as_background(group, fil
 def test_the_threads_that_a_host_process_already_had_are_not_the_ranks(group):
     def program(ctx):
         with thread_in("/app/server.py", "theirs"):
-            watch = watch_on(ctx, hosted=True)
+            observer = observer_on(ctx, hosted=True)
             with thread_in("/app/model.py", "ours"):
-                return list(watch.look(None, Depth.PROBE).threads)
+                return list(observer.view(None, Depth.PROBE).threads)
 
     assert group.options(ranks=[0]).call(program) == [["ours"]]
 
@@ -223,19 +227,19 @@ def test_the_threads_that_a_host_process_already_had_are_not_the_ranks(group):
 def test_collectives_from_before_the_watch_are_not_evidence(group):
     def program(ctx):
         dist.barrier()
-        return watch_on(ctx, hosted=True).look(None, Depth.FULL).collectives
+        return observer_on(ctx, hosted=True).view(None, Depth.FULL).collectives
 
     assert group.call(program) == [()] * 3
 
 
 def test_the_exception_behind_a_slow_clean_up_is_found(group):
     def program(ctx):
-        watch, seen = watch_on(ctx), []
+        observer, seen = observer_on(ctx), []
         with contextlib.suppress(KeyError):
             try:
                 raise KeyError("shard")
             finally:
-                side = threading.Thread(target=lambda: seen.append(watch.look(1, Depth.FULL)))
+                side = threading.Thread(target=lambda: seen.append(observer.view(1, Depth.FULL)))
                 side.start()
                 side.join()
         return seen[0].unwinding[:2]
@@ -256,16 +260,16 @@ def test_traffic_counts_the_bytes_of_a_transfer():
 def test_without_torchs_private_interfaces_there_are_still_stacks(monkeypatch):
     monkeypatch.setattr(torch_private, "_native", lambda name: None)
     monkeypatch.setattr(torch_private, "_c10d", lambda: None)
-    watch, seen = Observer(threading.get_ident(), list, lambda: False, False), []
-    side = threading.Thread(target=lambda: seen.append(watch.look(1, Depth.FULL)))
+    observer, seen = Observer(threading.get_ident(), list, lambda: False, ()), []
+    side = threading.Thread(target=lambda: seen.append(observer.view(1, Depth.FULL)))
     side.start()
     side.join()
     assert any(frame.file == __file__ for frame in seen[0].stack)
-    assert (seen[0].collectives, watch.issued()) == ((), {})
+    assert (seen[0].collectives, observer.issued()) == ((), {})
 
 
 def test_a_look_that_goes_wrong_proves_nothing_and_does_not_raise():
-    view = Observer(0, list, lambda: 1 / 0, True).look(1, Depth.PROBE)
+    view = Observer(0, list, lambda: 1 / 0, threading.enumerate()).view(1, Depth.PROBE)
     assert (view.step, view.background, view.recorded) == (1, True, False)
 
 
@@ -302,11 +306,11 @@ def test_the_collectives_of_torchs_newer_nccl_backends_are_read(start_group, kin
 
         dist.Backend.register_backend("stand_in", create, extended_api=True, devices=["cpu"])
         dist.init_process_group("stand_in", store=dist.HashStore(), rank=0, world_size=2)
-        watch = Observer(threading.get_ident(), list, bool, False, 0, 2)
+        observer = Observer(threading.get_ident(), list, bool, (), 0, 2)
         dist.all_reduce(torch.ones(3))
         dist.isend(torch.ones(1), 1)
         dist.all_reduce(torch.ones(4))
-        view = watch.look(1, Depth.LIVE)
+        view = observer.view(1, Depth.LIVE)
         [(key, communicator)] = view.communicators.items()
         return communicator.issued, [e[1:4] for e in view.collectives if e.group == key]
 

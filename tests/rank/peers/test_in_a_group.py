@@ -40,7 +40,7 @@ def nodes(seed, node=""):
         yield from nodes(seed, child)
 
 
-class Courier:
+class Relay:
     """Writes down each message it handles. Only `close` saves that, so later ones would be lost."""
 
     def __init__(self, ctx, folder=None, cut_every=0):
@@ -137,7 +137,7 @@ def from_first(group):
 
 @pytest.fixture
 def start(start_group):
-    def start(worker=Courier, timeouts=None, on_event=None, **options):
+    def start(worker=Relay, timeouts=None, on_event=None, **options):
         spec = GroupSpec(RANKS, process_group="none", timeouts=timeouts or Timeouts(drain=120))
         worker = functools.partial(worker, **options)
         return start_group(spec, worker=worker, on_event=on_event)
@@ -192,7 +192,7 @@ async def test_what_a_workers_close_sends_is_handled_too(start, tmp_path):
         time.sleep(0.05)
         (tmp_path / name).touch()
 
-    class Polite(Courier):
+    class Polite(Relay):
         def close(self):
             self.ctx.peers.send((self.ctx.rank + 1) % RANKS, leave_mark, str(self.ctx.rank))
 
@@ -202,7 +202,7 @@ async def test_what_a_workers_close_sends_is_handled_too(start, tmp_path):
 
 
 async def test_a_rank_that_is_slow_to_exit_does_not_miss_the_peers_that_have_gone(start):
-    class Slow(Courier):
+    class Slow(Relay):
         def close(self):
             if self.ctx.rank == 0:
                 atexit.register(time.sleep, 2)
@@ -214,7 +214,7 @@ async def test_a_rank_that_is_slow_to_exit_does_not_miss_the_peers_that_have_gon
 
 
 async def test_a_message_to_a_worker_that_is_still_being_built_waits_for_it(start, tmp_path):
-    class Early(Courier):
+    class Early(Relay):
         def __init__(self, ctx):
             super().__init__(ctx)
             if ctx.rank == 0:
@@ -259,7 +259,7 @@ async def test_inspecting_a_rank_with_many_handlers_is_brief_and_collects_no_gar
 
     async with start() as group:
         await from_first(group).call(begin)
-        stacks = (await group.inspect())._evidence[0].inside.threads.values()
+        stacks = (await group.inspect())._evidence[0].view.threads.values()
         assert await from_first(group).call(end) == {False}
     assert len(stacks) <= 16
     assert any("leave" in frame.source for stack in stacks for frame in stack)
@@ -374,7 +374,7 @@ async def test_a_death_during_the_drain_fails_everything_that_is_pending(start, 
 
 async def test_a_reply_that_the_caller_waits_for_as_a_rank_gets_an_error_too(start_group, tmp_path):
     spec = GroupSpec(RANKS, process_group="none", driver_rank=0)
-    group = await start_group(spec, worker=Courier)
+    group = await start_group(spec, worker=Relay)
     reply = group.ctx.peers.call(1, "wait_for", tmp_path / "never")
     closing = asyncio.ensure_future(group.close())
     assert not (await asyncio.wait([closing], timeout=0.1))[0]

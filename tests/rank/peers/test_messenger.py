@@ -20,10 +20,12 @@ from unittest import mock
 import pytest
 import torch
 
+from coordinator import GroupSpec, Peers, Timeouts
 from coordinator.model.errors import CallError, PeerLost
 from coordinator.protocol.messages import GroupSettings, Identity
 from coordinator.protocol.termination import behind
 from coordinator.rank.peers import handlers, limits
+from coordinator.rank.peers.messages import LocalEnd
 from coordinator.rank.peers.messenger import Messenger
 from tests.support import wait_until
 
@@ -42,9 +44,8 @@ class Mesh:
         self.loop = asyncio.new_event_loop()
         self.thread = threading.Thread(target=self.loop.run_forever, name="side")
         self.thread.start()
-        settings = GroupSettings(
-            "g", os.urandom(32), size, 1, 1, "cpu", None, None, "none", "off", collective, heartbeat
-        )
+        spec = GroupSpec(size, timeouts=Timeouts(collective=collective, heartbeat=heartbeat))
+        settings = GroupSettings("g", os.urandom(32), spec)
         self.messengers = [self._messenger(rank, size, settings) for rank in range(size)]
         for rank, messenger in enumerate(self.messengers):
             self.addresses[rank] = self.on_loop(messenger.listen())
@@ -54,18 +55,19 @@ class Mesh:
             ctx = types.SimpleNamespace(rank=rank, peers=self[rank])
             return functools.partial(self.handlers.get(target, target), ctx)
 
-        return Messenger(
+        local = LocalEnd(
             self.loop,
-            Identity(rank, rank, size, 0, "here", "127.0.0.1", "lo", {}, None, (), None),
+            Identity(rank, rank, size, 0, "here", "127.0.0.1", "lo", {}, None, ()),
             settings,
             lookup=self.addresses.__getitem__,
             resolve=resolve,
             enter_thread=lambda: setattr(self.entered, "rank", rank),
             fail=self.failures.put,
         )
+        return Messenger(local)
 
     def __getitem__(self, rank):
-        return self.messengers[rank].peers
+        return Peers(self.messengers[rank], len(self.messengers))
 
     def on_loop(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(LIMIT)
@@ -290,7 +292,7 @@ def test_a_hold_counts_until_its_first_release(mesh):
     first.release()
     assert mesh.behind() == [(1, 1, 2, 1)]
     assert mesh.messengers[1].busy()
-    assert "test_peers_post.py:" in mesh.messengers[1].counters().running[0]
+    assert "test_messenger.py:" in mesh.messengers[1].counters().running[0]
     second.release()
     assert not mesh.behind()
     assert not mesh.messengers[1].busy()

@@ -12,17 +12,18 @@ import coordinator
 from coordinator import GroupError, GroupSpec
 from coordinator.diagnosis.preflight import disagreement, objection, shared_gpu
 from coordinator.model.errors import Diagnosis
+from coordinator.rank.hosting.hosted import ActorThread
+from coordinator.rank.hosting.own_process import OwnProcess
 from coordinator.rank.startup import compatibility, device
 from tests.support import ROOT, run_caller
 
 
-def seat(local_rank, hosted=None):
+def identity(local_rank):
     return SimpleNamespace(
         rank=local_rank + 8,
         local_rank=local_rank,
         host="box",
         host_index=0,
-        hosted=hosted,
         gpu=None,
     )
 
@@ -31,17 +32,21 @@ def test_a_rank_takes_the_gpu_at_its_local_rank_whatever_the_entries_are(monkeyp
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-ab12,7")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", (chosen := []).append)
-    assert [device.claim("cuda", seat(1), False)] == chosen == [torch.device("cuda", 1)]
+    assert (
+        [device.claim("cuda", identity(1), OwnProcess(), False)]
+        == chosen
+        == [torch.device("cuda", 1)]
+    )
     with pytest.raises(
         Diagnosis, match=r"needs GPU 2.*sees 2.*'GPU-ab12,7'.*share_gpus=True"
     ) as caught:
-        device.claim("cuda", seat(2), False)
+        device.claim("cuda", identity(2), OwnProcess(), False)
     assert (caught.value.kind, caught.value.ranks) == ("placement", (10,))
 
 
 def test_an_actor_takes_the_one_gpu_it_sees(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert device.gpu_index(seat(3, "actor"), False) == 0
+    assert device.gpu_index(identity(3), ActorThread(), False) == 0
 
 
 def test_bfloat16_is_refused_on_an_old_gpu(monkeypatch):
@@ -87,7 +92,7 @@ def test_the_driver_is_asked_whether_an_import_initialised_cuda(tmp_path):
     subprocess.run(command, input=source, text=True, check=True)
     out, _ = run_caller(f"""
         import ctypes
-        from coordinator.rank.hosting.own_process import cuda_initialised, fork_hazard
+        from coordinator.rank.hosting.forking import cuda_initialised, fork_hazard
         absent = cuda_initialised()
         driver = ctypes.CDLL({str(library)!r})
         loaded = cuda_initialised()
@@ -100,8 +105,11 @@ def test_the_driver_is_asked_whether_an_import_initialised_cuda(tmp_path):
 @pytest.mark.parametrize("gpus", [1, 2, 8])
 def test_ranks_that_share_a_gpu_are_on_different_hosts_to_nccl(monkeypatch, gpus):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    slots = [seat(rank) for rank in range(5)]
-    places = [(device.gpu_index(s, True), *device.sharing_variables(s).values()) for s in slots]
+    slots = [identity(rank) for rank in range(5)]
+    places = [
+        (device.gpu_index(s, OwnProcess(), True), *device.sharing_variables(s).values())
+        for s in slots
+    ]
     assert len(set(places)) == 5
     assert places[:gpus] == [(index,) for index in range(min(gpus, 5))]
     assert all(place[0] < gpus for place in places)

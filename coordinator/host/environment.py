@@ -1,0 +1,31 @@
+"""The variables that a rank starts with."""
+
+from ..protocol.messages import Launch
+from ..system.cgroup import usable_cpus
+
+
+def for_process(launch: Launch) -> dict[str, str]:
+    """What a process of ours has, and a hosted rank leaves to its owner."""
+    threads = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // len(launch.slots)))}
+    restarts = {"TORCHELASTIC_RESTART_COUNT": "0", "TORCHELASTIC_MAX_RESTARTS": "0"}
+    return {**threads, **launch.environ, **restarts}
+
+
+def for_rank(launch: Launch, interface: str, local_rank: int) -> dict[str, str]:
+    """What the group adds, wherever the rank lives."""
+    network = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    # A group of one host is on loopback, where its ranks' own groups with other hosts can't be.
+    defaults = {} if launch.address is None else network
+    inherited = {**defaults, **{n: launch.environ[n] for n in network if n in launch.environ}}
+    slot = launch.slots[local_rank]
+    chosen = network if launch.interface else inherited
+    return {**chosen, **slot.env, **_torchrun_variables(launch, slot.rank, local_rank)}
+
+
+def _torchrun_variables(launch: Launch, rank: int, local_rank: int) -> dict[str, str]:
+    """Those that the host knows. The rank adds the store's address when it learns it."""
+    ranks = {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
+    sizes = dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), launch.world_size)
+    host = {"GROUP_RANK": launch.host_index, "LOCAL_WORLD_SIZE": len(launch.slots)}
+    values = {**ranks, **sizes, **host, "ROLE_NAME": "default"}
+    return {name: str(value) for name, value in values.items()}

@@ -1,0 +1,1 @@
+"""The states of `Machine`: starting, running, closing, failing and killing."""

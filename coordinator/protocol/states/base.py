@@ -1,0 +1,131 @@
+"""What the states share, and the inputs that each one may act on."""
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from ...diagnosis.blame import Stage
+from ...diagnosis.evidence import RankError, Verdict
+from ...model.spec import Timeouts
+from ...model.status import State
+from ...model.text import shorten
+from .. import messages as m
+from ..commands import Command, Send
+from ..drain import Drain
+from ..hang_monitor import HangMonitor
+from ..inspections import Inspector
+from ..members import Members
+from ..step_tracker import PendingStep, StepTracker
+from ..stop_tracker import StopTracker
+
+#: The names and functions (None if built in) of the phases after `launch`.
+PhaseList = Sequence[tuple[str, m.Payload]]
+
+
+class SharedState:
+    def __init__(
+        self, world_size: int, timeouts: Timeouts, settings: m.GroupSettings, phases: PhaseList
+    ) -> None:
+        self.timeouts, self.settings, self.phases = timeouts, settings, deque(phases)
+        self.current = MachineState(self)
+        #: As `Status` shows it. While the failure window is open, it is still the earlier one.
+        self.state: State = "starting"
+        self.phase_name = "launch"
+        self.timings: dict[str, float] = {}
+        self.finished = False
+        self.grace = timeouts.grace
+        self.commands: deque[Command] = deque()
+        self.out = out = self.commands.append
+        #: For our own steps. A call's id is that of its request, from 0 up.
+        self.step_ids = itertools.count(-1, -1)
+        self.members = members = Members(world_size)
+        self.steps = steps = StepTracker(world_size)
+        self.inspector = Inspector(members, out)
+        self.drain = Drain(members, steps, out)
+        self.drain_requests: dict[int, Callable[[float], None]] = {}
+        self.stops = StopTracker(members, timeouts.heartbeat)
+        self.monitor = HangMonitor(
+            timeouts.deadlock, steps, self.inspector, lambda *found: self.current.deadlocked(*found)
+        )
+
+    @property
+    def phase(self) -> str:
+        if self.phase_name != "idle":
+            return self.phase_name
+        return "drain" if self.drain.active else "call" if self.steps.pending else "idle"
+
+    def stage(self, step: PendingStep | None = None) -> Stage:
+        if self.state == "starting":
+            return Stage(self.phase_name, f"in phase {self.phase_name!r}")
+        if step is None and self.phase == "call":
+            step = self.steps.oldest()
+        if step is not None and step.is_call:
+            return Stage("call", f"in call {shorten(step.name, 60)!r}")
+        where = {"idle": "while idle", "drain": "during the drain", "close": "while closing"}
+        return Stage(self.phase, where[self.phase])
+
+    def dispatch(self, now: float, step: m.Step, limit: float) -> None:
+        self.steps.add(PendingStep(step, step.ranks or self.members.everyone, limit, now), now)
+        self.out(Send(self.members.hosts_of(step.ranks), step))
+
+
+class MachineState:
+    """Ignores every input, as a machine does once it has finished."""
+
+    def __init__(self, group: SharedState) -> None:
+        self.group = group
+
+    @property
+    def wake_at(self) -> float:
+        return math.inf
+
+    def submit(self, now: float, step: m.Step, limit: float) -> None:
+        """The caller makes a call. Once closing has begun it is never run."""
+
+    def inspect(self, now: float, request_id: int) -> None:
+        """The caller asks what every rank is doing."""
+
+    def drain(self, now: float, request_id: int) -> None:
+        """The caller waits until no call, message or hold is left."""
+
+    def cancel_drain(self, now: float, request_id: int) -> None:
+        """Nobody waits for that drain any more, so its deadline must not end the group."""
+
+    def close(self, now: float) -> None:
+        """The caller asks for a clean end."""
+
+    def abort(self, now: float, reason: str) -> None:
+        """The caller asks for the kill."""
+
+    def skip_grace(self, now: float) -> None:
+        """The caller will not wait for `Timeouts.grace`."""
+        self.group.grace = 0.0
+
+    def caller_failed(self, now: float, rank: int, error: RankError) -> None:
+        """The caller, which is this rank, lost a peer in a collective of its own."""
+
+    def placing(self, now: float, note: str) -> None:
+        """The launcher says what it is waiting for."""
+
+    def launch_overdue(self, now: float) -> bool:
+        """Whether the next tick will end the launch, so that the launcher can say why first."""
+        return False
+
+    def notice(self, now: float, message: str) -> None:
+        """The launcher has news that is no failure."""
+
+    def fail(self, now: float, verdict: Verdict) -> None:
+        """The launcher could not place or reach the group."""
+
+    def deadlocked(self, now: float, step: PendingStep, verdict: Verdict) -> None:
+        """The hang monitor has found that this step can never end."""
+
+    def receive(self, now: float, host: int, message: m.FromHost) -> None:
+        """An agent has sent a message."""
+
+    def lost(self, now: float, host: int, why: str) -> None:
+        """An agent is gone or silent."""
+
+    def tick(self, now: float) -> None:
+        """Time has passed."""

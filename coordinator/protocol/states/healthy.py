@@ -1,0 +1,102 @@
+"""What starting, running and closing have in common: nothing is wrong yet, and deadlines run."""
+
+import math
+
+from ...diagnosis.blame import Cause, Stage
+from ...diagnosis.evidence import Verdict
+from ...model.errors import FailureKind
+from ...model.text import shorten
+from .. import messages as m
+from .. import recovery
+from ..commands import Emit, Resolve
+from ..failure_window import FailureWindow
+from ..step_tracker import PendingStep
+from .failing import FailingState
+from .live import LiveState
+
+
+class HealthyState(LiveState):
+    _close_by = math.inf
+
+    @property
+    def wake_at(self) -> float:
+        return min(self.group.drain.wake_at, self.group.inspector.wake_at)
+
+    def inspect(self, now: float, request_id: int) -> None:
+        out, ask = self.group.out, self.group.inspector.ask
+        ask(now, m.Depth.LIVE, lambda _, round: out(Resolve(request_id, round.evidence, {})))
+
+    def drain(self, now: float, request_id: int) -> None:
+        def drained(now: float) -> None:
+            del self.group.drain_requests[request_id]
+            self.group.out(Resolve(request_id, {}, {}))
+
+        if self.group.state != "starting":
+            self.group.drain_requests[request_id] = drained
+            self.group.drain.wait(now, now + self.group.timeouts.drain, drained)
+
+    def cancel_drain(self, now: float, request_id: int) -> None:
+        if drained := self.group.drain_requests.get(request_id):
+            self.group.drain.withdraw(now, drained)
+            drained(now)
+
+    def abort(self, now: float, reason: str) -> None:
+        stage = self.group.stage()
+        summary = shorten(f"aborted {stage.where}: {reason}", 500)
+        self._fail_group(now, Cause(FailureKind.ABORTED, stage.phase, (), summary))
+
+    def notice(self, now: float, message: str) -> None:
+        self.group.out(Emit("notice", self.group.phase, None, message))
+
+    def deadlocked(self, now: float, step: PendingStep, verdict: Verdict) -> None:
+        if step.tentative:
+            self._give_up_recovery(now, step)
+        else:
+            self._window(now, self.group.stage(step)).stuck(now, lambda _: verdict)
+
+    def tick(self, now: float) -> None:
+        self._check_deadlines(now)
+        if self.group.current is self:
+            self.group.drain.tick(now)
+            self.group.monitor.tick(now)
+
+    def _window(self, now: float, stage: Stage) -> FailureWindow:
+        return FailingState(self.group).enter(now, stage)
+
+    def _counted(self, now: float, counted: m.Counted) -> None:
+        self.group.drain.receive(now, counted)
+
+    def _step_ended(self, now: float, step: PendingStep) -> None:
+        if not step.is_call:
+            self._pass_barrier(now, step)
+        elif self.group.drain.active:
+            self.group.drain.restart(now)
+
+    def _pass_barrier(self, now: float, step: PendingStep) -> None:
+        """Every rank has ended a step of ours."""
+
+    def _check_deadlines(self, now: float) -> None:
+        group = self.group
+        limit, running = group.timeouts.drain, group.steps.running.values()
+        late = next((step for step in running if now - step.progressed >= step.limit), None)
+        helper = group.stops.helper(overdue=late is not None)
+        if stopped := group.stops.ranks():
+            self._window(now, group.stage()).stuck(now, lambda _: stopped)
+        elif helper and group.state == "starting":  # A running group may never need it again.
+            self.fail(now, helper)
+        elif step := next((step for step in running if recovery.is_overdue(step, now)), None):
+            self._give_up_recovery(now, step)
+        elif late:
+            setting = "Timeouts.call" if late.is_call else f"Timeouts.phases[{late.name!r}]"
+            summary = f"no progress for {late.limit:g} s"
+            summary += f", and {helper.summary}" if helper else ""
+            window = self._window(now, group.stage(late))
+            window.overdue(now, late, summary, f"{setting} or call ctx.progress()")
+        elif now >= min(group.drain.deadline, self._close_by):
+            window = self._window(now, group.stage())
+            if step := group.steps.oldest():
+                summary = f"{step.name!r} was still running after {limit:g} s"
+                window.overdue(now, step, summary, "Timeouts.drain")
+            else:
+                unfinished = group.drain.unfinished(now, limit)
+                window.stuck(now, lambda _: unfinished)

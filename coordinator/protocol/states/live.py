@@ -1,0 +1,118 @@
+"""What every state before the kill does with the ranks' answers and reports."""
+
+import abc
+
+from ...diagnosis import blame
+from ...diagnosis.blame import Cause, Report, Stage
+from ...diagnosis.evidence import Exited, Failed, HostFailed, RankError, Verdict
+from ...model.text import describe_exit
+from .. import messages as m
+from .. import recovery
+from ..commands import Emit, Fail, Resolve, Send
+from ..failure_window import FailureWindow, silent_host, unrecovered
+from ..step_tracker import PendingStep
+from .base import MachineState
+from .killing import KillingState
+
+
+class LiveState(MachineState, abc.ABC):
+    @abc.abstractmethod
+    def _window(self, now: float, stage: Stage) -> FailureWindow:
+        """The failure window, which this opens if it is not open yet."""
+
+    def _step_ended(self, now: float, step: PendingStep) -> None:
+        """Every rank of the step has answered."""
+
+    def caller_failed(self, now: float, rank: int, error: RankError) -> None:
+        self._report(now, Failed(rank, None, error))
+
+    def fail(self, now: float, verdict: Verdict) -> None:
+        hosts = self.group.members.hosts
+        self._fail_group(now, blame.from_verdict(verdict, self.group.stage(), hosts))
+
+    def lost(self, now: float, host: int, why: str) -> None:
+        self._fail_group(now, silent_host(self.group.members, host, self.group.stage(), why))
+        self.group.current.lost(now, host, why)
+
+    def receive(self, now: float, host: int, message: m.FromHost) -> None:
+        group = self.group
+        match message:
+            case m.Done():
+                self._done(now, message)
+            case Failed() if message.recovery:
+                self._answered(now, group.steps.failed(message, now), message.rank)
+            case Exited() if message.rank in group.members.left:
+                self._exited_after_leaving(message)
+            case Exited(status=0) if group.steps.ends_by_exiting(message.rank):
+                self._exited_after_leaving(message)
+                self._done(now, m.Done(message.rank, 0))
+            case Failed() | Exited():
+                self._report(now, message)
+            case m.Progress():
+                group.members.progress[message.rank] = message.message
+                group.steps.progressed(message.rank, now)
+                group.out(Emit("progress", group.phase, message.rank, message.message))
+            case m.Notice():
+                group.out(Emit("notice", group.phase, message.rank, message.message))
+            case m.Heartbeat():
+                group.stops.hear(now, host, message)
+            case m.Launched():
+                group.members.pids.update(message.pids)
+            case m.Inspected():
+                group.inspector.receive(now, host, message)
+            case m.Counted():
+                self._counted(now, message)
+            case HostFailed():
+                name = group.members.host_names[host]
+                self._fail_group(now, blame.from_host(message, name, group.stage()))
+
+    def _counted(self, now: float, counted: m.Counted) -> None:
+        """A rank has answered a round of the drain."""
+
+    def _exited_after_leaving(self, exit: Exited) -> None:
+        """Its work is done and only destructors were left, so this fails nothing."""
+        if exit.rank in self.group.members.unexited and exit.status:
+            text = f"rank {exit.rank} {describe_exit(exit.status)} in its destructors"
+            self.group.out(Emit("notice", "close", exit.rank, f"{text}, after its work was done"))
+        self.group.members.unexited.discard(exit.rank)
+
+    def _done(self, now: float, done: m.Done) -> None:
+        step, members = self.group.steps.done(done, now), self.group.members
+        if self.group.state == "starting":
+            members.seconds.setdefault(step.name, {})[done.rank] = now - step.began
+        elif step.action in m.LAST_ACTIONS:
+            members.left[done.rank] = None
+        self._answered(now, step, done.rank)
+
+    def _answered(self, now: float, step: PendingStep, rank: int) -> None:
+        group = self.group
+        if step.tentative and recovery.disagree(step):
+            self._give_up_recovery(now, step)
+        elif step.waiting:
+            return
+        elif (step.errors or step.exhausted) and recovery.half_done(step):
+            self._fail_group(now, unrecovered(step, group.stage(step), group.members))
+        else:
+            group.steps.retire(step, now)
+            if step.is_call:
+                if paused := tuple(step.errors):
+                    group.out(Send(group.members.hosts_of(paused), m.Resume(paused)))
+                group.out(Resolve(step.id, step.values, step.errors, step.exhausted))
+            self._step_ended(now, step)
+
+    def _report(self, now: float, report: Report) -> None:
+        stage = self.group.stage(self.group.steps.current(report.rank))
+        self._window(now, stage).hear(now, report, stage)
+
+    def _give_up_recovery(self, now: float, step: PendingStep) -> None:
+        """Not every rank raises the call's tentative errors, so they are failures after all."""
+        stage = self.group.stage(step)
+        window = self._window(now, stage)
+        for rank in step.tentative:
+            window.hear(now, Failed(rank, step.id, step.errors[rank]), stage)
+
+    def _fail_group(self, now: float, cause: Cause) -> None:
+        if isinstance(self.group.current, LiveState):
+            self.group.state, self.group.phase_name = "failed", cause.phase
+            self.group.out(Fail(cause))
+            KillingState(self.group).enter(now, clean=False)
