@@ -25,7 +25,7 @@ DTYPES = (
 #: torch cannot add these, and in two's complement their signed twins have the same sums.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 #: A shape's plan, its signature and its `pending`.
-_Familiar = tuple[SlotPlan, bytes, tuple[int, str]]
+_Shape = tuple[SlotPlan, bytes, tuple[int, str]]
 _PLAIN = (Tensor, torch.nn.Parameter)
 _reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
 
@@ -173,7 +173,7 @@ class SharedMemoryReducer(Reducer):
 
     def __init__(self, team: Team, arena: Arena) -> None:
         super().__init__(team, arena)
-        self._familiar: dict[tuple[torch.dtype, torch.Size], _Familiar] = {}
+        self._shapes: dict[tuple[torch.dtype, torch.Size], _Shape] = {}
 
     def reduce(self, tensor: Tensor) -> Tensor:
         # A model repeats a few small shapes, for which deciding costs as much as adding. This
@@ -187,7 +187,7 @@ class SharedMemoryReducer(Reducer):
             and not tensor.requires_grad
             and (torch.is_inference_mode_enabled() or not tensor.is_inference())
         )
-        known = self._familiar.get((tensor.dtype, tensor.shape)) if ordinary else None
+        known = self._shapes.get((tensor.dtype, tensor.shape)) if ordinary else None
         arena = self._arena
         if known is None or arena is None or self._broken or not self._busy.acquire(False):
             return super().reduce(tensor)
@@ -207,7 +207,7 @@ class SharedMemoryReducer(Reducer):
 
     def close(self) -> None:
         super().close()
-        self._familiar = {}
+        self._shapes = {}
 
     def _sum(self, arena: Arena, tensor: Tensor, signed: bytes) -> None:
         if table := arena.sum(tensor, signed):
@@ -215,7 +215,7 @@ class SharedMemoryReducer(Reducer):
         numel, dtype = tensor.numel(), tensor.dtype
         # The signature is another if the caller's tensor was unsigned, and this is a view of it.
         if tensor.nbytes <= arena.slot_bytes and signed == signature.encode(numel, dtype, True):
-            if len(self._familiar) >= CACHED_SHAPES:
-                self._familiar.clear()
+            if len(self._shapes) >= CACHED_SHAPES:
+                self._shapes.clear()
             pending = (numel, signature.NAMES[dtype])
-            self._familiar[dtype, tensor.shape] = (arena.plan(tensor), signed, pending)
+            self._shapes[dtype, tensor.shape] = (arena.plan(tensor), signed, pending)

@@ -10,9 +10,6 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
-from ..launchers.base import Launcher
-from ..launchers.local import Local
-from ..launchers.ray.launchers import Ray
 from ..model.errors import CoordinatorError, SpecError
 from ..model.spec import GroupSpec
 from ..model.version import VERSION
@@ -63,7 +60,10 @@ def _version(asked: bool) -> None:
 _VERSION = Option(False, "--version", callback=_version, is_eager=True, help="Show the version.")
 
 
-def _launcher(ray: str | None, ranks_per_node: int | None, preload: Sequence[str] = ()) -> Launcher:
+def _launcher(ray: str | None, ranks_per_node: int | None, preload: Sequence[str] = ()) -> Any:
+    from ..launchers.local import Local
+    from ..launchers.ray.launchers import Ray
+
     if ray is None and ranks_per_node is not None:
         raise SpecError("--ranks-per-node needs --ray")
     if ray is None:

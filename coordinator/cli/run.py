@@ -1,15 +1,16 @@
 """`coordinator run`: a torchrun script on a group of ours."""
 
 import contextlib
-import itertools
 import math
 import os
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
-from ..control.api.supervisor import Supervisor
+from ..control.api.start import start
+from ..control.api.supervisor import restart_on_failure
 from ..control.engine.printer import say
 from ..diagnosis.report.data import traceback_in
 from ..launchers.base import Launcher
@@ -18,6 +19,7 @@ from ..model.errors import GroupError, SpecError
 from ..model.spec import GroupSpec, Timeouts, check_count, check_seconds
 from ..model.status import Event
 from ..model.text import printable
+from ..protocol.restarts import RestartPolicy
 from ..service.config.durations import option_seconds
 from ..service.modules import search_first
 from .exiting import FAILED, complain, report, until_signalled
@@ -101,44 +103,26 @@ def run_script(
 ) -> int:
     """`shape` has fields of `GroupSpec`. Returns the exit status."""
     check_count("--max-restarts", max_restarts, 0, 10**9)
+    variables = {**env, "TORCHELASTIC_MAX_RESTARTS": str(max_restarts)}
     if launcher.preload:
         search_first([script.folder])
-    supervisor: Supervisor | None = None
-    launches = itertools.count()
 
-    def variables(rank: int) -> dict[str, str]:
-        return {
-            **env,
-            "TORCHELASTIC_MAX_RESTARTS": str(max_restarts),
-            "TORCHELASTIC_RESTART_COUNT": str(supervisor.restarts if supervisor else 0),
-        }
+    async def attempt(restarts: int) -> None:
+        if restarts:
+            complain(f"restart {restarts} of {max_restarts}")
+        variables["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
+        spec = GroupSpec(process_group="none", custom_all_reduce="off", env=variables, **shape)
+        async with start(spec, launcher=launcher, on_event=partial(_tell, launcher)) as group:
+            await group._run_script(script)
 
-    def on_event(event: Event) -> None:
-        if (event.kind, event.phase) == ("phase_started", "launch") and (restart := next(launches)):
-            complain(f"restart {restart} of {max_restarts}")
-        _tell(launcher, event)
+    async def run() -> int:
+        with contextlib.suppress(GroupError):  # `_tell` has printed its report.
+            async with launcher:
+                await restart_on_failure(RestartPolicy(max_restarts, 0, 0, math.inf), attempt)
+            return 0
+        return FAILED
 
-    supervisor = Supervisor(
-        GroupSpec(process_group="none", custom_all_reduce="off", env=variables, **shape),
-        launcher=launcher,
-        on_event=on_event,
-        max_restarts=max_restarts,
-        backoff=0,
-        reset_after=math.inf,
-    )
-    return until_signalled(_run_until_done(script, supervisor))
-
-
-async def _run_until_done(script: Script, supervisor: Supervisor) -> int:
-    with contextlib.suppress(GroupError):  # No restart is left. `_tell` has printed the report.
-        async with supervisor:
-            while True:
-                group = await supervisor.ready()
-                with contextlib.suppress(GroupError):  # The supervisor starts the next group.
-                    await group._run_script(script)
-                    await group.close()
-                    return 0
-    return FAILED
+    return until_signalled(run())
 
 
 def _tell(launcher: Launcher, event: Event) -> None:

@@ -21,8 +21,8 @@ from ..service.logs import configure_logs, log
 from ..service.modules import refuse_imports, search_first
 from ..service.systemd import Notifier
 from ..service.worker import PHASES, Misconfigured
+from ..system.executors import call_soon
 from ..system.network import family_of
-from ..system.threads import call_soon
 from .exiting import FAILED, INTERRUPTED, MISUSED, exit_now, stop_signals
 
 #: For answers that are on their way when the group has gone.

@@ -11,9 +11,9 @@ from typing import Any
 from ..diagnosis.evidence import HostFailed
 from ..protocol.messages import Kill
 from ..system import log, processes
+from ..system.executors import on_loop_error
 from ..system.network import keep_alive
 from ..system.syscalls import pidfd_open
-from ..system.threads import on_loop_error
 from ..wire.auth import AuthListener
 from ..wire.channel import Channel
 from .children import Children
@@ -21,7 +21,7 @@ from .session import Arrivals, Session, failure_of
 from .spawn.template_pool import TemplatePool
 
 
-def _notice_cut(sock: socket.socket, heartbeat: float) -> None:
+def _enable_keepalive(sock: socket.socket, heartbeat: float) -> None:
     """Fail this silent connection when the other *kernel* stops answering.
 
     A heartbeat from the caller would not do: a caller that is stopped or busy is no fault.
@@ -64,7 +64,7 @@ class Agent:
 
     def _failed(self, error: BaseException) -> None:
         if self._session:
-            log.debug("the agent failed", error=repr(error))
+            log.debug("the agent failed", error=error)
             self._session.uplink.send(failure_of(error))
 
     def _admit(self, sock: socket.socket) -> None:
@@ -73,7 +73,7 @@ class Agent:
                 case ("group", group):
                     self._begin(group, channel)
                 case ("keepalive", group, heartbeat):
-                    _notice_cut(sock, heartbeat)
+                    _enable_keepalive(sock, heartbeat)
                     channel.on_close = lambda: self._cut_off(group)
                 case (name, rank, pid):
                     self._attach(name, rank, pid, channel)

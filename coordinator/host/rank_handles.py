@@ -27,8 +27,7 @@ OnExit = Callable[["RankHandle", int | None], None]
 
 
 class RankHandle:
-    #: Whether it is a fault if a signal stops the process.
-    must_run = True
+    stop_is_a_fault = True
 
     def __init__(self, rank: int, uplink: Uplink, children: Children, on_exit: OnExit) -> None:
         self.rank = rank
@@ -171,7 +170,7 @@ class AttachedRank(RankHandle):
 
 
 class CallerRank(AttachedRank):
-    must_run = False  # A stopped caller is no fault, even when it is a rank.
+    stop_is_a_fault = False  # A stopped caller is no fault, even when it is a rank.
 
 
 class ActorRank(AttachedRank):

@@ -93,7 +93,8 @@ class Session:
             self._handles[slot.rank] = make(slot.rank, self.uplink, self._children, self._exited)
 
     def _among(self, ranks: Iterable[int] | None) -> list[RankHandle]:
-        return [self._handles[rank] for rank in ranks or self._handles if rank in self._handles]
+        chosen = self._handles if ranks is None else ranks
+        return [self._handles[rank] for rank in chosen if rank in self._handles]
 
     def _fan_out(self, as_tuple: m.AsTuple) -> None:
         step = m.Step._make(as_tuple)
@@ -154,7 +155,9 @@ class Session:
 
     async def _heartbeats(self, interval: float) -> None:
         while True:
-            watched = [each for each in self._handles.values() if each.alive and each.must_run]
+            watched = [
+                each for each in self._handles.values() if each.alive and each.stop_is_a_fault
+            ]
             stopped = tuple(handle.rank for handle in watched if inspection.is_stopped(handle.pid))
             ours = self._spawner.helpers() if self._spawner else {}
             helpers = (f"{ours[pid]} (pid {pid})" for pid in ours if inspection.is_stopped(pid))

@@ -14,7 +14,7 @@ from ..model.layout import teams_of
 from ..protocol import messages as m
 from ..protocol.messages import Action, Done, Step
 from ..system import log
-from ..system.threads import on_loop_error
+from ..system.executors import on_loop_error
 from ..wire import frames
 from ..wire.channel import hang_up
 from ..wire.exceptions import capture

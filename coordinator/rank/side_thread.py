@@ -5,7 +5,8 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from ..system.threads import call_soon, daemon_thread
+from ..system.executors import call_soon
+from ..system.threads import daemon_thread
 from ..wire.channel import Channel
 
 

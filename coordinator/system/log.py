@@ -8,14 +8,8 @@ from collections.abc import Callable, Iterator
 VARIABLE = "COORDINATOR_LOG"
 #: Reports leave these lines out of a rank's last output.
 RECORD = re.compile(r"""\{?"?logger(='|": ")coordinator\b""")
-
-
-def _to_stderr(line: str) -> None:
-    os.write(2, f"{line}\n".encode())
-
-
 #: An agent replaces it, since nobody may be reading its own stderr.
-write: Callable[[str], object] = _to_stderr
+write: Callable[[str], object] = lambda line: os.write(2, f"{line}\n".encode())  # noqa: E731
 
 
 def debug(event: str, **fields: object) -> None:
@@ -36,4 +30,4 @@ def ignoring(doing: str, *errors: type[BaseException]) -> Iterator[None]:
     try:
         yield
     except errors as error:
-        debug(f"could not {doing}", error=repr(error))
+        debug(f"could not {doing}", error=error)

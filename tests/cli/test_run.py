@@ -87,7 +87,7 @@ def test_a_module_runs_to_its_very_end_though_other_ranks_finished_long_before(w
         "job/__main__.py",
         """
         import atexit, os, sys, threading, time
-        from tests.cli import __name__ as package
+        from . import __name__ as package
 
         if os.environ["RANK"] == "0":
             sys.exit()
@@ -281,6 +281,28 @@ def test_a_stop_reaches_the_scripts_handler_and_leaves_nothing(write, number):
     assert run.lines[1:] == [f"coordinator: {number.name}: stopping the ranks\n"]
     assert not any(map(is_running, family))
     open("checkpoint").close()
+
+
+def test_a_stop_while_the_ranks_exit_starts_no_other_group(write):
+    write(
+        "lingers.py",
+        """
+        import os, time
+
+        class Slow:
+            def __del__(self, write=os.write, sleep=time.sleep):
+                write(1, b"exiting\\n")
+                sleep(600)
+
+        slow = Slow()
+        """,
+    )
+    command = [*COMMAND, "run", "--max-restarts", 2, "--grace", 0, "lingers.py"]
+    with Process(["env", "--default-signal", *command]) as run:
+        run.line_with("exiting")
+        run.popen.terminate()
+        assert run.exit_status() == 128 + signal.SIGTERM
+    assert run.lines[1:] == ["coordinator: SIGTERM: stopping the ranks\n"]
 
 
 @pytest.mark.parametrize(

@@ -57,3 +57,15 @@ def test_a_log_that_cannot_be_written_fails_nothing(monkeypatch):
     monkeypatch.setattr(log, "write", full)
     log.debug("anything")
     assert len(attempts) == 1
+
+
+def test_an_error_that_cannot_be_shown_is_still_ignored(monkeypatch):
+    class Unprintable(Exception):
+        def __repr__(self):
+            raise RuntimeError
+
+    monkeypatch.setattr(log, "write", (lines := []).append)
+    monkeypatch.setenv("COORDINATOR_LOG", "1")
+    with log.ignoring("run a callback", Unprintable):
+        raise Unprintable
+    assert lines == []

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Self
 
 import anyio
@@ -18,6 +19,26 @@ from ...model.status import Event, Status
 from ...protocol.restarts import RestartPolicy
 from .group import Group
 from .start import Starting, start
+
+#: Runs one group to its end, given the number of restarts so far.
+_Attempt = Callable[[int], Awaitable[None]]
+
+
+async def restart_on_failure(
+    policy: RestartPolicy, attempt: _Attempt, ready_for: Callable[[], float | None] = lambda: 0
+) -> None:
+    """`ready_for` tells how long the group that failed had been ready, or None to give up."""
+    in_a_row = 0
+    for restarts in itertools.count():
+        try:
+            return await attempt(restarts)
+        except GroupError:
+            if (seconds := ready_for()) is None:
+                raise
+            in_a_row = policy.in_a_row(in_a_row, seconds)
+            if (delay := policy.delay(in_a_row)) is None:
+                raise
+        await asyncio.sleep(delay)
 
 
 class Supervisor:
@@ -109,7 +130,8 @@ class Supervisor:
         if self._task is not None:
             raise SpecError("a Supervisor can be entered only once")
         await self._launcher.__aenter__()
-        self._task = asyncio.create_task(self._supervise(), name="coordinator-supervisor")
+        supervising = restart_on_failure(self._policy, self._attempt, self._ready_for)
+        self._task = asyncio.create_task(supervising, name="coordinator-supervisor")
         self._task.add_done_callback(lambda _: self._announce())
         return self
 
@@ -127,25 +149,21 @@ class Supervisor:
                 finally:
                     await self._launcher.__aexit__()
 
-    async def _supervise(self) -> None:
-        in_a_row = 0
-        while True:
-            ready_at = math.inf
-            try:
-                self._group = await self._starting
-                ready_at = time.monotonic()
-                self._announce()
-                await self._group.wait()
-                return
-            except GroupError as error:
-                self._group, self._last_error = None, error
-                in_a_row = self._policy.in_a_row(in_a_row, time.monotonic() - ready_at)
-                delay = self._policy.delay(in_a_row)
-                if self._closing or delay is None:
-                    raise
-            await asyncio.sleep(delay)
-            self.restarts += 1
-            self._starting = self._prepare()
+    async def _attempt(self, restarts: int) -> None:
+        self._ready_at = math.inf
+        if restarts:
+            self._starting, self.restarts = self._prepare(), restarts
+        try:
+            self._group = await self._starting
+            self._ready_at = time.monotonic()
+            self._announce()
+            await self._group.wait()
+        except GroupError as error:
+            self._group, self._last_error = None, error
+            raise
+
+    def _ready_for(self) -> float | None:
+        return None if self._closing else time.monotonic() - self._ready_at
 
     async def _stop(self, abort: str | None) -> None:
         task = self._running()

@@ -8,7 +8,7 @@ from functools import partial
 import anyio
 
 from ...protocol.commands import Resolve
-from ...system.threads import wake
+from ...system.executors import wake
 from ..engine.loop import CoordinatorLoop
 from ..engine.pending import OnAnswer
 

@@ -15,7 +15,7 @@ from ...model.errors import Diagnosis, FailureKind, unreachable
 from ...protocol.commands import Send
 from ...protocol.machine import TICK
 from ...protocol.messages import Step
-from ...system.threads import in_thread
+from ...system.executors import in_thread
 from ...wire.auth import dial
 from ...wire.channel import Channel
 from ...wire.frames import encode

@@ -10,7 +10,7 @@ from ...model.errors import GroupError
 from ...model.status import Event
 from ...model.text import printable
 from ...protocol.commands import Emit
-from ...system.threads import SerialExecutor
+from ...system.executors import SerialExecutor
 
 _logger = logging.getLogger("coordinator")
 _logger.addHandler(logging.NullHandler())

@@ -17,8 +17,9 @@ from ...protocol.commands import Emit, Fail, Finish, Resolve, Send
 from ...protocol.machine import Machine
 from ...protocol.messages import Done, Output
 from ...protocol.states.base import MachineState
+from ...system.executors import SerialExecutor, call_soon, in_thread, on_loop_error
 from ...system.limits import require_descriptors
-from ...system.threads import SerialExecutor, call_soon, daemon_thread, in_thread, on_loop_error
+from ...system.threads import daemon_thread
 from ...wire.exceptions import rebuild
 from ...wire.large_payloads import MemfdCache
 from .clock import AwakeClock

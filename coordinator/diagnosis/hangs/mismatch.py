@@ -135,7 +135,7 @@ def is_size_abort(exit: Exited) -> bool:
     return exit.status in (-signal.SIGABRT, None) and any(map(_SIZE_ABORT.search, exit.output))
 
 
-def _fatal_one(evidence: AllEvidence, dead: Collection[int], received: int) -> Matched | None:
+def _aborted_in(evidence: AllEvidence, dead: Collection[int], received: int) -> Matched | None:
     """The survivors' records of the collective in which `dead` were sent too much."""
     shared = [m for m in _match_collectives(evidence) if not _members(m, evidence).isdisjoint(dead)]
     if uneven := next(filter(_sizes_differ, shared), None):
@@ -177,7 +177,7 @@ def size_mismatch(exits: Mapping[int, Exited], evidence: AllEvidence) -> Verdict
     amounts = f": a piece of {received} bytes came where {room} fit" if received else ""
     aborted = f"gloo aborted {name_ranks(dead)} (SIGABRT) on receiving too much{amounts}"
     survivors = {rank: seen for rank, seen in evidence.items() if rank not in dead}
-    matched = _fatal_one(survivors, dead, int(received or 1))
+    matched = _aborted_in(survivors, dead, int(received or 1))
     if matched is None:
         summary = f"sizes differ between sender and receiver; {aborted}"
         return Verdict(FailureKind.MISMATCH, (), summary, hints=(_SAME_SIZE,))

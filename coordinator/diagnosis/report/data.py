@@ -11,7 +11,9 @@ from .. import stacks
 from ..evidence import AllEvidence, Collective, Evidence, RankView, Stack
 from .text import STATES, describe_all
 
-_OUR_FRAME = re.compile(r'(?m)^  File ".*/coordinator/(?:cli|rank|service)/.*\n(?:    .*\n)*')
+_OUR_FRAME = re.compile(
+    r'(?m)^  File ".*/coordinator/(?:cli|rank|service|system)/.*\n(?:    .*\n)*'
+)
 
 
 def _stack_to_list(stack: Stack) -> list[dict[str, Any]]:

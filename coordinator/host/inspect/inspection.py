@@ -13,8 +13,8 @@ from ...model.text import shorten
 from ...protocol.messages import Depth
 from ...system import log, procfs
 from ...system.cgroup import memory_limit, oom_kills
+from ...system.executors import in_thread
 from ...system.limits import shm_notes
-from ...system.threads import in_thread
 from .stackdump import force_stack
 
 _ANSWER_LIMIT = 1.0

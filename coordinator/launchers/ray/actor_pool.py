@@ -17,7 +17,7 @@ from ray.runtime_env import RuntimeEnv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...model.errors import SpecError
-from ...system.threads import run_in_thread
+from ...system.executors import run_in_thread
 from .connection import Connection, result_of
 from .remote import NodeActor, PlacementOwner, process_id, wait_for_keeper
 

@@ -8,7 +8,7 @@ import anyio
 from ray.exceptions import RayError
 
 from ...model.text import name_ranks
-from ...system.threads import SerialExecutor
+from ...system.executors import SerialExecutor
 from ..base import Host
 from .connection import Connection, draining_nodes
 

@@ -15,8 +15,8 @@ import anyio
 
 from ...model.errors import unreachable
 from ...system import log
+from ...system.executors import run_in_thread
 from ...system.network import family_of
-from ...system.threads import run_in_thread
 from .address import explain, split_address
 
 #: Failures are counted rather than timed, so that a caller that was stopped costs only one.

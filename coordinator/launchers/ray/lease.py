@@ -20,7 +20,7 @@ from ...model.spec import GroupSpec
 from ...model.text import name_ranks, printable, shorten
 from ...model.version import VERSION
 from ...protocol.messages import Location
-from ...system.threads import SerialExecutor, call_soon
+from ...system.executors import SerialExecutor, call_soon
 from ..agents import current_directory
 from ..base import Host, Lease
 from . import connection
@@ -103,9 +103,11 @@ class RayLease(Lease):
                 embedding = self._address == "local"
                 deliver("starting an embedded Ray cluster" if embedding else "connecting to Ray")
 
-        self._announce, self._executor = partial(call_soon, loop, deliver), SerialExecutor("ray")
+        self._executor = SerialExecutor("ray")
+        acquiring = self._executor.submit(self._acquire)  # Out of threads, nothing is to release.
+        self._announce = partial(call_soon, loop, deliver)
         loop.call_later(_USUAL_WAIT, say_if_connecting)
-        self.hosts = await asyncio.wrap_future(self._executor.submit(self._acquire))
+        self.hosts = await asyncio.wrap_future(acquiring)
         self.local = all(isinstance(host.endpoint, bytes) for host in self.hosts)
         if self._in_copy and self.location is Location.PROCESS:  # Actors stay where they are.
             self.notify(

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Sequence
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import ray
 from ...host.keeper import SWEEP_LIMIT
 from ...model.version import VERSION
 from ...system.processes import wait_for_exit
+from ...system.syscalls import pidfd_open
 from ...system.threads import daemon_thread
 from ...wire.auth import Endpoint
 from ..agents import AgentProcess
@@ -91,7 +93,8 @@ class PlacementOwner:
 
 
 def _exit_with(pid: int) -> None:
-    daemon_thread("caller-watch", lambda: wait_for_exit(pid) and os._exit(0)).start()
+    pidfd = pidfd_open(pid)  # Here, so that the actor fails if it can't watch the caller.
+    daemon_thread("caller-watch", lambda: wait([pidfd]) and os._exit(0)).start()
 
 
 def wait_for_keeper(keeper: int) -> tuple[int, ...]:

@@ -21,8 +21,9 @@ import torch.distributed as dist
 
 from ...model.errors import unplaceable
 from ...protocol.messages import Identity, Setup
+from ...system.executors import run_in_thread
 from ...system.overrides import variables
-from ...system.threads import daemon_thread, run_in_thread
+from ...system.threads import daemon_thread
 from ...wire import frames
 from ...wire.auth import Endpoint, dial
 from ..hosting_interface import Hosting
@@ -100,7 +101,7 @@ class HostedRank(Hosting):
     def apply_environment(self, identity: Identity, setup: Setup) -> None:
         self._gloo_sockets.store = setup.store
         private = setup.settings.spec.process_group == "private"
-        environment.apply(identity, setup, self.runtime.undo, beside=private)
+        environment.apply(identity, setup, self.runtime.undo, private=private)
 
     @contextlib.contextmanager
     def around_phase(self, name: str) -> Iterator[None]:
@@ -212,7 +213,7 @@ class _TorchGlobals:
 
     def __init__(self) -> None:
         self._hook, self._count = sys.excepthook, group_count()
-        #: A default group that exists at the end is this group's, though `Groups` does not know it.
+        #: A default group that exists at the end is this group's, though we did not make it.
         self.unowned = not dist.is_initialized()
 
     def restore(self) -> None:

@@ -48,7 +48,7 @@ class OwnProcess(Hosting):
 
     def apply_environment(self, identity: Identity, setup: Setup) -> None:
         """With the directory and import path that a spawned rank would have."""
-        environment.apply(identity, setup, self.runtime.undo, beside=False)
+        environment.apply(identity, setup, self.runtime.undo, private=False)
         if identity.cwd:
             os.chdir(identity.cwd)
         sys.path[:] = identity.path

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Coroutine
 from typing import Any
 
-from ...system.threads import call_soon, daemon_thread
+from ...system.executors import call_soon
+from ...system.threads import daemon_thread
 from .jobs import HandlerJob
 from .messages import LocalEnd
 from .thread_progress import ThreadClock

@@ -11,7 +11,7 @@ from ...model.errors import unreachable
 from ...protocol.delivery import Outbox
 from ...protocol.messages import Address
 from ...system import log
-from ...system.threads import call_soon, in_thread
+from ...system.executors import call_soon, in_thread
 from ...wire.auth import dial
 from ...wire.channel import hang_up
 from ...wire.frames import Buffer, Reader, encode
@@ -109,7 +109,7 @@ class PeerConnection:
                 return await dial(address, settings.secret, limit / _TRIES)
             except OSError as error:
                 tries += 1
-                log.debug("could not dial a peer", peer=self._peer, error=repr(error))
+                log.debug("could not dial a peer", peer=self._peer, error=error)
                 if tries >= _TRIES and self._loop.time() - began >= limit + _MARGIN:
                     raise unreachable(
                         f"rank {self._rank} could not reach rank {self._peer} at "

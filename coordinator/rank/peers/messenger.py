@@ -13,7 +13,8 @@ from ...model.errors import PeerLost
 from ...protocol.messages import Address, Payload
 from ...protocol.termination import MessageCounter, summarize
 from ...system import log
-from ...system.threads import call_soon, daemon_thread
+from ...system.executors import call_soon
+from ...system.threads import daemon_thread
 from ...wire import auth
 from .connection import PeerConnection
 from .credit import Credit

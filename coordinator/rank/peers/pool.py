@@ -13,7 +13,8 @@ import threading
 from collections import Counter
 
 from ...model.errors import CallError
-from ...system.threads import call_soon, daemon_thread
+from ...system.executors import call_soon
+from ...system.threads import daemon_thread
 from . import limits
 from .jobs import FairQueue, HandlerJob, discard_one
 from .messages import LocalEnd

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...model.errors import CallError
 from ...protocol.messages import Payload
-from ...system.threads import call_soon
+from ...system.executors import call_soon
 from ...wire.exceptions import rebuild
 from .handlers import Handlers, add_note
 from .jobs import current, waiting

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...protocol.delivery import Inbox
-from ...system.threads import call_soon
+from ...system.executors import call_soon
 from ...wire.auth import AuthListener
 from ...wire.channel import Channel
 from . import limits

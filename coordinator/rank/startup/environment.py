@@ -8,8 +8,8 @@ from ...system.overrides import variables
 from . import rendezvous
 
 
-def apply(identity: Identity, setup: Setup, undo: contextlib.ExitStack, *, beside: bool) -> None:
-    """`beside`: the process may be a rank of another group too, which these variables describe."""
+def apply(identity: Identity, setup: Setup, undo: contextlib.ExitStack, *, private: bool) -> None:
+    """With `private` the process may be in another group too, which these variables describe."""
     changes = {
         **identity.environ,
         "MASTER_ADDR": setup.store[0],
@@ -20,7 +20,7 @@ def apply(identity: Identity, setup: Setup, undo: contextlib.ExitStack, *, besid
         # host any store. Its native code alone reads "true", and excuses rank 0 from hosting ours.
         rendezvous.AGENT_STORE: "true",
     }
-    if beside:
+    if private:
         changes = {name: value for name, value in changes.items() if not _describes_group(name)}
         # Ours is given its interface directly under gloo. NCCL chooses one for the whole process.
         changes.pop("GLOO_SOCKET_IFNAME", None)

@@ -90,8 +90,9 @@ class ProcessGroups:
             return dist.new_group(
                 list(team.ranks), timeout, backend, use_local_synchronization=True, group_desc=label
             )
+        rank, size = team.rank, team.size
         dist.init_process_group(
-            backend, None, timeout, team.size, team.rank, store=store, device_id=gpu
+            backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=gpu
         )
         self._owns_default = True
         return dist.group.WORLD

@@ -36,7 +36,7 @@ class Simulation(World):
         self._lost: set[int] = set()
 
     def run(self) -> None:
-        """Raises `Violation` as soon as a promise is."""
+        """Raises `Violation` as soon as a promise is broken."""
         placeable = all(fault.kind != "no_room" for fault in self.scenario.faults)
         if not placeable:
             self.struck.append("no_room")

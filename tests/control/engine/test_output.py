@@ -67,7 +67,7 @@ def test_past_the_limit_every_dropped_line_is_counted(start_group, paused, capsy
 
 def test_a_caller_that_is_stopped_loses_no_output():
     with caller("""
-
+        from tests.control.engine.test_output import numbers
 
         def step(ctx, caller):
             os.kill(caller, 19)
@@ -118,7 +118,7 @@ def test_a_signal_stops_the_ranks_though_nobody_reads_either_stream(tmp_path):
 def test_an_exiting_caller_gives_up_on_a_reader_that_takes_nothing_and_says_so():
     with caller("""
         from coordinator.control.engine import printer
-
+        from tests.control.engine.test_output import numbers
 
         with coordinator.start_blocking(coordinator.GroupSpec(1)) as group:
             group.call(numbers, 1000)
@@ -136,7 +136,7 @@ def test_an_exiting_caller_gives_up_on_a_reader_that_takes_nothing_and_says_so()
 def test_a_caller_that_multiprocessing_forked_prints_everything_before_it_exits():
     with caller("""
         import multiprocessing, sys
-
+        from tests.control.engine.test_output import numbers
 
         def job():
             group = coordinator.start_blocking(coordinator.GroupSpec(1))

@@ -97,7 +97,7 @@ def test_a_crash_leaves_no_segment_in_dev_shm(start_group, make):
 
 def test_nor_does_a_killed_caller():
     with caller("""
-
+        from tests.control.engine.test_survivors import make_a_segment
         print(*coordinator.start_blocking(coordinator.GroupSpec(1)).call(make_a_segment))
         hang()
     """) as process:

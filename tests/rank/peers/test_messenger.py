@@ -570,7 +570,8 @@ def test_a_sender_waits_for_a_slow_receiver_and_then_goes_on(
             mesh[0].send(receiver, "slow")
             sent += 1
     assert sent <= 21
-    mesh.messengers[0]._settings = mesh.messengers[0]._settings._replace(collective_timeout=LIMIT)
+    patient = GroupSpec(3, timeouts=Timeouts(collective=LIMIT))
+    mesh.messengers[0]._settings = mesh.messengers[0]._settings._replace(spec=patient)
     gate.set()
     for _ in range(100):
         mesh[0].send(receiver, "slow")

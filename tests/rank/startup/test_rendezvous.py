@@ -62,7 +62,7 @@ def test_only_groups_that_meet_at_our_store_are_kept_on_loopback(ray_network):
     out, _ = run_caller(
         """
         import ctypes, socket
-
+        from tests.rank.startup.test_rendezvous import dist, listening
 
         assert ctypes.CDLL(None).unshare(0x04000000) == 0  # CLONE_NEWUTS
         socket.sethostname("127.0.0.77")
@@ -84,7 +84,7 @@ def test_only_groups_that_meet_at_our_store_are_kept_on_loopback(ray_network):
 def test_the_end_of_a_hosted_rank_leaves_the_callers_own_things_alone(ending):
     out, _ = run_caller(f"""
         import sys
-
+        from tests.rank.startup.test_rendezvous import outlive_a_rank
         print(outlive_a_rank({ending!r}))
     """)
     assert out == "(b'x', 'mine', True)\n"
