@@ -74,10 +74,8 @@ class _Head:
 
     def _look_for_it(self) -> None:
         def search() -> None:
-            with (
-                log.ignoring("find Ray's head", OSError),
-                socket.create_connection(self._given, 3) as sock,
-            ):
+            quietly = log.ignoring("find Ray's head", OSError)
+            with quietly, socket.create_connection(self._given, 3) as sock:
                 self._found = sock.getpeername()[:2]
 
         if self._search is None or self._search.done():

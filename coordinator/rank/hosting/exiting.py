@@ -32,6 +32,7 @@ _FILE = io.IOBase.__mro__[1]
 _PACKAGE = __name__.partition(".")[0]
 _COMPRESSORS = ("gzip", "bz2", "lzma")
 _CODE = (ModuleType, type, FunctionType, BuiltinFunctionType)
+_CPU_TIME = 6  # With a thread's id, makes the id of its CPU clock on Linux.
 _libc = ctypes.CDLL(None)
 
 
@@ -150,8 +151,8 @@ def _finish_files(files: Iterable[Any]) -> None:
     """Those that are still open when all else has been destroyed."""
     _flush(files)
     # A compressed file writes its end only when closed, and then into one of the other files.
-    for file in list(files):
-        if type(file).__module__ in _COMPRESSORS:
+    for file in list(files):  # From Python 3.12 a gzip has a raw stream too, which must stay open.
+        if type(file).__module__ in _COMPRESSORS and not isinstance(file, io.RawIOBase):
             with contextlib.suppress(Exception):  # Closed, or its own file is.
                 file.close()
     _flush(files)
@@ -167,15 +168,19 @@ def _others_sleep() -> bool:
     def is_busy(task: Path) -> bool:
         with contextlib.suppress(OSError):  # The thread has ended.
             name, _, rest = (task / "stat").read_bytes().rpartition(b") ")
-            matters = name.endswith(b"gloo_runloop") or int(task.name) in daemons
-            return matters and rest.startswith(b"R")
+            if (thread := int(task.name)) in used:
+                # One that wants the GIL sleeps while we look, but has run since our last look.
+                before, used[thread] = used[thread], time.clock_gettime_ns(~thread << 3 | _CPU_TIME)
+                return rest.startswith(b"R") or used[thread] != before
+            return name.endswith(b"gloo_runloop") and rest.startswith(b"R")
         return False
 
-    daemons = {each.native_id for each in threading.enumerate()} - {threading.get_native_id()}
+    used = {each.native_id: 0 for each in threading.enumerate()}
+    used.pop(threading.get_native_id(), None)
     asleep = 0
     for _ in range(100):
         time.sleep(0.001)
-        asleep = 0 if any(map(is_busy, Path("/proc/self/task").iterdir())) else asleep + 1
+        asleep = 0 if sum(map(is_busy, Path("/proc/self/task").iterdir())) else asleep + 1
         if asleep == 2:
             return True
     return False

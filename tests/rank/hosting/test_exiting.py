@@ -15,7 +15,7 @@ import torch
 import coordinator
 from coordinator import GroupSpec, Timeouts
 from tests.service.harness import coordinator as command
-from tests.support import Events, hang, world_sum
+from tests.support import Events, hang, run_caller, world_sum
 
 MODULE = """
     import gzip, os, sqlite3
@@ -193,3 +193,21 @@ def test_a_destructor_that_fails_is_named_and_fails_no_finished_group(start_grou
     group.close()
     assert group.status().state == "closed"
     assert words in events.wait_for("notice")[0].message
+
+
+def test_a_daemon_that_waits_for_the_gil_is_not_taken_for_asleep():
+    out, _ = run_caller("""
+        import threading, time
+        from coordinator.rank.hosting import exiting
+
+        def spin():
+            while True:
+                pass
+
+        print(exiting._others_sleep())
+        threading.Thread(target=spin, daemon=True).start()
+        # Its state whenever we hold the GIL.
+        exiting.Path.read_bytes = lambda _: b"1 (python) S"
+        print(exiting._others_sleep())
+    """)
+    assert out.split() == ["True", "False"]
