@@ -195,19 +195,24 @@ def test_a_destructor_that_fails_is_named_and_fails_no_finished_group(start_grou
     assert words in events.wait_for("notice")[0].message
 
 
-def test_a_daemon_that_waits_for_the_gil_is_not_taken_for_asleep():
+def test_a_daemon_that_runs_between_two_looks_is_not_taken_for_asleep():
     out, _ = run_caller("""
-        import threading, time
+        import queue, threading
         from coordinator.rank.hosting import exiting
 
-        def spin():
+        def work():
             while True:
-                pass
+                turns.get().set()
+
+        def asleep_after_a_turn(path):
+            turns.put(taken := threading.Event())
+            taken.wait()
+            return b"1 (python) S"
 
         print(exiting._others_sleep())
-        threading.Thread(target=spin, daemon=True).start()
-        # Its state whenever we hold the GIL.
-        exiting.Path.read_bytes = lambda _: b"1 (python) S"
+        turns = queue.SimpleQueue()
+        threading.Thread(target=work, daemon=True).start()
+        exiting.Path.read_bytes = asleep_after_a_turn
         print(exiting._others_sleep())
     """)
     assert out.split() == ["True", "False"]
