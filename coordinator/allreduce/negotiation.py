@@ -140,4 +140,3 @@ def _test_reducer(reducer: Reducer, rounds: list[Round], factors: Factors) -> No
     # An exception from here leaves the transport half used, with no falling back to it.
     fault = tests[0].run(reducer.reduce, factors.own, factors.team)
     vote(team, _FAILED, lambda: refuse_if(fault))
-    reducer.issued = 0

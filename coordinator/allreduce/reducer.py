@@ -1,6 +1,7 @@
-"""What every path has in common: counting, tensors of any layout, and failure."""
+"""What every path has in common: the log, tensors of any layout, and failure."""
 
 import abc
+import contextlib
 import os
 import threading
 import weakref
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..model.errors import Diagnosis, FailureKind, PeerLost
+from ..oplog.writer import LogWriter, SeriesCounter
 from . import signature
 from .arena import CACHED_SHAPES, HALVES, Arena, SlotPlan
 from .team import Team
@@ -24,8 +26,8 @@ DTYPES = (
 )
 #: torch cannot add these, and in two's complement their signed twins have the same sums.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-#: A shape's plan, its signature and its `pending`.
-_Shape = tuple[SlotPlan, bytes, tuple[int, str]]
+#: A shape's plan, its signature and its description for the log.
+_Shape = tuple[SlotPlan, bytes, bytes]
 _PLAIN = (Tensor, torch.nn.Parameter)
 _reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
 
@@ -59,19 +61,28 @@ def reduce_by(group: dist.ProcessGroup, tensor: Tensor) -> None:
 
 
 class Reducer(abc.ABC):
-    """Sums tensors over a team. One thread at a time may reduce; any may look or interrupt."""
+    """Sums tensors over a team. One thread at a time may reduce; any may interrupt."""
 
     def __init__(self, team: Team, arena: Arena) -> None:
         self.team = team
-        #: All-reduces entered so far: equal on all members when none is half done.
-        self.issued = 0
-        #: The size and dtype of the tensor, while inside an all-reduce.
-        self.pending: tuple[int, str] | None = None
+        self._recording: tuple[LogWriter, SeriesCounter, Callable[[Tensor], bytes]] | None = None
         self._arena: Arena | None = arena
         self._busy = threading.Lock()
         #: Makes the error that every later all-reduce raises.
         self._broken: Callable[[], Exception] | None = None
         _reducers.add(self)
+
+    def record(
+        self, log: LogWriter, counter: SeriesCounter, describe: Callable[[Tensor], bytes]
+    ) -> None:
+        """From now on each all-reduce is an entry of `log`."""
+        self._recording = log, counter, describe
+
+    def _recorded(self, tensor: Tensor) -> contextlib.AbstractContextManager[None]:
+        if self._recording is None:
+            return contextlib.nullcontext()
+        log, counter, describe = self._recording
+        return log.waiting(log.begin(counter, describe(tensor)))
 
     def reduce(self, tensor: Tensor) -> Tensor:
         """Sums `tensor` over the team, in place, and returns it."""
@@ -86,21 +97,22 @@ class Reducer(abc.ABC):
         if not self._busy.acquire(False):
             raise RuntimeError(f"Two threads are in {self.team.name}.all_reduce at once")
         try:
-            numel, dtype = tensor.numel(), tensor.dtype
-            self.issued += 1
-            self.pending = (numel, signature.NAMES[dtype])
-            dense = type(tensor) in _PLAIN and tensor.layout is torch.strided and self._owns(tensor)
-            signed = signature.encode(numel, dtype, dense)
-            if dense and numel and self._takes(tensor):
-                self._reduce_dense(arena, tensor, signed)
-            else:
-                self._guarded(arena, None, signed)
-                if numel:
-                    reduce_by(self.team.cpu_group if tensor.is_cpu else self.team.group, tensor)
+            with self._recorded(tensor):
+                self._reduce_any(arena, tensor)
         finally:
-            self.pending = None
             self._busy.release()
         return tensor
+
+    def _reduce_any(self, arena: Arena, tensor: Tensor) -> None:
+        numel = tensor.numel()
+        dense = type(tensor) in _PLAIN and tensor.layout is torch.strided and self._owns(tensor)
+        signed = signature.encode(numel, tensor.dtype, dense)
+        if dense and numel and self._takes(tensor):
+            self._reduce_dense(arena, tensor, signed)
+        else:
+            self._guarded(arena, None, signed)
+            if numel:
+                reduce_by(self.team.cpu_group if tensor.is_cpu else self.team.group, tensor)
 
     def interrupt(self) -> None:
         """From any thread: the present wait and all later ones raise `PeerLost`."""
@@ -191,16 +203,21 @@ class SharedMemoryReducer(Reducer):
         arena = self._arena
         if known is None or arena is None or self._broken or not self._busy.acquire(False):
             return super().reduce(tensor)
+        plan, signed, detail = known
+        recording, entry = self._recording, None
         try:
-            self.issued += 1
-            plan, signed, self.pending = known
+            if recording:
+                entry = recording[0].begin(recording[1], detail)
             table = arena.sum_chunk(plan, tensor, signed)
         except BaseException as error:
             self._break(error)
+            if recording and entry:
+                recording[0].fail(entry)
             raise
         finally:
-            self.pending = None
             self._busy.release()
+        if recording and entry:
+            recording[0].end(entry)
         if table:
             raise signature.mismatch(self.team, range(self.team.size), table)
         return tensor
@@ -217,5 +234,5 @@ class SharedMemoryReducer(Reducer):
         if tensor.nbytes <= arena.slot_bytes and signed == signature.encode(numel, dtype, True):
             if len(self._shapes) >= CACHED_SHAPES:
                 self._shapes.clear()
-            pending = (numel, signature.NAMES[dtype])
-            self._shapes[dtype, tensor.shape] = (arena.plan(tensor), signed, pending)
+            detail = self._recording[2](tensor) if self._recording else b""
+            self._shapes[dtype, tensor.shape] = (arena.plan(tensor), signed, detail)

@@ -133,8 +133,11 @@ def run(
         "NAME[=VALUE]", "A variable for the ranks; alone, with its value here."
     ),
     max_restarts: int = _option("N", "Runs after a failure.", default=0),
-    timeout: str = _option("TIME", "For each run of the script.", default="inf"),
+    timeout: str = _option("TIME", "Total time for each run of the script.", default="inf"),
     deadlock: str | None = _option("TIME", "Before a deadlock is called; inf: never."),
+    stall: str = _option("TIME", "For ranks to wait while no operation completes.", default="inf"),
+    report: Path | None = _option("FILE", "Save the JSON report of a failure or an interrupt."),
+    no_record: bool = _flag("Keep no operation log.", "--no-record"),
     grace: str = _option("TIME", "Between SIGTERM and SIGKILL, when ending ranks.", default="30s"),
     preload: list[str] | None = _option("MODULE", "Import it once for all ranks."),
     rdzv_id: str | None = Option(None, hidden=True),
@@ -159,7 +162,9 @@ def run(
         share_gpus=share_gpus,
         env=read_variables(env or ()),
         interface=interface,
-        timeouts=limits(timeout, deadlock, grace),
+        timeouts=limits(timeout, deadlock, stall, grace),
+        record=not no_record,
+        report_file=report,
     )
     raise typer.Exit(status)
 

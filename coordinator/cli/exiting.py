@@ -20,6 +20,8 @@ _HASTY_PATIENCE = 1.0
 _OPTIONS = {
     r"Timeouts\.(call|phases\['\w+'\]) or call ctx\.progress\(\)": "--timeout",
     r"Timeouts\.deadlock; math\.inf": "--deadlock; inf",
+    r"Timeouts\.stall": "--stall",
+    r"in to_dict\(\)": "in the JSON report",
     r"share_gpus=True": "--share-gpus",
     r'device="cpu"': "--device cpu",
 }
@@ -31,8 +33,8 @@ def complain(text: str) -> None:
 
 def report(error: GroupError) -> None:
     """Print it, with the command's options in place of the library's settings."""
-    if error.kind is FailureKind.ABORTED:  # By a signal, which has been announced.
-        return
+    if error.kind is FailureKind.ABORTED and not error.to_dict().get("evidence"):
+        return  # By a signal, which has been announced.
     text = str(error)
     for setting, option in _OPTIONS.items():
         text = re.sub(setting, option, text)

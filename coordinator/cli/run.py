@@ -1,16 +1,19 @@
 """`coordinator run`: a torchrun script on a group of ours."""
 
 import contextlib
+import json
 import math
 import os
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..control.api.start import start
 from ..control.api.supervisor import restart_on_failure
+from ..control.engine.events import is_reminder, say_reminder
 from ..control.engine.printer import say
 from ..diagnosis.report.data import traceback_in
 from ..launchers.base import Launcher
@@ -77,12 +80,14 @@ def _count_gpus() -> int:
         raise SpecError(f"torch could not count this host's GPUs: {error}") from None
 
 
-def limits(timeout: str, deadlock: str | None, grace: str) -> Timeouts:
+def limits(timeout: str, deadlock: str | None, stall: str, grace: str) -> Timeouts:
     chosen: dict[str, Any] = {
         "call": option_seconds("--timeout", timeout),
+        "stall": option_seconds("--stall", stall),
         "grace": option_seconds("--grace", grace),
     }
     check_seconds("--timeout", chosen["call"])
+    check_seconds("--stall", chosen["stall"])
     if deadlock is not None:
         chosen["deadlock"] = option_seconds("--deadlock", deadlock)
     return Timeouts(**chosen)
@@ -99,11 +104,22 @@ def read_variables(entries: Iterable[str]) -> dict[str, str]:
 
 
 def run_script(
-    script: Script, launcher: Launcher, *, max_restarts: int, env: Mapping[str, str], **shape: Any
+    script: Script,
+    launcher: Launcher,
+    *,
+    max_restarts: int,
+    env: Mapping[str, str],
+    report_file: Path | None,
+    **shape: Any,
 ) -> int:
     """`shape` has fields of `GroupSpec`. Returns the exit status."""
     check_count("--max-restarts", max_restarts, 0, 10**9)
     variables = {**env, "TORCHELASTIC_MAX_RESTARTS": str(max_restarts)}
+    if math.isfinite(shape["timeouts"].stall) and not shape["record"]:
+        raise SpecError("--stall needs the operation log, which --no-record turns off")
+    if report_file:
+        _check_writable(report_file)
+    tell = partial(_tell, launcher, report_file)
     if launcher.preload:
         search_first([script.folder])
 
@@ -112,7 +128,7 @@ def run_script(
             complain(f"restart {restarts} of {max_restarts}")
         variables["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
         spec = GroupSpec(process_group="none", custom_all_reduce="off", env=variables, **shape)
-        async with start(spec, launcher=launcher, on_event=partial(_tell, launcher)) as group:
+        async with start(spec, launcher=launcher, on_event=tell)._explaining_aborts() as group:
             await group._run_script(script)
 
     async def run() -> int:
@@ -125,11 +141,28 @@ def run_script(
     return until_signalled(run())
 
 
-def _tell(launcher: Launcher, event: Event) -> None:
+def _check_writable(file: Path) -> None:
+    """Now, and not when the report is all that is left of a long run."""
+    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise SpecError(f"--report {file}: can't write a file there")
+
+
+def _save(error: GroupError, file: Path) -> None:
+    try:
+        file.write_text(json.dumps(error.to_dict(), indent=1) + "\n")
+    except OSError as trouble:
+        complain(f"can't write the report to {file}: {trouble.strerror}")
+
+
+def _tell(launcher: Launcher, report_file: Path | None, event: Event) -> None:
     placing = event.kind == "waiting" and event.phase == "launch" and isinstance(launcher, Ray)
     if event.error is not None:  # Now, since the error is raised only after the grace.
         if trace := traceback_in(event.error.to_dict()):
             say(trace.removesuffix("\n"))
         report(event.error)
+        if report_file:
+            _save(event.error, report_file)
+    elif is_reminder(event):
+        say_reminder(event)
     elif event.kind == "notice" or placing:
         complain(printable(event.message))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..model.errors import FailureKind
 from ..model.text import describe_exit, name_ranks, shorten
 from .evidence import AllEvidence, Exited, Failed, HostFailed, RankError, Verdict
+from .hangs.parting import describe_parting
 from .hints import hints_for
 from .report.text import describe_stacks
 from .stacks import is_users
@@ -153,6 +154,8 @@ def from_reports(reports: Mapping[int, Report], stage: Stage, hosts: HostNames) 
     who = f"{name_ranks(culprits)} on {_name_hosts(hosts, culprits)}"
     if isinstance(first, Exited):
         details, hints = output_details(first.output), first.notes
+        if first.status in (-signal.SIGKILL, None) and first.memory:
+            details.insert(0, f"it was using {first.memory >> 20} MiB of memory when last seen")
     else:
         details, hints = error_details(first.error), (*first.error.notes, *hints_for(first.error))
     if error and not _is_exit(first):
@@ -179,7 +182,9 @@ def from_verdict(
     headline, *rest = verdict.summary.splitlines() or [""]
     kind, ranks, _, details, hints, error = verdict
     summary = f"{kind} {stage.where}{f' on {host}' if host else ''}: {headline}"
-    details = (*rest, *details, *stacks, *_victim_line(victims))
+    parted = kind in (FailureKind.DEADLOCK, FailureKind.MISMATCH, FailureKind.TIMEOUT)
+    parting = describe_parting(evidence, ranks) if evidence and parted else []
+    details = (*rest, *details, *parting, *stacks, *_victim_line(victims))
     cause = Cause(kind, stage.phase, ranks, summary, details, hints, error=error, victims=victims)
     return cause._replace(host=hosts.get(ranks[0]) if ranks else None, evidence=evidence)
 

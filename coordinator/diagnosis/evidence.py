@@ -1,32 +1,17 @@
 """What ranks and agents report about a failure or a slow step."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..model.errors import FailureKind
+from .operations import OperationLog, Stack
 
 #: Makes a rank write its stack. It is SIGRTMAX - 3; applications mostly count up from SIGRTMIN.
 DUMP_SIGNAL = 61
-#: Ends the name of a communicator's twin, which also counts what CUDA graphs have launched.
-LAUNCHES = "/launches"
-#: Follows a backend's kind in the name that its transfers, and unknown groups, are listed under.
-OTHER = ":other"
 
-#: A group's name, and the global ranks that send and receive.
+#: A communicator's key, and the global ranks that send and receive.
 Route = tuple[str, int, int]
-ANY_SOURCE = -1
-
-
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
-    source: str = ""
-
-
-#: Outermost frame first.
-Stack = tuple[Frame, ...]
 
 
 class RankError(NamedTuple):
@@ -52,16 +37,27 @@ class RankError(NamedTuple):
     lost_store: bool = False
 
 
+class Count(NamedTuple):
+    """A rank's collectives on one communicator."""
+
+    #: None where the members' counts did not begin together.
+    total: int | None
+    in_call: int
+    #: The ranks that must have as many, even if they have never heard of it.
+    members: Sequence[int] = ()
+
+
 class CommSummary(NamedTuple):
     """What a rank communicated in one call."""
 
     #: A bit for each rank in an operation that this one began.
     partners: int
-    #: Where the call may be recovered, by communicator: the collectives issued so far, if torch's
-    #: recorder shows that, and at most how many were in this call.
-    collectives: dict[str, tuple[int | None, int]] | None = None
+    #: Where the call may be recovered: by communicator.
+    collectives: dict[str, Count] | None = None
     #: Likewise its transfers, so far and in this call. Over both ends, matched ones add up to 0.
     balances: dict[Route, tuple[int, int]] | None = None
+    #: Those two were wanted, and the rank does not record all its operations.
+    unproven: bool = False
 
     def involves(self, rank: int) -> bool:
         return bool(self.partners >> rank & 1)
@@ -92,6 +88,8 @@ class Exited(NamedTuple):
     status: int | None
     output: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    #: Its resident bytes when the agent last looked.
+    memory: int = 0
 
 
 class HostFailed(NamedTuple):
@@ -104,40 +102,25 @@ class HostFailed(NamedTuple):
     output: tuple[str, ...] = ()
 
 
-class Collective(NamedTuple):
-    """One rank's record of one collective."""
+class OnGpu(NamedTuple):
+    """A collective that NCCL's own recorder shows to be unfinished."""
 
-    #: The communicator's name, equal on all its members.
     group: str
-    #: Counts from 1 in each communicator.
     sequence: int
-    op: str
-    sizes: tuple[tuple[int, ...], ...]
-    dtypes: tuple[str, ...]
-    done: bool
     #: The GPU is known to have reached it.
-    started: bool = False
+    started: bool
 
 
-class Communicator(NamedTuple):
-    label: str
-    members: tuple[int, ...]
-    #: The sequence number of the last collective this rank issued, or more; None where unknown.
-    issued: int | None
-    #: torch's name for the group. Its backends are separate communicators that share it.
-    name: str = ""
-    #: This rank has used send or recv on it, which torch does not record.
-    p2p: bool = False
+class Child(NamedTuple):
+    """A process that a rank has started."""
 
-
-class Wait(NamedTuple):
-    """What the main thread is blocked in, where its live frames say more than its stack does."""
-
-    op: str
-    #: For send, recv and the making of a group: the global ranks at the other end, if known.
-    peers: tuple[int, ...] = ()
-    #: torch's name for the group.
-    name: str = ""
+    pid: int
+    name: str
+    state: str
+    #: It is one of torch's workers, which take no part in the group.
+    passive: bool = False
+    #: Empty unless it was forked from the rank, and could be asked safely.
+    stack: Stack = ()
 
 
 class RankView(NamedTuple):
@@ -150,22 +133,16 @@ class RankView(NamedTuple):
     threads: dict[str, Stack]
     #: Something besides the main thread may still enter a collective or bring more work.
     background: bool
-    communicators: dict[str, Communicator]
-    #: Unfinished collectives and the last few finished ones, oldest first.
-    collectives: tuple[Collective, ...]
     #: The exception that the main thread is unwinding from, as in a slow `finally`.
     unwinding: RankError | None = None
-    wait: Wait | None = None
-    #: Changes whenever the rank issues or finishes any communication.
-    activity: int = 0
-    #: False when the flight recorder was not read, so that `collectives` proves nothing.
-    recorded: bool = True
-    #: Bytes that its TCP connections have carried. Counted only while it may be in a transfer.
+    #: Bytes that its TCP connections have carried. Counted only while it waits.
     traffic: int = 0
-    #: It uses NCCL, and its main thread synchronises or spins, as CUDA does to wait.
-    may_wait_for_gpu: bool = False
-    #: The sends and receives that it has begun. Given only while it uses NCCL.
-    transfers: dict[Route, int] | None = None
+    #: All of that background is threads that have never issued an operation.
+    weak_doubt: bool = False
+    #: The oldest. Read only by a deep inspection.
+    on_gpu: OnGpu | None = None
+    #: The step's code has ended, and the rank joins its threads or runs its exit hooks.
+    exiting: bool = False
 
 
 class Evidence(NamedTuple):
@@ -185,10 +162,22 @@ class Evidence(NamedTuple):
     notes: tuple[str, ...] = ()
     #: Its last `ctx.progress` message, which the coordinator adds.
     progress: str | None = None
+    #: None when the rank does not record.
+    log: OperationLog | None = None
+    children: tuple[Child, ...] = ()
 
     @property
     def stack(self) -> Stack:
         return self.view.stack if self.view else self.forced_stack
+
+    @property
+    def is_halted(self) -> bool:
+        """Stopped by a signal or a debugger."""
+        return self.state in ("T", "t")
+
+    @property
+    def is_gone(self) -> bool:
+        return self.state in ("X", "Z")
 
 
 #: By rank.

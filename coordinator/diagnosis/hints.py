@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
-from . import stacks
 from .evidence import AllEvidence, Evidence, RankError
+from .operations import CUSTOM
 
 _INTERFACE = (
     "Ranks may be using the wrong network interface. Set GroupSpec.interface to one that every "
@@ -42,7 +42,7 @@ def hints_for(error: RankError) -> tuple[str, ...]:
 
 
 def _for_rank(seen: Evidence) -> str | None:
-    if stacks.is_halted(seen):
+    if seen.is_halted:
         return _STOPPED
     if seen.state == "D":
         return _STORAGE
@@ -61,13 +61,12 @@ def culprit_hints(evidence: AllEvidence, culprits: Collection[int]) -> tuple[str
     return (*list(notes)[:3], *dict.fromkeys(hint for hint in own if hint))
 
 
-def transport_hints(evidence: AllEvidence) -> tuple[str, ...]:
+def transport_hints(evidence: AllEvidence, backends: Collection[str]) -> tuple[str, ...]:
     """For ranks that all entered an operation which never ended."""
-    views = [seen.view for seen in evidence.values() if seen.view]
-    groups = {entry.group for view in views for entry in view.collectives if not entry.done}
-    if any(group.startswith("nccl") for group in groups):
+    on_gpu = any(seen.view and seen.view.on_gpu for seen in evidence.values())
+    if on_gpu or any(backend.startswith("nccl") for backend in backends):
         nccl = "NCCL_DEBUG=INFO shows the transport. Try NCCL_IB_DISABLE=1, or NCCL_SHM_DISABLE=1."
         return _PEER_ACCESS, nccl, _INTERFACE
-    if groups and all(group.startswith("custom") for group in groups):
+    if set(backends) == {CUSTOM}:
         return ('Try custom_all_reduce="off".',)
     return _INTERFACE, "A firewall, or an MTU that differs between hosts, can drop data silently."

@@ -11,8 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..diagnosis.evidence import Failed, RankView
+from ..oplog.reader import LogReader
 from ..protocol.messages import REAP_LIMIT, Depth, Hello, Inspect, Location, Viewed
-from ..system import log, processes
+from ..system import log, processes, procfs
 from ..system.syscalls import pidfd_open, pidfd_send_signal
 from ..wire.channel import Channel
 from .children import Children
@@ -39,6 +40,10 @@ class RankHandle:
         self._uplink, self._children, self._on_exit = uplink, children, on_exit
         self._pipes: list[OutputPipe] = []
         self._hello: Hello | None = None
+        self._log: LogReader | None = None
+        self._owes_a_view = False
+        #: Resident bytes at the last look. Once the process is dead nothing can tell.
+        self.memory = 0
         self._asked: dict[int, asyncio.Future[RankView]] = {}
         self._ids = itertools.count()
         self._loop = asyncio.get_running_loop()
@@ -77,7 +82,10 @@ class RankHandle:
             self._uplink.done(message)
         elif isinstance(message, Hello):
             self._hello = message
+            with log.ignoring("open a rank's operation log", OSError):
+                self._log = LogReader.attach(self.pid, message.log_fd)
         elif isinstance(message, Viewed):
+            self._owes_a_view = False
             if (future := self._asked.get(message.id)) and not future.done():
                 future.set_result(message.view)
         else:
@@ -89,6 +97,7 @@ class RankHandle:
         number = next(self._ids)
         self._asked[number] = self._loop.create_future()
         try:
+            self._owes_a_view = True
             self.channels["side"].send(Inspect(number, depth))
             return await self._asked[number]
         finally:
@@ -101,9 +110,17 @@ class RankHandle:
                 pipe.catch_up()
                 output += tuple(pipe.tail)[-10:]
         if self._hello is None or not self.alive:
-            return InspectionTarget(self.rank, self.pid, self.pid, None, output, None)
+            return InspectionTarget(self.rank, self.pid, self.pid, None, output, None, self._log)
         thread, dump_fd = self._hello.thread, self._hello.dump_fd
-        return InspectionTarget(self.rank, self.pid, thread, dump_fd, output, self._ask)
+        # A rank that holds the GIL would slow every probe down, and its log says enough.
+        ask = None if self._owes_a_view and depth == Depth.PROBE else self._ask
+        return InspectionTarget(self.rank, self.pid, thread, dump_fd, output, ask, self._log)
+
+    def is_stopped(self) -> bool:
+        """By a signal, where that is a fault. The same look notes its memory."""
+        stats = procfs.stats(self.pid)
+        self.memory = stats.memory or self.memory
+        return stats.state == "T" and self.stop_is_a_fault
 
     def close(self) -> None:
         self.alive = False
@@ -111,6 +128,9 @@ class RankHandle:
             channel.close()
         for pipe in self._pipes:
             pipe.close()
+        if self._log:
+            self._log.close()
+            self._log = None
 
 
 class ChildRank(RankHandle):

@@ -155,10 +155,9 @@ class Session:
 
     async def _heartbeats(self, interval: float) -> None:
         while True:
-            watched = [
-                each for each in self._handles.values() if each.alive and each.stop_is_a_fault
-            ]
-            stopped = tuple(handle.rank for handle in watched if inspection.is_stopped(handle.pid))
+            stopped = tuple(
+                r for r, each in self._handles.items() if each.alive and each.is_stopped()
+            )
             ours = self._spawner.helpers() if self._spawner else {}
             helpers = (f"{ours[pid]} (pid {pid})" for pid in ours if inspection.is_stopped(pid))
             self.uplink.send(m.Heartbeat(stopped, tuple(helpers)))
@@ -178,7 +177,7 @@ class Session:
         log.debug("rank exited", rank=handle.rank, status=status)
         if not self.sweeping:
             notes = inspection.exit_notes(status, self._oom_kills)
-            self.uplink.send(Exited(handle.rank, status, handle.last_stderr, notes))
+            self.uplink.send(Exited(handle.rank, status, handle.last_stderr, notes, handle.memory))
 
     async def _sweep(self, kill: m.Kill) -> None:
         for task in self._tasks:

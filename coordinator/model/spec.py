@@ -55,7 +55,8 @@ class Timeouts:
     `phase` (by name, `phases`) and `call` limit the time without progress, `collective` is torch's
     own timeout, and `drain` limits the drain and then the close. `heartbeat` limits a silent host
     or a stopped rank. `grace` lies between SIGTERM and SIGKILL. `deadlock` is how long ranks may
-    wait for one that has finished.
+    wait for one that has finished, and `stall` how long they may wait for any while no operation
+    completes.
     """
 
     phase: float = 300
@@ -66,9 +67,10 @@ class Timeouts:
     heartbeat: float = 10
     grace: float = 0
     deadlock: float = 3
+    stall: float = math.inf
 
     def __post_init__(self) -> None:
-        for name in ("phase", "call", "collective", "drain", "heartbeat", "deadlock"):
+        for name in ("phase", "call", "collective", "drain", "heartbeat", "deadlock", "stall"):
             check_seconds(f"timeouts.{name}", getattr(self, name))
         check_seconds("timeouts.grace", self.grace, zero=True)
         if math.isinf(self.grace):
@@ -95,6 +97,7 @@ class GroupSpec:
     `process_group` "private" leaves torch's default group alone, and "none" makes no groups.
     `custom_all_reduce` chooses the fast path, `interface` the network, and `timeouts` the limits.
     `driver_rank` lives in the caller. `share_gpus`, for development, allows more ranks than GPUs.
+    `record=False` turns the operation log off, and with it deadlock verdicts and `recover=`.
     """
 
     world_size: int = _UNSET
@@ -112,6 +115,7 @@ class GroupSpec:
     interface: str | None = None
     driver_rank: int | None = None
     share_gpus: bool = False
+    record: bool = True
 
     def __post_init__(self) -> None:
         self._settle_sizes()
@@ -126,10 +130,13 @@ class GroupSpec:
             check_count("seed", self.seed, 0, 2**64 - 1)
         if self.driver_rank is not None:
             check_count("driver_rank", self.driver_rank, 0, self.world_size - 1)
-        if not isinstance(self.share_gpus, bool):
-            raise SpecError(f"share_gpus must be True or False, not {self.share_gpus!r}")
+        for name in ("share_gpus", "record"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise SpecError(f"{name} must be True or False, not {value!r}")
         if not isinstance(self.timeouts, Timeouts):
             raise SpecError(f"timeouts must be a Timeouts, not {self.timeouts!r}")
+        if not self.record and math.isfinite(self.timeouts.stall):
+            raise SpecError("timeouts.stall needs the operation log, but record is False")
         if self.interface is not None and not (isinstance(self.interface, str) and self.interface):
             raise SpecError(f"interface must be a name such as 'eth0', not {self.interface!r}")
         if not callable(self.env):

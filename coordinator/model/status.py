@@ -24,6 +24,7 @@ class Event:
     """What `on_event` gets: its `kind` (more may be added), and its `time` since the epoch.
 
     `phase`, `rank` and `message` are set where they apply, and `error` for the kind "failed".
+    `details` has lines that go with a "waiting" message, such as the stacks of who is awaited.
     """
 
     kind: EventKind
@@ -32,6 +33,7 @@ class Event:
     rank: int | None = None
     message: str = ""
     error: GroupError | None = None
+    details: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ class Emit(NamedTuple):
     phase: str
     rank: int | None = None
     message: str = ""
+    details: tuple[str, ...] = ()
 
 
 class Resolve(NamedTuple):

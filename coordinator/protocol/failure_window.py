@@ -3,6 +3,7 @@
 The first report is often a victim's, and ranks that fail for one reason report moments apart. So
 the window stays open: the weaker the best report, the longer. It ends early when no rank is left to
 hear from, and runs a little longer while a silent rank is runnable but has not had the CPU.
+Last, the logs are read: the rank that failed may only have noticed another's mistake.
 """
 
 import math
@@ -10,13 +11,16 @@ from collections.abc import Callable
 
 from ..diagnosis import blame
 from ..diagnosis.blame import Cause, Report, Stage, Weight
-from ..diagnosis.evidence import Exited, Failed, Verdict
-from ..diagnosis.hangs import waits
-from ..diagnosis.hangs.explain import all_waiting, explain
-from ..diagnosis.hangs.mismatch import is_size_abort, size_mismatch
+from ..diagnosis.evidence import Failed, Verdict
+from ..diagnosis.hangs import post_mortem
+from ..diagnosis.hangs.explain import explain, who_is_awaited
+from ..diagnosis.hangs.mismatch import Mismatch
+from ..diagnosis.hangs.waits import Waits
+from ..diagnosis.report.text import describe_all
 from ..model.errors import FailureKind
 from ..model.spec import BUILT_IN_PHASES
 from ..model.text import name_ranks
+from . import recovery
 from .inspections import Inspector, Round
 from .members import Members
 from .messages import Depth
@@ -25,6 +29,8 @@ from .step_tracker import PendingStep, StepTracker
 _PATIENCE = {Weight.CAUSE: 0.015, Weight.STATUS: 0.06, Weight.ABORT: 0.5, Weight.VICTIM: 1.0}
 _Fail = Callable[[float, Cause], None]
 _LONGEST = 1.5
+#: After a mismatch, for members that are yet to come and may show which side is the smaller.
+_LATECOMERS = 4.0
 #: A rank that has run this long without failing is not failing for the same reason.
 _CPU_TO_FAIL = 0.03
 
@@ -81,6 +87,18 @@ class FailureWindow:
 
         self.stuck(now, judge)
 
+    def interrupted(self, now: float) -> None:
+        unfinished = frozenset(self._unheard)
+
+        def examined(now: float, round: Round) -> None:
+            where, *stacks = describe_all(round.evidence).split("\n  ")
+            where = who_is_awaited(Waits(round.evidence), unfinished)[1] if unfinished else where
+            verdict = Verdict(FailureKind.ABORTED, (), where or "no host answered", tuple(stacks))
+            cause = blame.from_verdict(verdict, self.stage, self._members.hosts)
+            self._conclude(now, cause._replace(evidence=round.evidence))
+
+        self._ask(now, Depth.FULL, examined)
+
     def hear(self, now: float, report: Report, stage: Stage) -> None:
         # A rank's exit after its own report adds nothing, and a victim's must not outweigh it.
         earlier = self._reports.get(report.rank)
@@ -102,14 +120,16 @@ class FailureWindow:
     def tick(self, now: float) -> None:
         if now < self.wake_at:
             return
-        if self._weight == Weight.VICTIM or self._size_aborts():
+        if self._weight == Weight.VICTIM or self._size_abort():
             self._ask(now, Depth.FULL, self._examined)
         elif self._unheard and now < self._opened + _LONGEST:
             # An exit may be a victim's whose culprit is still in a `finally`, as a probe shows.
             depth = Depth.PROCFS if self._weight == Weight.CAUSE else Depth.PROBE
             self._ask(now, depth, self._check_silent)
-        else:
+        elif self.stage.phase in BUILT_IN_PHASES[:-1]:
             self._conclude(now, self._from_reports())
+        else:
+            self._ask(now, Depth.PROCFS, self._check_logs)
 
     def _ask(self, now: float, depth: Depth, then: Callable[[float, Round], None]) -> None:
         self._asking, self.wake_at = True, math.inf
@@ -130,23 +150,46 @@ class FailureWindow:
         self._unheard.clear()
         self.wake_at = now
 
-    def _size_aborts(self) -> dict[int, Exited]:
-        if self._weight > Weight.ABORT:
-            return {}
-        reports = self._reports.items()
-        return {rank: r for rank, r in reports if isinstance(r, Exited) and is_size_abort(r)}
+    def _size_abort(self) -> bool:
+        return any(map(post_mortem.is_size_abort, self._reports.values()))
+
+    def _mismatch(self, round: Round) -> Mismatch | None:
+        idle = (rank for rank in self._members.everyone if not self._steps.current(rank))
+        return post_mortem.mismatch_before(round.evidence, self._reports, set(idle))
+
+    def _check_logs(self, now: float, round: Round) -> None:
+        if self._mismatch(round) or post_mortem.odd_model(round.evidence, self._reports):
+            self._ask(now, Depth.FULL, self._examined)
+            return
+        cause = self._from_reports()
+        if cause.kind == FailureKind.EXIT:
+            last = post_mortem.last_operation(round.evidence, cause.ranks[0])
+            cause = cause._replace(details=(*cause.details, *last))
+        self._conclude(now, cause)
 
     def _from_reports(self) -> Cause:
         first = max(self._reports.values(), key=blame.weigh)
         return blame.from_reports(self._reports, self._stages[first.rank], self._members.hosts)
 
     def _examined(self, now: float, round: Round) -> None:
-        self._conclude(now, self._decide(round)._replace(evidence=round.evidence))
+        mismatch = self._mismatch(round)
+        if mismatch and mismatch.provisional and now < self._opened + _LATECOMERS:
+            self._asking, self.wake_at = False, now + 0.2
+        else:
+            self._conclude(now, self._decide(round, mismatch)._replace(evidence=round.evidence))
 
-    def _decide(self, round: Round) -> Cause:
-        verdict, hosts = None, self._members.hosts
-        if aborts := self._size_aborts():
-            verdict = size_mismatch(aborts, round.evidence)
+    def _from_logs(self, round: Round, mismatch: Mismatch | None) -> Verdict | None:
+        """A culprit's own exception says more than the mismatch that it led to."""
+        if mismatch is None:
+            evidence, reports = round.evidence, self._reports
+            abort = self._weight <= Weight.ABORT and post_mortem.size_abort(evidence, reports)
+            return abort or post_mortem.odd_model(evidence, reports)
+        suspects = set(mismatch.verdict.ranks or mismatch.entries)
+        own = self._weight > Weight.ABORT and suspects.issuperset(self._from_reports().ranks)
+        return None if own else mismatch.verdict
+
+    def _decide(self, round: Round, mismatch: Mismatch | None) -> Cause:
+        verdict, hosts = self._from_logs(round, mismatch), self._members.hosts
         if verdict is None and self._weight > Weight.VICTIM:
             weak = self._weight < Weight.CAUSE
             return (self._silence(round) if weak else None) or self._from_reports()
@@ -162,15 +205,17 @@ class FailureWindow:
         if verdict.kind == FailureKind.EXCEPTION and verdict.error and verdict.ranks:
             unwinding = {rank: Failed(rank, None, verdict.error) for rank in verdict.ranks}
             return blame.from_reports({**self._reports, **unwinding}, self.stage, hosts)
-        victims = tuple(sorted(self._reports.keys() - set(verdict.ranks) - aborts.keys()))
+        lost = (r for r, report in self._reports.items() if blame.weigh(report) == Weight.VICTIM)
+        victims = tuple(sorted(set(lost) - set(verdict.ranks)))
         cause = blame.from_verdict(verdict, self.stage, hosts, round.evidence, victims)
         return cause._replace(status=0) if verdict.kind == FailureKind.EXIT else cause
 
     def _unrecovered(self, round: Round) -> Cause | None:
         """A rank that is paused after an error is the cause only if others wait for it."""
         for step in (step for step in self._steps.running.values() if step.errors):
-            needed = waits.awaited(waits.needs(round.evidence), step.waiting) & step.errors.keys()
-            if needed or all_waiting(round.evidence, step.waiting - self._reports.keys()):
+            waits = Waits(round.evidence)
+            needed = waits.awaited(step.waiting) & step.errors.keys()
+            if needed or waits.all_waiting(step.waiting - self._reports.keys()):
                 return unrecovered(step, self.stage, self._members)
         return None
 
@@ -194,8 +239,18 @@ class FailureWindow:
             if (rank not in self._reports or rank in self._unheard)
             and rank not in self._members.left
         }
-        explained = explain(quiet, self._unheard or set(quiet), self.stage.phase) if quiet else None
-        return blame.from_victims(self._reports, explained, next(iter(self._members.left), None))
+        evidence, reports, left = round.evidence, self._reports, self._members.left
+        # The others' logs show who is absent; they themselves are neither at work nor waiting.
+        gone = {
+            r: seen._replace(state="X", view=None) for r, seen in evidence.items() if r not in quiet
+        }
+        unfinished, phase = self._unheard or set(quiet), self.stage.phase
+        explained = explain(quiet | gone, unfinished, phase, failed=reports) if quiet else None
+        if not (explained and explained.error):
+            outsider = None if left else post_mortem.lost_outsider(evidence, reports)
+            if found := outsider or post_mortem.lost_in_own_wait(evidence, reports, left):
+                return found
+        return blame.from_victims(reports, explained, next(iter(left), None))
 
 
 def unrecovered(step: PendingStep, stage: Stage, members: Members) -> Cause:
@@ -210,4 +265,6 @@ def unrecovered(step: PendingStep, stage: Stage, members: Members) -> Cause:
     }
     cause = blame.from_reports(reports, stage, members.hosts)
     why = "the call could not be recovered: other ranks went on, and did not end it in step"
+    if recovery.is_unproven(step):
+        why = "the call could not be recovered: without the operation log nothing proves it safe"
     return cause._replace(details=(*cause.details, why))

@@ -4,20 +4,25 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from ..diagnosis.evidence import AllEvidence, Verdict
-from ..diagnosis.hangs import waits
+from ..diagnosis.evidence import Verdict
 from ..diagnosis.hangs.deadlock import DeadlockDetector
-from ..diagnosis.hangs.explain import all_waiting, who_is_awaited
+from ..diagnosis.hangs.explain import describe_doubt, who_is_awaited
+from ..diagnosis.hangs.waits import Waits
+from ..diagnosis.hangs.wording import describe
+from ..diagnosis.report.text import describe_stacks
 from ..model.errors import FailureKind
-from ..model.text import name_ranks
+from ..model.spec import Timeouts
+from ..model.text import name_ranks, printable, shorten
 from .commands import Emit
 from .inspections import Inspector, Round
 from .messages import Action, Depth
+from .reminders import Reminders
 from .step_tracker import PendingStep, StepTracker
 
 #: The id of each rank's current step.
 _Running = dict[int, int | None]
-_Found = Callable[[float, PendingStep, Verdict], None]
+#: With None for a verdict, the step has stalled.
+_Found = Callable[[float, PendingStep, Verdict | None], None]
 _SLOW = 0.5
 #: The same for a call that will fail the group unless the other ranks raise too.
 _SLOW_TO_RAISE = 0.05
@@ -28,23 +33,24 @@ _IN_STEP = (
 )
 
 
-def _needs_paused_ranks(step: PendingStep, evidence: AllEvidence, busy: set[int]) -> bool:
+def _needs_paused_ranks(step: PendingStep, waits: Waits, busy: set[int]) -> bool:
     """Whether only the ranks that are paused after an error could free the `busy` ones."""
-    if not all_waiting(evidence, busy):
+    if not waits.all_waiting(busy):
         return False
-    awaited = waits.awaited(waits.needs(evidence), step.waiting)
+    awaited = waits.awaited(step.waiting)
     if not awaited.isdisjoint(step.errors):
         return True
     # An idle rank outside the call may get its part later, and a thread may act at any time.
-    others = (seen.view for rank, seen in evidence.items() if rank not in step.errors)
+    others = (seen.view for rank, seen in waits.evidence.items() if rank not in step.errors)
     return awaited <= {*step.ranks, *busy} and all(each and not each.background for each in others)
 
 
 class HangMonitor:
     def __init__(
-        self, grace: float, steps: StepTracker, inspector: Inspector, found: _Found
+        self, timeouts: Timeouts, steps: StepTracker, inspector: Inspector, found: _Found
     ) -> None:
-        self._detector = DeadlockDetector(grace)
+        self._detector = DeadlockDetector(timeouts.deadlock)
+        self._reminders, self._stall = Reminders(), timeouts.stall
         self._members, self._steps, self._inspector = inspector.members, steps, inspector
         self._out, self._found = inspector.out, found
         self._asking = False
@@ -94,22 +100,61 @@ class HangMonitor:
 
     def _probed(self, step: PendingStep, before: _Running, now: float, round: Round) -> None:
         self._asking, self._next = False, now + (_SLOW if now - step.began < 10 else 2 * _SLOW)
-        running = self._running()
-        # Evidence describes a moment during the round. It fits the steps only if nothing moved.
-        if step is not self._steps.oldest() or running != before or round.silent:
+        if step is not self._steps.oldest() or round.silent:
             return
-        left = self._members.left
-        evidence = {rank: seen for rank, seen in round.evidence.items() if rank not in left}
-        self._remind(now, step, lambda: who_is_awaited(evidence, step.waiting))
-        members = {id: self._ranks_in(id) for id in set(running.values()) if id is not None}
-        verdict = self._detector.observe(now, evidence, running, members, left)
-        busy = {rank for rank, id in running.items() if id is not None}
-        went_on = step.tentative and any(all_waiting(evidence, [rank]) for rank in step.waiting)
-        standing = busy <= self._detector.standing(now)
-        if went_on or (step.errors and standing and _needs_paused_ranks(step, evidence, busy)):
-            summary = "ranks wait for a failed one"
-            verdict = Verdict(FailureKind.DEADLOCK, tuple(step.errors), summary)
-        elif verdict and verdict.kind == FailureKind.DEADLOCK and step.action == Action.NEXT:
-            verdict = verdict._replace(hints=(_IN_STEP, *verdict.hints))
-        if verdict:
+        # Evidence describes a moment during the round. It fits the ranks whose step is the same.
+        running = {rank: id for rank, id in self._running().items() if id == before[rank]}
+        waits = self._waits(round)
+        self._remind(now, step, lambda: who_is_awaited(waits, step.waiting)[1])
+        self._reminders.observe(now, step, waits)
+        if verdict := self._judge(now, step, waits, running):
             self._found(now, step, verdict)
+        elif self._reminders.stalled_for(now, step) >= self._stall:
+            self._found(now, step, None)
+        elif step.is_call and (quiet := self._reminders.due(now)):
+            self._inspector.ask(now, Depth.LIVE, partial(self._remind_of_call, step, quiet))
+
+    def _waits(self, round: Round) -> Waits:
+        """A rank that has left does nothing more, whatever its process is still busy with."""
+        left = self._members.left
+        gone = {
+            r: round.evidence[r]._replace(state="X", view=None) for r in left if r in round.evidence
+        }
+        return Waits(round.evidence | gone)
+
+    def _judge(
+        self, now: float, step: PendingStep, waits: Waits, running: _Running
+    ) -> Verdict | None:
+        members = {id: self._ranks_in(id) for id in set(running.values()) if id is not None}
+        verdict = self._detector.observe(now, waits, running, members, self._members.left)
+        busy = {rank for rank in self._members.everyone if running.get(rank, 0) is not None}
+        went_on = step.tentative and any(waits.all_waiting([rank]) for rank in step.waiting)
+        standing = step.errors and busy <= self._detector.standing(now)
+        if went_on or (standing and _needs_paused_ranks(step, waits, busy)):
+            return Verdict(FailureKind.DEADLOCK, tuple(step.errors), "ranks wait for a failed one")
+        if verdict and verdict.kind == FailureKind.DEADLOCK and step.action == Action.NEXT:
+            return verdict._replace(hints=(_IN_STEP, *verdict.hints))
+        return verdict
+
+    def _remind_of_call(self, step: PendingStep, quiet: float, now: float, round: Round) -> None:
+        if step is self._steps.oldest() and step.waiting:
+            waits = self._waits(round)
+            awaited, line = who_is_awaited(waits, step.waiting)
+            call = "" if step.action == Action.SCRIPT else f" in call {shorten(step.name, 60)!r}"
+            details = (*describe_doubt(waits), *describe_stacks(waits.evidence, awaited))
+            message = printable(f"no progress{call} for {quiet:.0f} s; {line}")
+            self._out(Emit("waiting", "call", None, message, details))
+
+    def remind_of_exits(self, now: float) -> None:
+        """For ranks whose work is done, and whose processes do not end."""
+
+        def remind(now: float, round: Round) -> None:
+            if late := {
+                r: seen for r, seen in round.evidence.items() if r in self._members.unexited
+            }:
+                message = f"waiting for {name_ranks(late)} to exit: {describe(Waits(late), late)}"
+                self._out(
+                    Emit("waiting", "close", None, message, tuple(describe_stacks(late, late)))
+                )
+
+        self._inspector.ask(now, Depth.LIVE, remind)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..diagnosis.evidence import Evidence
-from ..diagnosis.hangs.cuda_graphs import with_replays
 from .commands import Out, Send
 from .members import Members
 from .messages import Depth, Inspect, Inspected
@@ -51,7 +50,6 @@ class Inspector:
 
     def _end(self, now: float, number: int) -> None:
         round = self._open.pop(number)
-        round.evidence = with_replays(round.evidence)
         round.then(now, round)
 
     @property

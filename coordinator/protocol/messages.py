@@ -180,6 +180,8 @@ class Hello(NamedTuple):
     dump_fd: int | None
     #: The native id of the thread that runs steps.
     thread: int
+    #: The descriptor of its operation log.
+    log_fd: int
 
 
 class Viewed(NamedTuple):

@@ -5,7 +5,8 @@ It may only if the call left nothing half done, which a later call would complet
 
 from collections import Counter
 
-from ..diagnosis.evidence import ANY_SOURCE, Route
+from ..diagnosis.evidence import Count, Route
+from ..diagnosis.operations import ANY
 from .step_tracker import PendingStep
 
 #: How long after the first rank the others may raise an error that is recoverable only if all do.
@@ -14,9 +15,15 @@ _AGREEMENT_LIMIT = 3.0
 
 def half_done(step: PendingStep) -> bool:
     """For a call that every rank has ended."""
+    if step.errors and is_unproven(step):
+        return True
     if step.errors and (_collectives_differ(step) or _transfers_differ(step)):
         return True
     return any(_expected(step, rank) for rank in (*step.skipped, *step.exhausted))
+
+
+def is_unproven(step: PendingStep) -> bool:
+    return any(comm.unproven for comm in step.comms.values())
 
 
 def disagree(step: PendingStep) -> bool:
@@ -33,12 +40,15 @@ def is_overdue(step: PendingStep, now: float) -> bool:
 
 
 def _collectives_differ(step: PendingStep) -> bool:
-    by_communicator: dict[str, list[tuple[int | None, int]]] = {}
-    for comm in step.comms.values():
-        for name, counts in (comm.collectives or {}).items():
-            by_communicator.setdefault(name, []).append(counts)
-    for members in by_communicator.values():
-        totals, changes = map(set, zip(*members, strict=True))
+    counts: dict[str, dict[int, Count]] = {}
+    reporting = {rank for rank, comm in step.comms.items() if comm.collectives is not None}
+    for rank in reporting:
+        for key, count in (step.comms[rank].collectives or {}).items():
+            counts.setdefault(key, {})[rank] = count
+    for by_rank in counts.values():
+        members = next(iter(by_rank.values())).members
+        unaware = [Count(0, 0) for rank in members if rank in reporting and rank not in by_rank]
+        totals, changes, _ = map(set, zip(*by_rank.values(), *unaware, strict=True))
         if len(changes if None in totals else totals) > 1:
             return True
     return False
@@ -56,10 +66,10 @@ def _transfers_differ(step: PendingStep) -> bool:
     changes: Counter[Route] = Counter()
     for balances in reports.values():
         for (group, sender, receiver), (total, change) in balances.items():
-            pooled = (group, ANY_SOURCE, receiver) in routes
+            pooled = (group, ANY, receiver) in routes
             # An end outside the call has not reported. The end inside it judges that transfer.
             if receiver in reports and (step.is_for_all if pooled else sender in reports):
-                route = group, ANY_SOURCE if pooled else sender, receiver
+                route = group, ANY if pooled else sender, receiver
                 totals[route] += total
                 changes[route] += change
     return any(change > 0 or (change and totals[route]) for route, change in changes.items())

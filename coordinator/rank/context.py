@@ -1,6 +1,7 @@
 """What the user's code sees on a rank. Importable without torch, for annotations in the caller."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from ..model.text import shorten
@@ -72,6 +73,7 @@ class RankContext:
     peers: "Peers"
     store: "dist.Store"
     device: "torch.device"
+    _collective: Callable[[str, Iterable[int] | None], AbstractContextManager[None]]
 
     def __init__(self, send: Callable[[object], None], worker: object = None) -> None:
         self._send = send
@@ -81,6 +83,16 @@ class RankContext:
     def progress(self, message: str) -> None:
         """Show `message` to the user, and restart the deadline of the current phase or call."""
         self._send(Progress(self.rank, shorten(str(message), 1000)))
+
+    def collective(
+        self, name: str, ranks: Iterable[int] | None = None
+    ) -> AbstractContextManager[None]:
+        """Records the `with` block as a collective among `ranks` (default: all), called `name`.
+
+        It is for an engine's own kernels, which torch does not see. Each of `ranks` must enter a
+        block of that name as often as the others. Raises `ValueError` if `ranks` lacks this rank.
+        """
+        return self._collective(name, ranks)
 
     def _notice(self, message: str) -> None:
         self._send(Notice(self.rank, message))

@@ -20,7 +20,7 @@ from ..wire.exceptions import capture
 from ..wire.serialization import deserialize, serialize
 from .autograd_modes import AutogradModes
 from .context import RankContext
-from .observe.comm_tracker import CommTracker
+from .record.summary import CallSummaries
 
 Recover = tuple[type[BaseException], ...]
 _END = object()
@@ -50,7 +50,7 @@ class _OpenStream(NamedTuple):
 
 
 class Executor:
-    def __init__(self, ctx: RankContext, comms: Callable[[], CommTracker]) -> None:
+    def __init__(self, ctx: RankContext, comms: Callable[[], CallSummaries]) -> None:
         self._ctx, self._comms = ctx, comms
         #: Made for the first coroutine and then kept, since the worker's objects are bound to it.
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -109,8 +109,6 @@ class Executor:
 
     def run_phase(self, step: Step) -> None:
         """The user's function for this phase, if there is one."""
-        if step.name == "custom_all_reduce":
-            self._comms().observer.issued()  # Notes the counts before the recorder overwrites them.
         if step.payload is not None:
             result = deserialize(step.payload)(self._ctx)
             if step.name == "worker":
@@ -121,7 +119,6 @@ class Executor:
                 self.finish(result)
         if step.name == "worker":
             self.past_worker_phase.set()
-        self._comms().forget()
 
     def run_call(self, step: Step) -> Done | Failed:
         """Raises whatever the group can't survive."""
@@ -130,15 +127,14 @@ class Executor:
             work, recover = self._prepare(step)
         except Exception as error:
             return Failed(rank, step.id, capture(error), Recovery.SKIPPED)
-        before = comms.before_call(exact=bool(recover))
+        before = comms.counts()
         try:
             value = self.finish(work())
         except Exception as error:
             if not (recovery := _recovery(error, recover)):
                 raise
             comm = comms.since(before, counted=True)
-            assert comm
-            if step.ranks and comms.awaits_outsiders(comm, step.ranks):
+            if step.ranks and comms.awaits_outsiders(before, step.ranks):
                 raise
             return Failed(rank, step.id, capture(error), recovery, comm)
         comm = comms.since(before, counted=bool(recover))

@@ -18,16 +18,10 @@ class Hosting(abc.ABC):
     setup_timeout = math.inf
     #: The limit on the first try at the store. Each further one is twice as long.
     first_store_attempt = math.inf
-    #: Whether somebody else may use the rank's groups between its steps.
-    owner_communicates = False
 
     @abc.abstractmethod
     def agent_lost(self) -> None:
         """Called on the side thread."""
-
-    @abc.abstractmethod
-    def prepare_observer(self) -> frozenset[threading.Thread]:
-        """Returns the threads that are not the rank's."""
 
     @abc.abstractmethod
     def apply_environment(self, identity: Identity, setup: Setup) -> None: ...
@@ -45,6 +39,10 @@ class Hosting(abc.ABC):
 
     def run_exit_hooks(self) -> None:  # noqa: B027
         """Those of `atexit`, if the process ends with the rank."""
+
+    def other_threads(self) -> frozenset[threading.Thread]:
+        """Those that are there when the rank begins, and are not its own."""
+        return frozenset()
 
     def enable_stack_dump(self) -> int | None:
         """Returns the descriptor that a signal makes the rank write its stack to."""

@@ -22,11 +22,11 @@ from ..wire.serialization import deserialize
 from .context import Communicators, RankContext
 from .executor import Executor
 from .hosting_interface import Hosting
-from .observe.comm_tracker import CommTracker
 from .observe.observer import Observer
 from .peers.api import Peers
 from .peers.messages import LocalEnd
 from .peers.messenger import Messenger
+from .record.recorder import Recorder
 from .sender import Sender
 from .side_thread import SideThread
 from .startup.groups import ProcessGroups
@@ -58,7 +58,7 @@ class Runtime:
         self._reader, self._inbox = frames.Reader(), deque[Any]()
         self._side = SideThread(side, self._answer, self._lost)
         on_loop_error(self._side.loop, self._fail)
-        self._executor = Executor(self.ctx, lambda: self._comms)
+        self._executor = Executor(self.ctx, lambda: self._recorder.summaries)
         self._resumed = threading.Semaphore(0)
         self._workloads: dict[int, Workload] = {}
         self._step: int | None = None
@@ -91,16 +91,10 @@ class Runtime:
     def _start_observing(self) -> None:
         ctx, identity, hosting = self.ctx, self.identity, self._hosting
         ctx.rank, ctx.local_rank, ctx.world_size = identity[:3]
-        teams, loop = self.groups.teams, self._executor.current_loop
-        others = hosting.prepare_observer()
-        self._observer = Observer(
-            threading.get_ident(), teams, self._busy, others, ctx.rank, ctx.world_size, loop
-        )
-        self._comms = CommTracker(ctx.rank, teams, self._observer, hosting.owner_communicates)
-        self._comms.transfers.install(self.undo)
-        self._observer.transfers = self._comms.transfers.counts
-        self._observer.graphs.install(self.undo)
-        self._side.start(m.Hello(hosting.enable_stack_dump(), threading.get_native_id()))
+        self._recorder = Recorder(ctx, self.undo)
+        log, loop = self._recorder.log, self._executor.current_loop
+        self._observer = Observer(log, self._busy, hosting.other_threads(), loop)
+        self._side.start(m.Hello(hosting.enable_stack_dump(), threading.get_native_id(), log.fd))
 
     def _receive(self) -> Any:
         while not self._inbox:
@@ -148,7 +142,9 @@ class Runtime:
         teams = {"world": tuple(range(ctx.world_size)), **teams_of(ctx.rank, *sizes)}
         for name, ranks in teams.items():
             setattr(ctx, name, Communicators(name, ranks, ctx.rank))
-        self.groups.configure(setup, identity.interface)
+        if spec.record:
+            self._recorder.start(setup.store[1])
+        self.groups.configure(setup, identity.interface, self._recorder)
 
         def listen() -> m.Address:
             return asyncio.run_coroutine_threadsafe(messenger.listen(), self._side.loop).result()

@@ -11,6 +11,8 @@ from typing import NamedTuple
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _SYN_SENT = "02"
+_TIMER_ABSTIME = "0x1"
+_RESTARTED = re.compile("futex|pipe_read|pipe_write|do_wait|lock_inode_wait|wait_for_partner")
 
 
 class ProcessStats(NamedTuple):
@@ -47,9 +49,15 @@ def catches(pid: int, number: int) -> bool:
     return bool(match and int(match[1], 16) >> (number - 1) & 1)
 
 
-def waits_for_lock(pid: int, thread: int) -> bool:
-    """Whether the thread sleeps on a futex, which it goes back to after a signal."""
-    return "futex" in read(f"/proc/{pid}/task/{thread}/wchan")
+def goes_back_to_sleep(pid: int, thread: int) -> bool:
+    """Whether the thread sleeps in a call that it goes back to after a signal.
+
+    Such is a sleep until a given time, as Python's is. C's `sleep` and `poll` are cut short.
+    """
+    task = f"/proc/{pid}/task/{thread}"
+    if "nanosleep" in (channel := read(f"{task}/wchan")):
+        return read(f"{task}/syscall").split()[2:3] == [_TIMER_ABSTIME]
+    return bool(_RESTARTED.search(channel))
 
 
 def _path_of(pid: int, inode: int) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 #: From Linux 5.1 on, a new call has one number on x86, Arm, RISC-V, POWER and s390.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _TGKILL = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250, "s390x": 241}
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC, _MAP_FIXED = 1, 0x10
 _PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
 
 
@@ -58,3 +59,16 @@ def timer_slack(seconds: float) -> Iterator[None]:
         yield
     finally:
         prctl(_PR_SET_TIMERSLACK, max(before, 0))
+
+
+def remap(memory: mmap.mmap, fd: int | None) -> None:
+    """Puts a file's pages in the place of `memory`'s, or with None, zeroed private ones.
+
+    `mmap.mmap(fd)` would keep a copy of the descriptor for as long as anything refers to it.
+    """
+    address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+    flags = _MAP_FIXED | (mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if fd is None else mmap.MAP_SHARED)
+    access, size = mmap.PROT_READ | mmap.PROT_WRITE, ctypes.c_size_t(len(memory))
+    # The low half of an address that is aligned to a page is never -1.
+    if _libc.mmap(address, size, access, flags, -1 if fd is None else fd, ctypes.c_long(0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

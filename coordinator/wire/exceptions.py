@@ -10,7 +10,8 @@ from typing import Any
 
 from tblib import pickling_support
 
-from ..diagnosis.evidence import Frame, RankError
+from ..diagnosis.evidence import RankError
+from ..diagnosis.operations import Frame
 from ..model.errors import Diagnosis
 from ..system import log
 from ..system.limits import notes_for

@@ -11,6 +11,7 @@ from ...model.status import Event
 from ...model.text import printable
 from ...protocol.commands import Emit
 from ...system.executors import SerialExecutor
+from .printer import say
 
 _logger = logging.getLogger("coordinator")
 _logger.addHandler(logging.NullHandler())
@@ -19,16 +20,35 @@ _MOST_QUEUED = 10_000
 _LEVELS = {"failed": logging.ERROR, "notice": logging.WARNING, "phase_started": logging.DEBUG}
 
 
-def _log(level: int, text: str, **fields: Any) -> None:
-    """Through structlog if the program has configured it, and otherwise through `logging`."""
-    if "structlog" in sys.modules:
-        import structlog
+def _structlog() -> Any:
+    """The module, if the program has configured it."""
+    if "structlog" not in sys.modules:
+        return None
+    import structlog  # Waits for another thread's import of it to end.
 
-        if structlog.is_configured():
-            name = logging.getLevelName(level).lower()
-            getattr(structlog.get_logger("coordinator"), name)(text, **fields)
-            return
-    _logger.log(level, "%s", text, exc_info=fields.pop("exc_info", None), extra=fields)
+    return structlog if structlog.is_configured() else None
+
+
+def _log(level: int, text: str, **fields: Any) -> None:
+    if structlog := _structlog():
+        name = logging.getLevelName(level).lower()
+        getattr(structlog.get_logger("coordinator"), name)(text, **fields)
+    else:
+        _logger.log(level, "%s", text, exc_info=fields.pop("exc_info", None), extra=fields)
+
+
+def _log_is_unread() -> bool:
+    unhandled = not (_structlog() or _logger.handlers[1:] or logging.root.handlers)
+    return unhandled and _logger.isEnabledFor(logging.WARNING)
+
+
+def is_reminder(event: Event) -> bool:
+    """Whether it says that a started group makes no progress."""
+    return event.kind == "waiting" and event.phase in ("call", "close")
+
+
+def say_reminder(event: Event) -> None:
+    say("\n  ".join(map(printable, [f"[coordinator] {event.message}", *event.details])))
 
 
 class EventDispatcher:
@@ -39,15 +59,21 @@ class EventDispatcher:
     def record(self, emit: Emit, error: GroupError | None = None) -> None:
         if emit.kind == "progress" and self.executor.queued > _MOST_QUEUED:
             return
-        event = Event(emit.kind, time.time(), emit.phase, emit.rank, emit.message, error)
+        kind, phase, rank, message, details = emit
+        event = Event(kind, time.time(), phase, rank, message, error, details)
         self.executor.put(lambda: self._deliver(event))
 
     def _deliver(self, event: Event) -> None:
         fields = {"group": self._group, "phase": event.phase, "rank": event.rank}
         text = f"{event.kind}: {printable(event.message)}" if event.message else event.kind
+        level = _LEVELS.get(event.kind, logging.INFO)
+        if is_reminder(event):
+            level, text = logging.WARNING, "\n  ".join([text, *map(printable, event.details)])
         try:
             try:
-                _log(_LEVELS.get(event.kind, logging.INFO), text, kind=event.kind, **fields)
+                _log(level, text, kind=event.kind, **fields)
+                if is_reminder(event) and self._on_event is None and _log_is_unread():
+                    say_reminder(event)
             finally:
                 if self._on_event is not None:
                     self._on_event(event)

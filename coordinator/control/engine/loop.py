@@ -40,6 +40,9 @@ _open: set["CoordinatorLoop"] = set()
 class CoordinatorLoop:
     """`request`, `status` and the public attributes are for any thread."""
 
+    #: An abort first finds out where every rank is, which may take a few seconds.
+    explains_aborts = False
+
     def __init__(self, plan: StartPlan) -> None:
         self.plan = plan
         self.error: GroupError | None = None
@@ -96,6 +99,8 @@ class CoordinatorLoop:
         return self.pending.add(on_answer, lambda id: call_soon(self._loop, self._feed, feed, id))
 
     def aborting(self, reason: str) -> Callable[[OnAnswer | None], int]:
+        if self.explains_aborts:
+            return partial(self.request, lambda state, now, _: state.interrupt(now, reason))
         return partial(self.request, lambda state, now, _: state.abort(now, reason))
 
     def forget(self, id: int | None) -> None:

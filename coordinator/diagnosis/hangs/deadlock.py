@@ -1,8 +1,8 @@
 """Ends a group early when its ranks can never go on.
 
 A false alarm is worse than a miss, which the deadline still catches. So a rank counts as blocked
-only after it has stood still through several probes: same step, same stack, no communication begun
-or ended. That also makes probes of different hosts, taken moments apart, one consistent picture.
+only after it has stood still through several probes: same step, same wait, no operation begun or
+ended. That also makes probes of different hosts, taken moments apart, one consistent picture.
 """
 
 import math
@@ -10,67 +10,72 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ...model.errors import FailureKind
-from ...model.text import group_ranks, minority
-from .. import stacks
-from ..evidence import AllEvidence, Evidence, Verdict
-from . import waits
-from .mismatch import find_mismatch
-from .waits import Needs
+from ...model.text import group_ranks, name_ranks
+from ..evidence import Evidence, Verdict
+from .culprits import Blame, blame
+from .mismatch import find_collision, find_mismatch
+from .needs import is_definite
+from .proof import may_act, never_end
+from .waits import Waits
 from .wording import contrast, describe, describe_handling, describe_needs, doing
 
 #: How long ranks stand still before a proof is believed. A judgement takes the whole grace period.
 _SETTLE = 1.0
 #: More than this between two probes is a transfer under way, not chatter.
 _QUIET_BYTES = 32 << 10
-#: A thread in `backward` may be computing. It is waiting if its process uses less of a core.
-_IDLE_CPU = 0.05
+#: For so many grace periods a proven deadlock waits for ranks that may show who is to blame.
+_PATIENCE = 3
 _SKIPPED = (
     "A rank skipped an operation that the others entered, or returned early. If it is meant to "
     "join in a later call, raise Timeouts.deadlock; math.inf turns this check off."
 )
+_EXTRA = (
+    "A rank entered an operation that the others never did. If they are meant to join in a later "
+    "call, raise Timeouts.deadlock; math.inf turns this check off."
+)
 _CYCLE = "Ranks that share several groups must enter their operations in the same order."
+_KEY = "If a process outside the group sets this key, give the wait a timeout of its own."
 
 
 class _Sample(NamedTuple):
     position: object
     since: float
-    at: float
-    seen: Evidence
+    traffic: int
 
 
 def _position(seen: Evidence, step: int | None) -> object:
     """What must not change. None for a rank that is not where the coordinator believes."""
-    view = seen.view
-    if view is None or (step is not None and view.step != step):
+    view, log = seen.view, seen.log
+    if log is None or seen.is_halted or seen.is_gone:
         return None
-    stack = [frame[:3] for frame in view.stack] if step is not None else None
-    # Our own all-reduce polls, so its innermost frames move while it waits.
-    if stack and stacks.waits_in(seen):
-        stack = [frame[:3] for frame in stacks.visible(view.stack)]
-    return step, stack, stacks.waits_in(seen), view.activity, view.background
+    if view is None:  # It holds the GIL, perhaps to spin in a kernel.
+        return (step, log.issued, log.completions, log.waits) if log.waits else None
+    if step is not None and view.step != step:
+        return None
+    # A wait that polls moves, but the log says where it is.
+    where = log.waits or (view.stack if step is not None else None)
+    return step, log.issued, log.completions, where, view.background
 
 
-def _made_progress(before: _Sample, seen: Evidence, now: float) -> bool:
-    if not (before.seen.view and seen.view):
-        return True
-    if abs(seen.view.traffic - before.seen.view.traffic) > _QUIET_BYTES:
-        return True
-    used = seen.cpu_seconds - before.seen.cpu_seconds
-    return stacks.waits_in(seen) in stacks.MAY_COMPUTE and used > _IDLE_CPU * (now - before.at)
-
-
-def cycle_verdict(evidence: AllEvidence, needs: Needs, stuck: Collection[int]) -> Verdict:
-    """Blames the smaller side of the cycle; on a tie the whole cycle, unless that is everyone."""
-    core = waits.cycle_members(needs, stuck)
-    subsets = group_ranks({rank: evidence[rank] for rank in core}, doing)
-    whole = group_ranks({rank: evidence[rank] for rank in stuck}, doing)
-    culprits = minority(subsets.values()) if len(subsets) < len(core) else ()
-    if not culprits and len(core) < len(evidence):
-        culprits = tuple(sorted(core))
-    summary = f"ranks wait for each other: {describe(evidence, stuck if len(whole) < 4 else core)}"
-    details = describe_needs(evidence, {rank: needs[rank] for rank in core})
-    details += describe_handling(evidence, core)
-    return Verdict(FailureKind.DEADLOCK, culprits, summary, tuple(details), (_CYCLE,))
+def deadlock_verdict(
+    waits: Waits, stuck: Collection[int], finished: Collection[int], found: Blame
+) -> Verdict:
+    ended = found.core.intersection(finished)
+    details = describe_needs(waits, found.core) + describe_handling(waits.evidence, found.core)
+    ranks = found.ranks if len(found.ranks) < len(waits.evidence) else ()
+    if not ended:
+        few = len(group_ranks({rank: rank for rank in stuck}, lambda r: doing(waits, r))) < 4
+        summary = f"ranks wait for each other: {describe(waits, stuck if few else found.core)}"
+        hint = _CYCLE
+    elif ended.issuperset(found.ranks):
+        summary, hint = contrast(waits, found.ranks, stuck), _SKIPPED
+    else:
+        summary, hint = contrast(waits, found.ranks, found.core.difference(found.ranks)), _EXTRA
+    if found.tie:
+        details.append(f"it is a tie: among {name_ranks(found.core)} no side is the smaller")
+    on_store = any(w.need is waits.matcher.store for w in map(waits.of, found.core) if w)
+    hints = (hint, _KEY) if on_store else (hint,)
+    return Verdict(FailureKind.DEADLOCK, ranks, summary, tuple(details), hints)
 
 
 class DeadlockDetector:
@@ -81,73 +86,67 @@ class DeadlockDetector:
     def observe(
         self,
         now: float,
-        evidence: AllEvidence,
+        waits: Waits,
         running: Mapping[int, int | None],
         members: Mapping[int, Collection[int]],
         left: Collection[int],
     ) -> Verdict | None:
         """Takes one probe of every rank.
 
-        `running` has each rank's current step, `members` the ranks of each such step, and `left`
-        the ranks of a script that have exited.
+        `running` has each rank's current step, and leaves out those whose step has just changed.
+        `members` has the ranks of each such step, and `left` those of a script that have exited.
         """
         if math.isinf(self._grace):
             return None
-        self._track(now, evidence, running)
+        self._track(now, waits, running)
         settled = self._still_for(min(_SETTLE, self._grace), now)
-        if not any(running.get(rank) is not None for rank in settled):
+        if not (settled := {rank for rank in settled if running[rank] is not None}):
             return None
         patient = self.standing(now)
-        mismatch = find_mismatch(evidence, settled)
-        # Ranks yet to come may show which side is the odd one, so wait a little for them.
-        if mismatch and (mismatch.ranks or find_mismatch(evidence, patient)):
-            return mismatch
-        if mismatch:
-            return None
-        needs = {
-            rank: found
-            for rank, found in waits.needs(evidence).items()
-            if running.get(rank) is not None
-            and rank
-            in (settled if stacks.waits_in(evidence[rank]) in stacks.COLLECTIVES else patient)
+        tired = self._still_for(_PATIENCE * self._grace, now)
+        if mismatch := find_mismatch(waits, settled):
+            ready = not mismatch.provisional or (mismatch.fatal and mismatch.waiting <= tired)
+            if ready or mismatch.fatal:
+                return mismatch.verdict if ready else None
+        standing = {
+            rank
+            for rank in settled
+            if rank in patient
+            or ((wait := waits.of(rank)) and wait.need and is_definite(wait.need, wait.used))
         }
-        helpers = {r for r, seen in evidence.items() if not seen.view or seen.view.background}
-        flying = waits.in_flight(evidence)
-        if stuck := waits.deadlocked(needs, (), helpers, flying):
-            return cycle_verdict(evidence, needs, stuck)
-        finished = {rank for rank in patient - helpers if running.get(rank) is None} | set(left)
+        helpers = {rank for rank, seen in waits.evidence.items() if may_act(seen)}.difference(left)
+        if stuck := never_end(waits, standing, (), helpers):
+            return self._judge(waits, stuck, (), tired)
+        standing &= patient
+        finished = {rank for rank in patient - helpers if running[rank] is None}.union(left)
         for step, ranks in members.items():
             # A rank outside the step may be given its part by a call that is yet to be made.
-            waiting = {r: found for r, found in needs.items() if r in patient}
-            absent = finished.intersection(ranks)
-            stuck = waits.deadlocked(waiting, absent, helpers, flying)
-            in_step = {rank: waiting[rank] for rank in stuck if running[rank] == step}
-            if blamed := absent & waits.awaited(in_step, stuck):
-                return _abandoned(evidence, {rank: waiting[rank] for rank in stuck}, blamed)
-        return None
+            if standing and (absent := finished.intersection(ranks)):
+                stuck = never_end(waits, standing, absent, helpers)
+                if absent & waits.awaited(rank for rank in stuck if running[rank] == step):
+                    return self._judge(waits, stuck, absent, tired)
+        return find_collision(waits, standing)
 
     def standing(self, now: float) -> set[int]:
         """The ranks that have stood still for the whole grace period."""
         return self._still_for(self._grace, now)
 
-    def _track(self, now: float, evidence: AllEvidence, running: Mapping[int, int | None]) -> None:
+    def _judge(
+        self, waits: Waits, stuck: set[int], finished: Collection[int], tired: set[int]
+    ) -> Verdict | None:
+        found = blame(waits, stuck, finished)
+        if found.provisional and tired.isdisjoint(found.core & stuck):
+            return None
+        return deadlock_verdict(waits, stuck, finished, found)
+
+    def _track(self, now: float, waits: Waits, running: Mapping[int, int | None]) -> None:
         earlier, self._samples = self._samples, {}
-        for rank, seen in evidence.items():
-            if (at := _position(seen, running.get(rank))) is not None:
-                before = earlier.get(rank)
-                same = before and before.position == at and not _made_progress(before, seen, now)
-                since = before.since if before and same else now
-                self._samples[rank] = _Sample(at, since, now, seen)
+        for rank, seen in waits.evidence.items():
+            if rank in running and (at := _position(seen, running[rank])) is not None:
+                before, traffic = earlier.get(rank), seen.view.traffic if seen.view else 0
+                quiet = before and abs(traffic - before.traffic) <= _QUIET_BYTES
+                since = before.since if before and quiet and before.position == at else now
+                self._samples[rank] = _Sample(at, since, traffic)
 
     def _still_for(self, seconds: float, now: float) -> set[int]:
-        return {
-            rank
-            for rank, (_, since, _, seen) in self._samples.items()
-            if now - since >= seconds and seen.view and seen.view.recorded
-        }
-
-
-def _abandoned(evidence: AllEvidence, needs: Needs, blamed: set[int]) -> Verdict:
-    summary = contrast(evidence, blamed, needs.keys())
-    details = tuple(describe_needs(evidence, needs))
-    return Verdict(FailureKind.DEADLOCK, tuple(sorted(blamed)), summary, details, (_SKIPPED,))
+        return {rank for rank, sample in self._samples.items() if now - sample.since >= seconds}

@@ -1,188 +1,136 @@
-"""Who waits for whom, and which of those waits can never end.
+"""Who waits for whom, at one moment."""
 
-Every doubt is settled toward "it can end": a wait that the evidence does not pin down has no
-`Need`, and a rank without one counts as free to help the others.
-"""
-
-import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from .. import stacks
-from ..evidence import LAUNCHES, OTHER, AllEvidence, Collective, Evidence, RankView, Route
-
-#: A member may get through one of these while others have yet to enter it.
-_ROOTED = frozenset({"broadcast", "gather", "reduce", "scatter"})
-
-
-class Need(NamedTuple):
-    """One thing that a rank may be blocked on."""
-
-    #: The ranks that have yet to act. Empty when all have, and the operation is under way.
-    absent: frozenset[int]
-    #: One of them may be enough, as for a recv from any source.
-    any_one: bool = False
-    collective: Collective | None = None
-
-    def never_ends(self, lost: Collection[int]) -> bool:
-        gone = [rank in lost for rank in self.absent]
-        return bool(gone) and (all(gone) if self.any_one else any(gone))
+from ..evidence import AllEvidence, Evidence
+from ..operations import (
+    COLLECTIVE,
+    CREATION,
+    CUSTOM,
+    UNKNOWN_WAIT,
+    Communicator,
+    Operation,
+    OperationLog,
+    Outcome,
+)
+from . import queues
+from .needs import Matcher, Need
 
 
-#: By rank. A rank is blocked on one of its needs; with several, we don't know which.
-Needs = Mapping[int, tuple[Need, ...]]
+class Wait(NamedTuple):
+    operation: Operation
+    #: None where the other side is unknown.
+    need: Need | None
+    used: Communicator | None
+
+    @property
+    def can_be_judged(self) -> bool:
+        """Whether nothing but the ranks that it needs can end it."""
+        return self.need is not None and not self.need.doubtful and not self.operation.limit
 
 
-def pending(seen: Evidence) -> list[Collective]:
-    return [entry for entry in seen.view.collectives if not entry.done] if seen.view else []
+def main_wait(log: OperationLog) -> Operation | None:
+    """The innermost, unless that is only how a group is made or our own all-reduce works."""
+    for wait in log.waits[:-1]:
+        if (used := log.communicator(wait)) and used.backend in (CUSTOM, CREATION):
+            return wait
+    return log.waits[-1] if log.waits else None
 
 
-def name_collective(entry: Collective, view: RankView | None) -> str:
-    """`#3 of group 'tp'`."""
-    communicator = view.communicators.get(entry.group) if view else None
-    return f"#{entry.sequence} of group {communicator.label if communicator else entry.group!r}"
+def _is_alive(seen: Evidence) -> bool:
+    """A stopped rank waits for nobody."""
+    return not (seen.is_halted or seen.is_gone)
 
 
-def _may_be_absent(seen: Evidence | None, entry: Collective) -> bool:
-    if seen is None or seen.view is None or not seen.view.recorded:
-        return True
-    theirs = seen.view.communicators.get(entry.group)
-    return theirs is not None and theirs.issued is not None and theirs.issued < entry.sequence
+class Waits:
+    def __init__(self, evidence: AllEvidence, failed: Collection[int] = ()) -> None:
+        """The `failed` ranks count as still in the wait that raised, or that they died in."""
+        self.evidence = evidence
+        logs = {rank: seen.log for rank, seen in evidence.items() if seen.log}
+        self.matcher = Matcher(logs, evidence)
+        queued, self.confined = queues.play(self.matcher)
+        #: What the thread that runs steps is blocked in.
+        self.blocked: dict[int, Wait] = {}
+        #: Where its device's queues stand. Those in `confined` have no queue that can move.
+        self.bound = {
+            rank: [self._wait(rank, entry) for entry in entries]
+            for rank, entries in queued.items()
+            if _is_alive(evidence[rank])
+        }
+        #: What another thread is blocked in, while the step only sleeps until it is woken. Nothing
+        #: shows that it is this thread that the step waits for, so it explains and proves nothing.
+        self.through: dict[int, Wait] = {}
+        for rank, log in logs.items():
+            seen, wait = evidence[rank], main_wait(log)
+            if (rank in failed and (wait := log.failed or wait)) or (wait and _is_alive(seen)):
+                self.blocked[rank] = self._wait(rank, wait)
+            elif log.other_waits and _only_sleeps(seen):
+                known = (each for each in log.other_waits if log.communicator(each))
+                if other := next(known, None):
+                    self.through[rank] = self._wait(rank, other)
+
+    def _wait(self, rank: int, operation: Operation) -> Wait:
+        used = self.matcher.logs[rank].communicator(operation)
+        return Wait(operation, self.matcher.need(rank, operation), used)
+
+    def of(self, rank: int) -> Wait | None:
+        """The wait that best says why this rank does not go on."""
+        bound = self.bound.get(rank)
+        return bound[0] if bound else self.blocked.get(rank) or self.through.get(rank)
+
+    def name(self, rank: int) -> str | None:
+        """What the rank waits in for others, also where that is no entry of its log."""
+        seen = self.evidence.get(rank)
+        if rank in self.blocked or rank in self.bound:
+            return (self.blocked.get(rank) or self.bound[rank][0]).operation.op
+        if seen is None or not _is_alive(seen):
+            return None
+        on_gpu = seen.view and seen.view.on_gpu and seen.view.step is not None
+        return stacks.own_wait(seen.stack) or (UNKNOWN_WAIT if on_gpu else None)
+
+    def all_waiting(self, ranks: Iterable[int]) -> bool:
+        """Whether each is blocked in a collective, a transfer or a rendezvous."""
+        return all(self.name(rank) not in (None, stacks.REPLY) for rank in ranks)
+
+    def suspects(self, need: Need) -> frozenset[int]:
+        """Whom it waits for. A key is unlikely to come from a rank that waits for one itself."""
+        if need is not self.matcher.store:
+            return need.awaited
+        return need.absent - {rank for rank, wait in self.blocked.items() if wait.need is need}
+
+    def awaited(self, starts: Iterable[int]) -> set[int]:
+        """Everyone that `starts` wait for, directly or through others."""
+        found: set[int] = set()
+        followed: set[Need] = set()
+        edge = set(starts)
+        while edge:
+            needs = {wait.need for wait in map(self.of, edge) if wait and wait.need} - followed
+            followed |= needs
+            edge = set().union(*map(self.suspects, needs)) - found
+            found |= edge
+        return found
+
+    def in_flight(self, rank: int) -> list[Need]:
+        """What its collectives need that have not ended, and so may yet run a callback."""
+        log = self.matcher.logs.get(rank)
+        needs = (
+            self.matcher.need(rank, entry)
+            for entry in (log.recent if log else ())
+            if entry.outcome == Outcome.PENDING and entry.series and entry.series.role == COLLECTIVE
+        )
+        return [need for need in needs if need and (need.absent or need.late)]
+
+    def slow_gpus(self) -> set[int]:
+        """Ranks whose GPU has not reached their first unfinished collective, as another's has."""
+        views = ((rank, seen.view) for rank, seen in self.evidence.items())
+        firsts = {rank: view.on_gpu for rank, view in views if view and view.on_gpu}
+        reached = {entry[:2] for entry in firsts.values() if entry.started}
+        return {rank for rank, each in firsts.items() if not each.started and each[:2] in reached}
 
 
-def _launched(seen: Evidence | None, key: str) -> int:
-    known = seen.view.communicators if seen and seen.view else {}
-    communicator = known.get(key + LAUNCHES) or known.get(key)
-    return (communicator and communicator.issued) or 0
-
-
-def _for_collective(rank: int, view: RankView, entry: Collective, evidence: AllEvidence) -> Need:
-    communicator = view.communicators.get(entry.group)
-    others = (other for other in communicator.members if other != rank) if communicator else ()
-    absent = frozenset(other for other in others if _may_be_absent(evidence.get(other), entry))
-    if entry.group.startswith("nccl"):  # A member may have entered it by replaying a CUDA graph.
-        own = _launched(evidence[rank], entry.group) or math.inf
-        absent = frozenset(r for r in absent if _launched(evidence.get(r), entry.group) < own)
-    return Need(absent, entry.op in _ROOTED, entry)
-
-
-def _for_receives(rank: int, view: RankView, evidence: AllEvidence) -> Need:
-    """On NCCL. A send may be buffered, but no receive ends before its sender has begun."""
-
-    def is_behind(route: Route, count: int) -> bool:
-        theirs = (seen := evidence.get(route[1])) and seen.view and seen.view.transfers
-        return isinstance(theirs, dict) and theirs.get(route, 0) < count
-
-    ours = (view.transfers or {}).items()
-    return Need(frozenset(r[1] for r, count in ours if r[2] == rank and is_behind(r, count)))
-
-
-def _for_entry(rank: int, view: RankView, entry: Collective, evidence: AllEvidence) -> Need:
-    if entry.group.startswith("nccl") and entry.group.endswith(OTHER):
-        return _for_receives(rank, view, evidence)
-    return _for_collective(rank, view, entry, evidence)
-
-
-def _has_group(view: RankView, name: str) -> bool:
-    return any(made.name == name or not name for made in view.communicators.values())
-
-
-def _for_transfer(rank: int, view: RankView, evidence: AllEvidence) -> Need:
-    assert view.wait
-    for peer in view.wait.peers:
-        seen = evidence.get(peer)
-        if seen is None or seen.view is None:
-            continue
-        if seen.view.recorded and not _has_group(seen.view, view.wait.name):
-            return Need(frozenset())  # The other end is a process outside our group.
-        theirs = seen.view.wait
-        if theirs and {theirs.op, view.wait.op} == stacks.TRANSFERS and rank in theirs.peers:
-            return Need(frozenset())
-    return Need(frozenset(view.wait.peers), any_one=True)
-
-
-def _came_to_make(seen: Evidence | None, name: str) -> bool:
-    if seen is None or seen.view is None:
-        return False
-    return stacks.waits_in(seen) in stacks.MAKING_A_GROUP or _has_group(seen.view, name)
-
-
-def _needs_of(rank: int, evidence: AllEvidence) -> Iterator[Need]:
-    seen = evidence[rank]
-    view, op = seen.view, stacks.waits_in(seen)
-    if view is None or not view.recorded:
-        return
-    if op in stacks.COLLECTIVES:
-        if view.collectives and not (last := view.collectives[-1]).done:
-            yield _for_collective(rank, view, last, evidence)
-    elif op in stacks.ON_HANDLES and pending(seen):
-        for entry in pending(seen):
-            yield _for_entry(rank, view, entry, evidence)
-        # The handle may as well be that of an isend or irecv.
-        for used in view.communicators.values():
-            if used.p2p:
-                yield Need(frozenset(used.members) - {rank}, any_one=True)
-    elif view.wait and op in stacks.TRANSFERS:
-        yield _for_transfer(rank, view, evidence)
-    elif view.wait and op in stacks.MAKING_A_GROUP:
-        name, peers = view.wait.name, view.wait.peers
-        yield Need(frozenset(p for p in peers if not _came_to_make(evidence.get(p), name)))
-
-
-def needs(evidence: AllEvidence) -> dict[int, tuple[Need, ...]]:
-    return {rank: found for rank in evidence if (found := tuple(_needs_of(rank, evidence)))}
-
-
-def in_flight(evidence: AllEvidence) -> dict[int, tuple[Need, ...]]:
-    """What each rank's unfinished collectives need, whether or not it waits for them."""
-    return {
-        rank: tuple(_for_entry(rank, seen.view, entry, evidence) for entry in pending(seen))
-        for rank, seen in evidence.items()
-        if seen.view
-    }
-
-
-def needs_through_threads(evidence: AllEvidence) -> dict[int, tuple[Need, ...]]:
-    flying = in_flight(evidence)
-    return {rank: found for rank, found in flying.items() if stacks.waits_through(evidence[rank])}
-
-
-def slow_gpus(evidence: AllEvidence) -> set[int]:
-    """Ranks whose GPU has not reached their first unfinished collective, as another's has."""
-    firsts = {rank: entries[0] for rank, seen in evidence.items() if (entries := pending(seen))}
-    reached = {entry[:2] for entry in firsts.values() if entry.started}
-    return {rank for rank, entry in firsts.items() if not entry.started and entry[:2] in reached}
-
-
-def deadlocked(
-    waits: Needs, finished: Collection[int], helpers: Collection[int], flying: Needs | None = None
-) -> set[int]:
-    """The largest set of ranks that wait only for each other or for `finished` ranks.
-
-    `helpers` may be blocked themselves, but have other threads that could free the rest. So could
-    a callback on a collective in `flying`, if that can still end.
-    """
-    lost = (set(waits) - set(helpers)) | set(finished)
-    holds = {rank: (*waits.get(rank, ()), *(flying or {}).get(rank, ())) for rank in lost}
-    while freed := {r for r in lost if not all(need.never_ends(lost) for need in holds[r])}:
-        lost -= freed
-    return {rank for rank, found in waits.items() if all(need.never_ends(lost) for need in found)}
-
-
-def awaited(waits: Needs, starts: Collection[int]) -> set[int]:
-    """Everyone that `starts` wait for, directly or through others."""
-    found: set[int] = set()
-    edge = set(starts)
-    while edge:
-        absent = {need.absent for rank in edge for need in waits.get(rank, ())}
-        edge = set().union(*absent) - found
-        found |= edge
-    return found
-
-
-def cycle_members(waits: Needs, stuck: Collection[int]) -> set[int]:
-    """The ranks of a cycle, without those that merely wait for it."""
-    ranks = set(stuck)
-    while (kept := {r for w in ranks for n in waits[w] for r in n.absent & ranks}) != ranks:
-        ranks = kept
-    return ranks
+def _only_sleeps(seen: Evidence) -> bool:
+    view = seen.view
+    running = view is not None and view.step is not None and _is_alive(seen)
+    return running and stacks.sleeps_until_woken(seen.stack)

@@ -1,11 +1,14 @@
 """Says in a few words what each rank is doing."""
 
+import itertools
 from collections.abc import Collection, Mapping
 
 from ...model.text import group_ranks, name_ranks, printable, shorten
 from .. import stacks
 from ..evidence import AllEvidence, Evidence
-from .waits import Needs, name_collective, pending
+from ..operations import ANY, COLLECTIVE, CREATION, RECV, Communicator, Operation, other_end
+from .needs import count_in
+from .waits import Wait, Waits
 
 _MOST_CLAUSES = 3
 
@@ -28,59 +31,100 @@ def clauses(predicates: Mapping[int, str]) -> str:
     return ", ".join(conjugate(ranks, predicate) for predicate, ranks in subsets)
 
 
-def _waiting(seen: Evidence, op: str) -> str:
-    entries, wait = pending(seen), seen.view and seen.view.wait
-    if wait and op in stacks.TRANSFERS and len(wait.peers) == 1:
-        return f"waits in {op} {'to' if op == 'send' else 'from'} rank {wait.peers[0]}"
-    if entries and op in stacks.COLLECTIVES:
-        return f"waits in {op} {name_collective(entries[-1], seen.view)}"
-    if entries and op in stacks.ON_HANDLES:
-        return f"waits for {entries[0].op} {name_collective(entries[0], seen.view)}"
-    return f"waits in {op}"
+def tensors(entry: Operation) -> str:
+    """`Float[4, 8]`."""
+    shown = [f"{d}{list(size)}" for size, d in zip(entry.sizes, entry.dtypes, strict=False)]
+    return " ".join(shown[:3]) + (" ..." if len(shown) > 3 else "")
 
 
-def doing(seen: Evidence | None) -> str:
-    """A predicate, such as `is in load (model.py:10)`."""
-    if seen is None or stacks.is_gone(seen):
-        return "has exited"
-    if stacks.is_halted(seen):
-        return f"is stopped by {'a signal (SIGSTOP)' if seen.state == 'T' else 'a debugger'}"
-    if op := stacks.waits_in(seen):
-        return printable(_waiting(seen, op))
-    if op := stacks.waits_through(seen):
-        return printable(f"{_waiting(seen, op)} on another thread")
-    if seen.view is None:
+def name_place(entry: Operation, used: Communicator) -> str:
+    """`#3 of group 'tp'`."""
+    return f"{f'#{entry.sequence} ' if entry.sequence > 0 else ''}of group {used.label!r}"
+
+
+def name_operation(entry: Operation, used: Communicator | None) -> str:
+    """`all_reduce #3 of group 'tp'`, or `recv #2 from rank 0`."""
+    if not (used and entry.series):
+        return f"{entry.op} for {', '.join(map(repr, entry.keys))}" if entry.keys else entry.op
+    if used.backend == CREATION:
+        return f"{entry.op} for {used.label!r}"
+    if entry.series.role == COLLECTIVE:
+        return f"{entry.op} {name_place(entry, used)}"
+    peer = "any rank" if entry.series.peer == ANY else f"rank {entry.series.peer}"
+    return f"{entry.op} #{entry.sequence} {'from' if entry.series.role == RECV else 'to'} {peer}"
+
+
+def _waiting(waits: Waits, rank: int, wait: Wait) -> str:
+    entry, need, used = wait
+    series = entry.series
+    if not (series and used and need and series.peer in need.absent):
+        return f"waits in {name_operation(entry, used)}"
+    count = count_in(waits.matcher.logs[series.peer], other_end(rank, series), used)
+    message = f"message {entry.sequence}" + (f" with tag {series.tag}" if series.tag else "")
+    if series.role == RECV:
+        return f"waits for {message} from rank {series.peer}, which has sent {count}"
+    return f"waits to send {message} to rank {series.peer}, which has asked for {count}"
+
+
+def _working(seen: Evidence) -> str:
+    if (view := seen.view) is None:
         return f"is stuck in {stacks.place(seen.stack)}" if seen.stack else "does not answer"
-    if seen.view.step is not None:
+    name, other = next(iter(view.threads.items()), ("", ()))
+    if view.exiting and not stacks.visible(view.stack) and other:
+        return f"is exiting, but its thread {name!r} is in {stacks.place(other)}"
+    if view.exiting:
+        return f"is exiting, in {stacks.place(seen.stack)}"
+    if view.step is not None:
         return f"is in {stacks.place(seen.stack)}"
-    other = next(iter(seen.view.threads.values()), None)
-    return f"has background work in {stacks.place(other)}" if other else "has finished"
+    busy = other and not view.weak_doubt
+    return f"has background work in {stacks.place(other)}" if busy else "has finished"
 
 
-def describe(evidence: AllEvidence, ranks: Collection[int]) -> str:
-    return clauses({rank: doing(evidence.get(rank)) for rank in ranks})
+def doing(waits: Waits, rank: int) -> str:
+    """A predicate, such as `is in load (model.py:10)`."""
+    seen, wait = waits.evidence.get(rank), waits.of(rank)
+    if wait:
+        where = " on its device" if rank in waits.bound else ""
+        where = where or ("" if rank in waits.blocked else " on another thread")
+        return printable(_waiting(waits, rank, wait) + where)
+    if seen is None or seen.is_gone:
+        return "has exited"
+    if seen.is_halted:
+        return f"is stopped by {'a signal (SIGSTOP)' if seen.state == 'T' else 'a debugger'}"
+    return f"waits in {op}" if (op := waits.name(rank)) else printable(_working(seen))
 
 
-def contrast(evidence: AllEvidence, culprits: Collection[int], waiters: Collection[int]) -> str:
-    sides = (describe(evidence, ranks) for ranks in (culprits, waiters) if ranks)
+def describe(waits: Waits, ranks: Collection[int]) -> str:
+    return clauses({rank: doing(waits, rank) for rank in ranks})
+
+
+def contrast(waits: Waits, culprits: Collection[int], waiters: Collection[int]) -> str:
+    sides = (describe(waits, ranks) for ranks in (culprits, waiters) if ranks)
     return " while ".join(sides)
 
 
-def describe_needs(evidence: AllEvidence, waits: Needs) -> list[str]:
-    """For each collective that ranks wait in, who has not come."""
-    known = {
-        rank
-        for rank, seen in evidence.items()
-        if stacks.is_gone(seen) or (seen.view and seen.view.recorded)
+def describe_needs(waits: Waits, ranks: Collection[int]) -> list[str]:
+    """For each collective that `ranks` wait in, who has not come."""
+    distinct = {wait.need: wait for wait in map(waits.of, sorted(ranks)) if wait and wait.used}
+    lines = {
+        conjugate(absent, f"has not {verb} {name_operation(entry, used)}")
+        for entry, need, used in distinct.values()
+        if need and entry.series and entry.series.role == COLLECTIVE
+        for verb, absent in (("entered", need.absent), ("reached", need.late))
+        if absent
     }
-    missed = {
-        (f"{entry.op} {name_collective(entry, evidence[rank].view)}", absent)
-        for rank, alternatives in waits.items()
-        for need in alternatives
-        if (entry := need.collective) and (absent := need.absent & known)
-    }
-    lines = (conjugate(absent, f"has not entered {name}") for name, absent in missed)
     return sorted(map(printable, lines))[:4]
+
+
+def describe_children(evidence: AllEvidence, ranks: Collection[int]) -> list[str]:
+    """A rank that waits for a loader's worker is stuck where that is."""
+    found = (
+        f"rank {rank}'s child {child.pid} is in {stacks.place(child.stack)}"
+        for rank in sorted(ranks)
+        for child in stacks.busiest_first(evidence[rank].children)[:1]
+        if child.stack
+    )
+    return list(itertools.islice(found, 2))
 
 
 def describe_handling(evidence: AllEvidence, ranks: Collection[int]) -> list[str]:

@@ -8,33 +8,64 @@ from typing import Any
 from ...model.errors import REPORT_FORMAT, FailureKind
 from ...model.text import name_ranks
 from .. import stacks
-from ..evidence import AllEvidence, Collective, Evidence, RankView, Stack
+from ..evidence import AllEvidence, Child, Evidence, RankView
+from ..hangs.waits import Waits
+from ..operations import ANY, COLLECTIVE, CREATION, Operation, OperationLog, Outcome, Stack
 from .text import STATES, describe_all
 
 _OUR_FRAME = re.compile(
     r'(?m)^  File ".*/coordinator/(?:cli|rank|service|system)/.*\n(?:    .*\n)*'
 )
+#: Of each rank, beside those that are unfinished.
+_LAST_OPERATIONS = 16
 
 
 def _stack_to_list(stack: Stack) -> list[dict[str, Any]]:
     return [frame._asdict() for frame in stacks.visible(stack)]
 
 
-def _collective_to_dict(entry: Collective, view: RankView) -> dict[str, Any]:
-    communicator = view.communicators.get(entry.group)
+def _operation_to_dict(entry: Operation, log: OperationLog) -> dict[str, Any]:
+    used, series = log.communicator(entry), entry.series
     return {
-        "group": communicator.label if communicator else None,
-        "communicator": entry.group,
-        "sequence": entry.sequence,
+        "group": used.label if used else None,
+        "communicator": used.key if used else "other",
+        "sequence": entry.sequence if used else 0,
         "op": entry.op,
         "sizes": [list(size) for size in entry.sizes],
         "dtypes": list(entry.dtypes),
-        "done": entry.done,
+        "done": entry.outcome in (Outcome.DONE, Outcome.QUEUED),
+        "peer": series.peer if series and series.peer != ANY else None,
+        "keys": list(entry.keys),
+        "site": [frame._asdict() for frame in entry.site],
     }
 
 
-def _rank_to_dict(seen: Evidence) -> dict[str, Any]:
-    view = seen.view or RankView(None, (), {}, False, {}, ())
+def _is_collective(entry: Operation, log: OperationLog) -> bool:
+    used, series = log.communicator(entry), entry.series
+    return not (used and series) or (series.role == COLLECTIVE and used.backend != CREATION)
+
+
+def _log_to_dict(log: OperationLog | None) -> dict[str, Any]:
+    log = log or OperationLog({}, {})
+    older, last = log.recent[:-_LAST_OPERATIONS], log.recent[-_LAST_OPERATIONS:]
+    unfinished = [entry for entry in older if entry.outcome == Outcome.PENDING]
+    shown = [*unfinished[:_LAST_OPERATIONS], *last]
+    return {
+        "collectives": [_operation_to_dict(e, log) for e in shown if _is_collective(e, log)],
+        "transfers": [
+            _operation_to_dict(e, log) for e in shown if e.series and e.series.role != COLLECTIVE
+        ],
+        "waits": [_operation_to_dict(e, log) for e in (*log.waits, *log.other_waits)],
+    }
+
+
+def _child_to_dict(child: Child) -> dict[str, Any]:
+    state = STATES.get(child.state, child.state)
+    return child._asdict() | {"state": state, "stack": _stack_to_list(child.stack)}
+
+
+def _rank_to_dict(seen: Evidence, waits: Waits) -> dict[str, Any]:
+    view = seen.view or RankView(None, (), {}, False)
     error = view.unwinding
     return {
         "rank": seen.rank,
@@ -42,10 +73,11 @@ def _rank_to_dict(seen: Evidence) -> dict[str, Any]:
         "answered": seen.view is not None,
         "cpu_seconds": seen.cpu_seconds,
         "memory": seen.memory,
-        "waiting_in": stacks.waits_in(seen),
+        "waiting_in": waits.name(seen.rank),
         "stack": _stack_to_list(seen.stack),
         "threads": {name: _stack_to_list(stack) for name, stack in view.threads.items()},
-        "collectives": [_collective_to_dict(entry, view) for entry in view.collectives],
+        **_log_to_dict(seen.log),
+        "children": [_child_to_dict(child) for child in seen.children],
         "handling": error and f"{error.type}: {error.message}",
         "progress": seen.progress,
         "output": list(seen.output),
@@ -55,7 +87,8 @@ def _rank_to_dict(seen: Evidence) -> dict[str, Any]:
 
 def evidence_to_dict(evidence: AllEvidence) -> list[dict[str, Any]]:
     """JSON-ready data, one item for each rank, in order."""
-    return [_rank_to_dict(evidence[rank]) for rank in sorted(evidence)]
+    waits = Waits(evidence)
+    return [_rank_to_dict(evidence[rank], waits) for rank in sorted(evidence)]
 
 
 def traceback_in(data: Mapping[str, Any]) -> str:

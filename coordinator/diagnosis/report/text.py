@@ -4,10 +4,11 @@ from collections.abc import Collection
 
 from ...model.text import group_ranks, name_ranks, printable, shorten
 from .. import stacks
-from ..evidence import AllEvidence, Collective, Evidence, Frame, Stack
-from ..hangs.mismatch import tensors
-from ..hangs.waits import name_collective, pending
-from ..hangs.wording import describe
+from ..evidence import AllEvidence, Evidence
+from ..hangs.waits import Waits, main_wait
+from ..hangs.wording import describe, name_operation, tensors
+from ..operations import Operation, Outcome, Stack
+from ..stacks import describe_frame
 
 #: With the cause and the hints around them, these many lines fit a small terminal.
 _SCREEN = 15
@@ -16,77 +17,100 @@ STATES = {"R": "running", "S": "sleeping", "D": "in uninterruptible sleep"}
 STATES |= {"T": "stopped", "t": "stopped by a debugger", "Z": "exited", "X": "exited"}
 
 
-def _frame(frame: Frame) -> str:
-    file = frame.file.rpartition("-packages/")[2]
-    if stacks.is_standard(frame):
-        file = file.rpartition("/python3")[2].partition("/")[2] or file
-    file = file if len(file) <= 70 else f"...{file[-67:]}"
-    source = f": {frame.source}" if frame.source and not stacks.is_c10d(frame) else ""
-    return f"{file}:{frame.line} in {frame.function}{source}"
-
-
 def _frames(stack: Stack, most: int) -> list[str]:
     """The innermost frames, and the user's own innermost if libraries would crowd it out."""
     shown = stacks.visible(stack)
     own = [f for f in shown if "-packages/" not in f.file and not stacks.is_standard(f)]
     if own and own[-1] not in shown[-most:]:
-        return [_frame(own[-1]), "...", *map(_frame, shown[len(shown) - max(most - 2, 1) :])]
-    return [_frame(frame) for frame in shown[-most:]]
+        return [
+            describe_frame(own[-1]),
+            "...",
+            *map(describe_frame, shown[len(shown) - max(most - 2, 1) :]),
+        ]
+    return [describe_frame(frame) for frame in shown[-most:]]
 
 
-def _shape(seen: Evidence) -> tuple[object, ...]:
+def _last_operation(seen: Evidence) -> Operation | None:
+    log = seen.log
+    return (main_wait(log) or log.failed or next(reversed(log.recent), None)) if log else None
+
+
+def _where(seen: Evidence) -> Stack:
+    """A rank that shows no stack, or only ours, was last seen at its last operation."""
+    if stacks.visible(seen.stack) or not (last := _last_operation(seen)):
+        return seen.stack
+    left_off = seen.view is None or (seen.log is not None and seen.log.failed is not None)
+    return last.site if left_off else ()
+
+
+def _shape(waits: Waits, seen: Evidence) -> tuple[object, ...]:
     """Equal for ranks that are shown together."""
     finished = seen.view is not None and seen.view.step is None
-    frames = tuple(frame[:3] for frame in stacks.visible(seen.stack))
-    return stacks.is_halted(seen), stacks.is_gone(seen), finished, stacks.waits_in(seen), frames
+    frames = tuple(frame[:3] for frame in stacks.visible(_where(seen)))
+    return seen.is_halted, seen.is_gone, finished, waits.name(seen.rank), frames
 
 
-def _heading(ranks: list[int], seen: Evidence) -> str:
+def _heading(ranks: list[int], seen: Evidence, op: str | None) -> str:
     facts = [STATES.get(seen.state, f"state {seen.state}")]
     if seen.view and seen.view.step is None:
         facts = ["idle"]
-    elif op := stacks.waits_in(seen):
+    elif op:
         facts = [f"waiting in {op}"]
-    if len(ranks) == 1 and not stacks.is_gone(seen):
+    if len(ranks) == 1 and not seen.is_gone:
         facts += [f"{seen.cpu_seconds:.1f} s of CPU", f"{seen.memory >> 20} MiB"]
-    return f"{name_ranks(ranks)} ({', '.join(facts)})"
+    from_log = _where(seen) and not stacks.visible(seen.stack) and _where(seen) != seen.stack
+    return f"{name_ranks(ranks)} ({', '.join(facts)}){', last seen at' if from_log else ''}"
 
 
-def _collective(entry: Collective, seen: Evidence) -> str:
-    state = "last collective" if entry.done else "unfinished collective"
-    return f"{state}: {entry.op} {name_collective(entry, seen.view)} {tensors(entry)}".rstrip()
+def _operation(seen: Evidence) -> list[str]:
+    if not (seen.log and (entry := _last_operation(seen))):
+        return []
+    state = "last" if entry.outcome in (Outcome.DONE, Outcome.QUEUED) else "unfinished"
+    what = f"{name_operation(entry, seen.log.communicator(entry))} {tensors(entry)}".rstrip()
+    idle = entry.site and not _where(seen) and stacks.visible(entry.site)
+    return [f"{state} operation: {what}{f' in {stacks.place(entry.site)}' if idle else ''}"]
+
+
+def _children(seen: Evidence) -> list[str]:
+    lines = []
+    for child in stacks.busiest_first(seen.children)[:2]:
+        lines.append(f"child {child.pid} ({child.name}, {STATES.get(child.state, child.state)})")
+        shown = _frames(child.stack, 3) if len(lines) == 1 else []
+        lines += [f"  {line}" for line in shown]
+    return lines
 
 
 def _details(seen: Evidence, output: int) -> list[str]:
-    lines = []
-    if seen.view:
-        for name, stack in list(seen.view.threads.items())[:2]:
-            lines.append(f"thread {name!r} is in {stacks.place(stack)}")
-        lines += [_collective(e, seen) for e in pending(seen)[:1] or seen.view.collectives[-1:]]
+    threads = list(seen.view.threads.items())[:2] if seen.view else []
+    lines = [f"thread {name!r} is in {stacks.place(stack)}" for name, stack in threads]
+    lines += _children(seen) + _operation(seen)
     if seen.progress:
         lines.append(f"last progress: {seen.progress}")
     written = [line for line in seen.output if line.strip()]
     return [*lines, *(f"last output: {line}" for line in written[-output:])]
 
 
-def _describe_ranks(ranks: list[int], seen: Evidence, frames: int, output: int) -> list[str]:
-    body = _frames(seen.stack, frames)
+def _describe_ranks(waits: Waits, ranks: list[int], frames: int, output: int) -> list[str]:
+    seen = waits.evidence[ranks[0]]
+    body = _frames(_where(seen), frames)
     if output:
         whose = f"rank {ranks[0]}'s " if len(ranks) > 1 else ""
-        body += [f"{whose}{line}" for line in _details(seen, output)]
-    lines = [_heading(ranks, seen), *(f"  {line}" for line in body)]
+        body += [line if line[0] == " " else f"{whose}{line}" for line in _details(seen, output)]
+    lines = [_heading(ranks, seen, waits.name(seen.rank)), *(f"  {line}" for line in body)]
     return [shorten(printable(line), _WIDTH) for line in lines]
 
 
 def describe_stacks(evidence: AllEvidence, culprits: Collection[int]) -> list[str]:
     """Each distinct stack once, the culprits' first, in the space of a screen."""
-    blamed = set(culprits)
-    subsets = group_ranks(evidence, lambda seen: (seen.rank in blamed, _shape(seen))).values()
+    blamed, waits = set(culprits), Waits(evidence)
+    subsets = group_ranks(
+        evidence, lambda seen: (seen.rank in blamed, _shape(waits, seen))
+    ).values()
     ordered = sorted(subsets, key=lambda ranks: (ranks[0] not in blamed, -len(ranks)))
     lines: list[str] = []
     for index, ranks in enumerate(ordered):
         frames, output = (5, 2) if ranks[0] in blamed else (3, 0 if blamed or index else 1)
-        block = _describe_ranks(ranks, evidence[ranks[0]], frames, output)
+        block = _describe_ranks(waits, ranks, frames, output)
         if lines and len(lines) + len(block) >= _SCREEN:
             rest = [rank for ranks in ordered[index:] for rank in ranks]
             return [*lines, f"the stacks of {name_ranks(rest)} are in to_dict()"]
@@ -96,9 +120,9 @@ def describe_stacks(evidence: AllEvidence, culprits: Collection[int]) -> list[st
 
 def describe_all(evidence: AllEvidence) -> str:
     """For a live group: no rank is a culprit, and the text may be longer than a screen."""
-    lines = []
-    for ranks in group_ranks(evidence, _shape).values():
-        lines += _describe_ranks(ranks, evidence[ranks[0]], 12, 3)
+    lines, waits = [], Waits(evidence)
+    for ranks in group_ranks(evidence, lambda seen: _shape(waits, seen)).values():
+        lines += _describe_ranks(waits, ranks, 12, 3)
     notes = dict.fromkeys(note for seen in evidence.values() for note in seen.notes)
     lines += [f"note: {printable(note)}" for note in notes]
-    return "\n".join([describe(evidence, evidence), *(f"  {line}" for line in lines)])
+    return "\n".join([describe(waits, evidence), *(f"  {line}" for line in lines)])

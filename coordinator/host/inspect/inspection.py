@@ -1,24 +1,30 @@
 """Gathers evidence on a host's ranks, within a bound, whatever state they are in."""
 
 import asyncio
+import contextlib
 import signal
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from linecache import checkcache, getline
 from typing import NamedTuple
 
-from ...diagnosis.evidence import Evidence, RankView, Stack
-from ...diagnosis.stacks import blocked_in
+from ...diagnosis.evidence import Evidence, RankView
+from ...diagnosis.operations import Operation, OperationLog, Stack
 from ...model.text import shorten
+from ...oplog.reader import LONGEST_TAIL, LogReader
 from ...protocol.messages import Depth
 from ...system import log, procfs
 from ...system.cgroup import memory_limit, oom_kills
 from ...system.executors import in_thread
 from ...system.limits import shm_notes
+from .children import add_stacks, list_children
 from .stackdump import force_stack
 
 _ANSWER_LIMIT = 1.0
 _FILES_LIMIT = 0.4
+_CHILDREN_LIMIT = 0.6
+#: The entries that a probe takes. Queues are judged from more, once the rank stands still.
+_SHORT_TAIL, _QUEUED_TAIL = 16, 128
 _CANNOT_ANSWER = ("T", "t", "Z", "X")
 
 
@@ -31,6 +37,7 @@ class InspectionTarget(NamedTuple):
     output: tuple[str, ...]
     #: None until the rank can be asked.
     ask: Callable[[Depth], Awaitable[RankView]] | None
+    log: LogReader | None = None
 
 
 def is_stopped(pid: int) -> bool:
@@ -60,7 +67,7 @@ def _may_signal(target: InspectionTarget, state: str, depth: Depth) -> bool:
     if depth < Depth.LIVE or state in _CANNOT_ANSWER:
         return False
     thread = target.thread or target.pid
-    return depth == Depth.FULL or state == "R" or procfs.waits_for_lock(target.pid, thread)
+    return depth == Depth.FULL or state == "R" or procfs.goes_back_to_sleep(target.pid, thread)
 
 
 def _result(answer: "asyncio.Future[RankView] | None") -> RankView | None:
@@ -68,13 +75,24 @@ def _result(answer: "asyncio.Future[RankView] | None") -> RankView | None:
     return None if answer is None or failed else answer.result()
 
 
-def _only_late(view: RankView, forced: Stack) -> bool:
+def _only_late(view: RankView, forced: Stack, log: OperationLog | None) -> bool:
     """Whether an answer after the signal is that of a waiting rank which was short of CPU.
 
     Otherwise the signal may have ended the call that held the GIL, and the answer would hide that.
     """
     same_place = bool(view.stack) and view.stack[-1][:3] == forced[-1][:3]
-    return same_place and (view.step is None or blocked_in(view.stack) is not None)
+    return same_place and (view.step is None or bool(log and log.waits))
+
+
+def _read(reader: LogReader | None, depth: Depth) -> OperationLog | None:
+    if reader is None:
+        return None
+    before = reader.issued
+    found = reader.read(LONGEST_TAIL if depth >= Depth.LIVE else _SHORT_TAIL)
+    at_rest = found and depth == Depth.PROBE and found.issued == before
+    if found and at_rest and not all(used.blocking for used in found.communicators.values()):
+        return reader.read(_QUEUED_TAIL)
+    return found
 
 
 async def _examine(target: InspectionTarget, depth: Depth) -> Evidence:
@@ -90,13 +108,26 @@ async def _examine(target: InspectionTarget, depth: Depth) -> Evidence:
             if target.dump_fd is not None and _may_signal(target, stats.state, depth):
                 forced = await force_stack(target.pid, target.thread or target.pid, target.dump_fd)
         view = _result(answer)
-        if view and forced and not _only_late(view, forced):
-            view = None
     finally:
         if answer:
             answer.cancel()
+    # After the view: a thread that has gone by then has left its operations in the log.
+    found = _read(target.log, depth)
+    if view and forced and not _only_late(view, forced, found):
+        view = None
+    children = list(list_children(target.pid) if depth > Depth.PROCFS else ())
+    if (
+        depth >= Depth.LIVE
+        and children
+        and target.dump_fd is not None
+        and not (found and found.waits)
+    ):
+        with contextlib.suppress(TimeoutError):  # The rest are shown without their stacks.
+            asking = add_stacks(children, target.dump_fd, harmless=depth == Depth.LIVE)
+            await asyncio.wait_for(asking, _CHILDREN_LIMIT)
     output = target.output if depth >= Depth.LIVE else ()
-    return Evidence(target.rank, *stats, view, () if view else forced, output)
+    seen = Evidence(target.rank, *stats, view, () if view else forced, output)
+    return seen._replace(log=found, children=tuple(children))
 
 
 def _with_sources(stack: Stack) -> Stack:
@@ -109,9 +140,21 @@ def _annotate(
     ranks = {target.pid: target.rank for target in targets}
     shared, found = shm_notes(), (procfs.lock_notes(ranks), procfs.connection_notes(ranks))
     checkcache()  # An agent outlives edits to the user's files.
+    sourced = cache(_with_sources)
+
+    def with_sites(entries: Sequence[Operation]) -> tuple[Operation, ...]:
+        return tuple(entry._replace(site=sourced(entry.site)) for entry in entries)
+
     return tuple(
         seen._replace(
-            forced_stack=_with_sources(seen.forced_stack),
+            forced_stack=sourced(seen.forced_stack),
+            children=tuple(child._replace(stack=sourced(child.stack)) for child in seen.children),
+            log=seen.log
+            and seen.log._replace(
+                recent=with_sites(seen.log.recent),
+                waits=with_sites(seen.log.waits),
+                failed=seen.log.failed and with_sites([seen.log.failed])[0],
+            ),
             notes=(*(notes[target.pid] for notes in found if target.pid in notes), *shared),
         )
         for target, seen in zip(targets, evidence, strict=True)
@@ -119,7 +162,7 @@ def _annotate(
 
 
 async def examine(targets: Sequence[InspectionTarget], depth: Depth) -> tuple[Evidence, ...]:
-    """Takes no time to read /proc, at most a second for a probe, and at most two otherwise."""
+    """Takes no time to read /proc, at most a second for a probe, and at most three otherwise."""
     targets = list(targets)
     if depth == Depth.PROCFS:
         return tuple([await _examine(target, depth) for target in targets])

@@ -5,7 +5,8 @@ import codecs
 import os
 import re
 
-from ...diagnosis.evidence import DUMP_SIGNAL, Frame, Stack
+from ...diagnosis.evidence import DUMP_SIGNAL
+from ...diagnosis.operations import Frame, Stack
 from ...system.procfs import catches
 from ...system.syscalls import tgkill
 

@@ -46,7 +46,7 @@ class SharedState:
         self.drain_requests: dict[int, Callable[[float], None]] = {}
         self.stops = StopTracker(members, timeouts.heartbeat)
         self.monitor = HangMonitor(
-            timeouts.deadlock, steps, self.inspector, lambda *found: self.current.deadlocked(*found)
+            timeouts, steps, self.inspector, lambda *found: self.current.deadlocked(*found)
         )
 
     @property
@@ -98,6 +98,9 @@ class MachineState:
     def abort(self, now: float, reason: str) -> None:
         """The caller asks for the kill."""
 
+    def interrupt(self, now: float, reason: str) -> None:
+        """The same, with a report of where every rank was."""
+
     def skip_grace(self, now: float) -> None:
         """The caller will not wait for `Timeouts.grace`."""
         self.group.grace = 0.0
@@ -118,8 +121,8 @@ class MachineState:
     def fail(self, now: float, verdict: Verdict) -> None:
         """The launcher could not place or reach the group."""
 
-    def deadlocked(self, now: float, step: PendingStep, verdict: Verdict) -> None:
-        """The hang monitor has found that this step can never end."""
+    def deadlocked(self, now: float, step: PendingStep, verdict: Verdict | None) -> None:
+        """The hang monitor has found that this step can never end, or with None, that it stalls."""
 
     def receive(self, now: float, host: int, message: m.FromHost) -> None:
         """An agent has sent a message."""

@@ -7,6 +7,7 @@ from ...diagnosis.evidence import Exited
 from ...model.text import name_ranks
 from ..commands import Emit
 from ..messages import Action, FromHost, Step
+from ..reminders import FIRST
 from ..step_tracker import PendingStep
 from .healthy import HealthyState
 from .killing import KillingState
@@ -18,6 +19,7 @@ _RESERVE = 2.0
 class ClosingState(HealthyState):
     #: Once every rank has left: when to stop waiting for their processes to exit by themselves.
     _exit_by: float | None = None
+    _remind_at = math.inf
 
     def enter(self, now: float) -> None:
         group = self.group
@@ -32,6 +34,9 @@ class ClosingState(HealthyState):
 
     def tick(self, now: float) -> None:
         super().tick(now)
+        if now >= self._remind_at and self.group.current is self:
+            self._remind_at = math.inf
+            self.group.monitor.remind_of_exits(now)
         self._sweep_if_exited(now)
 
     def _close_workers(self, now: float) -> None:
@@ -56,6 +61,7 @@ class ClosingState(HealthyState):
 
     def _await_exits(self, now: float) -> None:
         self._exit_by, self._close_by = max(self._close_by, now + _RESERVE), math.inf
+        self._remind_at = now + FIRST
         self._sweep_if_exited(now)
 
     def _sweep_if_exited(self, now: float) -> None:

@@ -21,7 +21,7 @@ class FailingState(LiveState):
     def wake_at(self) -> float:
         return min(self._open.wake_at, self.group.inspector.wake_at)
 
-    def deadlocked(self, now: float, step: PendingStep, verdict: Verdict) -> None:
+    def deadlocked(self, now: float, step: PendingStep, verdict: Verdict | None) -> None:
         self._give_up_recovery(now, step)  # Otherwise the window has its evidence already.
 
     def tick(self, now: float) -> None:

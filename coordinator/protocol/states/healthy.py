@@ -45,14 +45,23 @@ class HealthyState(LiveState):
         summary = shorten(f"aborted {stage.where}: {reason}", 500)
         self._fail_group(now, Cause(FailureKind.ABORTED, stage.phase, (), summary))
 
+    def interrupt(self, now: float, reason: str) -> None:
+        if self.group.members.pids:
+            self._window(now, self.group.stage()).interrupted(now)
+        else:
+            self.abort(now, reason)
+
     def notice(self, now: float, message: str) -> None:
         self.group.out(Emit("notice", self.group.phase, None, message))
 
-    def deadlocked(self, now: float, step: PendingStep, verdict: Verdict) -> None:
+    def deadlocked(self, now: float, step: PendingStep, verdict: Verdict | None) -> None:
         if step.tentative:
             self._give_up_recovery(now, step)
-        else:
+        elif verdict:
             self._window(now, self.group.stage(step)).stuck(now, lambda _: verdict)
+        else:
+            summary = f"ranks waited for {self.group.timeouts.stall:g} s and no operation completed"
+            self._window(now, self.group.stage(step)).overdue(now, step, summary, "Timeouts.stall")
 
     def tick(self, now: float) -> None:
         self._check_deadlines(now)
@@ -89,6 +98,8 @@ class HealthyState(LiveState):
         elif late:
             setting = "Timeouts.call" if late.is_call else f"Timeouts.phases[{late.name!r}]"
             summary = f"no progress for {late.limit:g} s"
+            if late.action == m.Action.SCRIPT:  # It has no way to report progress.
+                summary = f"the script had run for {late.limit:g} s, the limit on its total time"
             summary += f", and {helper.summary}" if helper else ""
             window = self._window(now, group.stage(late))
             window.overdue(now, late, summary, f"{setting} or call ctx.progress()")

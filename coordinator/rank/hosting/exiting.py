@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 import torch
 
 from ...diagnosis import stacks
-from ...diagnosis.evidence import Frame
+from ...diagnosis.operations import Frame
 from ...system.overrides import no_collection
 from ..observe import frames
 

@@ -57,7 +57,6 @@ class HostedRank(Hosting):
     #: If `GlooSockets.dial_as_peers` fails to free it, gloo waits five times this for a dead peer.
     setup_timeout = 30.0
     first_store_attempt = 1.0
-    owner_communicates = True
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -95,7 +94,7 @@ class HostedRank(Hosting):
     def agent_lost(self) -> None:
         self._ending.set()
 
-    def prepare_observer(self) -> frozenset[threading.Thread]:
+    def other_threads(self) -> frozenset[threading.Thread]:
         return frozenset(threading.enumerate())
 
     def apply_environment(self, identity: Identity, setup: Setup) -> None:

@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import sys
-import threading
 from typing import NoReturn
 
 import numpy.random
@@ -19,7 +18,6 @@ from ...system.syscalls import timer_slack
 from ...wire.exceptions import exit_status
 from ..hosting_interface import Hosting, Scope
 from ..observe.frames import enable_stack_dump
-from ..observe.torch_private import limit_gloo_recorder
 from ..runtime import Runtime
 from ..startup import environment
 from . import exiting
@@ -27,7 +25,6 @@ from . import exiting
 _SEED_AT_IMPORT = torch.initial_seed()
 #: For the threads of a rank that exits between steps. Its group fails, and is waiting to hear.
 _UNASKED_EXIT_LIMIT = 1.0
-_RECORDER_ENTRIES = 128
 _GLOO_SLACK = 0.09
 #: The most that the slack may delay a timeout, at which gloo closes its connections one by one.
 _MOST_DELAY = 2.0
@@ -38,10 +35,6 @@ class OwnProcess(Hosting):
 
     def agent_lost(self) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
-
-    def prepare_observer(self) -> frozenset[threading.Thread]:
-        limit_gloo_recorder(_RECORDER_ENTRIES)
-        return frozenset()
 
     def enable_stack_dump(self) -> int:
         return enable_stack_dump(self.runtime.undo)

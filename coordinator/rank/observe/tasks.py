@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
-from ...diagnosis.evidence import Stack
+from ...diagnosis.operations import Stack
 from .frames import describe_frame
 
 _MOST = 20

@@ -1,4 +1,4 @@
-"""Every private interface of torch that this package uses, each with a fallback.
+"""Every private interface of torch that this package uses.
 
 Nothing here imports torch. These functions also run beside the main thread, perhaps while that is
 halfway through the import.
@@ -7,23 +7,17 @@ halfway through the import.
 import contextlib
 import ctypes
 import functools
-import operator
 import os
 import pickle
 import sys
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
+from ...diagnosis.evidence import OnGpu
 from ...system import log
 
-_RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
-#: From torch 2.15, what "nccl" builds. A hook records for these, in recorders named after them.
-HOOKED = ("nccl2", "nccl-lazy")
 _CAPTURE_MODE_RELAXED = 2
-_hooks: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
-_RECORDER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
 def _c10d() -> Any:
@@ -54,11 +48,6 @@ def registered_groups() -> dict[Any, tuple[int, ...]]:
         return {}
 
 
-def registry_stamp() -> list[int]:
-    """Changes when a group is made or destroyed."""
-    return list(map(id, getattr(getattr(_c10d(), "_world", None), "pg_group_ranks", ())))
-
-
 def default_group() -> Any:
     return getattr(getattr(_c10d(), "_world", None), "default_pg", None)
 
@@ -69,63 +58,38 @@ def default_place() -> tuple[int, int] | None:
     return None if group is None else (group.rank(), group.size())
 
 
-class Backend(NamedTuple):
-    kind: str
-    #: The name under which the flight recorder lists it.
-    name: str
-    #: Operations issued so far. gloo counts send and recv as well, and NCCL does not.
-    operations: int
-
-
-def backends(group: Any) -> list[Backend]:
-    """The gloo and NCCL backends of a process group. Others keep no record that we can read."""
+def backend_names(group: Any) -> dict[str, str]:
+    """By the type of device. Empty for a group that is its own backend."""
     try:
-        parts = [group._get_backend(device) for device in group._device_types]
+        return {device.type: group._get_backend(device).name() for device in group._device_types}
     except (AttributeError, RuntimeError):
-        parts = [group]
-    found = {}
-    for part in parts:
-        with contextlib.suppress(AttributeError, RuntimeError):  # A backend that does not count.
-            if (kind := part.name()) in (*_RECORDERS, *HOOKED) and kind not in found:
-                count = part._get_sequence_number_for_group()
-                found[kind] = Backend(kind, part.options.group_name, count)
-    return list(found.values())
+        return {}
 
 
-def counter(group: Any) -> Callable[[Any], int]:
-    """A function of `group` that grows with each operation. It holds no reference to the group."""
-    devices = {}
-    with contextlib.suppress(AttributeError, RuntimeError):  # A group without backends.
-        devices = {group._get_backend(device).name(): device for device in group._device_types}
-
-    with contextlib.suppress(AttributeError, RuntimeError):  # A group that does not count.
-        if len(devices) == 1 and group._get_sequence_number_for_group() >= 0:
-            return operator.methodcaller("_get_sequence_number_for_group")  # The quick way.
-
-    def count(group: Any) -> int:
-        total = 0
-        for device in devices.values():
-            with contextlib.suppress(RuntimeError):  # A backend that does not count.
-                total += group._get_backend(device)._get_sequence_number_for_group()
-        return total
-
-    return count
-
-
-def flight_records(kinds: Iterable[str], *, entries: bool) -> dict[str, dict[str, Any]]:
-    """What the flight recorders hold, by backend. Without `entries`, only their counters."""
-    records = {}
-    for kind in kinds:
-        dump = _native(_RECORDERS.get(kind, _RECORDERS["gloo"]))
-        which = {"backend": kind} if kind in HOOKED else {}
-        queries_events = entries and kind == "nccl"
+def unfinished_on_gpu() -> list[OnGpu]:
+    """From NCCL's flight recorder, oldest first. Takes milliseconds."""
+    cuda = sys.modules.get("torch.cuda")
+    if not (cuda and cuda.is_initialized()):
+        return []
+    entries = []
+    names = {name for group in registered_groups() for name in backend_names(group).values()}
+    # From torch 2.15 a hook records for what "nccl" builds, in a recorder named after that.
+    hooked = [("_dump_fr_trace", {"backend": name}) for name in names & {"nccl2", "nccl-lazy"}]
+    for dump, which in [("_dump_nccl_trace", {}), *hooked]:
         with (
             log.ignoring("dump torch's recorder", TypeError, RuntimeError, pickle.UnpicklingError),
-            _beside_captures() if queries_events else contextlib.nullcontext(),
+            _beside_captures(),
         ):
             # With stack traces, the first dump takes seconds.
-            records[kind] = pickle.loads(dump(entries, False, False, **which))
-    return records
+            entries += pickle.loads(_native(dump)(True, False, False, **which)).get("entries", ())
+    return [
+        OnGpu(
+            entry["process_group"][0], entry["collective_seq_id"], entry.get("state") == "started"
+        )
+        for entry in sorted(entries, key=lambda entry: entry["time_created_ns"])
+        # NCCL never retires the transfers of a batch.
+        if not (entry["retired"] or entry["is_p2p"] or entry.get("state") == "completed")
+    ]
 
 
 @contextlib.contextmanager
@@ -146,24 +110,9 @@ def _beside_captures() -> Iterator[None]:
 
 def record_starts(group: Any) -> None:
     """Has NCCL's recorder note when the GPU reaches each collective, unless the user has chosen."""
-    if "TORCH_NCCL_ENABLE_TIMING" not in os.environ and any(
-        backend.kind == "nccl" for backend in backends(group)
-    ):
+    if "TORCH_NCCL_ENABLE_TIMING" not in os.environ and "nccl" in backend_names(group).values():
         with log.ignoring("time NCCL's collectives", AttributeError, RuntimeError):
             group._enable_collectives_timing()
-
-
-def limit_gloo_recorder(entries: int) -> None:
-    """Makes dumps cheap, unless the user has chosen a size. Works only before the first use."""
-    dump = _native(_RECORDERS["gloo"])
-    if dump is None or any(name in os.environ for name in _RECORDER_SIZE):
-        return
-    os.environ[_RECORDER_SIZE[0]] = str(entries)
-    try:
-        with log.ignoring("size torch's recorder", TypeError, RuntimeError):
-            dump(False, False, False)  # The recorder reads its size now, and never again.
-    finally:
-        del os.environ[_RECORDER_SIZE[0]]
 
 
 def set_group_timeout(group: Any, timeout: timedelta) -> None:
@@ -174,6 +123,61 @@ def set_group_timeout(group: Any, timeout: timedelta) -> None:
         _c10d()._set_pg_timeout(timeout, group)
 
 
+def stream_of(device: Any) -> int:
+    """A number for the current stream of a GPU. 0 for a device of another kind."""
+    if device.type != "cuda":
+        return 0
+    native = sys.modules["torch"]._C
+    index = native._cuda_getDevice() if device.index is None else device.index
+    return int(native._cuda_getCurrentRawStream(index)) + 1  # The default stream is 0.
+
+
+def storage_id(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def backward_number() -> int:
+    """Negative outside a backward pass."""
+    return int(sys.modules["torch"]._C._current_graph_task_id())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    sys.modules["torch"].autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def redispatcher(operator: Any) -> tuple[Callable[..., Any], Any]:
+    """What a kernel of `intercept` goes on with, and the dispatch keys that are left for that."""
+    native = sys.modules["torch"]._C
+    below = native._dispatch_keyset_full_after(native.DispatchKey.BackendSelect)
+    return operator._handle.redispatch_boxed, below
+
+
+def intercept(operator: Any, kernel: Callable[..., Any], undo: contextlib.ExitStack) -> None:
+    """`kernel(keys, *arguments)` runs in place of the operator's choice of a backend."""
+    library = sys.modules["torch"].library.Library(operator.namespace, "IMPL")
+    undo.callback(library._destroy)
+    _never_compile(kernel)
+    library.impl(operator, kernel, "BackendSelect", with_keyset=True)
+
+
+def run_while_tracing(function: Any) -> None:
+    """As `torch.compiler.assume_constant_result`, which takes seconds to import the compiler."""
+    function._dynamo_marked_constant = True
+
+
+def _never_compile(function: Any) -> None:
+    with contextlib.suppress(AttributeError):  # Or torch.compile would try to trace it, and warn.
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def require(owner: Any, *names: str) -> None:
+    """For functions without which the log would show a rank as absent when it is not."""
+    if missing := [name for name in names if name not in vars(owner)]:
+        raise AttributeError(f"{owner.__name__} has no {missing[0]}")
+
+
 def wrap(
     owner: Any, name: str, wrapper: Callable[[Any], Callable[..., Any]], undo: contextlib.ExitStack
 ) -> None:
@@ -181,10 +185,7 @@ def wrap(
     if (original := vars(owner).get(name)) is None:
         return
     replacement = functools.wraps(original)(wrapper(getattr(owner, name)))
-    with contextlib.suppress(AttributeError):  # Or torch.compile would try to trace it, and warn.
-        frames = sys.modules["torch"]._C._dynamo.eval_frame
-        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(replacement.__code__, skip)  # type: ignore[attr-defined]
+    _never_compile(replacement)
     setattr(owner, name, replacement)
 
     @undo.callback
@@ -223,9 +224,6 @@ def private_group(
         group._set_default_backend(kind)
         group._register_backend(torch.device(device), kind, maker(store, rank, len(ranks), options))
         group._set_group_name(name)
-        # From torch 2.16 gloo too is recorded by a hook, which lasts as long as its handle.
-        if gpu is None and "gloo" not in getattr(_c10d(), "_FR_SELF_RECORDING_BACKENDS", ["gloo"]):
-            _hooks[group] = _native("FlightRecorderHook").attach(group, list(ranks))
     except (AttributeError, TypeError) as error:
         message = f'process_group="private" does not work with torch {torch.__version__}: {error}'
         raise RuntimeError(message) from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 
 import torch.distributed as dist
 
@@ -11,6 +12,7 @@ from ...system import log
 from ..context import Communicators, RankContext
 from ..hosting_interface import Hosting
 from ..observe.torch_private import private_group, record_starts, set_group_timeout
+from ..record.recorder import Recorder
 
 #: torch has no "never", and overflows on much more than this.
 _LONGEST = 20 * 86400.0
@@ -31,7 +33,8 @@ class ProcessGroups:
         self._undestructed: list[dist.ProcessGroup] = []
         self._teams: dict[tuple[int, ...], Communicators] = {}
 
-    def configure(self, setup: Setup, interface: str) -> None:
+    def configure(self, setup: Setup, interface: str, recorder: Recorder) -> None:
+        self.recorder = recorder
         spec, self._name = setup.settings.spec, setup.settings.group
         self.private, self._timeout = spec.process_group == "private", spec.timeouts.collective
         self._interface, self._meet_first = interface, setup.any_hosted
@@ -85,7 +88,9 @@ class ProcessGroups:
         gpu = self._ctx.device if backend == "nccl" else None
         if self.private:
             name = f"{self._name}/{label}/{team.ranks[0]}"
-            return private_group(gpu, store, team.rank, team.ranks, timeout, name, self._interface)
+            place = team.rank, team.ranks
+            make = partial(private_group, gpu, store, *place, timeout, name, self._interface)
+            return self.recorder.make_private_group(name, label, team.ranks, make)
         if self._made:
             return dist.new_group(
                 list(team.ranks), timeout, backend, use_local_synchronization=True, group_desc=label

@@ -18,7 +18,6 @@ from ...protocol.messages import Address, Identity, Setup
 from ...system.overrides import variables
 from ..context import Communicators, RankContext
 from ..hosting_interface import Hosting
-from ..observe import torch_private
 from . import compatibility, device, reachability
 from .groups import ProcessGroups, as_timeout
 
@@ -107,12 +106,7 @@ class Phases:
 
     def process_group(self) -> None:
         if self._has_groups:
-            self._groups.make(world := self._ctx.world)
-            if world.rank == 0 and not torch_private.backends(world.group):
-                self._ctx._notice(
-                    f"torch {torch.__version__} keeps no record of {world.group.name()}'s "
-                    "collectives that we can read, so a deadlock shows only as a timeout"
-                )
+            self._groups.make(self._ctx.world)
 
     def warmup(self) -> None:
         if self._has_groups:
@@ -143,6 +137,8 @@ class Phases:
         outcome: tuple[str | None, str | None] = None, why
         for team in (team for team in self._groups.teams() if team.size > 1):
             choice = negotiate(self._team(team), mode)
+            if choice.reducer:
+                self._groups.recorder.record_all_reduces(choice.reducer)
             for alias in self._groups.aliases(team):
                 alias._reducer = choice.reducer
             if team.ranks in (ctx.world.ranks, ctx.tp.ranks):

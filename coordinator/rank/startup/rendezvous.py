@@ -15,18 +15,13 @@ import torch.distributed as dist
 
 from ...system.overrides import variables
 from ..observe.torch_private import wrap
+from ..record.stores import address_of
 
 #: "True" tells torch that the store is running already, so that rank 0 does not host one.
 AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 Function = Callable[..., Any]
-
-
-def _port_of(store: object) -> int | None:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store.port if isinstance(store, dist.TCPStore) else None
 
 
 def tell_stores_apart(our_port: int, interface: str, undo: contextlib.ExitStack) -> None:
@@ -44,7 +39,7 @@ def tell_stores_apart(our_port: int, interface: str, undo: contextlib.ExitStack)
 
         def create_group(*args: Any, **kwargs: Any) -> Any:
             store = signature.bind(*args, **kwargs).arguments.get("store")
-            if os.environ.get(_GLOO_INTERFACE) or _port_of(store) != our_port:
+            if os.environ.get(_GLOO_INTERFACE) or address_of(store) != our_port:
                 return create(*args, **kwargs)
             with variables({_GLOO_INTERFACE: interface}):
                 return create(*args, **kwargs)

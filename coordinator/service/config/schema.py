@@ -68,6 +68,7 @@ class TimeoutsTable(ConfigTable):
     heartbeat: Seconds | None = None
     grace: Seconds | None = None
     deadlock: Seconds | None = None
+    stall: Seconds | None = None
 
 
 class GroupTable(ConfigTable):
@@ -82,6 +83,7 @@ class GroupTable(ConfigTable):
     custom_all_reduce: Annotated[str, BeforeValidator(_switch)] | None = None
     interface: str | None = None
     share_gpus: bool | None = None
+    record: bool | None = None
     env: Variables | None = None
     timeouts: TimeoutsTable = TimeoutsTable()
 

@@ -2,7 +2,8 @@
 
 import signal
 
-from ...diagnosis.evidence import Collective, Communicator, Evidence, Exited, Frame, RankView
+from ...diagnosis.evidence import Evidence, Exited, RankView
+from ...diagnosis.operations import Communicator, Frame, Operation, OperationLog, Outcome, Series
 from ...protocol import messages as m
 from .caller import SimCaller
 from .clock import Pausable, SimLink
@@ -103,22 +104,27 @@ class SimHost:
         self.world.clock.after(delay, self.say, m.Inspected(request.id, evidence))
 
     def _look(self, rank: SimRank, depth: m.Depth) -> Evidence:
+        log = self._log(rank)
         if not rank.alive or rank.running.shut:
-            return Evidence(rank.rank, "T" if rank.alive else "X", 0.0)
+            return Evidence(rank.rank, "T" if rank.alive else "X", 0.0, log=log)
         busy = rank.doing == "computing"
-        seen = Evidence(rank.rank, "R" if busy else "S", self.world.clock.now if busy else 0.0)
-        if depth == m.Depth.PROCFS:
-            return seen
-        done = rank.doing != "collective"
-        last = Collective("gloo", rank.issued, "all_reduce", ((4,),), ("Float",), done)
-        view = RankView(
-            step=rank.step and rank.step.id,
-            stack=_STACKS[rank.doing],
-            threads={},
-            background=rank.handlers > 0,
-            communicators={"gloo": Communicator("world", self.world.everyone, rank.issued)},
-            collectives=(last,) if rank.issued else (),
-            unwinding=rank.unwinding,
-            activity=2 * rank.issued + done,
+        cpu_seconds = self.world.clock.now if busy else 0.0
+        view = RankView(rank.step and rank.step.id, _STACKS[rank.doing], {}, rank.handlers > 0)
+        asked = None if depth == m.Depth.PROCFS else view._replace(unwinding=rank.unwinding)
+        return Evidence(rank.rank, "R" if busy else "S", cpu_seconds, view=asked, log=log)
+
+    def _log(self, rank: SimRank) -> OperationLog:
+        world, series = Communicator("gloo", "world", self.world.everyone, "gloo"), Series("gloo")
+        unfinished = rank.issued > rank.completed
+        outcome = Outcome.PENDING if unfinished else Outcome.DONE
+        last = Operation(rank.issued, series, rank.issued, "all_reduce", outcome=outcome)
+        waits = (last,) if rank.doing == "collective" else ()
+        return OperationLog(
+            {"gloo": world},
+            {series: rank.issued},
+            recent=(last,) if rank.issued else (),
+            waits=waits,
+            failed=last if unfinished and not waits else None,
+            issued=rank.issued,
+            completions=rank.completed,
         )
-        return seen._replace(view=view)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ...diagnosis.evidence import CommSummary, Exited, Failed, RankError, Recovery
+from ...diagnosis.evidence import CommSummary, Count, Exited, Failed, RankError, Recovery
 from ...model.errors import FailureKind as Kind
 from ...protocol import messages as m
 from ...protocol.termination import MessageCounter
@@ -41,7 +41,7 @@ class SimRank:
         self.step: m.Step | None = None
         #: "computing", "sleeping", "collective", "unwinding" or "idle".
         self.doing = "idle"
-        self.issued = 0
+        self.issued = self.completed = 0
         self.counter = MessageCounter()
         self.handlers = 0
         self.unwinding: RankError | None = None
@@ -163,6 +163,7 @@ class SimRank:
 
     def collective_ended(self) -> None:
         assert self.step
+        self.completed = self.issued
         if self._fault in ("hold", "handler_raises"):
             self._send(self, 0, self._fault)
         if (hops := self._request().hops) and self.step.action != m.Action.LEAVE:
@@ -193,7 +194,7 @@ class SimRank:
             self.die(0)
             self.left = True
             return
-        issued = CommSummary(0, {"gloo": (self.issued, 0)}) if step.id >= 0 else None
+        issued = CommSummary(0, {"gloo": Count(self.issued, 0)}) if step.id >= 0 else None
         if error:
             self._paused = True
             self.host.say(Failed(self.rank, step.id, error, Recovery.IN_STEP, issued))

@@ -3,9 +3,10 @@
 import math
 import signal
 
+from coordinator.diagnosis.hangs.cuda_graphs import with_replays
+
 from coordinator.diagnosis import blame
 from coordinator.diagnosis.evidence import LAUNCHES, OTHER, Collective, Communicator, Exited, Wait
-from coordinator.diagnosis.hangs.cuda_graphs import with_replays
 from coordinator.diagnosis.hangs.deadlock import DeadlockDetector
 from coordinator.diagnosis.hangs.explain import explain
 from coordinator.diagnosis.stacks import WORK

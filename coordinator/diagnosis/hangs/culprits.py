@@ -1,0 +1,140 @@
+"""Whom to blame for a deadlock.
+
+Ranks that follow one program never wait in a circle. So if one rank has left the program, it is on
+every cycle of waits. A rank that has finished counts as waiting for the others to finish too.
+Where several ranks are on every cycle, the culprit is the one with the least company.
+"""
+
+from collections import Counter, deque
+from collections.abc import Collection, Hashable, Iterable
+from typing import NamedTuple
+
+from ...model.text import group_ranks, minority
+from ..operations import STORE, meeting
+from .waits import Waits
+
+_Graph = dict[Hashable, list[Hashable]]
+_END = "the end of the step"
+#: Each rank of a cycle costs a pass over the graph. A longer one has no single culprit to find.
+_LONGEST_CYCLE = 8
+#: The company of a rank that has finished: it is to blame if half of the members have entered.
+_FINISHED = 0.49
+
+
+class Blame(NamedTuple):
+    ranks: tuple[int, ...]
+    #: The ranks on cycles, without those that merely wait for one.
+    core: frozenset[int]
+    #: Nothing tells these ranks apart, though they are on different sides.
+    tie: bool = False
+    #: Ranks that are still at work may yet show which side is the smaller.
+    provisional: bool = False
+
+
+def blame(waits: Waits, stuck: Collection[int], finished: Collection[int]) -> Blame:
+    ranks = {*stuck, *finished}
+    graph: _Graph = {_END: list(stuck), **{rank: [_END] for rank in finished}}
+    for rank in stuck:
+        need = wait.need if (wait := waits.of(rank)) else None
+        graph[rank] = [need] if need else []
+        if need and need not in graph:
+            graph[need] = list(waits.suspects(need) & ranks)
+    graph = _reversed(_cyclic(_reversed(_cyclic(graph))))
+    core = frozenset(node for node in graph if isinstance(node, int))
+    cycle = [node for node in _short_cycle(graph) if isinstance(node, int)]
+    few = cycle if len(cycle) <= _LONGEST_CYCLE else []
+    if not (candidates := [rank for rank in few if not _cyclic(graph, without=rank)]):
+        return _by_sides(waits, core or frozenset(stuck), finished)
+    if len(candidates) == 1:
+        return Blame((candidates[0],), core)
+    company = {r: _FINISHED if r in finished else _company(waits, r, ranks) for r in candidates}
+    least = tuple(sorted(r for r in candidates if company[r] == min(company.values())))
+    return Blame(least, core, len(least) > 1, bool(_at_work(waits, candidates, ranks)))
+
+
+def _absent(waits: Waits, rank: int) -> frozenset[int]:
+    wait = waits.of(rank)
+    if not (wait and wait.need and wait.used):
+        return frozenset()
+    return waits.matcher.absent(rank, wait.operation)[0] | wait.need.late
+
+
+def _at_work(waits: Waits, ranks: Iterable[int], held: Collection[int]) -> set[int]:
+    """Those that `ranks` wait for, and that may still come."""
+    one_each = {wait.need: rank for rank in ranks if (wait := waits.of(rank))}
+    absent = set().union(*(_absent(waits, rank) for rank in one_each.values()))
+    others = (waits.evidence[rank] for rank in absent.difference(held) if rank in waits.evidence)
+    return {each.rank for each in others if not each.view or each.view.step is not None}
+
+
+def _company(waits: Waits, rank: int, held: Collection[int]) -> float:
+    """The share of the members that have entered its operation, or still may."""
+    wait = waits.of(rank)
+    assert wait
+    assert wait.need
+    if wait.need is waits.matcher.store:
+        alike = sum(_side(waits, other) == _side(waits, rank) for other in waits.blocked)
+        return (alike - 0.01) / wait.need.size  # Any operation is better evidence than a key.
+    return 1 - len(_absent(waits, rank) - _at_work(waits, [rank], held)) / wait.need.size
+
+
+def _side(waits: Waits, rank: int) -> Hashable:
+    if not (wait := waits.of(rank)) or not (series := wait.operation.series):
+        return None
+    return wait.operation.keys if series.role == STORE else meeting(rank, wait.operation)
+
+
+def _by_sides(waits: Waits, core: frozenset[int], finished: Collection[int]) -> Blame:
+    sides = group_ranks({r: r for r in core}, lambda r: _END if r in finished else _side(waits, r))
+    provisional = bool(_at_work(waits, core, core.union(finished)))
+    if smaller := minority(sides.values()) if len(sides) > 1 else ():
+        return Blame(smaller, core, provisional=provisional)
+    return Blame(tuple(sides.get(_END) or sorted(core)), core, True, provisional)
+
+
+def _reversed(graph: _Graph) -> _Graph:
+    turned: _Graph = {node: [] for node in graph}
+    for node, targets in graph.items():
+        for target in targets:
+            turned[target].append(node)
+    return turned
+
+
+def _cyclic(graph: _Graph, without: Hashable = None) -> _Graph:
+    """What is left when every node that nothing leads to has been taken away, again and again."""
+    degree = Counter(t for node, targets in graph.items() if node != without for t in targets)
+    gone = {without}
+    work = [node for node in graph if not degree[node] and node != without]
+    while work:
+        gone.add(node := work.pop())
+        for target in graph[node]:
+            degree[target] -= 1
+            if not degree[target] and target != without:
+                work.append(target)
+    return {
+        node: [target for target in targets if target not in gone]
+        for node, targets in graph.items()
+        if node not in gone
+    }
+
+
+def _short_cycle(graph: _Graph) -> list[Hashable]:
+    """The shortest through the best connected node of some cycle. Every node has a successor."""
+    if not graph:
+        return []
+    node, walked = _END if _END in graph else next(iter(graph)), dict[Hashable, int]()
+    while node not in walked:
+        walked[node] = len(walked)
+        node = graph[node][0]
+    start = max(list(walked)[walked[node] :], key=lambda each: len(graph[each]))
+    came_from: dict[Hashable, Hashable] = {}
+    edge = deque([start])
+    while start not in came_from:
+        for target in graph[node := edge.popleft()]:
+            if target not in came_from:
+                came_from[target] = node
+                edge.append(target)
+    cycle = [came_from[start]]
+    while cycle[-1] != start:
+        cycle.append(came_from[cycle[-1]])
+    return cycle

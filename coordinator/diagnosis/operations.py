@@ -1,0 +1,164 @@
+"""What a rank's operation log says. `oplog/` writes and reads it."""
+
+import enum
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+#: The source of a receive from anyone, and the root of a collective that has none.
+ANY = -1
+#: What a series counts.
+COLLECTIVE, SEND, RECV, STORE = "collective", "send", "recv", "store"
+#: The backends of our own all-reduce, of `ctx.collective`, and of the making of a group.
+CUSTOM, ENGINE, CREATION = "custom", "engine", "creation"
+#: The names of waits whose other side is unknown: in a constructor, and on a handle.
+RENDEZVOUS, UNKNOWN_WAIT = "a rendezvous", "wait()"
+#: No member gets through one of these before every member has entered it.
+SYMMETRIC = frozenset({"all_reduce", "all_gather", "reduce_scatter", "barrier"})
+#: Nobody gets through these without the root, and the root not through those without everybody.
+FROM_ROOT, TO_ROOT = frozenset({"broadcast", "scatter"}), frozenset({"gather", "reduce"})
+
+_SPELLING = re.compile("_(into_tensor|tensor|single|coalesced)")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+
+#: Outermost frame first.
+Stack = tuple[Frame, ...]
+
+
+class Communicator(NamedTuple):
+    """One backend of one process group, or anything else whose members keep one order."""
+
+    #: Equal on all members, and different for groups that were made differently.
+    key: str
+    label: str
+    #: Global ranks. A range where they are evenly spaced, so that a large world stays small.
+    members: Sequence[int]
+    backend: str
+    #: torch's name for the group.
+    name: str = ""
+    #: When a wait returns, the operation has run. Otherwise it may only be queued, as on NCCL.
+    blocking: bool = True
+    #: Its members are known to be our ranks. Otherwise only those that list it are.
+    certain: bool = True
+    #: Its counts began when it was made. Otherwise members' numbers may be out of line.
+    exact: bool = True
+
+
+class Series(NamedTuple):
+    """Operations that are numbered together: a group's collectives, or one kind of transfer."""
+
+    group: str
+    role: str = COLLECTIVE
+    #: The global rank at the other end.
+    peer: int = ANY
+    #: None for all the tags that have no count of their own.
+    tag: int | None = 0
+
+
+#: Waits on the store that the group's ranks share.
+OUR_STORE = Series("", STORE)
+
+
+class Outcome(enum.IntEnum):
+    PENDING = 0
+    #: The rank has waited for it, on a backend that may have done no more than queue it.
+    QUEUED = 1
+    DONE = 2
+    FAILED = 3
+    #: The backend would not take it, and it has given its sequence number back.
+    REFUSED = 4
+
+
+class Operation(NamedTuple):
+    """An entry of the log, or a thread's wait on one."""
+
+    #: Counts all of the rank's operations from 1. Negative for a wait that is no entry.
+    number: int
+    #: None where the other side is unknown, or may be outside the group.
+    series: Series | None
+    #: Counts from 1 in the series.
+    sequence: int
+    op: str
+    #: An index into the members.
+    root: int = ANY
+    sizes: tuple[tuple[int, ...], ...] = ()
+    dtypes: tuple[str, ...] = ()
+    #: Negative where members may rightly differ.
+    nbytes: int = -1
+    #: For a store.
+    keys: tuple[str, ...] = ()
+    #: The innermost few frames of the user's code, and the function of torch's that it called.
+    site: Stack = ()
+    thread: int = 0
+    #: The GPU stream, or else the thread, in whose order it runs.
+    queue: int = 0
+    #: The wait's own limit in seconds, or 0.
+    limit: float = 0.0
+    #: On the host's monotonic clock.
+    issued: float = 0.0
+    outcome: int = Outcome.PENDING
+    #: The queue's operations with a higher number than this run after it. 0 if none need to.
+    binds_after: int = 0
+    completed: float = 0.0
+
+
+class OperationLog(NamedTuple):
+    """One rank's, at one moment."""
+
+    communicators: dict[str, Communicator]
+    #: Operations issued so far. Negative where some go unrecorded.
+    counts: dict[Series, int]
+    #: Oldest first.
+    recent: tuple[Operation, ...] = ()
+    #: What the thread that runs steps is blocked in, outermost first.
+    waits: tuple[Operation, ...] = ()
+    other_waits: tuple[Operation, ...] = ()
+    #: The last wait that raised, unless the rank has since completed an operation.
+    failed: Operation | None = None
+    #: How many operations it has issued, and how many waits have ended well.
+    issued: int = 0
+    completions: int = 0
+    #: False once a series could not be counted, so that a missing count proves nothing.
+    complete: bool = True
+
+    def communicator(self, operation: Operation) -> Communicator | None:
+        return self.communicators.get(operation.series.group) if operation.series else None
+
+
+@lru_cache(256)
+def family(op: str) -> str:
+    """Equal for the spellings of one collective."""
+    return _SPELLING.sub("", op)
+
+
+def compact(members: Sequence[int]) -> Sequence[int]:
+    """The same ranks in the same order, as a range if they make one."""
+    if isinstance(members, range) or len(members) < 2 or members[0] >= members[1]:
+        return members if isinstance(members, range) else tuple(members)
+    spaced = range(members[0], members[-1] + 1, members[1] - members[0])
+    return spaced if tuple(spaced) == tuple(members) else tuple(members)
+
+
+def meeting(rank: int, operation: Operation) -> tuple[object, ...]:
+    """Equal for the members' entries of one collective, and for the two ends of one transfer."""
+    assert operation.series
+    group, role, peer, tag = operation.series
+    if role == COLLECTIVE:
+        return group, operation.sequence
+    ends = (rank, peer) if role == SEND else (peer, rank)
+    return group, operation.sequence, *ends, tag
+
+
+def other_end(rank: int, series: Series) -> Series:
+    """The series in which the others count their part."""
+    if series.role == COLLECTIVE:
+        return series
+    return Series(series.group, RECV if series.role == SEND else SEND, rank, series.tag)

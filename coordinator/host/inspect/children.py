@@ -1,0 +1,34 @@
+"""The processes that a rank has started, such as a loader's workers."""
+
+import glob
+import re
+
+from ...diagnosis.evidence import Child
+from ...diagnosis.stacks import own_part
+from ...system import procfs
+from ...system.processes import cleans_up
+from .stackdump import force_stack
+
+_MOST = 16
+#: torch's workers that load data or compile.
+_LOADER, _COMPILER = "pt_data_worker", re.compile(r"/torch/_inductor/compile_worker/")
+
+
+def list_children(pid: int) -> tuple[Child, ...]:
+    tables = glob.glob(f"/proc/{pid}/task/*/children")
+    found = []
+    for child in [int(word) for table in tables for word in procfs.read(table).split()][:_MOST]:
+        state, name = procfs.stats(child).state, procfs.read(f"/proc/{child}/comm").strip()
+        if state not in ("Z", "X") and not cleans_up(child):
+            compiles = bool(_COMPILER.search(procfs.read(f"/proc/{child}/cmdline")))
+            found.append(Child(child, name, state, passive=compiles or name == _LOADER))
+    return tuple(found)
+
+
+async def add_stacks(children: list[Child], dump_fd: int, *, harmless: bool) -> None:
+    """A forked child has its rank's handler and file, so they are asked one at a time."""
+    for index, child in enumerate(children):
+        safe = child.state == "R" or procfs.goes_back_to_sleep(child.pid, child.pid)
+        if child.state in ("R", "S") and (safe or not harmless):
+            stack = await force_stack(child.pid, child.pid, dump_fd)
+            children[index] = child._replace(stack=own_part(stack))

@@ -1,0 +1,57 @@
+"""Where things are in a log's memory: a header, counters, waits, the ring, and text.
+
+An entry's first word is its number, and is stored last, on its own. So an entry that is half
+written, also by a rank that died there, has the wrong number or none.
+"""
+
+import marshal
+import struct
+
+NAME = "coordinator-log"
+WORD = 8
+
+#: The header's words.
+RECORDING, INCOMPLETE, MAIN_THREAD, ISSUED, COMPLETIONS, COUNTERS_USED, FAILED_AT = range(7)
+HEADER_WORDS = 8
+
+#: Each is two words: the count, and where its description is in the text. Index 0 means none.
+COUNTERS = 4096
+#: Threads that can be seen to wait at once. The slot before theirs has the last wait that failed.
+WAITS = 63
+RING = 1024
+TEXT_BYTES = 1 << 20
+
+DETAIL_BYTES = 176
+#: After the number: counter, site, sequence, thread, queue, limit, time and detail.
+BODY = struct.Struct(f"=IIqQQdd{DETAIL_BYTES}s")
+#: After that: outcome, the number that it binds after, and time.
+ENDING = struct.Struct("=qqd")
+ENDING_AT = WORD + BODY.size
+ENTRY = ENDING_AT + ENDING.size
+#: Before each piece of text.
+LENGTH = struct.Struct("=I")
+
+COUNTERS_AT = HEADER_WORDS * WORD
+FAILED_WAIT_AT = COUNTERS_AT + COUNTERS * 2 * WORD
+WAITS_AT = FAILED_WAIT_AT + ENTRY
+RING_AT = WAITS_AT + WAITS * ENTRY
+TEXT_AT = RING_AT + RING * ENTRY
+SIZE = TEXT_AT + TEXT_BYTES
+
+_LONGEST_NAME = 64
+
+
+def encode_detail(
+    op: str,
+    root: int = -1,
+    sizes: tuple[tuple[int, ...], ...] = (),
+    dtypes: tuple[str, ...] = (),
+    nbytes: int = -1,
+    keys: tuple[str, ...] = (),
+) -> bytes:
+    """The fields of `Operation` from `op` to `keys`. Tensors and keys that don't fit are cut."""
+    op = op.encode(errors="replace")[:_LONGEST_NAME].decode(errors="ignore")
+    while len(detail := marshal.dumps((op, root, sizes, dtypes, nbytes, keys))) > DETAIL_BYTES:
+        sizes, dtypes = sizes[:-1], dtypes[:-1]
+        keys = keys[:-1] if len(keys) != 1 else (keys[0][: len(keys[0]) * 3 // 4],)
+    return detail

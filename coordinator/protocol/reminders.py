@@ -1,0 +1,83 @@
+"""Notices that a step makes no progress, and decides when to say so."""
+
+import math
+from typing import NamedTuple
+
+from ..diagnosis.hangs.waits import Waits
+from .step_tracker import PendingStep
+
+#: The first reminder comes after this long, and each further one when the time has doubled.
+FIRST = 5.0
+#: The same while every rank computes and none waits, as when all load their data.
+_FIRST_WHILE_BUSY = 60.0
+_BUSY_CPU = 0.1
+#: A wait that is this old counts, even if other operations complete, as a heartbeat's do.
+_LONG_WAIT = 25.0
+_LONGEST_PAUSE = 3600.0
+_MOST_LEARNT = 256
+
+
+class _Quiet(NamedTuple):
+    """A time without progress, as far as it has been seen."""
+
+    since: float = -math.inf
+    until: float = -math.inf
+    cpu_seconds: float = 0.0
+    #: The call, and where ranks wait in it.
+    place: object = None
+    reminded_after: float = 0.0
+
+
+class Reminders:
+    def __init__(self) -> None:
+        self._completions: object = None
+        self._completed_at = 0.0
+        #: By rank: its wait, and when that was first seen.
+        self._waits: dict[int, tuple[object, float]] = {}
+        self._quiet, self._busy = _Quiet(), False
+        #: By place: the longest time without progress that has ended well.
+        self._usual: dict[object, float] = {}
+
+    def observe(self, now: float, step: PendingStep, waits: Waits) -> None:
+        seen = [waits.evidence[rank] for rank in step.ranks if rank in waits.evidence]
+        completions = step.id, sum(each.log.completions for each in seen if each.log)
+        if completions != self._completions:
+            self._completions, self._completed_at = completions, now
+        earlier, self._waits, site = self._waits, {}, None
+        for rank in step.waiting:
+            wait = waits.of(rank)
+            if what := wait.operation if wait else waits.name(rank):
+                before = earlier.get(rank)
+                self._waits[rank] = before if before and before[0] == what else (what, now)
+                site = site or (wait and wait.operation.site)
+        since = max(step.progressed, min(self._completed_at, self._oldest_wait(now) + _LONG_WAIT))
+        if since != self._quiet.since:
+            self._learn()
+            self._quiet = _Quiet(since, cpu_seconds=sum(each.cpu_seconds for each in seen))
+        cpu = sum(each.cpu_seconds for each in seen) - self._quiet.cpu_seconds
+        alike = not self._waits and len(step.waiting) == len(step.ranks)
+        self._busy = alike and cpu > _BUSY_CPU * (now - since)
+        self._quiet = self._quiet._replace(until=now, place=(step.name, site))
+
+    def stalled_for(self, now: float, step: PendingStep) -> float:
+        """For how long some rank has waited for others while no operation has completed."""
+        return now - max(self._oldest_wait(now), self._completed_at, step.progressed)
+
+    def due(self, now: float) -> float | None:
+        """The time without progress, if a reminder of it is due now."""
+        quiet, length = self._quiet, now - self._quiet.since
+        first = max(_FIRST_WHILE_BUSY if self._busy else FIRST, 2 * self._usual.get(quiet.place, 0))
+        if length < max(first, quiet.reminded_after + min(quiet.reminded_after, _LONGEST_PAUSE)):
+            return None
+        self._quiet = quiet._replace(reminded_after=length)
+        return length
+
+    def _oldest_wait(self, now: float) -> float:
+        return min((since for _, since in self._waits.values()), default=now)
+
+    def _learn(self) -> None:
+        since, until, _, place, _ = self._quiet
+        if place is not None and 2 * (until - since) > FIRST:
+            self._usual[place] = max(until - since, self._usual.pop(place, 0.0))
+            if len(self._usual) > _MOST_LEARNT:
+                del self._usual[next(iter(self._usual))]

@@ -1,0 +1,171 @@
+"""Sees each of torch.distributed's operations where all pass, whoever calls: in the dispatcher.
+
+A kernel at the `BackendSelect` key runs after autograd, tensor subclasses and dispatch modes have
+had their turn, and just before the backend.
+"""
+
+import contextlib
+import enum
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ...diagnosis.operations import ANY, COLLECTIVE, RECV, SEND
+from ...oplog.layout import encode_detail
+from ...oplog.writer import Entry, LogWriter
+from ..observe import torch_private
+from .cuda_graphs import GraphCounter
+from .groups import GroupTable
+from .handles import Handles
+from .native_waits import NativeWaits
+from .stores import own_limit
+from .tensors import describe, describe_one
+
+Function = Callable[..., Any]
+
+
+class _Even(enum.IntEnum):
+    """Where all members' tensors must be equally large."""
+
+    NOWHERE = 0
+    ON_CPU = 1
+    ALWAYS = 2
+    WITHOUT_SPLITS = 3
+
+
+class _Signature(NamedTuple):
+    #: As users call it.
+    op: str
+    #: The position of the tensors to describe. The results are always first.
+    data: int = 0
+    even: _Even = _Even.ALWAYS
+    role: str = COLLECTIVE
+
+
+_OPERATORS = {
+    "allreduce_": _Signature("all_reduce"),
+    "allreduce_coalesced_": _Signature("all_reduce_coalesced"),
+    "broadcast_": _Signature("broadcast"),
+    "reduce_": _Signature("reduce"),
+    "allgather_": _Signature("all_gather", 1, _Even.ON_CPU),
+    "_allgather_base_": _Signature("all_gather_into_tensor", 1),
+    "allgather_coalesced_": _Signature("all_gather_coalesced", 1),
+    "allgather_into_tensor_coalesced_": _Signature("all_gather_into_tensor", 1),
+    "reduce_scatter_": _Signature("reduce_scatter", 0, _Even.NOWHERE),
+    "_reduce_scatter_base_": _Signature("reduce_scatter_tensor"),
+    "reduce_scatter_tensor_coalesced_": _Signature("reduce_scatter_tensor"),
+    "gather_": _Signature("gather", 1, _Even.ON_CPU),
+    "scatter_": _Signature("scatter", 0, _Even.ON_CPU),
+    "alltoall_": _Signature("all_to_all", 1, _Even.NOWHERE),
+    "alltoall_base_": _Signature("all_to_all_single", 1, _Even.WITHOUT_SPLITS),
+    "barrier": _Signature("barrier"),
+    "monitored_barrier_": _Signature("monitored_barrier"),
+    "send": _Signature("send", role=SEND),
+    "recv_": _Signature("recv", role=RECV),
+    "recv_any_source_": _Signature("recv", role=RECV),
+}
+
+
+class Kernels:
+    def __init__(
+        self,
+        log: LogWriter,
+        groups: GroupTable,
+        handles: Handles,
+        native: NativeWaits,
+        graphs: GraphCounter,
+    ) -> None:
+        self._log, self._groups, self._handles = log, groups, handles
+        self._native, self._graphs = native, graphs
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")  # As when somebody else has a kernel at this key.
+            for name, signature in _OPERATORS.items():
+                operator = getattr(torch.ops.c10d, name).default
+                torch_private.intercept(operator, self._kernel(operator, signature), undo)
+            operator = torch.ops._c10d_functional.wait_tensor.default
+            torch_private.intercept(operator, self._waiting(operator), undo)
+
+    def _waiting(self, operator: Any) -> Function:
+        redispatch, below = torch_private.redispatcher(operator)
+
+        def wait_tensor(keys: Any, tensor: Tensor) -> Any:
+            with self._native.waiting_for(tensor):
+                return redispatch(keys & below, tensor)
+
+        return wait_tensor
+
+    def _kernel(self, operator: Any, signature: _Signature) -> Function:
+        """One flat function, since it runs for every operation."""
+        at = {argument.name: i for i, argument in enumerate(operator._schema.arguments)}
+        group_at, root_at, tag_at = at["process_group"], at.get("root_rank"), at.get("tag")
+        peer_at = at.get("dst") or at.get("src")
+        op, data_at, evenness, role = signature
+        monitored, splits = op == "monitored_barrier", evenness == _Even.WITHOUT_SPLITS
+        on_cpu_only, uneven = evenness == _Even.ON_CPU, evenness == _Even.NOWHERE
+        bare = encode_detail(op) if op.endswith("barrier") else b""
+        redispatch, below = torch_private.redispatcher(operator)
+        log, groups, graphs, native = self._log, self._groups, self._graphs, self._native
+        begin, leave, current, unbox = (
+            log.begin,
+            log.leave,
+            self._handles.current,
+            ProcessGroup.unbox,
+        )
+
+        def kernel(keys: Any, *args: Any) -> Any:
+            data = args[data_at]
+            tensors = data if type(data) is list else (data,)
+            if not tensors or (first := tensors[0]).is_meta or _is_fake(first):
+                return redispatch(keys & below, *args)
+            if (given := unbox(args[group_at])) is current.backend:
+                return redispatch(keys & below, *args)
+            on_cpu, group = first.is_cpu, groups[given]
+            if tag_at is None:
+                counter = group.collectives[on_cpu]
+            else:
+                peer = ANY if peer_at is None else args[peer_at]
+                counter = group.transfers(on_cpu, role, peer, args[tag_at])
+            if not (detail := bare):
+                root = ANY if root_at is None else args[root_at]
+                even = not (
+                    uneven
+                    or (on_cpu_only and not on_cpu)
+                    or (splits and (args[group_at + 1] or args[group_at + 2]))
+                    or first.is_sparse
+                )
+                if len(tensors) == 1:
+                    detail = describe_one(op, root, first.shape, first.dtype, even)
+                else:
+                    detail = describe(op, root, tensors, even)
+            if graphs.capturing and graphs.capture(counter, detail):
+                return redispatch(keys & below, *args)
+            queue = 0 if on_cpu else torch_private.stream_of(first.device)
+            limit = own_limit(args[at["timeout"]] / 1000) if monitored else 0.0
+            entry: Entry = begin(counter, detail, queue, limit)
+            try:
+                result = redispatch(keys & below, *args)
+            except BaseException:
+                log.fail(entry, refused=not monitored)
+                raise
+            if monitored:  # It has no handle, and has done its waiting.
+                log.end(entry)
+                return result
+            leave(entry)
+            if current.from_python:
+                current.entry = entry
+            else:
+                native.issued(entry, args[0], op)
+            return result
+
+        return kernel
+
+
+def _is_fake(tensor: Tensor) -> bool:
+    """As `torch.compile` traces with."""
+    return type(tensor) is not Tensor and hasattr(tensor, "fake_mode")

@@ -1,0 +1,77 @@
+"""Backends that are written in Python. Their methods replace those that reach the dispatcher."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ...diagnosis.operations import ANY, FROM_ROOT, RECV, SEND, TO_ROOT
+from ...oplog.writer import LogWriter
+from ..observe.torch_private import stream_of, wrap
+from .groups import RecordedGroup
+from .handles import METHODS, Handles
+from .tensors import describe
+
+Function = Callable[..., Any]
+_EVEN = ("all_reduce", "broadcast", "reduce")
+
+
+class PythonBackends:
+    def __init__(
+        self,
+        log: LogWriter,
+        groups: Callable[[Any], RecordedGroup],
+        handles: Handles,
+        undo: contextlib.ExitStack,
+    ) -> None:
+        self._log, self._groups, self._handles, self._undo = log, groups, handles, undo
+        self._seen: set[type] = set()
+
+    def adopt(self, group: Any) -> None:
+        for kind in self._new_classes(group, dist.ProcessGroup):
+            for name, op in METHODS.items():
+                wrap(kind, name, partial(self._issuing, name, op), self._undo)
+
+    def _new_classes(self, instance: object, base: type) -> list[type]:
+        classes = (kind for kind in type(instance).__mro__ if issubclass(kind, base))
+        new = [kind for kind in classes if kind is not base and kind not in self._seen]
+        self._seen.update(new)
+        return new
+
+    def _issuing(self, name: str, op: str, method: Function) -> Function:
+        log, inside = self._log, self._handles.current
+
+        def issue(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if inside.backend is group:  # One of its methods is written in terms of another.
+                return method(group, *args, **kwargs)
+            given = [*args, *kwargs.values()]
+            data = (given[0] if isinstance(given[0], list) else given[:1]) if given else []
+            tensors = [each for each in data if isinstance(each, Tensor)]
+            on_cpu = not tensors or tensors[0].is_cpu
+            counter = self._groups(group).collectives[on_cpu]
+            if op in (SEND, RECV):
+                peer = ANY if name == "recv_anysource" else given[1]
+                tag = given[-1] if len(given) > 2 or peer == ANY else 0
+                counter = self._groups(group).transfers(on_cpu, op, peer, tag)
+            rooted = op in FROM_ROOT | TO_ROOT
+            root = getattr(given[-1], "rootRank", ANY) if rooted else ANY
+            queue = 0 if on_cpu else stream_of(tensors[0].device)
+            entry = log.begin(counter, describe(op, root, tensors, op in _EVEN), queue)
+            outer, inside.backend = inside.backend, group
+            try:
+                handle = method(group, *args, **kwargs)
+            except BaseException:
+                log.fail(entry)
+                raise
+            finally:
+                inside.backend = outer
+            log.leave(entry)
+            for kind in self._new_classes(handle, dist.Work):
+                wrap(kind, "wait", self._handles.waiting, self._undo)
+            self._handles.give(handle, entry)
+            return handle
+
+        return issue

@@ -1,0 +1,87 @@
+"""Puts the log's hooks into torch, all of them or none."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...allreduce.reducer import Reducer
+from ...diagnosis.operations import ANY, CUSTOM, Communicator, compact
+from ...oplog.writer import LogWriter
+from ..context import RankContext
+from . import stores
+from .cuda_graphs import GraphCounter
+from .engine import EngineCollectives
+from .groups import GroupTable, key_of
+from .handles import Handles
+from .kernels import Kernels
+from .native_waits import NativeWaits
+from .python_backends import PythonBackends
+from .summary import CallSummaries, LoggedSummaries
+from .tensors import describe_one
+
+_LOST = (
+    "so a hang shows only as a timeout that names no culprit, and an error in a call that has "
+    "begun ends the group even with recover="
+)
+
+
+class Recorder:
+    def __init__(self, ctx: RankContext, undo: contextlib.ExitStack) -> None:
+        self._ctx, self._undo = ctx, undo
+        self.log = LogWriter()
+        undo.callback(self.log.close)
+        self.summaries = CallSummaries(ctx.rank, ctx.world_size)
+        self._groups: GroupTable | None = None
+        self._engine = EngineCollectives(ctx.rank, ctx.world_size, lambda: vars(ctx).get("device"))
+        ctx._collective = self._engine
+
+    def start(self, our_port: int) -> None:
+        try:
+            with contextlib.ExitStack() as undo:
+                self._install(our_port, undo)
+                self._undo.enter_context(undo.pop_all())
+        except Exception as error:
+            if self._ctx.rank == 0:
+                reason = f"{type(error).__name__}: {error}"
+                self._ctx._notice(
+                    f"operations can't be recorded on torch {torch.__version__} ({reason}), {_LOST}"
+                )
+
+    def _install(self, our_port: int, undo: contextlib.ExitStack) -> None:
+        log, rank, world_size = self.log, self._ctx.rank, self._ctx.world_size
+        native, graphs = NativeWaits(log), GraphCounter(log)
+        handles = Handles(log, native.in_backward)
+        later = undo.enter_context(contextlib.ExitStack())
+        backends = PythonBackends(log, lambda group: groups[group], handles, later)
+        groups: GroupTable = GroupTable(log, rank, world_size, our_port, backends.adopt)
+        for part in (
+            groups,
+            handles,
+            native,
+            graphs,
+            Kernels(log, groups, handles, native, graphs),
+        ):
+            part.install(undo)
+        stores.install(log, our_port, undo)
+        self._groups = groups
+        self._engine.record(log, graphs)
+        self.summaries = LoggedSummaries(rank, world_size, log, handles.completed)
+        log.start()
+
+    def make_private_group(
+        self, name: str, label: str, ranks: Sequence[int], make: Callable[[], Any]
+    ) -> Any:
+        return self._groups.make_private(name, label, ranks, make) if self._groups else make()
+
+    def record_all_reduces(self, reducer: Reducer) -> None:
+        if self._groups:
+            name, members = reducer.team.name, compact(reducer.team.ranks)
+            made = Communicator(key_of(CUSTOM, name, members), f"{name}_custom", members, CUSTOM)
+            reducer.record(
+                self.log,
+                self.log.collectives(made),
+                # It compares sizes by itself, and raises on every member.
+                lambda tensor: describe_one("all_reduce", ANY, tensor.shape, tensor.dtype, False),
+            )

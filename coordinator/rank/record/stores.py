@@ -1,0 +1,64 @@
+"""Waits on a store, and in the constructors that meet others through one."""
+
+import contextlib
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+from ...diagnosis.operations import RENDEZVOUS
+from ...oplog.layout import encode_detail
+from ...oplog.writer import LogWriter
+from ..observe.torch_private import wrap
+
+Function = Callable[..., Any]
+#: torch's default limits. A wait that has one of these, or more, has none of its own.
+_STORE_DEFAULT, _GROUP_DEFAULT = 300.0, 1800.0
+_WAITS = ("wait", "get", "multi_get", "queue_pop", "barrier")
+
+
+def address_of(store: object) -> object:
+    """A TCP store's port. Equal on the ranks that use one store, as far as that can be told."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store.port if isinstance(store, dist.TCPStore) else getattr(store, "path", None)
+
+
+def own_limit(seconds: float) -> float:
+    """0 for none."""
+    return seconds if 0 < seconds < _GROUP_DEFAULT else 0.0
+
+
+def limit_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
+    given = (each for each in (*args, *kwargs.values()) if isinstance(each, timedelta))
+    return own_limit(next(given, timedelta()).total_seconds())
+
+
+def install(log: LogWriter, our_port: int, undo: contextlib.ExitStack) -> None:
+    def waiting(name: str, wait: Function) -> Function:
+        def wait_on_store(store: Any, /, *args: Any, **kwargs: Any) -> Any:
+            first = next(iter((*args, *kwargs.values())), ())
+            given = first[:4] if isinstance(first, list | tuple) else [first]
+            detail = encode_detail(f"store.{name}", keys=tuple(str(key)[:128] for key in given))
+            standing = store.timeout.total_seconds()
+            limit = limit_among(args, kwargs) or (standing if standing < _STORE_DEFAULT else 0.0)
+            with log.waiting(log.wait_in(detail, limit, our_store=address_of(store) == our_port)):
+                return wait(store, *args, **kwargs)
+
+        return wait_on_store
+
+    def meeting(meet: Function) -> Function:
+        def meet_others(*args: Any, **kwargs: Any) -> Any:
+            with log.waiting(log.wait_in(rendezvous, limit_among(args, kwargs))):
+                return meet(*args, **kwargs)
+
+        return meet_others
+
+    rendezvous = encode_detail(RENDEZVOUS)
+    for name in _WAITS:
+        wrap(dist.Store, name, partial(waiting, name), undo)
+    wrap(dist.TCPStore, "__init__", meeting, undo)
+    wrap(dist.ProcessGroupGloo, "__init__", meeting, undo)
+    wrap(dist.ProcessGroup, "split_group", meeting, undo)

@@ -1,0 +1,127 @@
+"""With whom a rank communicated during one call. Cheap enough to be read for every call."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+
+from ...diagnosis.evidence import CommSummary, Count, Route
+from ...diagnosis.operations import ANY, COLLECTIVE, SEND, Operation, OperationLog, Outcome
+from ...oplog.reader import LONGEST_TAIL, LogReader
+from ...oplog.writer import LogWriter, SeriesCounter
+from ..observe.torch_private import unfinished_on_gpu
+
+#: How long an operation that was not waited on may take to end.
+_LAG = 0.5
+#: The number of operations issued, and each series' count, at one moment.
+Counts = tuple[int, dict[SeriesCounter, int]]
+
+
+class CallSummaries:
+    """For a rank that does not record. It may have communicated with anyone."""
+
+    def __init__(self, rank: int, world_size: int) -> None:
+        self._rank, self._world_size = rank, world_size
+        self._last: Counts = 0, {}
+
+    def counts(self) -> Counts:
+        return self._last
+
+    def since(self, before: Counts, *, counted: bool) -> CommSummary | None:
+        """None if nothing happened. `counted` adds what proves that ranks are in step."""
+        if self._world_size == 1:
+            return CommSummary(0) if counted else None
+        return CommSummary((1 << self._world_size) - 1, unproven=counted)
+
+    def awaits_outsiders(self, before: Counts, ranks: Collection[int]) -> bool:
+        """Whether an operation since `before`, with a partner outside `ranks`, is unfinished."""
+        return len(ranks) < self._world_size
+
+
+class LoggedSummaries(CallSummaries):
+    def __init__(
+        self, rank: int, world_size: int, log: LogWriter, completed: Callable[[], set[int]]
+    ) -> None:
+        super().__init__(rank, world_size)
+        self._log, self._completed = log, completed
+        self._masks: dict[SeriesCounter, int] = {}
+
+    def counts(self) -> Counts:
+        """The same object for as long as nothing happens."""
+        if (issued := self._log.issued) != self._last[0]:
+            self._last = issued, {each: each.issued for each in list(self._log.counters.values())}
+        return self._last
+
+    def since(self, before: Counts, *, counted: bool) -> CommSummary | None:
+        now = self.counts()
+        if now is before and not counted:
+            return None
+        if not self._log.complete:
+            return super().since(before, counted=counted)
+        partners, earlier = 0, before[1]
+        for counter, count in now[1].items():
+            if count != earlier.get(counter, 0) or count < 0:
+                partners |= self._mask(counter)
+        return self._counted(partners, now[1], earlier) if counted else CommSummary(partners)
+
+    def _mask(self, counter: SeriesCounter) -> int:
+        if (mask := self._masks.get(counter)) is None:
+            series, used = counter.series, counter.communicator
+            assert series
+            ranks = (
+                used.members if used and series.role == COLLECTIVE else {self._rank, series.peer}
+            )
+            alone = series.role == COLLECTIVE and len(ranks) == 1
+            mask = self._masks[counter] = 0 if alone else sum(1 << r for r in ranks if r != ANY)
+        return mask
+
+    def _counted(
+        self, partners: int, now: dict[SeriesCounter, int], earlier: dict[SeriesCounter, int]
+    ) -> CommSummary:
+        collectives: dict[str, Count] = {}
+        totals: Counter[Route] = Counter()
+        changes: Counter[Route] = Counter()
+        for counter, count in now.items():
+            series, used, change = (
+                counter.series,
+                counter.communicator,
+                count - earlier.get(counter, 0),
+            )
+            if not (series and used) or count < 0:
+                continue
+            if series.role == COLLECTIVE:
+                members = used.members if used.certain else ()
+                collectives[used.key] = Count(count if used.exact else None, change, members)
+                continue
+            # Each tag has a weight of its own, so that only a send's own receive balances it.
+            weight = 1 + abs(hash((series.tag or 0,)))
+            sends = series.role == SEND
+            route = (
+                (used.key, self._rank, series.peer)
+                if sends
+                else (used.key, series.peer, self._rank)
+            )
+            totals[route] += count * (weight if sends else -weight)
+            changes[route] += change * (weight if sends else -weight)
+        balances = {route: (total, changes[route]) for route, total in totals.items()}
+        return CommSummary(partners, collectives, balances)
+
+    def awaits_outsiders(self, before: Counts, ranks: Collection[int]) -> bool:
+        inside, reader = {*ranks, ANY}, LogReader(self._log.fd)
+
+        def is_open(log: OperationLog, entry: Operation) -> bool:
+            used = log.communicator(entry)
+            if not (used and entry.series) or entry.number <= before[0]:
+                return False
+            others = used.members if entry.series.role == COLLECTIVE else (entry.series.peer,)
+            if inside.issuperset(others) or entry.outcome == Outcome.DONE:
+                return False
+            if entry.outcome == Outcome.QUEUED:
+                return not used.backend.startswith("nccl") or bool(unfinished_on_gpu())
+            return entry.number not in self._completed()
+
+        deadline = time.monotonic() + _LAG
+        while (log := reader.read(LONGEST_TAIL)) and any(is_open(log, e) for e in log.recent):
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(0.01)
+        return False
