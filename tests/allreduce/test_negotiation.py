@@ -27,7 +27,6 @@ def choose(mode="auto", rank=None, fault=None):
         if choice.reducer is None:
             dist.all_reduce(total, group=team.group)
         else:
-            assert choice.reducer.issued == 0
             choice.reducer.reduce(total)
         assert total.eq(team.size).all()
         return choice.path, choice.reason

@@ -14,7 +14,10 @@ import pytest
 import torch
 
 from coordinator.allreduce.negotiation import negotiate
+from coordinator.diagnosis.operations import Series
 from coordinator.model.errors import Diagnosis, FailureKind, PeerLost
+from coordinator.oplog.layout import encode_detail
+from coordinator.oplog.writer import LogWriter
 from tests.allreduce.teams import Teams
 
 ODD_ONES = [
@@ -38,10 +41,18 @@ def until_asleep(function="_sleep"):
     raise TimeoutError(f"no thread reached {function}")
 
 
+def record(reducer):
+    log = LogWriter()
+    counter = log.counter(Series("custom"))
+    reducer.record(log, counter, lambda tensor: encode_detail("all_reduce"))
+    return log, counter
+
+
 @pytest.mark.parametrize("hosts", [(0, 0, 0), (0,) * 5, (0, 1, 0, 1), (0, 0, 1)], ids=str)
 def test_a_different_tensor_is_a_mismatch_on_every_rank_and_harms_nothing(teams, hosts):
     def body(team):
         reducer = negotiate(team, "auto").reducer
+        log, counter = record(reducer)
         odd = team.rank == 2
         for numel, dtype, words in ODD_ONES:
             tensor = torch.ones(numel, dtype=dtype) if odd else torch.ones(8)
@@ -50,9 +61,9 @@ def test_a_different_tensor_is_a_mismatch_on_every_rank_and_harms_nothing(teams,
             assert (caught.value.kind, caught.value.ranks) == (FailureKind.MISMATCH, (12,))
             assert tensor.eq(1).all()
             assert reducer.reduce(torch.ones(8)).eq(team.size).all()
-        return reducer.issued, reducer.pending
+        return counter.issued, log.is_waiting
 
-    assert set(teams(len(hosts)).run(body, hosts=hosts)) == {(2 * len(ODD_ONES), None)}
+    assert set(teams(len(hosts)).run(body, hosts=hosts)) == {(2 * len(ODD_ONES), False)}
 
 
 def test_two_ranks_that_differ_blame_nobody(teams):
@@ -65,9 +76,10 @@ def test_two_ranks_that_differ_blame_nobody(teams):
 def test_something_other_than_a_tensor_is_refused_before_it_counts(teams):
     def body(team):
         reducer = negotiate(team, "auto").reducer
+        _, counter = record(reducer)
         with pytest.raises(TypeError, match="takes a tensor, not list"):
             reducer.reduce([1.0])
-        return reducer.issued
+        return counter.issued
 
     assert teams(2).run(body) == [0, 0]
 
@@ -77,6 +89,7 @@ def test_something_other_than_a_tensor_is_refused_before_it_counts(teams):
 def test_a_waiting_rank_sleeps_is_visible_and_gives_way_to_an_abort(teams, size, waiter, stop):
     def body(team):
         reducer = negotiate(team, "auto").reducer
+        log, counter = record(reducer)
         reducer.reduce(torch.ones(6))
         if team.rank != waiter:
             return
@@ -88,7 +101,7 @@ def test_a_waiting_rank_sleeps_is_visible_and_gives_way_to_an_abort(teams, size,
                 deadline = time.monotonic() + 30
                 while psutil.Process(thread).status() != psutil.STATUS_SLEEPING:
                     assert time.monotonic() < deadline
-                assert (reducer.issued, reducer.pending) == (2, (6, "float32"))
+                assert (counter.issued, log.is_waiting) == (2, True)
                 with pytest.raises(RuntimeError, match="Two threads"):
                     reducer.reduce(torch.ones(6))
             finally:

@@ -1,6 +1,19 @@
 """Evidence written by hand, in the shapes that real ranks give."""
 
-from coordinator.diagnosis.evidence import Collective, Communicator, Evidence, Frame, RankView, Wait
+from coordinator.diagnosis.evidence import Evidence, RankView
+from coordinator.diagnosis.hangs.deadlock import DeadlockDetector
+from coordinator.diagnosis.hangs.waits import Waits
+from coordinator.diagnosis.operations import (
+    ANY,
+    OUR_STORE,
+    Communicator,
+    Frame,
+    Operation,
+    OperationLog,
+    Outcome,
+    Series,
+    compact,
+)
 
 SITE = "/opt/venv/lib/python3.11/site-packages"
 RUNTIME = (
@@ -21,34 +34,55 @@ def in_torch(op):
     )
 
 
-def entry(op="all_reduce", group="world", sequence=5, size=4, done=False, dtype="Float"):
-    return Collective(f"gloo:{group}", sequence, op, ((size,),), (dtype,), done)
+def entry(op="all_reduce", group="world", sequence=5, size=4, done=False, line=10, **more):
+    uneven = op in ("barrier", "all_to_all")
+    root = 0 if op in ("broadcast", "gather", "reduce", "scatter") else ANY
+    made = Operation(0, Series(group), sequence, op, root, ((size,),), ("Float",), 4 * size)
+    outcome, site = Outcome.DONE if done else Outcome.PENDING, user(line=line)[-1:]
+    return made._replace(
+        **{"outcome": outcome, "site": site, "nbytes": -1 if uneven else 4 * size, **more}
+    )
+
+
+def transfer(op, peer, sequence=1, group="world", tag=0, **more):
+    return entry(op, sequence=sequence, series=Series(group, op, peer, tag), **more)
+
+
+def key_wait(key="ready", **more):
+    return Operation(-1, OUR_STORE, 0, "store.wait", keys=(key,))._replace(**more)
 
 
 class World:
     """Makes evidence for ranks that have issued four collectives on each of their groups."""
 
-    def __init__(self, size, **groups):
+    def __init__(self, size, backend="gloo", **groups):
         self.ranks = range(size)
-        self.groups = {"world": tuple(self.ranks), **groups}
-
-    def rank(self, rank, stack, *entries, step=1, p2p=False, state="S", cpu=1.0, **view):
-        communicators = {
-            f"gloo:{label}": Communicator(
-                label,
-                members,
-                max((e.sequence for e in entries if e.group == f"gloo:{label}"), default=4),
-                label,
-                p2p,
-            )
-            for label, members in self.groups.items()
-            if rank in members
+        self.communicators = {
+            label: Communicator(label, label, compact(members), backend, label, backend == "gloo")
+            for label, members in {"world": self.ranks, **groups}.items()
         }
-        seen = RankView(step, stack, {}, False, communicators, entries)._replace(**view)
-        return Evidence(rank, state, cpu, 200 << 20, seen)
+
+    def changed(self, label, **changes):
+        self.communicators[label] = self.communicators[label]._replace(**changes)
+        return self
+
+    def rank(self, rank, stack, *entries, waits=False, step=1, state="S", log=(), **view):
+        """With `waits`, it is blocked in the last of `entries`."""
+        own = {key: used for key, used in self.communicators.items() if rank in used.members}
+        entries = tuple(
+            each._replace(number=n, binds_after=each.binds_after or n)
+            for n, each in enumerate(entries, 1)
+        )
+        counts = {Series(key): 4 for key in own} | {e.series: e.sequence for e in entries}
+        found = OperationLog(own, counts, entries, entries[-1:] * waits, issued=len(entries))
+        seen = RankView(step, stack, {}, False)._replace(**view)
+        return Evidence(rank, state, 1.0, 200 << 20, seen, log=found._replace(**dict(log)))
+
+    def blocked(self, rank, *entries, **more):
+        return self.rank(rank, in_torch(entries[-1].op), *entries, waits=True, **more)
 
     def waiting(self, rank, op="all_reduce", group="world", size=4, **more):
-        return self.rank(rank, in_torch(op), entry(op, group, size=size), **more)
+        return self.blocked(rank, entry(op, group, size=size), **more)
 
     def working(self, rank, *entries, **more):
         return self.rank(rank, user("load"), *entries, **more)
@@ -56,8 +90,8 @@ class World:
     def finished(self, rank, *entries, **more):
         return self.rank(rank, RUNTIME, *entries, step=None, **more)
 
-    def calling(self, rank, op, *peers, name="", **more):
-        return self.rank(rank, in_torch(op), wait=Wait(op, peers, name), **more)
+    def calling(self, rank, op, peer, **more):
+        return self.blocked(rank, transfer(op, peer), **more)
 
     def all_wait_but(self, *others):
         evidence = {rank: self.waiting(rank) for rank in self.ranks}
@@ -66,3 +100,16 @@ class World:
 
 def by_rank(*evidence):
     return {seen.rank: seen for seen in evidence}
+
+
+def watch(evidence, *, grace=3.0, members=None, left=(), ticks=40):
+    """The first verdict of a run of probes, and its time. `evidence` may depend on the time."""
+    detector = DeadlockDetector(grace)
+    for now in (tick / 2 for tick in range(ticks)):
+        seen = evidence(now) if callable(evidence) else evidence
+        running = {rank: e.view.step if e.view else 1 for rank, e in seen.items()}
+        running |= dict.fromkeys(left)
+        steps = members or {step: list(running) for step in set(running.values()) if step}
+        if verdict := detector.observe(now, Waits(seen), running, steps, left):
+            return verdict, now
+    return None, None

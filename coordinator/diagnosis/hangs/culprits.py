@@ -2,7 +2,8 @@
 
 Ranks that follow one program never wait in a circle. So if one rank has left the program, it is on
 every cycle of waits. A rank that has finished counts as waiting for the others to finish too.
-Where several ranks are on every cycle, the culprit is the one with the least company.
+Where several ranks are on every cycle, the culprit is the one that a third rank shows to have
+jumped ahead; or else the one whose call sites have shifted; or else the one with the least company.
 """
 
 from collections import Counter, deque
@@ -10,7 +11,8 @@ from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple
 
 from ...model.text import group_ranks, minority
-from ..operations import STORE, meeting
+from ..operations import COLLECTIVE, STORE, Outcome, meeting
+from .parting import has_shifted
 from .waits import Waits
 
 _Graph = dict[Hashable, list[Hashable]]
@@ -47,6 +49,11 @@ def blame(waits: Waits, stuck: Collection[int], finished: Collection[int]) -> Bl
         return _by_sides(waits, core or frozenset(stuck), finished)
     if len(candidates) == 1:
         return Blame((candidates[0],), core)
+    waiters = [rank for rank in candidates if rank not in finished]
+    ahead = [x for x in waiters if any(_has_overtaken(waits, x, y) for y in waiters if y != x)]
+    for odd in (ahead, [rank for rank in waiters if has_shifted(waits.matcher.logs, rank)]):
+        if len(odd) == 1:
+            return Blame((odd[0],), core)
     company = {r: _FINISHED if r in finished else _company(waits, r, ranks) for r in candidates}
     least = tuple(sorted(r for r in candidates if company[r] == min(company.values())))
     return Blame(least, core, len(least) > 1, bool(_at_work(waits, candidates, ranks)))
@@ -67,15 +74,45 @@ def _at_work(waits: Waits, ranks: Iterable[int], held: Collection[int]) -> set[i
     return {each.rank for each in others if not each.view or each.view.step is not None}
 
 
+def _waited(waits: Waits, rank: int) -> dict[int, int]:
+    """The ranks that have waited in this one's collective, with that entry's number in their logs.
+
+    To have issued it is not enough: ranks may begin an asynchronous one at different times.
+    """
+    wait = waits.of(rank)
+    if not (wait and wait.used and wait.operation.series):
+        return {}
+    found, place = {}, wait.operation[1:3]
+    for other in wait.used.members if wait.operation.series.role == COLLECTIVE else ():
+        log, theirs = waits.matcher.logs.get(other), waits.of(other)
+        ended = (e for e in (log.recent if log else ()) if e.outcome != Outcome.PENDING)
+        for entry in (*ended, *([theirs.operation] if theirs else ())):
+            if entry[1:3] == place:
+                found[other] = entry.number
+    return found
+
+
+def _has_overtaken(waits: Waits, rank: int, other: int) -> bool:
+    """Whether a third rank got through the operation that `other` waits in before this one's."""
+    own, side, theirs = _waited(waits, rank), _side(waits, rank), _side(waits, other)
+    return rank in _absent(waits, other) and any(
+        own.get(third, 0) > number or _side(waits, third) == side
+        for third, number in _waited(waits, other).items()
+        if _side(waits, third) != theirs
+    )
+
+
 def _company(waits: Waits, rank: int, held: Collection[int]) -> float:
-    """The share of the members that have entered its operation, or still may."""
+    """The share of the members that have waited in its operation, or still may."""
     wait = waits.of(rank)
     assert wait
     assert wait.need
     if wait.need is waits.matcher.store:
-        alike = sum(_side(waits, other) == _side(waits, rank) for other in waits.blocked)
-        return (alike - 0.01) / wait.need.size  # Any operation is better evidence than a key.
-    return 1 - len(_absent(waits, rank) - _at_work(waits, [rank], held)) / wait.need.size
+        side = _side(waits, rank)
+        alike = sum(_side(waits, other) == side for other in waits.blocked)
+        # A key has no list of members, so it counts for a little less than a transfer at least.
+        return max(alike / wait.need.size, 0.5) - 0.001
+    return (max(len(_waited(waits, rank)), 1) + len(_at_work(waits, [rank], held))) / wait.need.size
 
 
 def _side(waits: Waits, rank: int) -> Hashable:

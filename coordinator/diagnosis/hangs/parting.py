@@ -1,6 +1,6 @@
 """Shows where two sides first parted. The later line where they stick is usually innocent.
 
-Call sites may differ in a healthy program, so this only ever explains a verdict.
+Call sites may differ in a healthy program, so they never prove a deadlock.
 """
 
 from collections import Counter
@@ -11,6 +11,7 @@ from ..evidence import AllEvidence
 from ..operations import COLLECTIVE, Operation, OperationLog, Stack
 from ..stacks import describe_frame, is_torch
 from .mismatch import differ
+from .needs import Logs
 from .wording import name_place, tensors
 
 _FRAMES = 3
@@ -26,8 +27,9 @@ def _collectives(log: OperationLog) -> _Collectives:
     }
 
 
-def _lines(site: Stack) -> tuple[object, ...]:
-    return tuple(frame[:2] for frame in site)
+def _lines(entry: Operation) -> tuple[tuple[int, str], ...]:
+    """Without files and sources, which another host may keep elsewhere or fail to read."""
+    return tuple(frame[1:3] for frame in entry.site)
 
 
 def _first_difference(ours: _Collectives, theirs: _Collectives) -> tuple[str, int] | None:
@@ -35,14 +37,27 @@ def _first_difference(ours: _Collectives, theirs: _Collectives) -> tuple[str, in
 
     A site that only one side ever passes may be its own branch of the same step.
     """
-    passed = [{(key[0], _lines(e.site)) for key, e in each.items()} for each in (ours, theirs)]
     for key, own in ours.items():
-        if other := theirs.get(key):
-            sites = (key[0], _lines(own.site)), (key[0], _lines(other.site))
-            shifted = sites[0] != sites[1] and (sites[0] in passed[1] or sites[1] in passed[0])
-            if shifted or differ(own, other):
-                return key
+        if (other := theirs.get(key)) is None:
+            continue
+        apart = own.site != other.site and _lines(own) != _lines(other)
+        moved = apart and (_passes(theirs, own) or _passes(ours, other))
+        if moved or differ(own, other):
+            return key
     return None
+
+
+def _passes(side: _Collectives, entry: Operation) -> bool:
+    lines = _lines(entry)
+    return any(each.series == entry.series and _lines(each) == lines for each in side.values())
+
+
+def has_shifted(logs: Logs, rank: int) -> bool:
+    """Whether it has parted from most of the others, and from at least two."""
+    ours = _collectives(logs[rank])
+    others = (_collectives(log) for other, log in logs.items() if other != rank)
+    parted = [bool(_first_difference(ours, each)) for each in others if ours.keys() & each.keys()]
+    return sum(parted) >= 2 and 2 * sum(parted) > len(parted)
 
 
 def describe_site(site: Stack) -> list[str]:
@@ -66,7 +81,7 @@ def describe_parting(evidence: AllEvidence, culprits: Collection[int]) -> list[s
     sides: dict[object, list[int]] = {}
     for rank in sorted(rank for rank in logs if key in everyone[rank]):
         entry = everyone[rank][key]
-        sides.setdefault((entry.op, entry.nbytes, _lines(entry.site)), []).append(rank)
+        sides.setdefault((entry.op, entry.nbytes, _lines(entry)), []).append(rank)
     place = name_place(ours[key], logs[one].communicators[key[0]])
     lines = [printable(f"the ranks first parted at collective {place}:")]
     for ranks in sorted(sides.values(), key=lambda side: (one not in side, -len(side)))[:2]:

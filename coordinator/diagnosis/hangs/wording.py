@@ -84,7 +84,7 @@ def doing(waits: Waits, rank: int) -> str:
     """A predicate, such as `is in load (model.py:10)`."""
     seen, wait = waits.evidence.get(rank), waits.of(rank)
     if wait:
-        where = " on its device" if rank in waits.bound else ""
+        where = " on the device" if rank in waits.bound else ""
         where = where or ("" if rank in waits.blocked else " on another thread")
         return printable(_waiting(waits, rank, wait) + where)
     if seen is None or seen.is_gone:

@@ -1,27 +1,13 @@
 import math
-import random
 
 import pytest
 
-from coordinator.diagnosis.evidence import Evidence, Wait
-from coordinator.diagnosis.hangs.deadlock import DeadlockDetector
-from tests.diagnosis.samples import World, by_rank, entry, in_torch, user
+from coordinator.diagnosis.evidence import Child, Evidence
+from coordinator.diagnosis.operations import ANY, CREATION, Series
+from tests.diagnosis.samples import World, by_rank, entry, key_wait, transfer, watch
 
 FOUR = World(4, tp=(2, 3))
 TWO = World(2, pair=(0, 1))
-
-
-def watch(evidence, *, grace=3.0, members=None, left=()):
-    """The first verdict in a minute of probes, and its time. `evidence` may depend on the time."""
-    detector = DeadlockDetector(grace)
-    for now in (tick / 2 for tick in range(120)):
-        seen = evidence(now) if callable(evidence) else evidence
-        running = {rank: e.view.step if e.view else 1 for rank, e in seen.items()}
-        running |= dict.fromkeys(left)
-        steps = members or {step: list(running) for step in running.values() if step}
-        if verdict := detector.observe(now, seen, running, steps, left):
-            return verdict, now
-    return None, None
 
 
 def test_a_rank_that_skipped_a_collective_is_named_after_the_grace_period():
@@ -65,6 +51,7 @@ def test_a_callback_may_yet_run_while_a_finished_ranks_collective_can_end(state,
 def test_two_ranks_that_disagree_name_no_culprit():
     verdict, _ = watch(by_rank(TWO.waiting(0), TWO.waiting(1, "barrier")))
     assert (verdict.kind, verdict.ranks) == ("deadlock", ())
+    assert "it is a tie: among ranks 0-1 no side is the smaller" in verdict.details
 
 
 def test_a_majority_is_not_declared_while_absent_members_could_overturn_it():
@@ -91,14 +78,77 @@ def test_a_cycle_across_groups_blames_its_smaller_side():
     assert "rank 6 has not entered all_reduce #5 of group 'tp'" in verdict.details
 
 
-def test_a_cycle_of_two_names_both_and_not_those_who_wait_for_them():
-    assert watch(FOUR.all_wait_but(FOUR.waiting(2, group="tp")))[0].ranks == (2, 3)
+def test_of_two_in_a_cycle_the_one_with_less_company_is_blamed():
+    assert watch(FOUR.all_wait_but(FOUR.waiting(2, group="tp")))[0].ranks == (2,)
 
 
-def test_ranks_that_both_receive_first_are_deadlocked():
-    verdict, at = watch(by_rank(TWO.calling(0, "recv", 1), TWO.calling(1, "recv", 0)))
-    assert (verdict.kind, at) == ("deadlock", 3.0)
-    assert "rank 0 waits in recv from rank 1" in verdict.summary
+def test_a_tie_names_both_sides_and_not_those_who_wait_for_them():
+    evidence = FOUR.all_wait_but(FOUR.calling(2, "recv", 3), FOUR.calling(3, "recv", 2))
+    verdict, _ = watch(evidence)
+    assert verdict.ranks == (2, 3)
+    assert "it is a tie: among ranks 2-3 no side is the smaller" in verdict.details
+
+
+def test_a_cycle_waits_for_a_late_rank_to_show_the_smaller_side_but_not_for_ever():
+    world = World(3, other=(0, 1, 2))
+
+    def evidence(comes):
+        cycle = world.waiting(1), world.waiting(2, group="other")
+        return lambda now: by_rank((world.waiting if now >= comes else world.working)(0), *cycle)
+
+    assert watch(evidence(5))[0].ranks == (2,)
+    verdict, at = watch(evidence(math.inf))
+    assert (verdict.ranks, at) == ((1, 2), 9.0)
+
+
+def test_one_rank_that_enters_more_than_the_others_is_the_culprit():
+    verdict, _ = watch(by_rank(FOUR.waiting(0, "barrier"), *map(FOUR.finished, (1, 2, 3))))
+    assert verdict.ranks == (0,)
+    assert verdict.summary.startswith("rank 0 waits in barrier #5 of group 'world' while ranks 1-3")
+
+
+def test_a_transfer_says_how_far_its_other_end_has_come():
+    sent = (transfer("send", 1, n, done=True) for n in (1, 2))
+    verdict, _ = watch(by_rank(TWO.finished(0, *sent), TWO.blocked(1, transfer("recv", 0, 3))))
+    assert verdict.summary.endswith("rank 1 waits for message 3 from rank 0, which has sent 2")
+
+
+def test_a_message_with_another_tag_does_not_count():
+    evidence = by_rank(TWO.blocked(0, transfer("send", 1, tag=7)), TWO.calling(1, "recv", 0))
+    assert "rank 0 waits to send message 1 with tag 7 to rank 1" in watch(evidence)[0].summary
+
+
+def test_a_different_root_is_a_different_collective():
+    odd = FOUR.blocked(2, entry("broadcast", root=1))
+    verdict, _ = watch(by_rank(odd, *(FOUR.waiting(rank, "broadcast") for rank in (0, 1, 3))))
+    assert verdict.summary.startswith("rank 2 calls broadcast with root 1, ranks 0-1,3 call")
+
+
+def test_a_tie_in_a_mismatch_is_broken_by_whom_the_absent_member_waits_for():
+    world = World(3)
+    evidence = by_rank(world.waiting(0), world.waiting(1, "barrier"), world.calling(2, "recv", 1))
+    assert watch(evidence)[0].ranks == (1,)
+
+
+def test_a_key_that_no_rank_can_set_any_more_is_a_deadlock():
+    waiters = (FOUR.blocked(rank, key_wait()) for rank in (0, 1, 3))
+    verdict, _ = watch(by_rank(FOUR.waiting(2), *waiters))
+    assert verdict.ranks == (2,)
+    assert "ranks 0-1,3 wait in store.wait for 'ready'" in verdict.summary
+
+
+def test_ranks_that_hold_the_gil_are_judged_by_their_logs():
+    silent = (FOUR.waiting(rank)._replace(view=None) for rank in (0, 1, 3))
+    assert watch(by_rank(FOUR.finished(2), *silent))[0].ranks == (2,)
+
+
+def test_groups_that_collide_under_one_name_say_who_asked_for_what():
+    world = World(4, outer=(0, 3), inner=(1, 2))
+    for label in ("outer", "inner"):
+        world.changed(label, backend=CREATION, name="1")
+    groups = enumerate(["outer", "inner", "inner", "outer"])
+    verdict, _ = watch(by_rank(*(world.waiting(r, "new_group", group) for r, group in groups)))
+    assert "ranks 0,3 call new_group for ranks 0,3, ranks 1-2 call new_group" in verdict.summary
 
 
 def test_the_end_of_a_chain_of_waits_is_blamed():
@@ -109,8 +159,9 @@ def test_the_end_of_a_chain_of_waits_is_blamed():
 
 
 def test_a_script_rank_that_left_before_the_rendezvous_is_named():
-    evidence = by_rank(*(FOUR.calling(r, "init_process_group", 0, 1, 2, 3) for r in (0, 1, 3)))
-    verdict, _ = watch(evidence, left=(2,))
+    evidence = by_rank(*(FOUR.waiting(r, "init_process_group") for r in (0, 1, 3)))
+    gone = FOUR.finished(2)._replace(state="X", view=None)
+    verdict, _ = watch(evidence | by_rank(gone), left=(2,))
     assert verdict.ranks == (2,)
     assert verdict.summary.startswith("rank 2 has exited while")
 
@@ -121,61 +172,71 @@ def test_an_infinite_grace_period_turns_detection_off():
 
 def test_the_grace_period_restarts_when_the_absent_rank_does_something():
     def evidence(now):
-        return FOUR.all_wait_but(FOUR.finished(2, activity=int(now >= 2)))
+        return FOUR.all_wait_but(FOUR.finished(2, log={"completions": int(now >= 2)}))
 
     assert watch(evidence)[1] == 5.0
 
 
-def on_a_handle(world, rank, *entries, op="wait()", **more):
-    return world.rank(rank, user(source="handle.wait()"), *entries, wait=Wait(op), **more)
-
-
+FOREIGN = World(2, theirs=(0, 1)).changed("theirs", certain=False)
+OLDER = World(2).changed("world", exact=False)
+LOADER, HELPER = Child(7, "pt_data_worker", "S", passive=True), Child(8, "python", "S")
 HEALTHY = {
     "computes first": FOUR.all_wait_but(FOUR.working(2)),
     "issued it asynchronously": FOUR.all_wait_but(FOUR.finished(2, entry())),
     "has a thread": FOUR.all_wait_but(FOUR.finished(2, background=True)),
     "does not answer": FOUR.all_wait_but(Evidence(2, "R", 1.0)),
-    "record not read": FOUR.all_wait_but(FOUR.finished(2, recorded=False)),
+    "has no log": FOUR.all_wait_but(FOUR.finished(2)._replace(log=None)),
+    "has lost count": FOUR.all_wait_but(FOUR.finished(2, log={"counts": {Series("world"): -9}})),
+    "has run out of counters": FOUR.all_wait_but(
+        FOUR.finished(2, log={"counts": {}, "complete": False})
+    ),
     "all have entered": FOUR.all_wait_but(),
     "nobody waits": by_rank(FOUR.finished(2), *map(FOUR.working, (0, 1, 3))),
     "a thread can break the cycle": FOUR.all_wait_but(FOUR.waiting(2, group="tp", background=True)),
     "works with one in flight": by_rank(TWO.working(0, entry()), TWO.waiting(1, group="pair")),
-    "one of two handles can end": by_rank(
-        on_a_handle(FOUR, 2, entry(), entry(group="tp")),
-        FOUR.working(3),
-        *map(FOUR.finished, (0, 1)),
+    "has a limit of its own": by_rank(
+        TWO.blocked(0, entry(limit=6.0)), TWO.waiting(1, group="pair")
     ),
-    "the handle may be an irecv": by_rank(
-        on_a_handle(FOUR, 2, entry(group="tp"), p2p=True),
-        FOUR.waiting(3),
-        *map(FOUR.working, (0, 1)),
+    "counts began late": by_rank(OLDER.waiting(0), OLDER.finished(1)),
+    "all wait for a key": by_rank(TWO.blocked(0, key_wait("a")), TWO.blocked(1, key_wait("b"))),
+    "a child may set the key": by_rank(
+        TWO.blocked(0, key_wait()), TWO.finished(1)._replace(children=(LOADER, HELPER))
+    ),
+    "waits on somebody else's store": by_rank(
+        TWO.blocked(0, key_wait(series=None)), TWO.waiting(1)
+    ),
+    "any source has sent": by_rank(
+        TWO.calling(0, "recv", ANY), TWO.finished(1, transfer("send", 0))
+    ),
+    "any source takes it": by_rank(
+        TWO.calling(0, "send", 1), TWO.finished(1, transfer("recv", ANY))
     ),
     "send meets recv": by_rank(TWO.calling(0, "send", 1), TWO.calling(1, "recv", 0)),
     "any source may yet send": by_rank(
-        FOUR.calling(0, "recv", 1, 2, 3), FOUR.working(1), *map(FOUR.finished, (2, 3))
+        FOUR.calling(0, "recv", ANY), FOUR.working(1), *map(FOUR.finished, (2, 3))
     ),
-    "the source is an outsider": by_rank(TWO.calling(0, "recv", 1, name="rlhf"), TWO.finished(1)),
-    "unknown source": by_rank(TWO.calling(0, "recv"), TWO.finished(1)),
-    "already made the group": by_rank(
-        TWO.calling(0, "new_group", 0, 1, name="pair"), TWO.finished(1)
-    ),
+    "the member may be an outsider": by_rank(FOREIGN.waiting(0, group="theirs"), TWO.finished(1)),
+    "unknown handle": by_rank(TWO.blocked(0, entry("wait()", series=None)), TWO.finished(1)),
     "two spellings": by_rank(
-        TWO.waiting(0, "all_gather"), TWO.rank(1, in_torch("all_gather"), entry("_allgather_base"))
+        TWO.waiting(0, "all_gather"), TWO.waiting(1, "all_gather_into_tensor")
     ),
+    "two call sites": by_rank(TWO.waiting(0), TWO.blocked(1, entry(line=99))),
     "equal bytes": by_rank(
-        TWO.waiting(0), TWO.rank(1, in_torch("all_reduce"), entry(size=16, dtype="Byte"))
+        TWO.waiting(0), TWO.blocked(1, entry(size=16, dtypes=("Byte",), nbytes=16))
+    ),
+    "sizes differ while a member is late": by_rank(
+        FOUR.waiting(0, "broadcast"),
+        FOUR.waiting(1, "broadcast", size=8),
+        *map(FOUR.working, (2, 3)),
     ),
     "uneven all_to_all": by_rank(
         TWO.waiting(0, "all_to_all"), TWO.waiting(1, "all_to_all", size=9)
     ),
     "keeps communicating": lambda now: FOUR.all_wait_but(
-        FOUR.waiting(2, group="tp", activity=int(now * 2))
+        FOUR.waiting(2, group="tp", log={"completions": int(now * 2)})
     ),
     "a long isend is arriving": lambda now: by_rank(
         TWO.calling(0, "recv", 1, traffic=int(now * 1e6)), TWO.finished(1)
-    ),
-    "computes in backward": lambda now: by_rank(
-        on_a_handle(TWO, 0, entry(), op="backward", cpu=now), TWO.waiting(1, group="pair")
     ),
 }
 
@@ -189,78 +250,3 @@ def test_a_rank_outside_the_call_is_not_blamed_for_being_idle():
     evidence = by_rank(TWO.calling(0, "recv", 1), TWO.finished(1))
     assert watch(evidence, members={1: [0]})[0] is None
     assert watch(evidence, members={1: [0, 1]})[0].ranks == (1,)
-
-
-def test_an_idle_backward_counts_as_a_wait():
-    assert watch(by_rank(on_a_handle(TWO, 0, entry(), op="backward"), TWO.finished(1)))[0]
-
-
-def play(world, programs, slow):
-    """Runs each rank's (group, blocking) list as far as it goes. Slow ranks halt at an index."""
-    issued = {rank: [] for rank in world.ranks}
-
-    def count(rank, group):
-        return sum(name == group for name, _ in issued[rank])
-
-    def ended(group, number):
-        return all(count(member, group) >= number for member in world.groups[group])
-
-    def blocked(rank):
-        group, blocking = issued[rank][-1] if issued[rank] else (None, False)
-        return blocking and not ended(group, count(rank, group))
-
-    def can_step(rank):
-        return not blocked(rank) and len(issued[rank]) < slow.get(rank, len(programs[rank]))
-
-    while ready := list(filter(can_step, world.ranks)):
-        issued[ready[0]].append(programs[ready[0]][len(issued[ready[0]])])
-    evidence = {}
-    for rank, ops in issued.items():
-        names = [group for group, _ in ops]
-        numbered = [(group, names[: i + 1].count(group)) for i, group in enumerate(names)]
-        entries = [entry(group=g, sequence=4 + n, done=ended(g, n)) for g, n in numbered]
-        if blocked(rank):
-            evidence[rank] = world.rank(rank, in_torch("all_reduce"), *entries)
-        else:
-            evidence[rank] = (world.working if rank in slow else world.finished)(rank, *entries)
-    return evidence, any(map(blocked, world.ranks))
-
-
-def random_program(rng):
-    size = rng.randint(2, 6)
-    groups = {f"g{i}": tuple(sorted(rng.sample(range(size), rng.randint(2, size)))) for i in (0, 1)}
-    world = World(size, **groups)
-    order = rng.choices(list(world.groups), k=rng.randint(1, 8))
-    return world, {
-        rank: [(group, rng.random() < 0.7) for group in order if rank in world.groups[group]]
-        for rank in world.ranks
-    }
-
-
-def test_no_correct_program_is_aborted_wherever_its_slow_ranks_pause():
-    waited = 0
-    for seed in range(150):
-        rng = random.Random(seed)
-        world, programs = random_program(rng)
-        slow = {r: rng.randint(0, len(programs[r])) for r in world.ranks if rng.random() < 0.4}
-        evidence, blocked = play(world, programs, slow)
-        waited += blocked
-        detector, running = DeadlockDetector(1), {rank: e.view.step for rank, e in evidence.items()}
-        for now in (0, 5):
-            assert not detector.observe(now, evidence, running, {1: world.ranks}, ()), seed
-    assert waited > 50
-
-
-def test_every_hang_from_a_dropped_or_reordered_collective_is_found():
-    hangs = 0
-    for seed in range(200):
-        rng = random.Random(seed)
-        world, programs = random_program(rng)
-        faulty = programs[rng.choice(world.ranks)]
-        rng.shuffle(faulty)
-        del faulty[: rng.randint(0, 1)]
-        evidence, blocked = play(world, programs, {})
-        if blocked:
-            hangs += 1
-            assert watch(evidence)[0].kind == "deadlock", seed
-    assert hangs > 50

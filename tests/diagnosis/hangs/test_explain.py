@@ -1,17 +1,15 @@
-import signal
-
 import pytest
 
 from coordinator.diagnosis.blame import error_details
-from coordinator.diagnosis.evidence import Evidence, Exited, Frame, RankError, Wait
-from coordinator.diagnosis.hangs.explain import all_waiting, explain, who_is_awaited
-from coordinator.diagnosis.hangs.mismatch import is_size_abort, size_mismatch
+from coordinator.diagnosis.evidence import Child, Evidence, RankError
+from coordinator.diagnosis.hangs.explain import explain, who_is_awaited
+from coordinator.diagnosis.hangs.waits import Waits
 from coordinator.diagnosis.hints import hints_for
-from tests.diagnosis.samples import RUNTIME, SITE, World, by_rank, entry, in_torch, user
+from coordinator.diagnosis.operations import Frame
+from tests.diagnosis.samples import RUNTIME, SITE, World, by_rank, entry, key_wait, user
 
 FOUR = World(4)
 ERROR = RankError("ValueError", "bad shard", "")
-TOO_MUCH = "what(): [enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 400 vs 4."
 
 
 def overdue(evidence, unfinished=range(4)):
@@ -31,7 +29,7 @@ def test_the_rank_that_is_elsewhere_is_the_culprit():
     [
         (Evidence(2, "T", 1.0), "is stopped", "SIGCONT"),
         (Evidence(2, "R", 1.0, forced_stack=user("parse")), "is stuck in parse", "GIL"),
-        (Evidence(2, "S", 1.0, forced_stack=in_torch("barrier")), "waits in barrier", "GIL"),
+        (FOUR.waiting(2)._replace(view=None, forced_stack=user()), "waits in all_reduce", "GIL"),
         (FOUR.working(2, state="D"), "is in load", "file system"),
         (
             FOUR.rank(2, (*user("build"), Frame(f"{SITE}/filelock/_api.py", 3, "acquire"))),
@@ -57,9 +55,7 @@ def test_when_all_have_entered_nobody_is_blamed_and_the_transport_is_suspected()
 
 
 def test_gpu_peer_access_is_suspected_only_in_an_nccl_collective():
-    stuck = entry()._replace(group="nccl:0")
-    evidence = by_rank(*(FOUR.rank(r, user(), stuck, wait=Wait("wait()")) for r in range(4)))
-    assert "NCCL_P2P_DISABLE" in overdue(evidence).hints[0]
+    assert "NCCL_P2P_DISABLE" in overdue(World(4, "nccl").all_wait_but()).hints[0]
 
 
 def test_a_rank_that_has_moved_on_to_a_later_call_is_still_found():
@@ -96,19 +92,45 @@ def test_a_rank_that_retries_in_an_except_block_has_timed_out_and_not_failed():
 
 def test_no_evidence_names_nobody():
     assert overdue({}).ranks == ()
-    assert who_is_awaited({}, [1, 2]) == "waiting for ranks 1-2"
+    assert who_is_awaited(Waits({}), [1, 2])[1] == "waiting for ranks 1-2"
 
 
 def test_a_slow_step_says_who_is_waited_for_and_where():
-    line = who_is_awaited(FOUR.all_wait_but(FOUR.working(2)), range(4))
+    _, line = who_is_awaited(Waits(FOUR.all_wait_but(FOUR.working(2))), range(4))
     assert line.startswith("waiting for rank 2: rank 2 is in load (model.py:10) while")
 
 
 def test_a_wait_on_the_store_is_a_rendezvous_and_idleness_is_not():
-    in_store = FOUR.rank(1, user(source='ctx.store.wait(["ready"])'))
-    evidence = FOUR.all_wait_but(in_store, FOUR.rank(3, RUNTIME, step=None))
-    assert all_waiting(evidence, [0, 1, 2])
-    assert not all_waiting(evidence, [0, 3])
+    waits = Waits(FOUR.all_wait_but(FOUR.blocked(1, key_wait()), FOUR.rank(3, RUNTIME, step=None)))
+    assert waits.all_waiting([0, 1, 2])
+    assert not waits.all_waiting([0, 3])
+
+
+def test_a_rank_is_stuck_where_its_loaders_worker_is():
+    idle = Child(7, "pt_data_worker", "S", True, (Frame(f"{SITE}/torch/worker.py", 3, "get"),))
+    wedged = idle._replace(pid=8, stack=user("__getitem__"))
+    evidence = FOUR.all_wait_but(FOUR.working(2)._replace(children=(idle, wedged)))
+    _, line = who_is_awaited(Waits(evidence), range(4))
+    assert line.endswith("; rank 2's child 8 is in __getitem__ (model.py:10)")
+
+
+@pytest.mark.parametrize("weak", [True, False])
+def test_a_thread_that_has_never_communicated_is_called_weak_doubt(weak):
+    idle = FOUR.finished(2, threads={"metrics": user()}, background=True, weak_doubt=weak)
+    verdict = overdue(FOUR.all_wait_but(idle), (0, 1, 3))
+    assert verdict.ranks == (2,)
+    assert ("never communicated, such as rank 2's 'metrics'" in str(verdict.details)) == weak
+
+
+def test_without_logs_no_rank_is_blamed_for_where_its_stack_is():
+    evidence = FOUR.all_wait_but(FOUR.working(2))
+    verdict = overdue({rank: seen._replace(log=None) for rank, seen in evidence.items()})
+    assert verdict.ranks == ()
+    assert "not recorded" in verdict.hints[0]
+
+
+def test_a_deadline_too_blames_the_one_rank_that_entered_more():
+    assert overdue(by_rank(FOUR.waiting(0), *map(FOUR.finished, (1, 2, 3))), [0]).ranks == (0,)
 
 
 @pytest.mark.parametrize(
@@ -129,51 +151,13 @@ def test_an_ordinary_error_gets_no_hint():
     assert hints_for(ERROR) == ()
 
 
-def aborted(*ranks, output=(TOO_MUCH,)):
-    return {rank: Exited(rank, -signal.SIGABRT, output) for rank in ranks}
-
-
-def gave(sizes):
-    return by_rank(*(FOUR.finished(r, entry(size=size, done=True)) for r, size in sizes.items()))
-
-
-def test_the_sender_of_too_much_is_blamed_and_not_the_receiver_that_died():
-    verdict = size_mismatch(aborted(1), gave({0: 4, 2: 400, 3: 4}))
-    assert (verdict.kind, verdict.ranks) == ("mismatch", (2,))
-    assert "rank 2 gives Float[400], ranks 0,3 give Float[4]" in verdict.summary
-
-
-def test_the_receiver_is_blamed_when_all_the_others_agree():
-    verdict = size_mismatch(aborted(1), gave({0: 400, 2: 400, 3: 400}))
-    assert verdict.ranks == (1,)
-    assert "rank 1 gives less" in verdict.summary
-
-
-def test_nobody_is_blamed_for_a_size_while_the_sender_is_unknown():
-    assert size_mismatch(aborted(1), gave({0: 4, 3: 4})).ranks == ()
-
-
-def test_an_abort_in_recv_is_not_pinned_on_an_earlier_collective():
-    earlier = entry(size=400, done=True)
-    evidence = by_rank(*(FOUR.finished(rank, earlier, p2p=rank == 0) for rank in (0, 2, 3)))
-    verdict = size_mismatch(aborted(1), evidence)
-    assert verdict.ranks == ()
-    assert "400 bytes came where 4 fit" in verdict.summary
-
-
-def test_other_aborts_are_not_mismatches():
-    other = aborted(1, output=("free(): invalid pointer",))
-    assert not is_size_abort(other[1])
-    assert size_mismatch(other, gave({0: 4})) is None
-
-
 def test_a_rank_that_waits_on_the_store_is_still_missing_from_the_collective():
-    in_store = FOUR.rank(2, user(source='ctx.store.wait(["never set"])'))
+    in_store = FOUR.blocked(2, key_wait())
     assert overdue(FOUR.all_wait_but(in_store)).ranks == (2,)
 
 
 def test_a_key_that_nobody_sets_is_not_put_down_to_the_network():
-    verdict = overdue(by_rank(*(FOUR.rank(r, user(source="store.get('x')")) for r in range(4))))
+    verdict = overdue(by_rank(*(FOUR.blocked(r, key_wait()) for r in range(4))))
     assert (verdict.ranks, verdict.hints) == ((), ())
 
 
@@ -181,41 +165,28 @@ def test_a_rank_that_does_not_answer_is_not_said_to_have_stayed_away():
     assert overdue(FOUR.all_wait_but(Evidence(2, "T", 1.0))).details == ()
 
 
+def through_a_thread(world, rank, group):
+    asleep = (*user(), Frame("/usr/lib/python3.11/threading.py", 327, "wait"))
+    barrier = entry("barrier", group)
+    return world.rank(rank, asleep, barrier, log={"other_waits": (barrier,)})
+
+
 def test_a_rank_that_others_wait_for_is_not_excused_by_a_thread_in_another_collective():
     world = World(4, side=(2, 3))
-    asleep = (*user(), Frame("/usr/lib/python3.11/threading.py", 327, "wait"))
-    threads = {"heartbeat": in_torch("barrier")}
-    locked_out = world.rank(2, asleep, entry("barrier", "side"), threads=threads)
-    assert overdue(world.all_wait_but(locked_out, world.working(3))).ranks == (2, 3)
+    evidence = world.all_wait_but(through_a_thread(world, 2, "side"), world.working(3))
+    assert overdue(evidence).ranks == (2, 3)
 
 
-@pytest.mark.parametrize(
-    "waiter",
-    [FOUR.rank(0, user(), p2p=True, wait=Wait("wait()")), FOUR.rank(0, in_torch("all_reduce"))],
-    ids=["irecv", "collective"],
-)
-def test_an_unrecorded_wait_beside_finished_ranks_is_not_put_down_to_the_network(waiter):
+def test_a_wait_for_an_unknown_side_is_neither_blamed_nor_put_down_to_the_network():
+    waiter = FOUR.blocked(0, entry("wait()", series=None))
     verdict = overdue(by_rank(waiter, *map(FOUR.finished, (1, 2, 3))), [0])
     assert (verdict.ranks, verdict.hints) == ((), ())
     assert verdict.summary.endswith(" while ranks 1-3 have finished")
 
 
-def in_irecv(rank):
-    return FOUR.rank(rank, user(), p2p=True, wait=Wait("wait()"))
-
-
-@pytest.mark.parametrize("first", [in_irecv, FOUR.waiting])
-def test_ranks_that_wait_on_transfers_are_neither_culprits_nor_a_network_fault(first):
-    verdict = overdue(by_rank(first(0), *map(in_irecv, (1, 2, 3))))
-    assert (verdict.ranks, verdict.hints) == ((), ())
-    assert verdict.summary.startswith("no culprit is known")
-
-
 def test_a_cycle_through_other_threads_blames_its_smaller_side():
     world = World(4, saver=(0, 1, 2, 3))
-    asleep = (*user(), Frame("/usr/lib/python3.11/threading.py", 327, "wait"))
-    threads = {"saver": in_torch("barrier")}
-    saving = (world.rank(r, asleep, entry("barrier", "saver"), threads=threads) for r in (0, 1, 3))
+    saving = (through_a_thread(world, rank, "saver") for rank in (0, 1, 3))
     assert overdue(world.all_wait_but(*saving)).ranks == (2,)
 
 

@@ -1,81 +1,72 @@
 """Verdicts on evidence in the shapes that NCCL ranks give. tests/gpu has the real thing."""
 
-import math
 import signal
 
-from coordinator.diagnosis.hangs.cuda_graphs import with_replays
-
 from coordinator.diagnosis import blame
-from coordinator.diagnosis.evidence import LAUNCHES, OTHER, Collective, Communicator, Exited, Wait
-from coordinator.diagnosis.hangs.deadlock import DeadlockDetector
+from coordinator.diagnosis.evidence import Exited, OnGpu
 from coordinator.diagnosis.hangs.explain import explain
-from coordinator.diagnosis.stacks import WORK
-from tests.diagnosis.samples import World, by_rank
+from coordinator.diagnosis.operations import Outcome
+from tests.diagnosis.samples import World, by_rank, entry, transfer, watch
 
-THREE = World(3)
-
-
-def on_nccl(seen, issued, key="nccl:world", **changes):
-    communicators = {key: Communicator("world", (0, 1, 2), issued)}
-    return seen._replace(view=seen.view._replace(communicators=communicators, **changes))
+THREE = World(3, "nccl", other=(0, 1, 2))
 
 
-def entry(op="all_reduce", key="nccl:world", done=False, started=False):
-    return Collective(key, 5, op, ((4,),), ("Float",), done, started)
+def queued(op="all_reduce", group="world", **more):
+    return entry(op, group, outcome=Outcome.QUEUED, **more)
 
 
-def waiting(rank, pending, **changes):
-    return on_nccl(THREE.working(rank, pending), 5, wait=Wait(WORK), **changes)
+def culprits(*ranks):
+    verdict, _ = watch(by_rank(*ranks))
+    return verdict and verdict.ranks
 
 
-def deadlock(*ranks):
-    evidence, detector = with_replays(by_rank(*ranks)), DeadlockDetector(3)
-    running = {rank: seen.view.step for rank, seen in evidence.items()}
-    verdicts = [
-        detector.observe(now, evidence, running, {1: (0, 1, 2)}, ()) for now in (0, math.pi)
-    ]
-    return verdicts[-1] and verdicts[-1].ranks
+def test_a_rank_that_skips_a_collective_is_named_though_the_others_have_gone_on():
+    verdict, _ = watch(by_rank(THREE.finished(1), *(THREE.working(r, queued()) for r in (0, 2))))
+    assert verdict.summary == (
+        "rank 1 has finished while ranks 0,2 wait in all_reduce #5 of group 'world' on the device"
+    )
 
 
-def test_a_rank_that_skips_a_replay_is_named_only_while_the_others_spin():
-    def replayed(spins, launches=4):
-        key = "nccl:world" + LAUNCHES
-        others = (on_nccl(THREE.working(r), 5, key, may_wait_for_gpu=spins) for r in (0, 2))
-        return deadlock(on_nccl(THREE.finished(1), launches, key), *others)
+def test_two_orders_deadlock_though_every_count_agrees():
+    def run(**first):
+        usual = (THREE.working(r, queued(), queued(group="other")) for r in (0, 2))
+        return culprits(THREE.working(1, queued(group="other", **first), queued()), *usual)
 
-    assert [replayed(True), replayed(False), replayed(True, launches=5)] == [(1,), None, None]
+    assert run() == (1,)
+    assert run(queue=2) is None, "it is on another stream"
+    assert run(binds_after=2) is None, "it was waited for only after the second was issued"
 
 
-def test_a_member_that_has_replayed_a_collective_is_not_absent_from_it():
-    def replayed(rank, launches):
-        seen = on_nccl(THREE.finished(rank), 4)
-        seen.view.communicators["nccl:world" + LAUNCHES] = Communicator("", (0, 1, 2), launches)
-        return seen
-
-    assert deadlock(waiting(0, entry()), replayed(1, 5), replayed(2, 5)) is None
-    assert deadlock(waiting(0, entry()), replayed(1, 4), replayed(2, 5)) == (1,)
+def test_a_rank_with_a_stuck_queue_may_still_do_its_part_on_the_host():
+    world = World(2, "nccl", cpu=(0, 1)).changed("cpu", backend="gloo", blocking=True)
+    assert culprits(world.working(0, queued()), world.waiting(1, group="cpu")) is None
 
 
 def test_a_receive_is_hopeless_only_if_its_sender_has_not_begun():
     def receiving(sent):
-        receiver = waiting(0, entry("recv 0<-1", "nccl" + OTHER), transfers={("0", 1, 0): 2})
-        sender = on_nccl(THREE.finished(1), 5, transfers={("0", 1, 0): sent})
-        return deadlock(receiver, sender, on_nccl(THREE.finished(2), 5))
+        receiver = THREE.working(0, transfer("recv", 1, 2, outcome=Outcome.QUEUED))
+        sender = THREE.finished(1, transfer("send", 0, sent, outcome=Outcome.QUEUED))
+        return culprits(receiver, sender, THREE.finished(2))
 
     assert [receiving(1), receiving(2)] == [(1,), None]
 
 
+def test_a_send_may_be_buffered():
+    sender = THREE.working(0, transfer("send", 1, outcome=Outcome.QUEUED))
+    assert culprits(sender, *map(THREE.finished, (1, 2))) is None
+
+
 def test_a_rank_that_got_through_the_wrong_collective_is_named():
-    through = on_nccl(THREE.finished(1, entry("broadcast", done=True)), 5)
-    assert deadlock(waiting(0, entry()), through, waiting(2, entry())) == (1,)
+    others = (THREE.working(rank, queued()) for rank in (0, 2))
+    assert culprits(THREE.finished(1, queued("broadcast")), *others) == (1,)
 
 
 def test_a_gpu_that_has_not_reached_the_collective_is_named_only_if_anothers_has():
-    def culprits(*started):
-        ranks = [waiting(rank, entry(started=rank in started)) for rank in range(3)]
+    def blamed(*started):
+        ranks = [THREE.working(r, queued(), on_gpu=OnGpu("0", 5, r in started)) for r in range(3)]
         return explain(by_rank(*ranks), range(3), "call", overdue=True).ranks
 
-    assert [culprits(0, 2), culprits(), culprits(0, 1, 2)] == [(1,), (), ()]
+    assert [blamed(0, 2), blamed(), blamed(0, 1, 2)] == [(1,), (), ()]
 
 
 def test_a_rank_that_the_watchdog_aborted_is_a_victim_of_a_timeout():

@@ -1,7 +1,8 @@
 import json
 
-from coordinator.diagnosis.evidence import Evidence, Frame
+from coordinator.diagnosis.evidence import Evidence
 from coordinator.diagnosis.hangs.explain import explain
+from coordinator.diagnosis.operations import Frame
 from coordinator.diagnosis.report.data import Inspection, evidence_to_dict
 from coordinator.diagnosis.report.text import describe_stacks
 from coordinator.diagnosis.report.timeline import timeline
@@ -46,6 +47,16 @@ def test_the_data_survives_json_and_has_every_rank():
     assert [item["rank"] for item in data["evidence"]] == list(range(64))
     assert (data["evidence"][2]["state"], data["evidence"][2]["answered"]) == ("stopped", False)
     assert data["evidence"][0]["collectives"][0]["sequence"] == 5
+
+
+def test_the_data_keeps_every_field_of_format_1():
+    item = evidence_to_dict(BIG.all_wait_but())[0]
+    assert item.keys() >= {
+        *("rank", "state", "answered", "cpu_seconds", "memory", "waiting_in", "stack", "threads"),
+        *("collectives", "handling", "progress", "output", "notes"),
+    }
+    fields = {"group", "communicator", "sequence", "op", "sizes", "dtypes", "done"}
+    assert item["collectives"][0].keys() >= fields
 
 
 def slices(ranks, timings, error=None):
