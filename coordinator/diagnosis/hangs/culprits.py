@@ -3,7 +3,8 @@
 Ranks that follow one program never wait in a circle. So if one rank has left the program, it is on
 every cycle of waits. A rank that has finished counts as waiting for the others to finish too.
 Where several ranks are on every cycle, the culprit is the one that a third rank shows to have
-jumped ahead; or else the one whose call sites have shifted; or else the one with the least company.
+jumped ahead; or else the one whose call sites are unlike the others'; or else the one with the
+least company.
 """
 
 from collections import Counter, deque
@@ -11,8 +12,8 @@ from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple
 
 from ...model.text import group_ranks, minority
-from ..operations import COLLECTIVE, STORE, Outcome, meeting
-from .parting import has_shifted
+from ..operations import COLLECTIVE, STORE, Operation, Outcome, meeting
+from .parting import has_shifted, site_lines
 from .waits import Waits
 
 _Graph = dict[Hashable, list[Hashable]]
@@ -51,9 +52,13 @@ def blame(waits: Waits, stuck: Collection[int], finished: Collection[int]) -> Bl
         return Blame((candidates[0],), core)
     waiters = [rank for rank in candidates if rank not in finished]
     ahead = [x for x in waiters if any(_has_overtaken(waits, x, y) for y in waiters if y != x)]
-    for odd in (ahead, [rank for rank in waiters if has_shifted(waits.matcher.logs, rank)]):
+    shifted = [rank for rank in waiters if has_shifted(waits.matcher.logs, rank)]
+    for odd in (ahead, shifted, [rank for rank in waiters if _has_a_site_of_its_own(waits, rank)]):
         if len(odd) == 1:
             return Blame((odd[0],), core)
+    if all(len(_waited(waits, rank)) > 1 for rank in candidates):
+        # Each is where other ranks are too, so either may have skipped the other's operation.
+        return Blame(tuple(sorted(candidates)), core, True)
     company = {r: _FINISHED if r in finished else _company(waits, r, ranks) for r in candidates}
     least = tuple(sorted(r for r in candidates if company[r] == min(company.values())))
     return Blame(least, core, len(least) > 1, bool(_at_work(waits, candidates, ranks)))
@@ -74,8 +79,8 @@ def _at_work(waits: Waits, ranks: Iterable[int], held: Collection[int]) -> set[i
     return {each.rank for each in others if not each.view or each.view.step is not None}
 
 
-def _waited(waits: Waits, rank: int) -> dict[int, int]:
-    """The ranks that have waited in this one's collective, with that entry's number in their logs.
+def _waited(waits: Waits, rank: int) -> dict[int, Operation]:
+    """The ranks that have waited in this one's collective, with their entries of it.
 
     To have issued it is not enough: ranks may begin an asynchronous one at different times.
     """
@@ -83,12 +88,13 @@ def _waited(waits: Waits, rank: int) -> dict[int, int]:
     if not (wait and wait.used and wait.operation.series):
         return {}
     found, place = {}, wait.operation[1:3]
+    late = waits.matcher.late.get(meeting(rank, wait.operation), ())
     for other in wait.used.members if wait.operation.series.role == COLLECTIVE else ():
         log, theirs = waits.matcher.logs.get(other), waits.of(other)
         ended = (e for e in (log.recent if log else ()) if e.outcome != Outcome.PENDING)
         for entry in (*ended, *([theirs.operation] if theirs else ())):
-            if entry[1:3] == place:
-                found[other] = entry.number
+            if entry[1:3] == place and other not in late:
+                found[other] = entry
     return found
 
 
@@ -96,10 +102,20 @@ def _has_overtaken(waits: Waits, rank: int, other: int) -> bool:
     """Whether a third rank got through the operation that `other` waits in before this one's."""
     own, side, theirs = _waited(waits, rank), _side(waits, rank), _side(waits, other)
     return rank in _absent(waits, other) and any(
-        own.get(third, 0) > number or _side(waits, third) == side
-        for third, number in _waited(waits, other).items()
+        own.get(third, entry).number > entry.number or _side(waits, third) == side
+        for third, entry in _waited(waits, other).items()
         if _side(waits, third) != theirs
     )
+
+
+def _has_a_site_of_its_own(waits: Waits, rank: int) -> bool:
+    """Whether the others in its collective all came from one other line. A root's often differs."""
+    wait, entries = waits.of(rank), _waited(waits, rank)
+    if not (wait and wait.used and (own := entries.pop(rank, None))):
+        return False
+    theirs = set(map(site_lines, entries.values()))
+    is_root = own.root >= 0 and rank in wait.used.members[own.root : own.root + 1]
+    return len(theirs) == 1 and site_lines(own) not in theirs and not is_root
 
 
 def _company(waits: Waits, rank: int, held: Collection[int]) -> float:

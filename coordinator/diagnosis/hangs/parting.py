@@ -27,7 +27,7 @@ def _collectives(log: OperationLog) -> _Collectives:
     }
 
 
-def _lines(entry: Operation) -> tuple[tuple[int, str], ...]:
+def site_lines(entry: Operation) -> tuple[tuple[int, str], ...]:
     """Without files and sources, which another host may keep elsewhere or fail to read."""
     return tuple(frame[1:3] for frame in entry.site)
 
@@ -40,7 +40,7 @@ def _first_difference(ours: _Collectives, theirs: _Collectives) -> tuple[str, in
     for key, own in ours.items():
         if (other := theirs.get(key)) is None:
             continue
-        apart = own.site != other.site and _lines(own) != _lines(other)
+        apart = own.site != other.site and site_lines(own) != site_lines(other)
         moved = apart and (_passes(theirs, own) or _passes(ours, other))
         if moved or differ(own, other):
             return key
@@ -48,8 +48,8 @@ def _first_difference(ours: _Collectives, theirs: _Collectives) -> tuple[str, in
 
 
 def _passes(side: _Collectives, entry: Operation) -> bool:
-    lines = _lines(entry)
-    return any(each.series == entry.series and _lines(each) == lines for each in side.values())
+    lines = site_lines(entry)
+    return any(each.series == entry.series and site_lines(each) == lines for each in side.values())
 
 
 def has_shifted(logs: Logs, rank: int) -> bool:
@@ -81,7 +81,7 @@ def describe_parting(evidence: AllEvidence, culprits: Collection[int]) -> list[s
     sides: dict[object, list[int]] = {}
     for rank in sorted(rank for rank in logs if key in everyone[rank]):
         entry = everyone[rank][key]
-        sides.setdefault((entry.op, entry.nbytes, _lines(entry)), []).append(rank)
+        sides.setdefault((entry.op, entry.nbytes, site_lines(entry)), []).append(rank)
     place = name_place(ours[key], logs[one].communicators[key[0]])
     lines = [printable(f"the ranks first parted at collective {place}:")]
     for ranks in sorted(sides.values(), key=lambda side: (one not in side, -len(side)))[:2]:

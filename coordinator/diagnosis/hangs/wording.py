@@ -54,16 +54,16 @@ def name_operation(entry: Operation, used: Communicator | None) -> str:
     return f"{entry.op} #{entry.sequence} {'from' if entry.series.role == RECV else 'to'} {peer}"
 
 
-def _waiting(waits: Waits, rank: int, wait: Wait) -> str:
+def _waiting(waits: Waits, rank: int, wait: Wait, where: str) -> str:
     entry, need, used = wait
     series = entry.series
     if not (series and used and need and series.peer in need.absent):
-        return f"waits in {name_operation(entry, used)}"
+        return f"waits in {name_operation(entry, used)}{where}"
     count = count_in(waits.matcher.logs[series.peer], other_end(rank, series), used)
     message = f"message {entry.sequence}" + (f" with tag {series.tag}" if series.tag else "")
     if series.role == RECV:
-        return f"waits for {message} from rank {series.peer}, which has sent {count}"
-    return f"waits to send {message} to rank {series.peer}, which has asked for {count}"
+        return f"waits{where} for {message} from rank {series.peer}, which has sent {count}"
+    return f"waits{where} to send {message} to rank {series.peer}, which has asked for {count}"
 
 
 def _working(seen: Evidence) -> str:
@@ -86,7 +86,7 @@ def doing(waits: Waits, rank: int) -> str:
     if wait:
         where = " on the device" if rank in waits.bound else ""
         where = where or ("" if rank in waits.blocked else " on another thread")
-        return printable(_waiting(waits, rank, wait) + where)
+        return printable(_waiting(waits, rank, wait, where))
     if seen is None or seen.is_gone:
         return "has exited"
     if seen.is_halted:

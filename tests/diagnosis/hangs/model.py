@@ -89,6 +89,10 @@ class Run:
     def blocked(self):
         return set(filter(self.is_unfinished, self.code))
 
+    @property
+    def all_wait_for_keys(self):
+        return all(self.is_unfinished(r) and self.code[r][self.at[r]].op == "get" for r in self.at)
+
     def _series(self, rank, instruction, end):
         """The first `end` instructions of `rank` that pair up in one order with this one."""
         return [
@@ -161,6 +165,5 @@ class Run:
         if now.op in ("send", "recv"):
             return transfer(now.op, now.rank, turn)
         members = self.world.communicators[now.group].members
-        return entry(
-            now.op, now.group, 4 + turn, root=members.index(now.rank) if now.rank >= 0 else -1
-        )
+        root = members.index(now.rank) if now.rank >= 0 else -1
+        return entry(now.op, now.group, 4 + turn, root=root, line=now.label)

@@ -51,10 +51,12 @@ def test_every_hang_is_found_and_blamed_on_the_faulty_rank_or_the_other_end(back
     hangs = exact = 0
     for seed in SEEDS:
         rng = random.Random(seed)
-        world, programs = random_programs(rng, backend)
+        # Where ranks wait at different points, two faults may look alike.
+        world, programs = random_programs(rng, backend, deferred=0)
         rank, changed = plant_a_bug(rng, programs)
         run = Run(world, programs, {})
-        if run.blocked:
+        # If all wait for keys, somebody outside the group may be about to set them.
+        if run.blocked and not run.all_wait_for_keys:
             verdict = verdict_on(run)
             assert verdict, seed
             hangs, exact = hangs + 1, exact + (verdict.ranks == (rank,))

@@ -82,6 +82,27 @@ def test_of_two_in_a_cycle_the_one_with_less_company_is_blamed():
     assert watch(FOUR.all_wait_but(FOUR.waiting(2, group="tp")))[0].ranks == (2,)
 
 
+def test_a_rank_that_a_third_shows_to_have_jumped_ahead_is_blamed_though_it_has_company():
+    world = World(4, trio=(0, 1, 2))
+    root = world.blocked(0, entry("gather", "trio"))
+    through = world.blocked(1, entry("gather", "trio", done=True), entry())
+    assert watch(world.all_wait_but(root, through))[0].ranks == (2,)
+
+
+def test_a_rank_that_entered_a_collective_from_a_line_of_its_own_is_blamed():
+    evidence = FOUR.all_wait_but(FOUR.calling(1, "send", 0))
+    assert watch(evidence)[0].ranks == (1,)
+    assert watch(evidence | {0: FOUR.blocked(0, entry(line=99))})[0].ranks == (0,)
+
+
+def test_two_ranks_that_each_miss_an_operation_of_several_others_are_a_tie():
+    world = World(6, few=(0, 1, 2), many=(1, 2, 3, 4, 5))
+    sides = ((rank, "few" if rank < 2 else "many") for rank in world.ranks)
+    verdict, _ = watch(by_rank(*(world.waiting(rank, group=group) for rank, group in sides)))
+    assert verdict.ranks == (1, 2)
+    assert "it is a tie" in verdict.details[-1]
+
+
 def test_a_tie_names_both_sides_and_not_those_who_wait_for_them():
     evidence = FOUR.all_wait_but(FOUR.calling(2, "recv", 3), FOUR.calling(3, "recv", 2))
     verdict, _ = watch(evidence)
