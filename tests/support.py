@@ -94,6 +94,11 @@ class Events(list):
             assert self._changed.wait_for(lambda: len(self.of(kind)) >= count, PATIENCE), self
         return self.of(kind)
 
+    def wait_until(self, matches):
+        with self._changed:
+            assert self._changed.wait_for(lambda: any(map(matches, self)), PATIENCE), self
+        return next(filter(matches, self))
+
 
 @contextlib.contextmanager
 def caller(source, **options):

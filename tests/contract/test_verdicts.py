@@ -1,0 +1,303 @@
+"""Verdicts that only the operation log can give, on real ranks."""
+
+import os
+import re
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from coordinator import GroupError, GroupSpec, Timeouts
+from tests.support import Events, hang
+
+QUICK = Timeouts(deadlock=0.3, call=60)
+
+
+def reduce(group=None, **options):
+    return dist.all_reduce(torch.ones(4), group=group, **options)
+
+
+@pytest.fixture
+def failure(start_group):
+    def failure(program, size=3, timeouts=QUICK, launcher=None, **spec):
+        spec = GroupSpec(size, timeouts=timeouts, **spec)
+        with pytest.raises(GroupError) as caught:
+            start_group.blocking(spec, launcher=launcher).call(program)
+        return caught.value
+
+    return failure
+
+
+# Who is to blame
+
+
+def test_calls_on_other_ranks_do_not_hide_a_deadlock(start_group):
+    group = start_group.blocking(GroupSpec(3, timeouts=QUICK))
+    crossed = group.options(ranks=[0, 1]).submit(lambda ctx: dist.recv(torch.ones(1), 1 - ctx.rank))
+    with pytest.raises(GroupError) as caught:
+        while True:
+            group.options(ranks=[2]).call(lambda ctx: None)
+    assert (caught.value.kind, caught.value.ranks) == ("deadlock", (0, 1))
+    assert "it is a tie" in str(crossed.exception())
+
+
+def test_a_store_wait_is_known_whatever_the_variable_is_called(failure):
+    def program(ctx):
+        anything = ctx.store.wait
+        hang() if ctx.rank == 1 else anything(["ready"])
+
+    error = failure(program, timeouts=Timeouts(call=1))
+    assert error.ranks == (1,)
+    assert "ranks 0,2 wait in store.wait for 'ready'" in error.summary
+
+
+def test_one_rank_with_a_collective_more_than_the_others_is_the_culprit(failure):
+    def write_snapshot():
+        dist.barrier()
+
+    def program(ctx):
+        if ctx.rank == 0:
+            write_snapshot()
+        dist.barrier()
+
+    error = failure(program)
+    assert (error.kind, error.ranks) == ("deadlock", (0,))
+    assert "in program: write_snapshot()" in str(error)
+
+
+@pytest.mark.parametrize("launcher_kind", ["local", "ray"])
+def test_the_report_shows_where_the_ranks_first_parted(failure, launcher):
+    def mean(value):
+        dist.all_reduce(torch.tensor([value]))
+
+    def program(ctx):
+        for step in range(5):
+            mean(1.0)
+            if step == 1 and ctx.rank == 0:
+                mean(100.0)
+        dist.barrier()
+
+    error = failure(program, launcher=launcher(3))
+    assert error.ranks == (0,)
+    sides = r"first parted.*rank 0 called.*mean\(100.0\).*ranks 1-2 called.*mean\(1.0\)"
+    assert re.search(sides, str(error), re.DOTALL), error
+
+
+def test_a_late_rank_still_counts_toward_the_majority(failure):
+    def program(ctx):
+        other = dist.new_group()
+        time.sleep(2 * (ctx.rank == 0))
+        reduce(other if ctx.rank == 2 else None)
+
+    assert failure(program, timeouts=Timeouts(deadlock=10)).ranks == (2,)
+
+
+def test_ranks_that_make_different_groups_are_told_who_asked_for_what(failure):
+    def program(ctx):
+        dist.new_group([0, 1] if ctx.rank == 0 else [0, 1, 2])
+        dist.barrier()
+
+    error = failure(program)
+    assert error.ranks == (0,), error
+    assert re.search("new_group for .*ranks 0-1", str(error))
+
+
+def test_stages_that_both_wait_for_their_send_are_a_tie(failure):
+    def exchange(ctx):
+        for op in (dist.isend, dist.irecv):
+            for work in dist.batch_isend_irecv([dist.P2POp(op, torch.ones(64), 1 - ctx.rank)]):
+                work.wait()
+
+    error = failure(exchange, 2)
+    assert (error.kind, error.ranks) == ("deadlock", ())
+    assert "rank 0 waits to send message 1 to rank 1, which has asked for 0" in error.summary
+
+
+def test_a_pipeline_stage_says_which_message_it_waits_for(failure):
+    def program(ctx):
+        for _ in range(2 + ctx.rank):
+            dist.recv(torch.ones(4), 0) if ctx.rank else dist.send(torch.ones(4), 1)
+
+    assert "rank 1 waits for message 3 from rank 0, which has sent 2" in failure(program, 2).summary
+
+
+def test_stages_of_torchs_pipeline_that_disagree_on_microbatches_are_caught(failure):
+    def program(ctx):
+        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+        stage = PipelineStage(torch.nn.Linear(8, 8), ctx.rank, 2, torch.device("cpu"))
+        schedule = ScheduleGPipe(stage, 2 + 2 * ctx.rank, loss_fn=torch.nn.functional.mse_loss)
+        schedule.step(target=torch.ones(16, 8)) if ctx.rank else schedule.step(torch.ones(8, 8))
+
+    error = failure(program, 2)
+    assert error.kind == "deadlock"
+    assert "rank 1 waits for message" in error.summary
+    assert "schedule.step(" in str(error)
+
+
+def test_a_collective_that_torch_does_not_see_is_judged_like_any_other(failure):
+    def program(ctx):
+        if ctx.rank != 1:
+            with ctx.collective("all_reduce"):
+                while True:
+                    pass
+
+    error = failure(program, process_group="none")
+    assert (error.kind, error.ranks) == ("deadlock", (1,))
+
+
+def test_the_collective_timeout_of_a_subgroup_blames_the_absent_rank(failure):
+    def program(ctx):
+        hang() if ctx.rank == 3 else reduce(ctx.tp.group)
+
+    error = failure(program, 4, Timeouts(collective=1), tensor_parallel=2, data_parallel=2)
+    assert error.ranks == (3,)
+    assert "'tp'" in str(error)
+
+
+# Dead ranks
+
+
+def test_a_rank_that_gloo_aborts_still_shows_its_line(failure):
+    def save():
+        dist.all_gather_single(torch.ones(3), torch.ones(1))
+
+    def program(ctx):
+        save() if ctx.rank == 0 else dist.all_gather_single(torch.ones(3000), torch.ones(1000))
+
+    error = failure(program)
+    assert (error.kind, error.ranks) == ("mismatch", (0,))
+    assert "in save: dist.all_gather_single(torch.ones(3)," in str(error)
+
+
+def test_a_killed_rank_shows_its_last_operation_and_its_memory(start_group):
+    def program(ctx):
+        ctx.state["held"] = bytearray(b"x") * (300 << 20) * ctx.rank
+        dist.broadcast(torch.ones(4), 0)
+
+    group = start_group.blocking(GroupSpec(2))
+    group.call(program)
+    group.inspect()
+    with pytest.raises(GroupError) as caught:
+        group.call(lambda ctx: os.kill(os.getpid(), signal.SIGKILL) if ctx.rank else reduce())
+    assert caught.value.ranks == (1,)
+    assert "in program: dist.broadcast(torch.ones(4), 0)" in str(caught.value)
+    assert int(re.search(r"(\d+) MiB", str(caught.value))[1]) > 300
+
+
+def test_a_lost_peer_outside_the_group_blames_no_rank(start_group):
+    def listen(ctx):
+        ctx.state["server"] = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        return ctx.state["server"].port
+
+    def sync(ctx, port, me):
+        store = dist.TCPStore("127.0.0.1", port)
+        link = dist.ProcessGroupGloo(store, me, 2, timedelta(seconds=60))
+        link.broadcast(torch.ones(8), 1).wait()
+        if me:
+            os.kill(os.getpid(), signal.SIGKILL)
+        link.broadcast(torch.ones(8), 1).wait()
+
+    head = start_group.blocking(GroupSpec(2)).options(ranks=[0])
+    (port,) = head.call(listen)
+    outsider = start_group.blocking(GroupSpec(1)).submit(sync, port, 1)
+    with pytest.raises(GroupError, match="lost a peer outside the group") as caught:
+        head.call(sync, port, 0)
+    assert (caught.value.ranks, outsider.exception().kind) == ((), "exit")
+
+
+# Doubt
+
+
+def test_an_idle_thread_leaves_the_kill_to_the_stall_limit_and_the_user_is_told(failure):
+    def program(ctx):
+        threading.Thread(target=hang, name="metrics", daemon=True).start()
+        if ctx.rank != 2:
+            reduce()
+
+    error = failure(program, timeouts=Timeouts(deadlock=0.3, stall=1.5))
+    assert (error.kind, error.ranks) == ("timeout", (2,))
+    assert "only a thread that has never communicated, such as rank 2's 'metrics'" in str(error)
+    assert "Timeouts.stall" in str(error)
+
+
+def test_a_slow_call_says_who_is_awaited_and_where_its_loader_worker_is(start_group, tmp_path):
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            while os.environ["RANK"] == "1" and not (tmp_path / "told").exists():
+                time.sleep(0.05)
+            return index
+
+    def program(ctx):
+        for batch in torch.utils.data.DataLoader(Rows(), num_workers=1):
+            dist.all_reduce(batch)
+        return ctx.rank
+
+    events = Events()
+    call = start_group.blocking(GroupSpec(3), on_event=events).submit(program)
+    event = events.wait_until(lambda event: (event.kind, event.phase) == ("waiting", "call"))
+    (tmp_path / "told").touch()
+    assert re.search(r"waiting for rank 1: .*child \d+ is in __getitem__", event.message), event
+    assert "in __getitem__" in "\n".join(event.details)
+    assert call.result() == [0, 1, 2]
+
+
+def waits_on_the_store_beside_a_collective(ctx):
+    pair = dist.new_group([0, 1])
+    if ctx.rank == 0:
+        work = reduce(pair, async_op=True)
+        ctx.store.wait(["ready"])
+    if ctx.rank == 2:
+        time.sleep(2.5)
+        ctx.store.set("ready", "")
+    dist.barrier()
+    if ctx.rank < 2:
+        reduce(pair) if ctx.rank else work.wait()
+
+
+def waits_with_a_limit_of_its_own(ctx):
+    side = dist.new_group()
+    if ctx.rank == 0:
+        work = reduce(side, async_op=True)
+        with pytest.raises(RuntimeError):
+            work.wait(timedelta(seconds=2.5))
+    dist.barrier()
+    reduce(side) if ctx.rank else work.wait()
+
+
+def enters_from_other_lines(ctx):
+    if ctx.rank == 0:
+        reduce()
+    else:
+        time.sleep(1.2 * ctx.rank)
+        dist.all_reduce(torch.ones(4))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        waits_on_the_store_beside_a_collective,
+        waits_with_a_limit_of_its_own,
+        enters_from_other_lines,
+    ],
+)
+def test_a_wait_that_may_yet_end_is_no_deadlock(start_group, program):
+    assert start_group.blocking(GroupSpec(3, timeouts=QUICK)).call(program) == [None] * 3
+
+
+def test_collectives_count_as_progress_for_the_stall_limit(start_group):
+    def program(ctx):
+        for _ in range(200):
+            time.sleep(0.02 * ctx.rank)
+            reduce()
+
+    assert (
+        start_group.blocking(GroupSpec(2, timeouts=Timeouts(stall=2))).call(program) == [None] * 2
+    )
