@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ..diagnosis.evidence import Verdict
-from ..diagnosis.hangs.deadlock import DeadlockDetector
+from ..diagnosis.hangs.deadlock import LATER_CALL, DeadlockDetector
 from ..diagnosis.hangs.explain import describe_doubt, who_is_awaited
 from ..diagnosis.hangs.waits import Waits
 from ..diagnosis.hangs.wording import describe
@@ -134,6 +134,8 @@ class HangMonitor:
             return Verdict(FailureKind.DEADLOCK, tuple(step.errors), "ranks wait for a failed one")
         if verdict and verdict.kind == FailureKind.DEADLOCK and step.action == Action.NEXT:
             return verdict._replace(hints=(_IN_STEP, *verdict.hints))
+        if verdict and step.action == Action.SCRIPT:
+            return verdict._replace(hints=tuple(h.removesuffix(LATER_CALL) for h in verdict.hints))
         return verdict
 
     def _remind_of_call(self, step: PendingStep, quiet: float, now: float, round: Round) -> None:

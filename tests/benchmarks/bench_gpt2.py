@@ -11,7 +11,7 @@ from tests.examples.models import EXAMPLES, GPT2, fetch
 TOKENS, ROUNDS = 32, 5
 
 
-def _tokens_per_second(group):
+def tokens_per_second(group):
     with group.options(reply_from=0).stream("generate", "1, 2, 3, 4, 5,", TOKENS + 1) as stream:
         next(stream)  # Reading the prompt is not decoding.
         began = time.perf_counter()
@@ -28,9 +28,9 @@ def run():
             env = {"HF_HUB_OFFLINE": "1"}
             spec = coordinator.GroupSpec(2, device="cpu", custom_all_reduce=mode, env=env)
             groups[mode] = stack.enter_context(coordinator.start_blocking(spec, worker=shard))
-            _tokens_per_second(groups[mode])
+            tokens_per_second(groups[mode])
         for _ in range(ROUNDS):
             for mode, group in groups.items():
-                samples[mode].append(_tokens_per_second(group))
+                samples[mode].append(tokens_per_second(group))
     name = "GPT-2 example, 2 ranks, one stream"
     return [Row(name, "tokens/s", samples["require"], "gloo", samples["off"], higher=True)]

@@ -25,14 +25,12 @@ _SETTLE = 1.0
 _QUIET_BYTES = 32 << 10
 #: For so many grace periods a proven deadlock waits for ranks that may show who is to blame.
 _PATIENCE = 3
-_SKIPPED = (
-    "A rank skipped an operation that the others entered, or returned early. If it is meant to "
-    "join in a later call, raise Timeouts.deadlock; math.inf turns this check off."
+#: The end of a hint, which does not apply to a script.
+LATER_CALL = (
+    " If a later call completes it, raise Timeouts.deadlock; math.inf turns this check off."
 )
-_EXTRA = (
-    "A rank entered an operation that the others never did. If they are meant to join in a later "
-    "call, raise Timeouts.deadlock; math.inf turns this check off."
-)
+_SKIPPED = "A rank skipped an operation that the others entered, or returned early." + LATER_CALL
+_EXTRA = "A rank entered an operation that the others never did." + LATER_CALL
 _CYCLE = "Ranks that share several groups must enter their operations in the same order."
 _KEY = "If a process outside the group sets this key, give the wait a timeout of its own."
 

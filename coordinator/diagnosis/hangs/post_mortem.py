@@ -166,6 +166,8 @@ def last_operation(evidence: AllEvidence, rank: int) -> list[str]:
     if not log or not (entry := next(reversed((*log.recent, *log.waits)), None)):
         return []
     what = name_operation(entry, log.communicator(entry))
-    heading = f"it was waiting in {what}" if log.waits else f"its last operation was {what}"
+    heading = (
+        f"rank {rank}" + (" was waiting in " if log.waits else "'s last operation was ") + what
+    )
     site = describe_site(entry.site)
     return [printable(heading), *(f"  {line}" for line in site)] if site else []

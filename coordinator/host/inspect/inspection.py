@@ -134,28 +134,38 @@ def _with_sources(stack: Stack) -> Stack:
     return tuple(f._replace(source=shorten(getline(f.file, f.line).strip(), 200)) for f in stack)
 
 
-def _annotate(
+def _annotate(seen: Evidence, sourced: Callable[[Stack], Stack]) -> Evidence:
+    def with_sites(entries: Sequence[Operation]) -> tuple[Operation, ...]:
+        return tuple(entry._replace(site=sourced(entry.site)) for entry in entries)
+
+    return seen._replace(
+        forced_stack=sourced(seen.forced_stack),
+        children=tuple(child._replace(stack=sourced(child.stack)) for child in seen.children),
+        log=seen.log
+        and seen.log._replace(
+            recent=with_sites(seen.log.recent),
+            waits=with_sites(seen.log.waits),
+            failed=seen.log.failed and with_sites([seen.log.failed])[0],
+        ),
+    )
+
+
+def _annotate_the_dead(evidence: Sequence[Evidence]) -> tuple[Evidence, ...]:
+    checkcache()  # An agent outlives edits to the user's files.
+    sourced = cache(_with_sources)
+    return tuple(_annotate(seen, sourced) if seen.is_gone else seen for seen in evidence)
+
+
+def _annotate_all(
     targets: Sequence[InspectionTarget], evidence: Sequence[Evidence]
 ) -> tuple[Evidence, ...]:
     ranks = {target.pid: target.rank for target in targets}
     shared, found = shm_notes(), (procfs.lock_notes(ranks), procfs.connection_notes(ranks))
-    checkcache()  # An agent outlives edits to the user's files.
+    checkcache()
     sourced = cache(_with_sources)
-
-    def with_sites(entries: Sequence[Operation]) -> tuple[Operation, ...]:
-        return tuple(entry._replace(site=sourced(entry.site)) for entry in entries)
-
     return tuple(
-        seen._replace(
-            forced_stack=sourced(seen.forced_stack),
-            children=tuple(child._replace(stack=sourced(child.stack)) for child in seen.children),
-            log=seen.log
-            and seen.log._replace(
-                recent=with_sites(seen.log.recent),
-                waits=with_sites(seen.log.waits),
-                failed=seen.log.failed and with_sites([seen.log.failed])[0],
-            ),
-            notes=(*(notes[target.pid] for notes in found if target.pid in notes), *shared),
+        _annotate(seen, sourced)._replace(
+            notes=(*(notes[target.pid] for notes in found if target.pid in notes), *shared)
         )
         for target, seen in zip(targets, evidence, strict=True)
     )
@@ -165,11 +175,16 @@ async def examine(targets: Sequence[InspectionTarget], depth: Depth) -> tuple[Ev
     """Takes no time to read /proc, at most a second for a probe, and at most three otherwise."""
     targets = list(targets)
     if depth == Depth.PROCFS:
-        return tuple([await _examine(target, depth) for target in targets])
-    evidence = tuple(await asyncio.gather(*(_examine(target, depth) for target in targets)))
+        evidence = tuple([await _examine(target, depth) for target in targets])
+    else:
+        evidence = tuple(await asyncio.gather(*(_examine(target, depth) for target in targets)))
     if depth >= Depth.LIVE:
-        # On a thread that can be left behind: the rank may be stuck on the files that we read.
-        annotating = in_thread("facts", partial(_annotate, targets, evidence))
-        with log.ignoring("add the host's notes to the evidence", Exception):
-            return await asyncio.wait_for(annotating, _FILES_LIMIT)
+        annotate = partial(_annotate_all, targets, evidence)
+    elif depth == Depth.PROCFS and any(seen.is_gone and seen.log for seen in evidence):
+        annotate = partial(_annotate_the_dead, evidence)
+    else:
+        return evidence
+    # On a thread that can be left behind: the rank may be stuck on the files that we read.
+    with log.ignoring("add source lines and the host's notes to the evidence", Exception):
+        return await asyncio.wait_for(in_thread("facts", annotate), _FILES_LIMIT)
     return evidence

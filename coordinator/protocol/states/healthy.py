@@ -61,7 +61,8 @@ class HealthyState(LiveState):
             self._window(now, self.group.stage(step)).stuck(now, lambda _: verdict)
         else:
             summary = f"ranks waited for {self.group.timeouts.stall:g} s and no operation completed"
-            self._window(now, self.group.stage(step)).overdue(now, step, summary, "Timeouts.stall")
+            setting = "--stall" if step.action == m.Action.SCRIPT else "Timeouts.stall"
+            self._window(now, self.group.stage(step)).overdue(now, step, summary, setting)
 
     def tick(self, now: float) -> None:
         self._check_deadlines(now)
@@ -97,12 +98,13 @@ class HealthyState(LiveState):
             self._give_up_recovery(now, step)
         elif late:
             setting = "Timeouts.call" if late.is_call else f"Timeouts.phases[{late.name!r}]"
+            setting += " or call ctx.progress()"
             summary = f"no progress for {late.limit:g} s"
             if late.action == m.Action.SCRIPT:  # It has no way to report progress.
                 summary = f"the script had run for {late.limit:g} s, the limit on its total time"
+                setting = "--timeout, or use --stall in its place"
             summary += f", and {helper.summary}" if helper else ""
-            window = self._window(now, group.stage(late))
-            window.overdue(now, late, summary, f"{setting} or call ctx.progress()")
+            self._window(now, group.stage(late)).overdue(now, late, summary, setting)
         elif now >= min(group.drain.deadline, self._close_by):
             window = self._window(now, group.stage())
             if step := group.steps.oldest():

@@ -1,4 +1,4 @@
-"""The counting of a graph's operations, with a stand-in for the graph. `tests/gpu` has real ones."""
+"""The counting of a graph's operations, on a stand-in. `tests/gpu` has real graphs."""
 
 import contextlib
 
