@@ -11,6 +11,7 @@ from ..model.errors import FailureKind
 from ..model.text import describe_exit, name_ranks, shorten
 from .evidence import AllEvidence, Exited, Failed, HostFailed, RankError, Verdict
 from .hangs.parting import describe_parting
+from .hangs.post_mortem import last_operation
 from .hints import hints_for
 from .report.text import describe_stacks
 from .stacks import is_users
@@ -26,7 +27,7 @@ _VICTIM_ABORT = re.compile(
     f"|{_WATCHDOG}"
 )
 _NOISE = re.compile(
-    r'Extension modules|  File "(<string>", .*<module>|.*/coordinator/(host|rank|system)/)'
+    r'Extension modules|  File "(<string>", .*<module>|.*/coordinator/(cli|host|rank|system)/)'
 )
 _TIMED_OUT = re.compile(r"(?i)timed? ?out|monitoredBarrier in \d+ ms")
 _FATAL_HEADER = "Fatal Python error"
@@ -137,7 +138,9 @@ def _victim_line(victims: tuple[int, ...]) -> list[str]:
     return [f"{name_ranks(victims)} failed only after losing a peer"] if victims else []
 
 
-def from_reports(reports: Mapping[int, Report], stage: Stage, hosts: HostNames) -> Cause:
+def from_reports(
+    reports: Mapping[int, Report], stage: Stage, hosts: HostNames, logs: AllEvidence | None = None
+) -> Cause:
     """The cause when some report outweighs a victim's. `reports` is in order of arrival."""
     first = max(reports.values(), key=weigh)
     error = first.error if isinstance(first, Failed) else None
@@ -161,9 +164,11 @@ def from_reports(reports: Mapping[int, Report], stage: Stage, hosts: HostNames) 
     if error and not _is_exit(first):
         kind, summary = FailureKind.EXCEPTION, f"{who} failed {stage.where}: {_headline(error)}"
     else:
-        kind, summary = FailureKind.EXIT, f"{who} {_what(first)} {stage.where}"
+        what = _what(first) if len(culprits) == 1 else _what(first).replace("was ", "were ", 1)
+        kind, summary = FailureKind.EXIT, f"{who} {what} {stage.where}"
         if error and error.message and not error.message.lstrip("-").isdigit():
             details.insert(0, _headline(error))
+        details += last_operation(logs or {}, culprits[0])
     details += [f"also, rank {other.rank} {_what(other)}" for other in others[:3]]
     lines, advice = (*details, *_victim_line(victims)), tuple(dict.fromkeys(hints))
     cause = Cause(kind, stage.phase, culprits, summary, lines, advice, hosts.get(first.rank))

@@ -37,7 +37,7 @@ class RankError(NamedTuple):
     lost_store: bool = False
 
 
-class Count(NamedTuple):
+class CollectiveCount(NamedTuple):
     """A rank's collectives on one communicator."""
 
     #: None where the members' counts did not begin together.
@@ -53,7 +53,7 @@ class CommSummary(NamedTuple):
     #: A bit for each rank in an operation that this one began.
     partners: int
     #: Where the call may be recovered: by communicator.
-    collectives: dict[str, Count] | None = None
+    collectives: dict[str, CollectiveCount] | None = None
     #: Likewise its transfers, so far and in this call. Over both ends, matched ones add up to 0.
     balances: dict[Route, tuple[int, int]] | None = None
     #: Those two were wanted, and the rank does not record all its operations.

@@ -67,7 +67,7 @@ class Series(NamedTuple):
 OUR_STORE = Series("", STORE)
 
 
-class Outcome(enum.IntEnum):
+class Completion(enum.IntEnum):
     PENDING = 0
     #: The rank has waited for it, on a backend that may have done no more than queue it.
     QUEUED = 1
@@ -104,7 +104,7 @@ class Operation(NamedTuple):
     limit: float = 0.0
     #: On the host's monotonic clock.
     issued: float = 0.0
-    outcome: int = Outcome.PENDING
+    outcome: int = Completion.PENDING
     #: The queue's operations with a higher number than this run after it. 0 if none need to.
     binds_after: int = 0
     completed: float = 0.0

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from ..diagnosis.operations import (
     Communicator,
+    Completion,
     Frame,
     Operation,
     OperationLog,
-    Outcome,
     Series,
     Stack,
 )
@@ -57,7 +57,7 @@ class LogReader:
         recent = (
             entry
             for number, entry in zip(numbers, map(self._decode, ring), strict=True)
-            if entry and entry.number == number and entry.outcome != Outcome.REFUSED
+            if entry and entry.number == number and entry.outcome != Completion.REFUSED
         )
         ordered = sorted(filter(None, waits), key=lambda wait: wait.issued)
         main = header[layout.MAIN_THREAD]

@@ -15,7 +15,7 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-from ..diagnosis.operations import COLLECTIVE, OUR_STORE, Communicator, Outcome, Series
+from ..diagnosis.operations import COLLECTIVE, OUR_STORE, Communicator, Completion, Series
 from ..system.syscalls import memfd_create, remap
 from . import layout
 from .layout import BODY, COMPLETIONS, ENDING, ENDING_AT, ENTRY, ISSUED, RING, RING_AT, WORD
@@ -23,7 +23,7 @@ from .sites import CallSites
 
 _pack_body, _pack_ending = BODY.pack, ENDING.pack_into
 _UNENDED = ENDING.pack(0, 0, 0)
-_QUEUED, _DONE = int(Outcome.QUEUED), int(Outcome.DONE)
+_QUEUED, _DONE = int(Completion.QUEUED), int(Completion.DONE)
 #: The number of a wait that is no entry of the ring.
 _NO_ENTRY = -1
 _writers: "weakref.WeakSet[LogWriter]" = weakref.WeakSet()
@@ -223,7 +223,7 @@ class LogWriter:
             words[counter.word] = counter.issued = sequence - 1
         at = RING_AT + number % RING * ENTRY
         if words[at // WORD] == number:
-            outcome = Outcome.REFUSED if refused else Outcome.FAILED
+            outcome = Completion.REFUSED if refused else Completion.FAILED
             _pack_ending(self._memory, at + ENDING_AT, outcome, 0, monotonic())
 
 

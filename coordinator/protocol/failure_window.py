@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from ..diagnosis import blame
 from ..diagnosis.blame import Cause, Report, Stage, Weight
-from ..diagnosis.evidence import Failed, Verdict
+from ..diagnosis.evidence import AllEvidence, Failed, Verdict
 from ..diagnosis.hangs import post_mortem
 from ..diagnosis.hangs.explain import explain, who_is_awaited
 from ..diagnosis.hangs.mismatch import Mismatch
@@ -161,15 +161,13 @@ class FailureWindow:
         if self._mismatch(round) or post_mortem.odd_model(round.evidence, self._reports):
             self._ask(now, Depth.FULL, self._examined)
             return
-        cause = self._from_reports()
-        if cause.kind == FailureKind.EXIT:
-            last = post_mortem.last_operation(round.evidence, cause.ranks[0])
-            cause = cause._replace(details=(*cause.details, *last))
-        self._conclude(now, cause)
+        self._conclude(now, self._from_reports(round.evidence))
 
-    def _from_reports(self) -> Cause:
+    def _from_reports(self, logs: AllEvidence | None = None) -> Cause:
         first = max(self._reports.values(), key=blame.weigh)
-        return blame.from_reports(self._reports, self._stages[first.rank], self._members.hosts)
+        return blame.from_reports(
+            self._reports, self._stages[first.rank], self._members.hosts, logs
+        )
 
     def _examined(self, now: float, round: Round) -> None:
         mismatch = self._mismatch(round)

@@ -5,7 +5,7 @@ It may only if the call left nothing half done, which a later call would complet
 
 from collections import Counter
 
-from ..diagnosis.evidence import Count, Route
+from ..diagnosis.evidence import CollectiveCount, Route
 from ..diagnosis.operations import ANY
 from .step_tracker import PendingStep
 
@@ -40,14 +40,16 @@ def is_overdue(step: PendingStep, now: float) -> bool:
 
 
 def _collectives_differ(step: PendingStep) -> bool:
-    counts: dict[str, dict[int, Count]] = {}
+    counts: dict[str, dict[int, CollectiveCount]] = {}
     reporting = {rank for rank, comm in step.comms.items() if comm.collectives is not None}
     for rank in reporting:
         for key, count in (step.comms[rank].collectives or {}).items():
             counts.setdefault(key, {})[rank] = count
     for by_rank in counts.values():
         members = next(iter(by_rank.values())).members
-        unaware = [Count(0, 0) for rank in members if rank in reporting and rank not in by_rank]
+        unaware = [
+            CollectiveCount(0, 0) for rank in members if rank in reporting and rank not in by_rank
+        ]
         totals, changes, _ = map(set, zip(*by_rank.values(), *unaware, strict=True))
         if len(changes if None in totals else totals) > 1:
             return True

@@ -278,7 +278,8 @@ def test_a_stop_reaches_the_scripts_handler_and_leaves_nothing(write, number):
         family = run.family()
         run.popen.send_signal(number)
         assert run.exit_status() == 128 + number
-    assert run.lines[1:] == [f"coordinator: {number.name}: stopping the ranks\n"]
+    assert run.lines[1] == f"coordinator: {number.name}: stopping the ranks\n"
+    assert "rank 0 is in <module> (save.py:" in run.lines[2]
     assert not any(map(is_running, family))
     open("checkpoint").close()
 
@@ -302,7 +303,9 @@ def test_a_stop_while_the_ranks_exit_starts_no_other_group(write):
         run.line_with("exiting")
         run.popen.terminate()
         assert run.exit_status() == 128 + signal.SIGTERM
-    assert run.lines[1:] == ["coordinator: SIGTERM: stopping the ranks\n"]
+    assert run.lines[1] == "coordinator: SIGTERM: stopping the ranks\n"
+    assert "aborted while closing: rank 0 is stuck in __del__" in run.lines[2]
+    assert run.output.count("coordinator:") == 2
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """Verdicts that only the operation log can give, on real ranks."""
 
+import copy
 import os
+import queue
 import re
 import signal
 import threading
 import time
+import types
 from datetime import timedelta
 
 import pytest
@@ -96,14 +99,16 @@ def test_a_late_rank_still_counts_toward_the_majority(failure):
     assert failure(program, timeouts=Timeouts(deadlock=10)).ranks == (2,)
 
 
-def test_ranks_that_make_different_groups_are_told_who_asked_for_what(failure):
+@pytest.mark.parametrize(("odd", "usual"), [([0, 1], [0, 1, 2]), ([0, 1, 2], [1, 2])])
+def test_ranks_that_make_different_groups_are_told_who_asked_for_what(failure, odd, usual):
     def program(ctx):
-        dist.new_group([0, 1] if ctx.rank == 0 else [0, 1, 2])
+        # Whether the ranks get through `new_group` itself is up to gloo's order of connecting.
+        reduce(dist.new_group(odd if ctx.rank == 0 else usual))
         dist.barrier()
 
     error = failure(program)
-    assert error.ranks == (0,), error
-    assert re.search("new_group for .*ranks 0-1", str(error))
+    assert (error.kind, error.ranks) == ("mismatch", (0,)), error
+    assert f"rank 0 calls new_group for ranks 0-{odd[-1]}, ranks 1-2 call" in error.summary
 
 
 def test_stages_that_both_wait_for_their_send_are_a_tie(failure):
@@ -123,6 +128,34 @@ def test_a_pipeline_stage_says_which_message_it_waits_for(failure):
             dist.recv(torch.ones(4), 0) if ctx.rank else dist.send(torch.ones(4), 1)
 
     assert "rank 1 waits for message 3 from rank 0, which has sent 2" in failure(program, 2).summary
+
+
+def test_a_message_with_another_tag_is_pointed_out(failure):
+    def program(ctx):
+        dist.recv(torch.ones(4), 0) if ctx.rank else dist.send(torch.ones(4), 1, tag=7)
+
+    error = failure(program, 2)
+    assert "tag 0 from rank 0, which has sent 0 with that tag and 1 with others" in error.summary
+    assert "with the same tag" in error.hints[0]
+
+
+def test_a_timeout_that_is_only_a_last_resort_hides_no_deadlock(failure):
+    def program(ctx):
+        side = dist.new_group(timeout=timedelta(minutes=10))
+        reduce(side if ctx.rank == 2 else None)
+
+    error = failure(program, timeouts=Timeouts(deadlock=0.3, collective=25))
+    assert (error.kind, error.ranks) == ("deadlock", (2,))
+
+
+def test_a_rank_deep_in_a_library_is_shown_at_its_own_line(failure):
+    def program(ctx):
+        nested = types.SimpleNamespace(__deepcopy__=queue.Queue().get)
+        for _ in range(100):
+            nested = [nested]
+        copy.deepcopy(nested) if ctx.rank else reduce()
+
+    assert "rank 1 is in program" in failure(program, 2, Timeouts(call=1)).summary
 
 
 def test_stages_of_torchs_pipeline_that_disagree_on_microbatches_are_caught(failure):
@@ -272,6 +305,32 @@ def waits_with_a_limit_of_its_own(ctx):
     reduce(side) if ctx.rank else work.wait()
 
 
+def gives_its_group_a_short_timeout(ctx):
+    side = dist.new_group()
+    side.set_timeout(timedelta(seconds=2.5))
+    if ctx.rank == 0:
+        with pytest.raises(RuntimeError):
+            dist.barrier(side)
+    dist.barrier()
+
+
+def makes_a_group_with_a_short_timeout(ctx):
+    side = dist.new_group(timeout=timedelta(seconds=4))
+    if ctx.rank == 0:
+        with pytest.raises(RuntimeError):
+            dist.recv(torch.ones(1), 1, side)
+    dist.barrier()
+
+
+def gives_its_barrier_a_timeout(ctx):
+    side, options = dist.new_group(), dist.BarrierOptions()
+    if ctx.rank == 0:
+        options.timeout = timedelta(seconds=2.5)
+        with pytest.raises(RuntimeError):
+            side.barrier(options).wait()
+    dist.barrier()
+
+
 def enters_from_other_lines(ctx):
     if ctx.rank == 0:
         reduce()
@@ -285,6 +344,9 @@ def enters_from_other_lines(ctx):
     [
         waits_on_the_store_beside_a_collective,
         waits_with_a_limit_of_its_own,
+        gives_its_group_a_short_timeout,
+        makes_a_group_with_a_short_timeout,
+        gives_its_barrier_a_timeout,
         enters_from_other_lines,
     ],
 )

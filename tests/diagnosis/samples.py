@@ -7,10 +7,10 @@ from coordinator.diagnosis.operations import (
     ANY,
     OUR_STORE,
     Communicator,
+    Completion,
     Frame,
     Operation,
     OperationLog,
-    Outcome,
     Series,
     compact,
 )
@@ -38,7 +38,7 @@ def entry(op="all_reduce", group="world", sequence=5, size=4, done=False, line=1
     uneven = op in ("barrier", "all_to_all")
     root = 0 if op in ("broadcast", "gather", "reduce", "scatter") else ANY
     made = Operation(0, Series(group), sequence, op, root, ((size,),), ("Float",), 4 * size)
-    outcome, site = Outcome.DONE if done else Outcome.PENDING, user(line=line)[-1:]
+    outcome, site = Completion.DONE if done else Completion.PENDING, user(line=line)[-1:]
     return made._replace(
         **{"outcome": outcome, "site": site, "nbytes": -1 if uneven else 4 * size, **more}
     )

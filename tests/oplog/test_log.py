@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from coordinator.diagnosis.operations import SEND, Communicator, Outcome, Series
+from coordinator.diagnosis.operations import SEND, Communicator, Completion, Series
 from coordinator.oplog import layout
 from coordinator.oplog.layout import encode_detail
 from coordinator.oplog.reader import LONGEST_TAIL, LogReader
@@ -45,7 +45,7 @@ def test_an_entry_is_read_as_it_was_written_and_a_wait_lasts_until_it_ends(log):
     assert (wait.thread, read(log).communicator(wait)) == (threading.get_ident(), WORLD)
     log.end(entry)
     (done,) = read(log).recent
-    assert (done.outcome, read(log).waits) == (Outcome.DONE, ())
+    assert (done.outcome, read(log).waits) == (Completion.DONE, ())
     assert done.completed >= done.issued > 0
 
 
@@ -88,7 +88,7 @@ def test_a_refused_operation_gives_its_turn_back_and_a_failed_one_keeps_it(log):
     log.fail(log.begin(counter, encode_detail("broadcast")))
     found = read(log)
     assert [(e.op, e.sequence, e.outcome) for e in found.recent] == [
-        ("broadcast", 1, Outcome.FAILED)
+        ("broadcast", 1, Completion.FAILED)
     ]
     assert found.failed.op == "broadcast"
     log.end(log.begin(counter, SUM))

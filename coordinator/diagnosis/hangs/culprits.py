@@ -12,7 +12,7 @@ from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple
 
 from ...model.text import group_ranks, minority
-from ..operations import COLLECTIVE, STORE, Operation, Outcome, meeting
+from ..operations import COLLECTIVE, STORE, Completion, Operation, meeting
 from .parting import has_shifted, site_lines
 from .waits import Waits
 
@@ -91,7 +91,7 @@ def _waited(waits: Waits, rank: int) -> dict[int, Operation]:
     late = waits.matcher.late.get(meeting(rank, wait.operation), ())
     for other in wait.used.members if wait.operation.series.role == COLLECTIVE else ():
         log, theirs = waits.matcher.logs.get(other), waits.of(other)
-        ended = (e for e in (log.recent if log else ()) if e.outcome != Outcome.PENDING)
+        ended = (e for e in (log.recent if log else ()) if e.outcome != Completion.PENDING)
         for entry in (*ended, *([theirs.operation] if theirs else ())):
             if entry[1:3] == place and other not in late:
                 found[other] = entry

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ...model.errors import FailureKind
 from ...model.text import group_ranks, name_ranks
 from ..evidence import Evidence, Verdict
+from ..operations import RECV, SEND
 from .culprits import Blame, blame
 from .mismatch import find_collision, find_mismatch
 from .needs import is_definite
@@ -32,6 +33,10 @@ LATER_CALL = (
 _SKIPPED = "A rank skipped an operation that the others entered, or returned early." + LATER_CALL
 _EXTRA = "A rank entered an operation that the others never did." + LATER_CALL
 _CYCLE = "Ranks that share several groups must enter their operations in the same order."
+_TRANSFERS = (
+    "A send ends only when the other rank receives on the same group, with the same tag. Ranks "
+    "that exchange tensors must begin both transfers before they wait for either."
+)
 _KEY = "If a process outside the group sets this key, give the wait a timeout of its own."
 
 
@@ -64,7 +69,8 @@ def deadlock_verdict(
     if not ended:
         few = len(group_ranks({rank: rank for rank in stuck}, lambda r: doing(waits, r))) < 4
         summary = f"ranks wait for each other: {describe(waits, stuck if few else found.core)}"
-        hint = _CYCLE
+        ops = {wait.operation.op for wait in map(waits.of, found.core) if wait}
+        hint = _TRANSFERS if ops <= {SEND, RECV} else _CYCLE
     elif ended.issuperset(found.ranks):
         summary, hint = contrast(waits, found.ranks, stuck), _SKIPPED
     else:
@@ -135,7 +141,8 @@ class DeadlockDetector:
         found = blame(waits, stuck, finished)
         if found.provisional and tired.isdisjoint(found.core & stuck):
             return None
-        return deadlock_verdict(waits, stuck, finished, found)
+        collision = find_collision(waits, found.core, hopeless=True)
+        return collision or deadlock_verdict(waits, stuck, finished, found)
 
     def _track(self, now: float, waits: Waits, running: Mapping[int, int | None]) -> None:
         earlier, self._samples = self._samples, {}

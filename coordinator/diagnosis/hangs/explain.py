@@ -122,7 +122,7 @@ def _cycle(waits: Waits, waiting: Collection[int]) -> Verdict | None:
     """Time is up, so what a thread or a limit might yet do no longer counts."""
     if mismatch := find_mismatch(waits, waiting):
         return mismatch.verdict
-    if collision := find_collision(waits, waiting):
+    if collision := find_collision(waits, waiting, hopeless=True):
         return collision
     found = blame(waits, stuck := [rank for rank in waiting if waits.of(rank)], ())
     return (

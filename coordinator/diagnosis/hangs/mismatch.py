@@ -1,12 +1,12 @@
 """Finds one collective that its members entered differently, and groups that share a name."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from ...model.errors import FailureKind
 from ...model.text import group_ranks, minority, name_ranks, printable, ranges
 from ..evidence import Verdict
-from ..operations import ANY, COLLECTIVE, CREATION, Communicator, Operation, Outcome, family
+from ..operations import ANY, COLLECTIVE, CREATION, Communicator, Completion, Operation, family
 from .needs import Logs
 from .waits import Waits
 from .wording import clauses, conjugate, describe_handling, name_place, tensors
@@ -116,7 +116,7 @@ def _is_held(waits: Waits, rank: int, by: Collection[int]) -> bool:
 def _stands_in(waits: Waits, rank: int, entry: Operation) -> bool:
     wait = waits.blocked.get(rank)
     blocked = wait and wait.operation.number == entry.number and not wait.operation.limit
-    return bool(blocked) or entry.outcome == Outcome.QUEUED
+    return bool(blocked) or entry.outcome == Completion.QUEUED
 
 
 def find_mismatch(waits: Waits, standing: Collection[int]) -> Mismatch | None:
@@ -134,27 +134,35 @@ def find_mismatch(waits: Waits, standing: Collection[int]) -> Mismatch | None:
     return None
 
 
-def find_collision(waits: Waits, stuck: Collection[int]) -> Verdict | None:
+def find_collision(
+    waits: Waits, stuck: Collection[int], *, hopeless: bool = False
+) -> Verdict | None:
     """Groups that were made under one name with different members, if one of `stuck` is in one.
 
-    They meet under the same keys of the store, and so may connect to each other's ranks.
+    They meet under the same keys of the store, and so may connect to each other's ranks. An absent
+    member is reason enough to wait, unless the wait is `hopeless` and the groups overlap.
     """
     asked: dict[str, dict[int, Communicator]] = {}
     for rank, log in waits.matcher.logs.items():
         for used in log.communicators.values():
             if used.backend == CREATION and used.certain:
                 asked.setdefault(used.name, {})[rank] = used
-    blocked = (wait for wait in map(waits.blocked.get, stuck) if wait and wait.used and wait.need)
-    # Where a member is absent, that is reason enough to wait.
-    for name in {
-        wait.used.name for wait in blocked if wait.used and wait.need and not wait.need.absent
-    }:
+    all_came: dict[str, bool] = {}
+    for wait in map(waits.blocked.get, stuck):
+        if wait and wait.used and wait.need:
+            all_came[wait.used.name] = all_came.get(wait.used.name) or not wait.need.absent
+    for name, came in all_came.items():
         sides = list(group_ranks(asked.get(name, {}), lambda used: used.key).values())
-        if len({asked[name][side[0]].members for side in sides}) > 1:
+        members = [asked[name][side[0]].members for side in sides]
+        if len(set(members)) > 1 and (came or (hopeless and minority(sides) and _overlap(members))):
             calls = (
-                conjugate(side, f"calls new_group for ranks {ranges(asked[name][side[0]].members)}")
-                for side in sides[:3]
+                conjugate(side, f"calls new_group for ranks {ranges(ranks)}")
+                for side, ranks in zip(sides[:3], members, strict=False)
             )
             summary = f"different groups were made under one name: {', '.join(calls)}"
             return Verdict(FailureKind.MISMATCH, minority(sides), summary, hints=(_EVERY_GROUP,))
     return None
+
+
+def _overlap(groups: list[Sequence[int]]) -> bool:
+    return len(set().union(*groups)) < sum(map(len, groups))

@@ -145,7 +145,7 @@ def lost_in_own_wait(
 ) -> Verdict | None:
     """For ranks that lost a peer in an operation which the others, being done, never entered."""
     waits = Waits(evidence, reports)
-    if collision := find_collision(waits, waits.blocked):
+    if collision := find_collision(waits, waits.blocked, hopeless=True):
         return collision._replace(details=(_outcome(reports),))
     views = ((rank, seen.view) for rank, seen in evidence.items() if rank not in reports)
     finished = {*left, *(rank for rank, view in views if view and view.exiting)}

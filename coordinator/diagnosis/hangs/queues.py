@@ -8,7 +8,7 @@ entries at hand is taken to have run.
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from ..operations import Operation, OperationLog, Outcome, meeting
+from ..operations import Completion, Operation, OperationLog, meeting
 from .needs import Matcher, required
 
 #: A rank and one of its queues.
@@ -22,7 +22,7 @@ def _events(log: OperationLog) -> Iterator[_Event]:
         used = log.communicator(entry)
         if used and not used.blocking and entry.sequence > 0:
             yield entry.number, False, entry
-            if entry.outcome == Outcome.QUEUED:
+            if entry.outcome == Completion.QUEUED:
                 yield entry.binds_after, True, entry
 
 

@@ -11,9 +11,9 @@ from ..operations import (
     CUSTOM,
     UNKNOWN_WAIT,
     Communicator,
+    Completion,
     Operation,
     OperationLog,
-    Outcome,
 )
 from . import queues
 from .needs import Matcher, Need
@@ -118,7 +118,9 @@ class Waits:
         needs = (
             self.matcher.need(rank, entry)
             for entry in (log.recent if log else ())
-            if entry.outcome == Outcome.PENDING and entry.series and entry.series.role == COLLECTIVE
+            if entry.outcome == Completion.PENDING
+            and entry.series
+            and entry.series.role == COLLECTIVE
         )
         return [need for need in needs if need and (need.absent or need.late)]
 

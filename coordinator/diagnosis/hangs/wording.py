@@ -59,8 +59,15 @@ def _waiting(waits: Waits, rank: int, wait: Wait, where: str) -> str:
     series = entry.series
     if not (series and used and need and series.peer in need.absent):
         return f"waits in {name_operation(entry, used)}{where}"
-    count = count_in(waits.matcher.logs[series.peer], other_end(rank, series), used)
-    message = f"message {entry.sequence}" + (f" with tag {series.tag}" if series.tag else "")
+    theirs, log = other_end(rank, series), waits.matcher.logs[series.peer]
+    count = f"{count_in(log, theirs, used)}"
+    if others := sum(
+        n for each, n in log.counts.items() if each[:3] == theirs[:3] and each != theirs
+    ):
+        count += f" with that tag and {others} with others"
+    message = f"message {entry.sequence}" + (
+        f" with tag {series.tag}" if series.tag or others else ""
+    )
     if series.role == RECV:
         return f"waits{where} for {message} from rank {series.peer}, which has sent {count}"
     return f"waits{where} to send {message} to rank {series.peer}, which has asked for {count}"

@@ -10,7 +10,7 @@ from ...model.text import name_ranks
 from .. import stacks
 from ..evidence import AllEvidence, Child, Evidence, RankView
 from ..hangs.waits import Waits
-from ..operations import ANY, COLLECTIVE, CREATION, Operation, OperationLog, Outcome, Stack
+from ..operations import ANY, COLLECTIVE, CREATION, Completion, Operation, OperationLog, Stack
 from .text import STATES, describe_all
 
 _OUR_FRAME = re.compile(
@@ -33,7 +33,7 @@ def _operation_to_dict(entry: Operation, log: OperationLog) -> dict[str, Any]:
         "op": entry.op,
         "sizes": [list(size) for size in entry.sizes],
         "dtypes": list(entry.dtypes),
-        "done": entry.outcome in (Outcome.DONE, Outcome.QUEUED),
+        "done": entry.outcome in (Completion.DONE, Completion.QUEUED),
         "peer": series.peer if series and series.peer != ANY else None,
         "keys": list(entry.keys),
         "site": [frame._asdict() for frame in entry.site],
@@ -48,7 +48,7 @@ def _is_collective(entry: Operation, log: OperationLog) -> bool:
 def _log_to_dict(log: OperationLog | None) -> dict[str, Any]:
     log = log or OperationLog({}, {})
     older, last = log.recent[:-_LAST_OPERATIONS], log.recent[-_LAST_OPERATIONS:]
-    unfinished = [entry for entry in older if entry.outcome == Outcome.PENDING]
+    unfinished = [entry for entry in older if entry.outcome == Completion.PENDING]
     shown = [*unfinished[:_LAST_OPERATIONS], *last]
     return {
         "collectives": [_operation_to_dict(e, log) for e in shown if _is_collective(e, log)],

@@ -7,7 +7,7 @@ from .. import stacks
 from ..evidence import AllEvidence, Evidence
 from ..hangs.waits import Waits, main_wait
 from ..hangs.wording import describe, name_operation, tensors
-from ..operations import Operation, Outcome, Stack
+from ..operations import Completion, Operation, Stack
 from ..stacks import describe_frame
 
 #: With the cause and the hints around them, these many lines fit a small terminal.
@@ -65,7 +65,7 @@ def _heading(ranks: list[int], seen: Evidence, op: str | None) -> str:
 def _operation(seen: Evidence) -> list[str]:
     if not (seen.log and (entry := _last_operation(seen))):
         return []
-    state = "last" if entry.outcome in (Outcome.DONE, Outcome.QUEUED) else "unfinished"
+    state = "last" if entry.outcome in (Completion.DONE, Completion.QUEUED) else "unfinished"
     what = f"{name_operation(entry, seen.log.communicator(entry))} {tensors(entry)}".rstrip()
     idle = entry.site and not _where(seen) and stacks.visible(entry.site)
     return [f"{state} operation: {what}{f' in {stacks.place(entry.site)}' if idle else ''}"]
@@ -113,7 +113,7 @@ def describe_stacks(evidence: AllEvidence, culprits: Collection[int]) -> list[st
         block = _describe_ranks(waits, ranks, frames, output)
         if lines and len(lines) + len(block) >= _SCREEN:
             rest = [rank for ranks in ordered[index:] for rank in ranks]
-            return [*lines, f"the stacks of {name_ranks(rest)} are in to_dict()"]
+            return [*lines, f"not shown: the stacks of {name_ranks(rest)}"]
         lines += block
     return lines
 

@@ -14,7 +14,8 @@ from ...diagnosis.operations import Frame, Stack
 from ...model.text import shorten
 from ...system.syscalls import memfd_create
 
-_DEEPEST = 80
+#: Of a deeper stack the middle is left out. The user's code may be at either end, as in an import.
+_INNERMOST, _OUTERMOST = 56, 24
 #: Nested peer calls can keep thousands of threads. The newest come first, and matter most.
 _MOST_HANDLERS = 16
 #: Libraries whose own threads never enter a collective.
@@ -40,11 +41,12 @@ def describe_frame(frame: FrameType, with_source: bool) -> Frame:
 
 
 def stack_of(frame: FrameType | None, *, sources: bool) -> Stack:
-    found: list[Frame] = []
-    while frame is not None and len(found) < _DEEPEST:
-        found.append(describe_frame(frame, sources))
+    found: list[FrameType] = []
+    while frame is not None:
+        found.append(frame)
         frame = frame.f_back
-    return tuple(reversed(found))
+    del found[_INNERMOST:-_OUTERMOST]
+    return tuple(describe_frame(each, sources) for each in reversed(found))
 
 
 def _is_passive(stack: Stack) -> bool:

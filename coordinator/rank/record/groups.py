@@ -3,9 +3,11 @@
 import contextlib
 import hashlib
 import inspect
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -20,6 +22,9 @@ from .stores import address_of
 Function = Callable[..., Any]
 #: Their operations meet nobody.
 _PRETENDING = ("fake", "threaded")
+#: A program may count on a group's timeout to end a wait, and catch the error. That is assumed of
+#: any timeout under the first of these, and up to the second if the default group's is longer.
+_SHORT_TIMEOUT, _SHORTENED_TIMEOUT = 30.0, 300.0
 
 
 def key_of(backend: str, *identity: object) -> str:
@@ -33,6 +38,8 @@ class RecordedGroup:
         self._log = log
         #: By whether the tensors are on the CPU.
         self.collectives = gpu, cpu
+        #: The limit of its waits, likewise. On a GPU a timeout ends the process, not the wait.
+        self.limits = 0.0, 0.0
 
     def transfers(self, on_cpu: bool, role: str, index: int, tag: int) -> SeriesCounter:
         """`index` is the other end's rank in the group."""
@@ -44,7 +51,7 @@ class RecordedGroup:
         return self._log.counters.get(series) or self._log.counter(series, used)
 
 
-class GroupTable:
+class RecordedGroups:
     def __init__(
         self,
         log: LogWriter,
@@ -69,6 +76,7 @@ class GroupTable:
         self._worlds: Counter[object] = Counter()
         self._world = ""
         self._made: Counter[object] = Counter()
+        self._making_ours, self._default_timeout = False, math.inf
 
     def __getitem__(self, group: Any) -> RecordedGroup:
         return self._known.get(group) or self._discover(group)
@@ -87,8 +95,27 @@ class GroupTable:
 
             return make_group
 
+        def timing(set_timeout: Function) -> Function:
+            def set_group_timeout(group: Any, /, timeout: timedelta) -> None:
+                set_timeout(group, timeout)
+                if (recorded := self[group]) is not self._foreign:
+                    is_default = group is torch_private.default_group()
+                    recorded.limits = 0.0, self._limit(timeout, is_default=is_default)
+
+            return set_group_timeout
+
+        torch_private.wrap(dist.ProcessGroup, "set_timeout", timing, undo)
         torch_private.require(dist.distributed_c10d, "_new_process_group_helper")
         torch_private.wrap(dist.distributed_c10d, "_new_process_group_helper", making, undo)
+
+    @contextlib.contextmanager
+    def making_ours(self) -> Iterator[None]:
+        """The timeout of a group of ours is a last resort, which no program counts on."""
+        self._making_ours = True
+        try:
+            yield
+        finally:
+            self._making_ours = False
 
     def make_private(self, name: str, label: str, ranks: Sequence[int], make: Function) -> Any:
         """For a group of ours that torch's registry does not know."""
@@ -114,11 +141,21 @@ class GroupTable:
         name, label = f"{self._world}/{given['group_name']}", given.get("group_desc")
         made = self._describe(name, label if ranks else "world", ranks or range(self._place[1]))
         made = made._replace(certain=address == self._our_port)
-        with self._creating(made, "new_group" if ranks else "init_process_group"):
+        limit = self._limit(given["timeout"], is_default=not ranks)
+        with self._creating(made, "new_group" if ranks else "init_process_group", limit):
             group, store = make()
         if isinstance(group, dist.ProcessGroup) and group not in self._known:
-            self._add(group, made._replace(backend=str(given["backend"])))
+            self._add(group, made._replace(backend=str(given["backend"]))).limits = 0.0, limit
         return group, store
+
+    def _limit(self, given: timedelta, *, is_default: bool) -> float:
+        if self._making_ours:
+            return 0.0
+        timeout = given.total_seconds()
+        if is_default:
+            self._default_timeout = timeout
+        shortened = timeout < min(self._default_timeout, _SHORTENED_TIMEOUT)
+        return timeout if shortened or timeout < _SHORT_TIMEOUT else 0.0
 
     def _describe(self, name: str, label: str | None, ranks: Sequence[int]) -> Communicator:
         members = compact(ranks)
@@ -129,9 +166,9 @@ class GroupTable:
         return Communicator(key, label, members, CREATION, name)
 
     @contextlib.contextmanager
-    def _creating(self, made: Communicator, op: str) -> Iterator[None]:
+    def _creating(self, made: Communicator, op: str, limit: float = 0.0) -> Iterator[None]:
         counter = self._log.collectives(made) if len(made.members) > 1 else self._log.uncounted
-        with self._log.waiting(self._log.begin(counter, encode_detail(op))):
+        with self._log.waiting(self._log.begin(counter, encode_detail(op), 0, limit)):
             yield
 
     def _waiting_outside(self, op: str) -> contextlib.AbstractContextManager[None]:

@@ -19,7 +19,7 @@ from ...oplog.layout import encode_detail
 from ...oplog.writer import Entry, LogWriter
 from ..observe import torch_private
 from .cuda_graphs import GraphCounter
-from .groups import GroupTable
+from .groups import RecordedGroups
 from .handles import Handles
 from .native_waits import NativeWaits
 from .stores import own_limit
@@ -70,11 +70,11 @@ _OPERATORS = {
 }
 
 
-class Kernels:
+class DispatchKernels:
     def __init__(
         self,
         log: LogWriter,
-        groups: GroupTable,
+        groups: RecordedGroups,
         handles: Handles,
         native: NativeWaits,
         graphs: GraphCounter,
@@ -104,7 +104,7 @@ class Kernels:
         """One flat function, since it runs for every operation."""
         at = {argument.name: i for i, argument in enumerate(operator._schema.arguments)}
         group_at, root_at, tag_at = at["process_group"], at.get("root_rank"), at.get("tag")
-        peer_at = at.get("dst") or at.get("src")
+        peer_at, timeout_at = at.get("dst") or at.get("src"), at.get("timeout", len(at))
         op, data_at, evenness, role = signature
         monitored, splits = op == "monitored_barrier", evenness == _Even.WITHOUT_SPLITS
         on_cpu_only, uneven = evenness == _Even.ON_CPU, evenness == _Even.NOWHERE
@@ -146,7 +146,9 @@ class Kernels:
             if graphs.capturing and graphs.capture(counter, detail):
                 return redispatch(keys & below, *args)
             queue = 0 if on_cpu else torch_private.stream_of(first.device)
-            limit = own_limit(args[at["timeout"]] / 1000) if monitored else 0.0
+            limit = group.limits[on_cpu]
+            if len(args) > timeout_at and on_cpu:  # The dispatcher leaves out a default.
+                limit = own_limit(args[timeout_at] / 1000) or limit
             entry: Entry = begin(counter, detail, queue, limit)
             try:
                 result = redispatch(keys & below, *args)

@@ -51,15 +51,17 @@ class PythonBackends:
             data = (given[0] if isinstance(given[0], list) else given[:1]) if given else []
             tensors = [each for each in data if isinstance(each, Tensor)]
             on_cpu = not tensors or tensors[0].is_cpu
-            counter = self._groups(group).collectives[on_cpu]
+            recorded = self._groups(group)
+            counter = recorded.collectives[on_cpu]
             if op in (SEND, RECV):
                 peer = ANY if name == "recv_anysource" else given[1]
                 tag = given[-1] if len(given) > 2 or peer == ANY else 0
-                counter = self._groups(group).transfers(on_cpu, op, peer, tag)
+                counter = recorded.transfers(on_cpu, op, peer, tag)
             rooted = op in FROM_ROOT | TO_ROOT
             root = getattr(given[-1], "rootRank", ANY) if rooted else ANY
             queue = 0 if on_cpu else stream_of(tensors[0].device)
-            entry = log.begin(counter, describe(op, root, tensors, op in _EVEN), queue)
+            detail = describe(op, root, tensors, op in _EVEN)
+            entry = log.begin(counter, detail, queue, recorded.limits[on_cpu])
             outer, inside.backend = inside.backend, group
             try:
                 handle = method(group, *args, **kwargs)

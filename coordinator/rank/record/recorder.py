@@ -13,9 +13,9 @@ from ..context import RankContext
 from . import stores
 from .cuda_graphs import GraphCounter
 from .engine import EngineCollectives
-from .groups import GroupTable, key_of
+from .groups import RecordedGroups, key_of
 from .handles import Handles
-from .kernels import Kernels
+from .kernels import DispatchKernels
 from .native_waits import NativeWaits
 from .python_backends import PythonBackends
 from .summary import CallSummaries, LoggedSummaries
@@ -33,7 +33,7 @@ class Recorder:
         self.log = LogWriter()
         undo.callback(self.log.close)
         self.summaries = CallSummaries(ctx.rank, ctx.world_size)
-        self._groups: GroupTable | None = None
+        self._groups: RecordedGroups | None = None
         self._engine = EngineCollectives(ctx.rank, ctx.world_size, lambda: vars(ctx).get("device"))
         ctx._collective = self._engine
 
@@ -55,13 +55,13 @@ class Recorder:
         handles = Handles(log, native.in_backward)
         later = undo.enter_context(contextlib.ExitStack())
         backends = PythonBackends(log, lambda group: groups[group], handles, later)
-        groups: GroupTable = GroupTable(log, rank, world_size, our_port, backends.adopt)
+        groups: RecordedGroups = RecordedGroups(log, rank, world_size, our_port, backends.adopt)
         for part in (
             groups,
             handles,
             native,
             graphs,
-            Kernels(log, groups, handles, native, graphs),
+            DispatchKernels(log, groups, handles, native, graphs),
         ):
             part.install(undo)
         stores.install(log, our_port, undo)
@@ -69,6 +69,9 @@ class Recorder:
         self._engine.record(log, graphs)
         self.summaries = LoggedSummaries(rank, world_size, log, handles.completed)
         log.start()
+
+    def making_our_group(self) -> contextlib.AbstractContextManager[None]:
+        return self._groups.making_ours() if self._groups else contextlib.nullcontext()
 
     def make_private_group(
         self, name: str, label: str, ranks: Sequence[int], make: Callable[[], Any]

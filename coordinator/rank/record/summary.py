@@ -4,8 +4,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from ...diagnosis.evidence import CommSummary, Count, Route
-from ...diagnosis.operations import ANY, COLLECTIVE, SEND, Operation, OperationLog, Outcome
+from ...diagnosis.evidence import CollectiveCount, CommSummary, Route
+from ...diagnosis.operations import ANY, COLLECTIVE, SEND, Completion, Operation, OperationLog
 from ...oplog.reader import LONGEST_TAIL, LogReader
 from ...oplog.writer import LogWriter, SeriesCounter
 from ..observe.torch_private import unfinished_on_gpu
@@ -77,7 +77,7 @@ class LoggedSummaries(CallSummaries):
     def _counted(
         self, partners: int, now: dict[SeriesCounter, int], earlier: dict[SeriesCounter, int]
     ) -> CommSummary:
-        collectives: dict[str, Count] = {}
+        collectives: dict[str, CollectiveCount] = {}
         totals: Counter[Route] = Counter()
         changes: Counter[Route] = Counter()
         for counter, count in now.items():
@@ -90,7 +90,9 @@ class LoggedSummaries(CallSummaries):
                 continue
             if series.role == COLLECTIVE:
                 members = used.members if used.certain else ()
-                collectives[used.key] = Count(count if used.exact else None, change, members)
+                collectives[used.key] = CollectiveCount(
+                    count if used.exact else None, change, members
+                )
                 continue
             # Each tag has a weight of its own, so that only a send's own receive balances it.
             weight = 1 + abs(hash((series.tag or 0,)))
@@ -113,9 +115,9 @@ class LoggedSummaries(CallSummaries):
             if not (used and entry.series) or entry.number <= before[0]:
                 return False
             others = used.members if entry.series.role == COLLECTIVE else (entry.series.peer,)
-            if inside.issuperset(others) or entry.outcome == Outcome.DONE:
+            if inside.issuperset(others) or entry.outcome == Completion.DONE:
                 return False
-            if entry.outcome == Outcome.QUEUED:
+            if entry.outcome == Completion.QUEUED:
                 return not used.backend.startswith("nccl") or bool(unfinished_on_gpu())
             return entry.number not in self._completed()
 

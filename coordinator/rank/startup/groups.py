@@ -74,13 +74,14 @@ class ProcessGroups:
             if store.add("arrived", 1) == team.size:
                 store.set("met", "")
             store.wait(["met"])
-        with self._hosting.around_connect(backend, team.size):
+        with self._hosting.around_connect(backend, team.size), self.recorder.making_our_group():
             group = self._create(team, backend, label, store)
         assert isinstance(group, dist.ProcessGroup)
         self._made.append(group)
         record_starts(group)
         if self._hosting.setup_timeout < self._timeout:
-            set_group_timeout(group, as_timeout(self._timeout))
+            with self.recorder.making_our_group():
+                set_group_timeout(group, as_timeout(self._timeout))
         return group
 
     def _create(self, team: Communicators, backend: str, label: str, store: dist.Store) -> object:

@@ -3,7 +3,7 @@
 import signal
 
 from ...diagnosis.evidence import Evidence, Exited, RankView
-from ...diagnosis.operations import Communicator, Frame, Operation, OperationLog, Outcome, Series
+from ...diagnosis.operations import Communicator, Completion, Frame, Operation, OperationLog, Series
 from ...protocol import messages as m
 from .caller import SimCaller
 from .clock import Pausable, SimLink
@@ -116,7 +116,7 @@ class SimHost:
     def _log(self, rank: SimRank) -> OperationLog:
         world, series = Communicator("gloo", "world", self.world.everyone, "gloo"), Series("gloo")
         unfinished = rank.issued > rank.completed
-        outcome = Outcome.PENDING if unfinished else Outcome.DONE
+        outcome = Completion.PENDING if unfinished else Completion.DONE
         last = Operation(rank.issued, series, rank.issued, "all_reduce", outcome=outcome)
         waits = (last,) if rank.doing == "collective" else ()
         return OperationLog(

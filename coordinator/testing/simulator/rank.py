@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ...diagnosis.evidence import CommSummary, Count, Exited, Failed, RankError, Recovery
+from ...diagnosis.evidence import CollectiveCount, CommSummary, Exited, Failed, RankError, Recovery
 from ...model.errors import FailureKind as Kind
 from ...protocol import messages as m
 from ...protocol.termination import MessageCounter
@@ -194,7 +194,7 @@ class SimRank:
             self.die(0)
             self.left = True
             return
-        issued = CommSummary(0, {"gloo": Count(self.issued, 0)}) if step.id >= 0 else None
+        issued = CommSummary(0, {"gloo": CollectiveCount(self.issued, 0)}) if step.id >= 0 else None
         if error:
             self._paused = True
             self.host.say(Failed(self.rank, step.id, error, Recovery.IN_STEP, issued))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from coordinator.diagnosis.operations import Outcome
+from coordinator.diagnosis.operations import Completion
 from tests.diagnosis.samples import World, entry, key_wait, transfer
 
 COLLECTIVES = ("all_reduce", "all_reduce", "barrier", "all_gather", "broadcast", "gather")
@@ -149,7 +149,7 @@ class Run:
                 if stuck:
                     waits = (entries[issue],)
                 elif not entries[issue].outcome:
-                    outcome = Outcome.QUEUED if self.on_device else Outcome.DONE
+                    outcome = Completion.QUEUED if self.on_device else Completion.DONE
                     entries[issue] = entries[issue]._replace(
                         outcome=outcome, binds_after=len(entries)
                     )

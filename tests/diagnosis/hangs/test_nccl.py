@@ -5,14 +5,14 @@ import signal
 from coordinator.diagnosis import blame
 from coordinator.diagnosis.evidence import Exited, OnGpu
 from coordinator.diagnosis.hangs.explain import explain
-from coordinator.diagnosis.operations import Outcome
+from coordinator.diagnosis.operations import Completion
 from tests.diagnosis.samples import World, by_rank, entry, transfer, watch
 
 THREE = World(3, "nccl", other=(0, 1, 2))
 
 
 def queued(op="all_reduce", group="world", **more):
-    return entry(op, group, outcome=Outcome.QUEUED, **more)
+    return entry(op, group, outcome=Completion.QUEUED, **more)
 
 
 def culprits(*ranks):
@@ -44,15 +44,15 @@ def test_a_rank_with_a_stuck_queue_may_still_do_its_part_on_the_host():
 
 def test_a_receive_is_hopeless_only_if_its_sender_has_not_begun():
     def receiving(sent):
-        receiver = THREE.working(0, transfer("recv", 1, 2, outcome=Outcome.QUEUED))
-        sender = THREE.finished(1, transfer("send", 0, sent, outcome=Outcome.QUEUED))
+        receiver = THREE.working(0, transfer("recv", 1, 2, outcome=Completion.QUEUED))
+        sender = THREE.finished(1, transfer("send", 0, sent, outcome=Completion.QUEUED))
         return culprits(receiver, sender, THREE.finished(2))
 
     assert [receiving(1), receiving(2)] == [(1,), None]
 
 
 def test_a_send_may_be_buffered():
-    sender = THREE.working(0, transfer("send", 1, outcome=Outcome.QUEUED))
+    sender = THREE.working(0, transfer("send", 1, outcome=Completion.QUEUED))
     assert culprits(sender, *map(THREE.finished, (1, 2))) is None
 
 

@@ -29,7 +29,7 @@ def test_sixty_four_different_deep_stacks_still_fit_a_screen():
     assert len(lines) <= 16
     assert max(map(len, [verdict.summary, *lines])) <= 160
     assert "/app/model.py:0 in step" in lines[1]
-    assert lines[-1].endswith("-63 are in to_dict()")
+    assert lines[-1].startswith("not shown: the stacks of ranks")
 
 
 def test_a_culprits_last_words_are_shown_but_not_obeyed():

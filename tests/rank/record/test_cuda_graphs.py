@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from coordinator.diagnosis.operations import Communicator, Outcome, Series
+from coordinator.diagnosis.operations import Communicator, Completion, Series
 from coordinator.oplog.layout import encode_detail
 from coordinator.oplog.reader import LogReader
 from coordinator.oplog.writer import LogWriter
@@ -40,4 +40,6 @@ def test_operations_count_at_each_replay_and_not_at_capture(monkeypatch):
         graph.replay()
         found = LogReader(log.fd).read(8)
     assert (graph.replayed, found.counts[Series("gpu")], found.waits) == (True, 6, ())
-    assert [(e.sequence, e.outcome) for e in found.recent] == [(n, Outcome.QUEUED) for n in (3, 6)]
+    assert [(e.sequence, e.outcome) for e in found.recent] == [
+        (n, Completion.QUEUED) for n in (3, 6)
+    ]

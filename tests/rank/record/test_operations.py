@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import coordinator
 from coordinator import CallError, GroupSpec
-from coordinator.diagnosis.operations import Outcome
+from coordinator.diagnosis.operations import Completion
 from tests.rank.record.support import ones, own_log, recorded
 
 
@@ -82,7 +82,7 @@ def test_an_operation_is_recorded_once_with_its_end_and_the_users_line(group, na
     if ours[0].series.role == "collective":
         assert [e.sequence for e in ours] == [e.sequence for e in theirs]
     for entry in ours:
-        assert entry.outcome == Outcome.DONE
+        assert entry.outcome == Completion.DONE
         assert "entries_of" in [frame.function for frame in entry.site]
 
 
@@ -93,7 +93,7 @@ def test_an_operation_that_is_not_waited_on_stays_pending(group):
         work.wait()
         return [(e.sizes, e.dtypes, e.nbytes, e.outcome) for e in entries]
 
-    assert group.call(program)[0] == [(((2, 3),), ("Long",), 48, Outcome.PENDING)]
+    assert group.call(program)[0] == [(((2, 3),), ("Long",), 48, Completion.PENDING)]
 
 
 def test_an_operation_that_the_backend_refuses_does_not_put_the_rank_out_of_step(group):
@@ -150,7 +150,7 @@ def test_the_collectives_of_training_are_recorded_and_end(group, wrap, op):
 
     entries, waits = group.call(program)[0]
     assert [entry.op for entry in entries].count(op) == 3
-    assert ({entry.outcome for entry in entries}, waits) == ({Outcome.DONE}, ())
+    assert ({entry.outcome for entry in entries}, waits) == ({Completion.DONE}, ())
 
 
 def test_a_dispatch_mode_sees_each_operation_once_and_what_it_swallows_is_not_recorded(group):
