@@ -4,12 +4,13 @@ import asyncio
 import codecs
 import os
 import re
+import select
 from collections import deque
 from collections.abc import Callable
 
 from ..system import log
 
-_LONGEST_LINE = 8192
+_LONGEST_LINE, _LONGEST_IN_TAIL = 8192, 400
 _PARTIAL_LINE_WAIT = 0.5
 _CONGESTION_WAIT = 0.02
 #: torch says this when it connects to our store without DNS, as `no_dns` has it do.
@@ -33,11 +34,14 @@ class OutputPipe:
         self._listen()
 
     def catch_up(self) -> None:
-        """Take what has been written so far. Bounded, since a grandchild may go on writing."""
-        for _ in range(32):
-            if self._fd < 0 or not self._read():
-                break
+        """Pass on what has been written so far, also the start of a line."""
+        self._drain()
         self._flush()
+
+    def last_lines(self, count: int) -> tuple[str, ...]:
+        """Of a process that lives. A line that it is writing is shown, and stays whole."""
+        self._drain()
+        return (*self.tail, *filter(None, [self._partial[:_LONGEST_IN_TAIL]]))[-count:]
 
     def close(self) -> None:
         self.catch_up()
@@ -45,6 +49,12 @@ class OutputPipe:
             self._loop.remove_reader(self._fd)
             os.close(self._fd)
             self._fd = -1
+
+    def _drain(self) -> None:
+        """Bounded, since a grandchild may go on writing."""
+        for _ in range(32):
+            if self._fd < 0 or not self._read():
+                break
 
     def _listen(self) -> None:
         if self._fd >= 0:
@@ -74,8 +84,15 @@ class OutputPipe:
         if lines := [line for line in lines if _HARMLESS not in line]:
             self._send(lines)
         if self._partial and not self._timer:
-            self._timer = self._loop.call_later(_PARTIAL_LINE_WAIT, self._flush)
+            self._timer = self._loop.call_later(_PARTIAL_LINE_WAIT, self._writer_paused)
         return True
+
+    def _writer_paused(self) -> None:
+        """Unless it is we who have paused, and the rest of the line is in the pipe."""
+        self._timer, poller = None, select.poll()
+        poller.register(self._fd, select.POLLIN)
+        if not any(events & select.POLLIN for _, events in poller.poll(0)):
+            self._flush()
 
     def _stop_timer(self) -> None:
         if self._timer:
@@ -94,5 +111,7 @@ class OutputPipe:
             for line in lines
             for start in range(0, len(line) or 1, _LONGEST_LINE)
         )
-        self.tail.extend(line[:400] for line in cut[-120:] if not log.RECORD.match(line))
+        self.tail.extend(
+            line[:_LONGEST_IN_TAIL] for line in cut[-120:] if not log.RECORD.match(line)
+        )
         self.emit(cut)

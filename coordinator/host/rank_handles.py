@@ -107,8 +107,7 @@ class RankHandle:
         output: tuple[str, ...] = ()
         if depth >= Depth.LIVE:
             for pipe in self._pipes:
-                pipe.catch_up()
-                output += tuple(pipe.tail)[-10:]
+                output += pipe.last_lines(10)
         if self._hello is None or not self.alive:
             return InspectionTarget(self.rank, self.pid, self.pid, None, output, None, self._log)
         thread, dump_fd = self._hello.thread, self._hello.dump_fd

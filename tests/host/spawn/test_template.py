@@ -87,7 +87,7 @@ def preloading(tmp_path, monkeypatch):
     return make
 
 
-THREAD = "import threading, time; threading.Thread(target=time.sleep, args=(99,)).start()"
+THREAD = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
 
 
 @pytest.mark.parametrize(
