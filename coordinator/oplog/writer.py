@@ -8,6 +8,7 @@ import contextlib
 import marshal
 import mmap
 import os
+import struct
 import threading
 import weakref
 from collections.abc import Iterator
@@ -22,11 +23,21 @@ from .layout import BODY, COMPLETIONS, ENDING, ENDING_AT, ENTRY, ISSUED, RING, R
 from .sites import CallSites
 
 _pack_body, _pack_ending = BODY.pack, ENDING.pack_into
-_UNENDED = ENDING.pack(0, 0, 0)
+_pack_unended = struct.Struct(f"{BODY.format}{ENDING.size}x").pack
 _QUEUED, _DONE = int(Completion.QUEUED), int(Completion.DONE)
 #: The number of a wait that is no entry of the ring.
 _NO_ENTRY = -1
 _writers: "weakref.WeakSet[LogWriter]" = weakref.WeakSet()
+
+
+def _places(base: int, count: int) -> dict[int, tuple[int, slice]]:
+    """By the offset of each entry: the word that has its number, and the bytes after that."""
+    offsets = range(base, base + count * ENTRY, ENTRY)
+    return {at: (at // WORD, slice(at + WORD, at + ENTRY)) for at in offsets}
+
+
+_RING_PLACES = list(_places(RING_AT, RING).values())
+_WAIT_PLACES = _places(layout.WAITS_AT, layout.WAITS)
 
 
 def _disown() -> None:
@@ -144,21 +155,22 @@ class LogWriter:
         self, counter: SeriesCounter, detail: bytes, queue: int = 0, limit: float = 0.0
     ) -> Entry:
         """Issues an operation, and waits in it. Flat, as calls are most of the cost."""
-        site, thread, now = self._find_site(2), get_ident(), monotonic()
-        memory, words, queue = self._memory, self._words, queue or thread
+        site = self._find_site(2, thread := get_ident())
+        now, memory, words, free = monotonic(), self._memory, self._words, self._free
+        queue = queue or thread
         self.issued = number = self.issued + 1
         counter.issued = sequence = counter.issued + 1
-        body = _pack_body(counter.index, site, sequence, thread, queue, limit, now, detail)
-        body += _UNENDED
-        at = RING_AT + number % RING * ENTRY
-        memory[at + WORD : at + ENTRY] = body
-        words[at // WORD] = number
+        body = _pack_unended(counter.index, site, sequence, thread, queue, limit, now, detail)
+        word, rest = _RING_PLACES[number % RING]
+        memory[rest] = body
+        words[word] = number
         words[counter.word] = counter.issued
         words[ISSUED] = self.issued
-        if slot := self._free and self._free.pop():
-            memory[slot + WORD : slot + ENTRY] = body
-            words[slot // WORD] = number
-        return number, counter, site, sequence, queue, limit, detail, slot or 0
+        if slot := free.pop() if free else 0:
+            word, rest = _WAIT_PLACES[slot]
+            memory[rest] = body
+            words[word] = number
+        return number, counter, site, sequence, queue, limit, detail, slot
 
     def wait(self, entry: Entry, limit: float = 0.0) -> Entry:
         """This thread waits for an earlier operation. The wait outlasts the entry in the ring."""
@@ -175,7 +187,9 @@ class LogWriter:
     def wait_in(self, detail: bytes, limit: float = 0.0, *, our_store: bool = False) -> Entry:
         """A wait that is no entry, so that polling can't push operations out of the ring."""
         counter = self.our_store if our_store else self.uncounted
-        return self.wait((_NO_ENTRY, counter, self._find_site(2), 0, 0, limit, detail, 0))
+        return self.wait(
+            (_NO_ENTRY, counter, self._find_site(2, get_ident()), 0, 0, limit, detail, 0)
+        )
 
     @contextlib.contextmanager
     def waiting(self, entry: Entry) -> Iterator[None]:

@@ -48,6 +48,7 @@ def seconds(evidence):
     running = {rank: seen.view.step for rank, seen in evidence.items()}
     detector, members = DeadlockDetector(3), {1: list(evidence)}
     assert detector.observe(0, Waits(evidence), running, members, ()) is None
+    gc.collect()
     began = time.process_time()
     verdict = detector.observe(3, Waits(evidence), running, members, ())
     took = time.process_time() - began
@@ -58,9 +59,9 @@ def seconds(evidence):
 def run():
     rows = []
     for name, hang in HANGS.items():
-        both = [hang(World(size)) for size in (SMALL, LARGE)]
-        gc.collect()
-        few, many = zip(*([seconds(evidence) for evidence in both] for _ in range(5)), strict=True)
+        # One at a time, or the garbage collector's walks over the large would be put on the small.
+        turns = ([seconds(hang(World(size))) for size in (SMALL, LARGE)] for _ in range(7))
+        few, many = zip(*turns, strict=True)
         growth = [(b / LARGE) / (a / SMALL) for a, b in zip(few, many, strict=True)]
         rows += [
             Row(f"judging {SMALL:,} ranks, {name}", "s", list(few), limit=0.2),

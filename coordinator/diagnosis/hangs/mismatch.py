@@ -1,5 +1,6 @@
 """Finds one collective that its members entered differently, and groups that share a name."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -43,16 +44,17 @@ def _kind(entry: Operation) -> tuple[str, int]:
 
 def differ(one: Operation, other: Operation) -> bool:
     sizes_differ = one.nbytes != other.nbytes and min(one.nbytes, other.nbytes) >= 0
-    return sizes_differ or _kind(one) != _kind(other)
+    other_op = one.op != other.op and family(one.op) != family(other.op)
+    return sizes_differ or other_op or one.root != other.root
 
 
 def mismatched(logs: Logs) -> Iterator[Meeting]:
     """In order of sequence number, since the first difference causes the later ones."""
-    found: dict[tuple[int, str], dict[int, Operation]] = {}
+    found: dict[tuple[int, str], dict[int, Operation]] = defaultdict(dict)
     for rank, log in logs.items():
         for entry in (*log.waits, *log.recent):
             if (series := entry.series) and series.role == COLLECTIVE and entry.sequence > 0:
-                found.setdefault((entry.sequence, series.group), {})[rank] = entry
+                found[entry.sequence, series.group][rank] = entry
     for (_, key), entries in sorted(found.items(), key=lambda item: item[0]):
         distinct = {(e.op, e.root, e.nbytes): e for e in entries.values()}.values()
         model = max(distinct, key=lambda entry: entry.nbytes)

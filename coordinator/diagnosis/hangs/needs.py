@@ -56,7 +56,7 @@ def count_in(log: OperationLog | None, series: Series, used: Communicator) -> in
     """How many operations of `series` a member has issued. None where its log does not say."""
     if log is None:
         return None
-    if series.role != COLLECTIVE and series._replace(tag=None) in log.counts:
+    if series.role != COLLECTIVE and (*series[:3], None) in log.counts:
         return None
     if (count := log.counts.get(series)) is not None:
         return count if count >= 0 else None

@@ -15,6 +15,8 @@ from .needs import Logs
 from .wording import name_place, tensors
 
 _FRAMES = 3
+#: The fields that are equal on ranks which do the same from the same place.
+_WHAT = slice(Operation._fields.index("op"), Operation._fields.index("site") + 1)
 #: By communicator and sequence number.
 _Collectives = dict[tuple[str, int], Operation]
 
@@ -38,9 +40,9 @@ def _first_difference(ours: _Collectives, theirs: _Collectives) -> tuple[str, in
     A site that only one side ever passes may be its own branch of the same step.
     """
     for key, own in ours.items():
-        if (other := theirs.get(key)) is None:
+        if (other := theirs.get(key)) is None or own[_WHAT] == other[_WHAT]:
             continue
-        apart = own.site != other.site and site_lines(own) != site_lines(other)
+        apart = site_lines(own) != site_lines(other)
         moved = apart and (_passes(theirs, own) or _passes(ours, other))
         if moved or differ(own, other):
             return key

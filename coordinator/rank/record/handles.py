@@ -2,9 +2,9 @@
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
+from weakref import ref
 
 import torch
 import torch.distributed as dist
@@ -57,8 +57,9 @@ class Handles:
     def __init__(self, log: LogWriter, on_future: Callable[[Entry], None]) -> None:
         self._log, self._on_future = log, on_future
         self.current = _Current()
-        self._entries: weakref.WeakKeyDictionary[Any, tuple[Entry, ...]]
-        self._entries = weakref.WeakKeyDictionary()
+        #: A `WeakKeyDictionary` would do, but runs three Python functions for each operation.
+        self._entries: dict[ref[Any], tuple[Entry, ...]] = {}
+        self._forget = self._entries.pop
 
     def install(self, undo: contextlib.ExitStack) -> None:
         require(dist.ProcessGroup, "allreduce", "send", "recv")
@@ -78,13 +79,13 @@ class Handles:
         elif handle is None:
             self._log.end(without_wait(entry))
         if handle is not None:
-            self._entries[handle] = (entry,)
+            self._entries[ref(handle, self._forget)] = (entry,)
 
     def completed(self) -> set[int]:
         """The numbers of the operations that a handle which is still held says have run."""
-        held = filter(None, (ref() for ref in self._entries.keyrefs()))
+        held = filter(None, (each() for each in list(self._entries)))
         done = (each for each in held if isinstance(each, dist.Work) and each.is_completed())
-        return {entry[0] for handle in done for entry in self._entries[handle]}
+        return {entry[0] for handle in done for entry in self._entries[ref(handle)]}
 
     def _issuing(self, method: Function) -> Function:
         current, give = self.current, self.give
@@ -112,7 +113,7 @@ class Handles:
         def end_batch(*args: Any, **kwargs: Any) -> Any:
             batch, self.current.batch = self.current.batch or [], None
             if (handle := end(*args, **kwargs)) is not None:
-                self._entries[handle] = tuple(batch)
+                self._entries[ref(handle, self._forget)] = tuple(batch)
             for entry in batch if handle is None else ():
                 self._log.end(without_wait(entry))
             return handle
@@ -124,7 +125,7 @@ class Handles:
 
         def wait_for_handle(handle: Any, /, *args: Any, **kwargs: Any) -> Any:
             limit = limit_among(args, kwargs) if args or kwargs else 0.0
-            entries = known(handle)
+            entries = known(ref(handle))
             entry = log.wait(entries[-1], limit) if entries else log.wait_in(_UNKNOWN, limit)
             try:
                 result = wait(handle, *args, **kwargs)
@@ -144,8 +145,8 @@ class Handles:
     def _giving_a_future(self, get_future: Function) -> Function:
         def give_future(handle: Any) -> Any:
             future = get_future(handle)
-            if entries := self._entries.get(handle):
-                self._entries[future] = entries
+            if entries := self._entries.get(ref(handle)):
+                self._entries[ref(future, self._forget)] = entries
                 self._on_future(entries[-1])
             return future
 
@@ -156,6 +157,6 @@ class Handles:
 
         def wait_for_future(future: Any) -> Any:
             """Any other future may have nothing to do with other ranks."""
-            return recorded(future) if future in self._entries else wait(future)
+            return recorded(future) if ref(future) in self._entries else wait(future)
 
         return wait_for_future
