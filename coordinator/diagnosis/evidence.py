@@ -56,7 +56,7 @@ class CommSummary(NamedTuple):
     collectives: dict[str, CollectiveCount] | None = None
     #: Likewise its transfers, so far and in this call. Over both ends, matched ones add up to 0.
     balances: dict[Route, tuple[int, int]] | None = None
-    #: Those two were wanted, and the rank does not record all its operations.
+    #: Those two were wanted, and may not show all of the call's operations.
     unproven: bool = False
 
     def involves(self, rank: int) -> bool:
@@ -126,7 +126,7 @@ class Child(NamedTuple):
 class RankView(NamedTuple):
     """A rank as its own side thread sees it."""
 
-    #: The id of the step on the main thread, or None between steps.
+    #: The id of the step on the main thread. Between steps it is None, unless `deferred`.
     step: int | None
     stack: Stack
     #: The stacks of other threads and tasks that run the user's code, by name.
@@ -143,6 +143,8 @@ class RankView(NamedTuple):
     on_gpu: OnGpu | None = None
     #: The step's code has ended, and the rank joins its threads or runs its exit hooks.
     exiting: bool = False
+    #: The main thread is between steps, and `step` is the oldest call whose future is not done.
+    deferred: bool = False
 
 
 class Evidence(NamedTuple):

@@ -4,20 +4,23 @@ import asyncio
 import contextlib
 import math
 import os
+import pickle
 import signal
 import socket
 from typing import Any
 
 from ..diagnosis.evidence import HostFailed
-from ..protocol.messages import Kill
+from ..protocol.messages import Kill, Launch
 from ..system import log, processes
 from ..system.executors import on_loop_error
 from ..system.network import keep_alive
 from ..system.syscalls import pidfd_open
 from ..wire.auth import AuthListener
 from ..wire.channel import Channel
+from . import environment
 from .children import Children
 from .session import Arrivals, Session, failure_of
+from .spawn.template import TemplateSpec
 from .spawn.template_pool import TemplatePool
 
 
@@ -40,6 +43,11 @@ class Agent:
         #: Hosted ranks may dial in before the `Launch` that announces them has been read.
         self._early: Arrivals = []
         self._loop = asyncio.get_running_loop()
+
+    def warm_up(self, launch: Launch) -> None:
+        with log.ignoring("start a template early", OSError, ValueError):  # A launch reports it.
+            spec = TemplateSpec(launch.cwd, launch.path, launch.preload)
+            self._templates.start_early(spec, environment.for_template(launch))
 
     async def run(self, listener: socket.socket, secret: bytes, keeper: int, owner: int) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -97,11 +105,14 @@ class Agent:
             self._session.adopt_arrivals()
 
 
-def serve(listener: int, secret: bytes, keeper: int, owner: int) -> None:
+def serve(listener: int, secret: bytes, keeper: int, owner: int, expected: bytes) -> None:
     processes.set_name("coord-agent")
 
     async def main() -> None:
-        await Agent().run(socket.socket(fileno=listener), secret, keeper, owner)
+        agent = Agent()
+        if expected:
+            agent.warm_up(pickle.loads(expected))
+        await agent.run(socket.socket(fileno=listener), secret, keeper, owner)
 
     with contextlib.suppress(ProcessLookupError):  # The keeper or the owner is already gone.
         asyncio.new_event_loop().run_until_complete(main())

@@ -1,6 +1,8 @@
 """The variables that a rank starts with."""
 
-from ..protocol.messages import Launch
+from collections.abc import Iterable, Mapping
+
+from ..protocol.messages import Launch, Location
 from ..system.cgroup import usable_cpus
 
 
@@ -20,6 +22,19 @@ def for_rank(launch: Launch, interface: str, local_rank: int) -> dict[str, str]:
     slot = launch.slots[local_rank]
     chosen = network if launch.interface else inherited
     return {**chosen, **slot.env, **_torchrun_variables(launch, slot.rank, local_rank)}
+
+
+def in_common(envs: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """What a template has, from which processes with these variables are forked."""
+    first, *others = (env.items() for env in envs)
+    return dict(item for item in first if all(item in other for other in others))
+
+
+def for_template(launch: Launch) -> dict[str, str]:
+    """The same for a group of one host that is yet to be launched."""
+    base, interface = for_process(launch), launch.interface or "lo"
+    slots = (at for at, slot in enumerate(launch.slots) if slot.location is Location.PROCESS)
+    return in_common([base | for_rank(launch, interface, at) for at in slots] or [launch.environ])
 
 
 def _torchrun_variables(launch: Launch, rank: int, local_rank: int) -> dict[str, str]:

@@ -67,8 +67,11 @@ def _sweep() -> set[int]:
     return left
 
 
-def main(owner: str, listener: str, owner_socket: str) -> None:
-    """The socket brings the secret and takes back survivors. It closes when we are both gone."""
+def main(owner: str, listener: str, owner_socket: str, launch_file: str = "") -> None:
+    """The socket brings the secret and takes back survivors. It closes when we are both gone.
+
+    The file has the `Launch` to expect, whose imports begin at once.
+    """
     processes.set_name("coord-keeper")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with log.ignoring("raise the limit on open files", ValueError, OSError):
@@ -76,11 +79,15 @@ def main(owner: str, listener: str, owner_socket: str) -> None:
     for fd in (listener, owner_socket):
         os.set_inheritable(int(fd), False)
     secret, keeper = os.read(int(owner_socket), 32), os.getpid()
+    expected = b""
+    if launch_file:
+        with open(int(launch_file), "rb") as file:
+            expected = file.read()
 
     def run_agent() -> None:
         from .agent import serve
 
-        serve(int(listener), secret, keeper, int(owner))
+        serve(int(listener), secret, keeper, int(owner), expected)
 
     # With the agent as the only listener, a dial is refused as soon as it has died.
     os.register_at_fork(after_in_parent=lambda: os.close(int(listener)))

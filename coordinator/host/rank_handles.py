@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..diagnosis.evidence import Failed, RankView
 from ..oplog.reader import LogReader
-from ..protocol.messages import REAP_LIMIT, Depth, Hello, Inspect, Location, Viewed
+from ..protocol.messages import REAP_LIMIT, Deferred, Depth, Hello, Inspect, Location, Viewed
 from ..system import log, processes, procfs
 from ..system.syscalls import pidfd_open, pidfd_send_signal
 from ..wire.channel import Channel
@@ -80,6 +80,8 @@ class RankHandle:
     def _heard(self, message: Any) -> None:
         if type(message) is tuple:
             self._uplink.done(message)
+        elif isinstance(message, Deferred):
+            self._uplink.send_soon(message)
         elif isinstance(message, Hello):
             self._hello = message
             with log.ignoring("open a rank's operation log", OSError):

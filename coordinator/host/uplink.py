@@ -26,10 +26,14 @@ class Uplink:
 
     def done(self, done: AsTuple) -> None:
         """Held back briefly, so that a host's answers to one step wake the coordinator once."""
-        self._batch.append(done)
         if self.settle(done[_STEP]):
-            self._flush()
-        elif not self._timer_set:
+            self.send(done)
+        else:
+            self.send_soon(done)
+
+    def send_soon(self, message: FromHost | AsTuple) -> None:
+        self._batch.append(message)
+        if not self._timer_set:
             self._timer_set = True
             asyncio.get_running_loop().call_later(_BATCH_WAIT, self._expire)
 
@@ -39,7 +43,7 @@ class Uplink:
             self._owed[step] = owed
         return not owed
 
-    def send(self, message: FromHost | Output) -> None:
+    def send(self, message: FromHost | Output | AsTuple) -> None:
         self._batch.append(message)
         self._flush()
 

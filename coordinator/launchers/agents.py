@@ -3,24 +3,30 @@
 import contextlib
 import fcntl
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
+from typing import NamedTuple
 
 from ..host.keeper import SWEEP_LIMIT
 from ..host.spawn.boot import command
-from ..protocol.messages import REAP_LIMIT
+from ..protocol.messages import REAP_LIMIT, Launch
 from ..system import log
 from ..system.processes import is_dumpable
-from ..wire.auth import is_listening, listen
+from ..system.syscalls import memfd_create
+from ..wire.auth import Endpoint, is_listening, listen
 from .base import Host
 
 
 class AgentProcess:
-    """Listens at once, on TCP at `host` or else on a Unix socket. Ends when this process does."""
+    """Listens at once, on TCP at `host` or else on a Unix socket. Ends when this process does.
 
-    def __init__(self, host: str | None = None) -> None:
+    It begins the imports for the launch that is `expected`.
+    """
+
+    def __init__(self, host: str | None = None, expected: Launch | None = None) -> None:
         self.secret, self._owner = os.urandom(32), os.getpid()
         with contextlib.ExitStack() as closing, contextlib.ExitStack() as on_error:
             listener, self.endpoint = listen(host)
@@ -29,9 +35,14 @@ class AgentProcess:
             on_error.enter_context(self._keeper_socket)
             closing.enter_context(theirs)
             self._keeper_socket.send(self.secret)
-            fds = []
-            for sock in (listener, theirs):  # A caller may have closed descriptors 0 to 2.
-                fds.append(fcntl.fcntl(sock, fcntl.F_DUPFD_CLOEXEC, 3))
+            given, fds = [listener.fileno(), theirs.fileno()], []
+            if expected:
+                file = closing.enter_context(open(memfd_create("coordinator-launch"), "wb"))
+                pickle.dump(expected, file)
+                file.seek(0)
+                given.append(file.fileno())
+            for fd in given:  # A caller may have closed descriptors 0 to 2.
+                fds.append(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3))
                 closing.callback(os.close, fds[-1])
             self._process = subprocess.Popen(
                 command("coordinator.host.keeper", os.getpid(), *fds),
@@ -72,6 +83,23 @@ class AgentProcess:
         return tuple(map(int, report.split()))
 
 
+class BorrowedAgent(NamedTuple):
+    """Another process's `AgentProcess` on this host, which that process stops."""
+
+    endpoint: Endpoint
+    secret: bytes
+
+    @property
+    def alive(self) -> bool:
+        return is_listening(self.endpoint)
+
+    def stop(self) -> tuple[int, ...]:
+        return ()
+
+
+AnyAgent = AgentProcess | BorrowedAgent
+
+
 def current_directory() -> str | None:
     """Its name, unless it was deleted or this user can't get there, as after `sudo -u`."""
     try:
@@ -84,10 +112,13 @@ def _enterable(path: str) -> str | None:
     return path if os.access(path, os.X_OK) else None
 
 
-def local_host(agent: AgentProcess, ranks: tuple[int, ...], address: str | None = None) -> Host:
-    """A host whose ranks inherit this process's environment, directory and import path."""
-    path = tuple(entry for entry in sys.path if isinstance(entry, str))
-    name, cwd = socket.gethostname(), current_directory()
+def inherited() -> tuple[dict[str, str], str | None, tuple[str, ...]]:
+    """This process's environment, directory and import path, for its ranks."""
+    path, cwd = tuple(entry for entry in sys.path if isinstance(entry, str)), current_directory()
     if cwd is None and is_dumpable():
         cwd = _enterable(f"/proc/{os.getpid()}/cwd")
-    return Host(name, agent.endpoint, agent.secret, ranks, dict(os.environ), cwd, path, address)
+    return dict(os.environ), cwd, path
+
+
+def local_host(agent: AnyAgent, ranks: tuple[int, ...], address: str | None = None) -> Host:
+    return Host(socket.gethostname(), agent.endpoint, agent.secret, ranks, *inherited(), address)

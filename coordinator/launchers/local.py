@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ..model.spec import GroupSpec
+from ..model.errors import SpecError
+from ..model.spec import GroupSpec, env_for
+from ..protocol.messages import Launch, Location, RankSlot
 from ..system.processes import is_dumpable
-from .agents import AgentProcess, local_host
+from .agents import AgentProcess, AnyAgent, inherited, local_host
 from .base import Host, Launcher, Lease
 
 
@@ -15,7 +17,32 @@ class Local(Launcher):
     """Ranks on this host, forked from a template that has imported torch and `preload`."""
 
     #: An agent serves one group at a time, so that every orphan it inherits is that group's.
-    _idle: list[AgentProcess] = field(default_factory=list, init=False, repr=False)
+    _idle: list[AnyAgent] = field(default_factory=list, init=False, repr=False)
+
+    def warm_up(self, spec: GroupSpec) -> None:
+        """Begin the imports for a group like `spec` and return, so that they overlap the caller's.
+
+        The launcher must be held open. It does nothing if it is warm already, or never forks.
+        """
+        if not isinstance(spec, GroupSpec):
+            raise SpecError(f"spec must be a GroupSpec, not {spec!r}")
+        if not self._holders:
+            raise SpecError("warm_up() needs a launcher that is held open by `with`")
+        if not self._idle and (agent := self._start_for(spec)) and not self._keep(agent):
+            agent.stop()
+
+    def _start_for(self, spec: GroupSpec) -> AgentProcess | None:
+        if self.start_method == "spawn":
+            return None
+        slots = [RankSlot(rank, env_for(spec, rank)) for rank in range(spec.world_size)]
+        if (driver := spec.driver_rank) is not None:
+            slots[driver] = slots[driver]._replace(location=Location.CALLER)
+        place = tuple(slots), spec.world_size, 0, None, spec.interface
+        how = tuple(self.preload), self.start_method, spec.timeouts.heartbeat
+        try:
+            return AgentProcess(expected=Launch(*place, *inherited(), *how))
+        except OSError:  # The start meets it again, and can report it.
+            return None
 
     def _lease(self, spec: GroupSpec) -> Lease:
         return _LocalLease(self, spec.world_size)
@@ -26,7 +53,7 @@ class Local(Launcher):
         for agent in idle:
             agent.stop()
 
-    def _take(self) -> AgentProcess:
+    def _take(self) -> AnyAgent:
         while True:
             with self._lock:
                 agent = self._idle.pop() if self._idle else None
@@ -36,7 +63,7 @@ class Local(Launcher):
                 return agent
             agent.stop()
 
-    def _keep(self, agent: AgentProcess) -> bool:
+    def _keep(self, agent: AnyAgent) -> bool:
         with self._lock:
             if self._holders:
                 self._idle.append(agent)
@@ -47,7 +74,7 @@ class _LocalLease(Lease):
     def __init__(self, launcher: Local, world_size: int) -> None:
         self.local = is_dumpable()
         self._launcher, self._ranks = launcher, tuple(range(world_size))
-        self._agent: AgentProcess | None = None
+        self._agent: AnyAgent | None = None
 
     def head_start(self) -> None:
         with contextlib.suppress(OSError):  # `acquire` meets it again, and can report it.

@@ -67,7 +67,7 @@ class FailureWindow:
         self._asking = False
         #: Makes the verdict from a full inspection, where the group is stuck rather than broken.
         self._judge: Callable[[Round], Verdict] | None = None
-        self._unheard = {rank for rank in self._members.everyone if steps.current(rank)}
+        self._unheard = {rank for rank in self._members.everyone if steps.busy_with(rank)}
 
     def stuck(self, now: float, judge: Callable[[Round], Verdict]) -> None:
         self._judge = judge
@@ -109,7 +109,7 @@ class FailureWindow:
 
     def finished(self, now: float, rank: int) -> None:
         spoke = rank in self._reports and not _is_aside(self._reports[rank])
-        if spoke or not self._steps.current(rank):
+        if spoke or not self._steps.busy_with(rank):
             self._unheard.discard(rank)
         if self._reports and not self._asking:
             # Even an idle rank may be the one that died, so victims wait for everyone.
@@ -154,7 +154,7 @@ class FailureWindow:
         return any(map(post_mortem.is_size_abort, self._reports.values()))
 
     def _mismatch(self, round: Round) -> Mismatch | None:
-        idle = (rank for rank in self._members.everyone if not self._steps.current(rank))
+        idle = (rank for rank in self._members.everyone if not self._steps.busy_with(rank))
         return post_mortem.mismatch_before(round.evidence, self._reports, set(idle))
 
     def _check_logs(self, now: float, round: Round) -> None:
@@ -265,4 +265,6 @@ def unrecovered(step: PendingStep, stage: Stage, members: Members) -> Cause:
     why = "the call could not be recovered: other ranks went on, and did not end it in step"
     if recovery.is_unproven(step):
         why = "the call could not be recovered: without the operation log nothing proves it safe"
+        if step.deferred:
+            why = "the call could not be recovered: nothing proves what its future left half done"
     return cause._replace(details=(*cause.details, why))

@@ -19,7 +19,7 @@ from .messages import Action, Depth
 from .reminders import Reminders
 from .step_tracker import PendingStep, StepTracker
 
-#: The id of each rank's current step.
+#: The id of the step that each rank is busy with.
 _Running = dict[int, int | None]
 #: With None for a verdict, the step has stalled.
 _Found = Callable[[float, PendingStep, Verdict | None], None]
@@ -63,7 +63,7 @@ class HangMonitor:
         self._starting = ""
 
     def _running(self) -> _Running:
-        current = self._steps.current
+        current = self._steps.busy_with
         return {r: step.id if (step := current(r)) else None for r in self._members.everyone}
 
     def _ranks_in(self, id: int) -> list[int]:

@@ -211,6 +211,13 @@ class Done(NamedTuple):
     exhausted: bool = False
 
 
+class Deferred(NamedTuple):
+    """The rank goes on to its next step. Its `Done` or `Failed` for this one comes later."""
+
+    rank: int
+    step: int
+
+
 class Progress(NamedTuple):
     rank: int
     message: str
@@ -253,4 +260,4 @@ class Swept(NamedTuple):
 
 
 FromAgent = Launched | Exited | HostFailed | Heartbeat | Inspected | Swept
-FromHost = FromAgent | Done | Failed | Progress | Notice | Counted
+FromHost = FromAgent | Done | Deferred | Failed | Progress | Notice | Counted

@@ -7,11 +7,12 @@ import select
 import socket
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
-from ..diagnosis.evidence import Failed, Recovery
+from ..diagnosis.evidence import CommSummary, Failed, Recovery
 from ..model.errors import Diagnosis, Unanimous
 from ..model.text import nearest
 from ..protocol.messages import Action, Done, Step
@@ -20,6 +21,7 @@ from ..wire.exceptions import capture
 from ..wire.serialization import deserialize, serialize
 from .autograd_modes import AutogradModes
 from .context import RankContext
+from .deferred import LateAnswer
 from .record.summary import CallSummaries
 
 Recover = tuple[type[BaseException], ...]
@@ -120,7 +122,7 @@ class Executor:
         if step.name == "worker":
             self.past_worker_phase.set()
 
-    def run_call(self, step: Step) -> Done | Failed:
+    def run_call(self, step: Step) -> Done | Failed | LateAnswer:
         """Raises whatever the group can't survive."""
         rank, comms = self._ctx.rank, self._comms()
         try:
@@ -138,6 +140,30 @@ class Executor:
                 raise
             return Failed(rank, step.id, capture(error), recovery, comm)
         comm = comms.since(before, counted=bool(recover))
+        if step.action == Action.CALL and isinstance(value, Future):
+            late = LateAnswer(value, partial(self._from_future, step, value, recover, comm))
+            return late.make() if value.done() else late
+        return self._answer(step, value, recover, comm)
+
+    def _from_future(
+        self, step: Step, future: Future[Any], recover: Recover, comm: CommSummary | None
+    ) -> Done | Failed:
+        """On whichever thread completed it."""
+        # `comm` ends where the target returned. What a thread did since may be this call's too.
+        if recover and comm and not self._comms().only_steps_communicate():
+            comm = comm._replace(unproven=True)
+        try:
+            value = future.result()
+        except Exception as error:
+            if not (recovery := _recovery(error, recover)):
+                raise
+            return Failed(self._ctx.rank, step.id, capture(error), recovery, comm)
+        return self._answer(step, value, recover, comm)
+
+    def _answer(
+        self, step: Step, value: Any, recover: Recover, comm: CommSummary | None
+    ) -> Done | Failed:
+        rank = self._ctx.rank
         try:
             if step.action == Action.OPEN:
                 self._open(step, value, recover)

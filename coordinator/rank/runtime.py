@@ -20,6 +20,7 @@ from ..wire.channel import hang_up
 from ..wire.exceptions import capture
 from ..wire.serialization import deserialize
 from .context import Communicators, RankContext
+from .deferred import DeferredCalls, LateAnswer
 from .executor import Executor
 from .hosting_interface import Hosting
 from .observe.observer import Observer
@@ -34,8 +35,8 @@ from .startup.phases import Phases
 from .workloads import RankParts, ScriptWorkload, Startup, WorkerWorkload, Workload
 
 
-def _exit_status(answer: Done | Failed) -> int:
-    if isinstance(answer, Done):
+def _exit_status(answer: Done | Failed | LateAnswer) -> int:
+    if not isinstance(answer, Failed):
         return 0
     return 1 if answer.error.exit_code is None else answer.error.exit_code
 
@@ -59,6 +60,7 @@ class Runtime:
         self._side = SideThread(side, self._answer, self._lost)
         on_loop_error(self._side.loop, self._fail)
         self._executor = Executor(self.ctx, lambda: self._recorder.summaries)
+        self._deferred = DeferredCalls(self._send)
         self._resumed = threading.Semaphore(0)
         self._workloads: dict[int, Workload] = {}
         self._step: int | None = None
@@ -125,6 +127,9 @@ class Runtime:
         if isinstance(answer, Done):
             self._send(tuple(answer))
             return step.action not in m.LAST_ACTIONS
+        if isinstance(answer, LateAnswer):
+            self._deferred.add(self.ctx.rank, step.id, answer)
+            return True
         log.debug("step failed", step=step.id, error=answer.error.type)
         if workload is None:
             self._send(answer)
@@ -169,7 +174,8 @@ class Runtime:
 
     def _answer(self, message: m.Inspect | m.Count | m.Resume) -> object:
         if isinstance(message, m.Inspect):
-            return m.Viewed(message.id, self._observer.view(self._step, message.depth))
+            view = self._observer.view(self._step, message.depth, self._deferred.oldest())
+            return m.Viewed(message.id, view)
         if isinstance(message, m.Count):
             assert self._messenger
             return m.Counted(self.ctx.rank, message.id, self._messenger.counters())

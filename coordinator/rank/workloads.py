@@ -10,6 +10,7 @@ from ..model.spec import BUILT_IN_PHASES
 from ..protocol.messages import Action, Done, Step
 from ..wire.serialization import deserialize
 from .context import RankContext
+from .deferred import LateAnswer
 from .executor import Executor
 from .hosting_interface import Hosting
 from .peers.messenger import Messenger
@@ -30,7 +31,7 @@ class Workload(abc.ABC):
         self._ctx, self._hosting, self._executor, self._phases, self._messenger = parts
 
     @abc.abstractmethod
-    def run(self, step: Step) -> Done | Failed: ...
+    def run(self, step: Step) -> Done | Failed | LateAnswer: ...
 
     def report_failure(self, failed: Failed) -> bool:
         """Returns whether the rank exits now, rather than wait to be resumed or killed."""
@@ -51,7 +52,7 @@ class Startup(Workload):
 class WorkerWorkload(Workload):
     """Calls and streams, and then the three steps of a close."""
 
-    def run(self, step: Step) -> Done | Failed:
+    def run(self, step: Step) -> Done | Failed | LateAnswer:
         if step.action <= Action.SHUT:
             return self._executor.run_call(step)
         value = None

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import os
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
+from .syscalls import pidfd_open
 from .threads import daemon_thread
 
 T = TypeVar("T")
@@ -79,6 +81,27 @@ def call_soon(loop: asyncio.AbstractEventLoop, work: Callable[..., object], *arg
 def wake(loop: asyncio.AbstractEventLoop, future: asyncio.Future[T], value: T) -> None:
     """Complete `future` from any thread, unless it was cancelled."""
     call_soon(loop, lambda: None if future.done() else future.set_result(value))
+
+
+@contextlib.contextmanager
+def on_exit(pid: int, report: Callable[[], None]) -> Iterator[None]:
+    """During the block, the running loop calls `report` once if that process has ended."""
+
+    def exited() -> None:
+        loop.remove_reader(pidfd)
+        report()
+
+    loop = asyncio.get_running_loop()
+    with contextlib.ExitStack() as watching:
+        try:
+            pidfd = pidfd_open(pid)
+        except ProcessLookupError:
+            report()
+        else:
+            watching.callback(os.close, pidfd)
+            loop.add_reader(pidfd, exited)
+            watching.callback(loop.remove_reader, pidfd)
+        yield
 
 
 def on_loop_error(loop: asyncio.AbstractEventLoop, report: Callable[[BaseException], None]) -> None:

@@ -66,9 +66,10 @@ def start(
     phases: Iterable[Phase] = (),
     launcher: Launcher | None = None,
     on_event: Callable[[Event], object] | None = None,
+    owner: int | None = None,
 ) -> Starting:
     """`coordinator.start`, with faults. Each sends a `notice` event as it fires."""
-    return Starting(Injection(faults).plan(spec, worker, phases, launcher, on_event))
+    return Starting(Injection(faults).plan(spec, worker, phases, launcher, on_event, owner))
 
 
 def start_blocking(
@@ -79,6 +80,7 @@ def start_blocking(
     phases: Iterable[Phase] = (),
     launcher: Launcher | None = None,
     on_event: Callable[[Event], object] | None = None,
+    owner: int | None = None,
 ) -> BlockingGroup:
     """`coordinator.start_blocking`, with faults."""
-    return begin_blocking(Injection(faults).plan(spec, worker, phases, launcher, on_event))
+    return begin_blocking(Injection(faults).plan(spec, worker, phases, launcher, on_event, owner))

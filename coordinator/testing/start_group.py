@@ -24,6 +24,7 @@ class _StartOptions(TypedDict, total=False):
     phases: Iterable[Phase]
     launcher: Launcher | None
     on_event: Callable[[Event], object] | None
+    owner: int | None
 
 
 class StartGroup:

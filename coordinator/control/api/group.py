@@ -31,7 +31,10 @@ class _CallsBase:
 
 
 class Calls(_CallsBase):
-    """The ways to call a group. `target` is a worker's method by name, or a function of `ctx`."""
+    """The ways to call a group. `target` is a worker's method by name, or a function of `ctx`.
+
+    If it returns a `concurrent.futures.Future`, the rank goes on and replies when that is done.
+    """
 
     def options(
         self,
@@ -40,13 +43,14 @@ class Calls(_CallsBase):
         ranks: Iterable[int] | None = None,
         reply_from: int | None = None,
         recover: Recover | None = None,
+        name: str | None = None,
     ) -> "Calls":
         """A view whose calls have this `timeout` and run on these `ranks`. Raises `SpecError`.
 
         `reply_from` gives one rank's result alone. Errors of the types in `recover` become a
-        `CallError` if they leave nothing half done.
+        `CallError` if they leave nothing half done. Events and reports call them `name`.
         """
-        return Calls(self._options.changed(timeout, ranks, reply_from, recover))
+        return Calls(self._options.changed(timeout, ranks, reply_from, recover, name))
 
     async def call(self, target: Target, /, *args: Any, **kwargs: Any) -> Any:
         """Run `target` on every rank for a list of results. Raises `CallError` or `GroupError`."""
@@ -73,8 +77,9 @@ class BlockingCalls(_CallsBase):
         ranks: Iterable[int] | None = None,
         reply_from: int | None = None,
         recover: Recover | None = None,
+        name: str | None = None,
     ) -> "BlockingCalls":
-        return BlockingCalls(self._options.changed(timeout, ranks, reply_from, recover))
+        return BlockingCalls(self._options.changed(timeout, ranks, reply_from, recover, name))
 
     def call(self, target: Target, /, *args: Any, **kwargs: Any) -> Any:
         request = self._options.request(target, args, kwargs)

@@ -53,6 +53,7 @@ class CallOptions:
     ranks: tuple[int, ...] | None = None
     reply_from: int | None = None
     recover: tuple[type[BaseException], ...] = ()
+    name: str | None = None
 
     def changed(
         self,
@@ -60,6 +61,7 @@ class CallOptions:
         ranks: Iterable[int] | None,
         reply_from: int | None,
         recover: Recover | None,
+        name: str | None,
     ) -> "CallOptions":
         new, last = self, self.coordinator.plan.spec.world_size - 1
         if timeout is not None:
@@ -82,7 +84,15 @@ class CallOptions:
             if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
                 raise SpecError(f"recover must hold exception classes, not {recover!r}")
             new = replace(new, recover=kinds)
+        if name is not None:
+            if not (isinstance(name, str) and name and name.isprintable()):
+                raise SpecError(f"name must be printable text, not {shorten(repr(name), 60)}")
+            new = replace(new, name=name)
         return new
+
+    def _name(self, target: Target) -> str:
+        own = name_of(target)  # It also checks the target.
+        return self.name or own
 
     @property
     def callees(self) -> Sequence[int]:
@@ -92,10 +102,10 @@ class CallOptions:
         self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any], stream: bool = False
     ) -> "CallRequest":
         action = Action.OPEN if stream else Action.CALL
-        return CallRequest(self, action, name_of(target), self._serialize(target, args, kwargs))
+        return CallRequest(self, action, self._name(target), self._serialize(target, args, kwargs))
 
     def request_each(self, target: Target, args_by_rank: ArgsByRank) -> "CallRequest":
-        name, ranks = name_of(target), self.callees
+        name, ranks = self._name(target), self.callees
         if not isinstance(args_by_rank, Mapping | list | tuple) or len(args_by_rank) != len(ranks):
             raise SpecError(f"args_by_rank must have one entry for each of {name_ranks(ranks)}")
         given: Any = args_by_rank
@@ -116,7 +126,7 @@ class CallOptions:
             value = (target, args, kwargs, self.recover)
             return serialize(value, self.coordinator.memfd_cache if local else "copy")
         except Exception as error:
-            message = f"{name_of(target)!r} or one of its arguments can't be pickled: {error}"
+            message = f"{self._name(target)!r} or one of its arguments can't be pickled: {error}"
             raise CallError(message) from error
 
 

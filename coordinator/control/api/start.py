@@ -71,14 +71,16 @@ def start(
     phases: Iterable[Phase] = (),
     launcher: Launcher | None = None,
     on_event: Callable[[Event], object] | None = None,
+    owner: int | None = None,
 ) -> Starting:
     """Start a group: it ends with every rank ready, or with one `GroupError`.
 
     `launcher`, by default `Local()`, places the ranks. They run the built-in phases and `phases`,
-    and build `worker(ctx)`. `on_event` gets each `Event` in order, on a thread of its own. Bad
+    and build `worker(ctx)`. `on_event` gets each `Event` in order, on a thread of its own. The
+    group is aborted when the process with the pid `owner` ends, as it is when the caller does. Bad
     arguments raise `SpecError` at once. Cancelling the start kills and reaps.
     """
-    return Starting(prepare(spec, worker, phases, launcher, on_event))
+    return Starting(prepare(spec, worker, phases, launcher, on_event, owner))
 
 
 def start_blocking(
@@ -88,6 +90,7 @@ def start_blocking(
     phases: Iterable[Phase] = (),
     launcher: Launcher | None = None,
     on_event: Callable[[Event], object] | None = None,
+    owner: int | None = None,
 ) -> BlockingGroup:
     """`start` for code without a loop. Use the result with `with`, or call its `close()`."""
-    return begin_blocking(prepare(spec, worker, phases, launcher, on_event))
+    return begin_blocking(prepare(spec, worker, phases, launcher, on_event, owner))

@@ -17,7 +17,7 @@ from ...protocol.commands import Emit, Fail, Finish, Resolve, Send
 from ...protocol.machine import Machine
 from ...protocol.messages import Done, Output
 from ...protocol.states.base import MachineState
-from ...system.executors import SerialExecutor, call_soon, in_thread, on_loop_error
+from ...system.executors import SerialExecutor, call_soon, in_thread, on_exit, on_loop_error
 from ...system.limits import require_descriptors
 from ...system.threads import daemon_thread
 from ...wire.exceptions import rebuild
@@ -159,6 +159,8 @@ class CoordinatorLoop:
             self.plan.lease.head_start()  # The first task group imports anyio's backend.
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._launch)
+                if self.plan.owner is not None:
+                    tasks.start_soon(self._watch_owner, self.plan.owner)
                 announcing = asyncio.create_task(self._announce_failure())
                 self._tick()
                 await self._finished.wait()
@@ -190,6 +192,13 @@ class CoordinatorLoop:
             await lease.watch()
         except Exception as error:
             self._fail(error)
+
+    async def _watch_owner(self, pid: int) -> None:
+        def abort() -> None:
+            self._step(self._machine.current.abort, f"its owner, process {pid}, has ended")
+
+        with on_exit(pid, abort):
+            await self._finished.wait()
 
     def _fail(self, error: BaseException) -> None:
         self._step(self._machine.current.fail, verdict_on(error))

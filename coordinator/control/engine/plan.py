@@ -11,7 +11,7 @@ from typing import Any
 from ...launchers.base import Host, Launcher, Lease
 from ...launchers.local import Local
 from ...model.errors import CoordinatorError, SpecError
-from ...model.spec import GroupSpec, Phase, Timeouts, dtype_name, env_for, order_phases
+from ...model.spec import GroupSpec, Phase, Timeouts, check_count, dtype_name, env_for, order_phases
 from ...model.status import Event
 from ...protocol.messages import GroupSettings, Launch, Location, Payload, RankSlot
 from ...system.syscalls import pidfd_open
@@ -28,6 +28,7 @@ class StartPlan:
     launcher: Launcher
     lease: Lease
     on_event: Callable[[Event], object] | None
+    owner: int | None
 
     def launch(self, index: int, host: Host) -> Launch:
         lease, spec = self.lease, self.spec
@@ -92,12 +93,22 @@ def _check_proc() -> None:
     )
 
 
+def _check_owner(owner: int) -> None:
+    check_count("owner, a pid,", owner, 1, 2**31 - 1)
+    try:
+        os.close(pidfd_open(owner))
+    except OSError as error:
+        if error.errno in (errno.ESRCH, errno.EINVAL, errno.ENOENT):  # The last two, for a thread.
+            raise SpecError(f"owner is {owner}, but this host has no such process") from None
+
+
 def prepare(
     spec: GroupSpec,
     worker: Callable[..., Any] | None = None,
     phases: Iterable[Phase] = (),
     launcher: Launcher | None = None,
     on_event: Callable[[Event], object] | None = None,
+    owner: int | None = None,
     hook: Callable[..., None] | None = None,
 ) -> StartPlan:
     _check_kernel()
@@ -109,6 +120,8 @@ def prepare(
         raise SpecError(f"launcher must be Local(), Ray() or RayActors(), not {launcher!r}")
     if on_event is not None and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
         raise SpecError(f"on_event must be a plain function, not {on_event!r}")
+    if owner is not None:
+        _check_owner(owner)
     if not isinstance(phases, Iterable):
         raise SpecError(f"phases must be a list of Phase objects, not {phases!r}")
     phases = tuple(phases)
@@ -119,4 +132,4 @@ def prepare(
     settings = GroupSettings(os.urandom(4).hex(), os.urandom(32), _for_ranks(spec), hook)
     steps = tuple((name, functions.get(name)) for name in names[1:])
     envs = tuple(env_for(spec, rank) for rank in range(spec.world_size))
-    return StartPlan(spec, settings, steps, envs, launcher, launcher._lease(spec), on_event)
+    return StartPlan(spec, settings, steps, envs, launcher, launcher._lease(spec), on_event, owner)

@@ -134,5 +134,6 @@ class Waits:
 
 def _only_sleeps(seen: Evidence) -> bool:
     view = seen.view
-    running = view is not None and view.step is not None and _is_alive(seen)
-    return running and stacks.sleeps_until_woken(seen.stack)
+    if view is None or view.step is None or not _is_alive(seen):
+        return False
+    return view.deferred or stacks.sleeps_until_woken(seen.stack)

@@ -81,6 +81,9 @@ def _working(seen: Evidence) -> str:
         return f"is exiting, but its thread {name!r} is in {stacks.place(other)}"
     if view.exiting:
         return f"is exiting, in {stacks.place(seen.stack)}"
+    if view.deferred:
+        thread = f" (its thread {name!r} is in {stacks.place(other)})" if other else ""
+        return f"has not completed the future that it returned{thread}"
     if view.step is not None:
         return f"is in {stacks.place(seen.stack)}"
     busy = other and not view.weak_doubt

@@ -10,6 +10,7 @@ from ...diagnosis.evidence import HostFailed
 from ...model.text import describe_exit
 from ...protocol.messages import Launch, Notice
 from ...system import log
+from .. import environment
 from ..children import Children
 from ..rank_handles import ChildRank
 from ..uplink import Uplink
@@ -81,13 +82,29 @@ class Spawner:
         return template
 
     async def _template(self, wanted: Sequence[ProcessRequest]) -> Template:
-        first, *others = (each.env.items() for each in wanted)
-        shared = dict(item for item in first if all(item in other for other in others))
+        shared = environment.in_common(each.env for each in wanted)
+        if early := self._templates.take_early():
+            if await self._fits(self._use(early), shared):
+                return early
+            self._transient.remove(early)
+            early.discard()
         if template := self._templates.take(self._spec, shared):
             return self._use(template)
         template = self._start(shared)
         await template.loaded()
         return template
+
+    @staticmethod
+    async def _fits(early: Template, env: Mapping[str, str]) -> bool:
+        if not (name := early.conflicting_variable(env)):
+            try:
+                await early.loaded()
+            except HostError as error:  # The caller may have changed its path. Or it comes again.
+                log.debug("the early template failed", error=error)
+                return False
+        if name := name or early.conflicting_variable(env):
+            log.debug("the early template does not fit", variable=name)
+        return not (name or early.death)
 
     def _keep(self, template: Template) -> None:
         if template.death:

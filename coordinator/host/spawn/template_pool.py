@@ -130,10 +130,19 @@ class TemplatePool:
     def __init__(self, children: Children) -> None:
         self._children = children
         self._warm: list[Template] = []
+        #: Started ahead of the first group, and perhaps still importing.
+        self._early: Template | None = None
 
     @property
     def pids(self) -> set[int]:
-        return {template.pid for template in self._warm if not template.death}
+        return {each.pid for each in (*self._warm, self._early) if each and not each.death}
+
+    def start_early(self, spec: TemplateSpec, env: Mapping[str, str]) -> None:
+        self._early = Template(self._children, spec, env)
+
+    def take_early(self) -> Template | None:
+        early, self._early = self._early, None
+        return early
 
     def take(self, spec: TemplateSpec, env: Mapping[str, str]) -> Template | None:
         """Only one that has served a whole launch comes back, through `keep`."""

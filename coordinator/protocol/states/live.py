@@ -39,6 +39,8 @@ class LiveState(MachineState, abc.ABC):
         match message:
             case m.Done():
                 self._done(now, message)
+            case m.Deferred():
+                group.steps.defer(message, now)
             case Failed() if message.recovery:
                 self._answered(now, group.steps.failed(message, now), message.rank)
             case Exited() if message.rank in group.members.left:
@@ -93,15 +95,17 @@ class LiveState(MachineState, abc.ABC):
         elif (step.errors or step.exhausted) and recovery.half_done(step):
             self._fail_group(now, unrecovered(step, group.stage(step), group.members))
         else:
-            group.steps.retire(step, now)
+            paused = group.steps.retire(step, now)
             if step.is_call:
-                if paused := tuple(step.errors):
+                if paused:
                     group.out(Send(group.members.hosts_of(paused), m.Resume(paused)))
                 group.out(Resolve(step.id, step.values, step.errors, step.exhausted))
             self._step_ended(now, step)
 
     def _report(self, now: float, report: Report) -> None:
-        stage = self.group.stage(self.group.steps.current(report.rank))
+        steps, named = self.group.steps, report.step if isinstance(report, Failed) else None
+        own = None if named is None else steps.pending.get(named)
+        stage = self.group.stage(own or steps.busy_with(report.rank))
         self._window(now, stage).hear(now, report, stage)
 
     def _give_up_recovery(self, now: float, step: PendingStep) -> None:

@@ -36,12 +36,14 @@ class Observer:
     ) -> None:
         self._log, self._busy, self._inherited, self._loop = log, busy, inherited, loop
 
-    def view(self, step: int | None, depth: Depth) -> RankView:
+    def view(self, step: int | None, depth: Depth, deferred: int | None = None) -> RankView:
         """Never raises: it reads what the main thread is changing, and must not fail the rank."""
         try:
-            return self._view(step, depth >= Depth.LIVE)
+            view = self._view(step, depth >= Depth.LIVE)
         except Exception:
-            return RankView(step, (), {}, background=True)
+            view = RankView(step, (), {}, background=True)
+        between = step is None and deferred is not None
+        return view._replace(step=deferred, deferred=True) if between else view
 
     def _view(self, step: int | None, deep: bool) -> RankView:
         # Before the threads are listed: work that ends in between may have started one.

@@ -36,6 +36,10 @@ class CallSummaries:
         """Whether an operation since `before`, with a partner outside `ranks`, is unfinished."""
         return len(ranks) < self._world_size
 
+    def only_steps_communicate(self) -> bool:
+        """Whether no operation has ever come from another thread."""
+        return self._world_size == 1
+
 
 class LoggedSummaries(CallSummaries):
     def __init__(
@@ -62,6 +66,9 @@ class LoggedSummaries(CallSummaries):
             if count != earlier.get(counter, 0) or count < 0:
                 partners |= self._mask(counter)
         return self._counted(partners, now[1], earlier) if counted else CommSummary(partners)
+
+    def only_steps_communicate(self) -> bool:
+        return self._log.sites.threads <= {self._log.main_thread}
 
     def _mask(self, counter: SeriesCounter) -> int:
         if (mask := self._masks.get(counter)) is None:

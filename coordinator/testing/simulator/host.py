@@ -110,6 +110,8 @@ class SimHost:
         busy = rank.doing == "computing"
         cpu_seconds = self.world.clock.now if busy else 0.0
         view = RankView(rank.step and rank.step.id, _STACKS[rank.doing], {}, rank.handlers > 0)
+        if rank.deferred and not rank.step:
+            view = view._replace(step=rank.deferred[0], deferred=True)
         asked = None if depth == m.Depth.PROCFS else view._replace(unwinding=rank.unwinding)
         return Evidence(rank.rank, "R" if busy else "S", cpu_seconds, view=asked, log=log)
 

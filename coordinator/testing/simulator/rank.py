@@ -45,6 +45,8 @@ class SimRank:
         self.counter = MessageCounter()
         self.handlers = 0
         self.unwinding: RankError | None = None
+        #: The calls whose futures are not done.
+        self.deferred: list[int] = []
         self._queue: deque[m.Step] = deque()
         self._paused = False
         self._last_phase: int | None = None
@@ -187,6 +189,7 @@ class SimRank:
         self.doing, self.step, self.unwinding, self._paused = "idle", None, None, True
 
     def _end(self, error: RankError | None) -> None:
+        defers = self._request().deferred and self.world.random() < 0.7
         step, self.step, self.doing = self.step, None, "idle"
         assert step
         self.world.oracle.ended[step.id] += 1
@@ -195,15 +198,25 @@ class SimRank:
             self.left = True
             return
         issued = CommSummary(0, {"gloo": CollectiveCount(self.issued, 0)}) if step.id >= 0 else None
+        answer: m.Done | Failed = m.Done(self.rank, step.id, self._result(step), issued)
         if error:
-            self._paused = True
-            self.host.say(Failed(self.rank, step.id, error, Recovery.IN_STEP, issued))
-            return
-        self.host.say(m.Done(self.rank, step.id, self._result(step), issued))
+            answer = Failed(self.rank, step.id, error, Recovery.IN_STEP, issued)
+        if defers:
+            self.deferred.append(step.id)
+            self.host.say(m.Deferred(self.rank, step.id))
+            self.later(self.world.rng.choice((0.001, 0.02, HARMLESS_DELAY)), self._complete, answer)
+        else:
+            self._paused = bool(error)
+            self.host.say(answer)
         if step.action == m.Action.LEAVE:
             self.left = True
             self.later(self.world.random() * 0.01, self.die, 0)
         self._next()
+
+    def _complete(self, answer: m.Done | Failed) -> None:
+        assert answer.step is not None
+        self.host.say(answer)
+        self.deferred.remove(answer.step)
 
     def _result(self, step: m.Step) -> object:
         if self._fault == "disagree" and len(self._peers) > 1:

@@ -48,6 +48,8 @@ class SimRequest(NamedTuple):
     hops: int = 0
     #: The caller first waits for all that it has asked so far.
     alone: bool = False
+    #: Some of its ranks return a future.
+    deferred: bool = False
 
 
 class Scenario(NamedTuple):
@@ -89,11 +91,12 @@ def _request(rng: random.Random, name: str, world_size: int) -> SimRequest:
     awaited = rng.random() < 0.5
     if kind != "call":
         return SimRequest(kind, name, awaited)
-    hops = rng.choice((0, 0, 1, 3))
+    call = SimRequest(kind, name, awaited, hops=rng.choice((0, 0, 1, 3)))
+    call = call._replace(deferred=rng.random() < 0.3)
     if rng.random() < 0.25:
         some = tuple(rng.sample(range(world_size), rng.randint(1, world_size)))
-        return SimRequest(kind, name, awaited, some, hops=hops)
-    return SimRequest(kind, name, awaited, collective=rng.random() < 0.7, hops=hops)
+        return call._replace(ranks=some)
+    return call._replace(collective=rng.random() < 0.7)
 
 
 def _fault(

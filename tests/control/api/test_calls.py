@@ -288,3 +288,18 @@ async def test_a_large_argument_that_a_rank_keeps_is_not_overwritten_by_later_on
         assert await group.call(keep, tensor) == [[number]] * 3
     look = group.options(ranks=[1]).call(lambda c: [t.unique().tolist() for t in c.state["kept"]])
     assert await look == [[[1], [4]]]
+
+
+def test_a_call_is_reported_under_the_name_that_it_is_given(local):
+    def divide(ctx):
+        return 1 / ctx.rank
+
+    with coordinator.start_blocking(GroupSpec(2), launcher=local) as group:
+        named = group.options(name="decode step")
+        with pytest.raises(CallError, match="'decode step' failed on rank 0"):
+            named.options(recover=ZeroDivisionError).call_each(divide, [(), ()])
+        for bad in ("", "two\nlines", 3):
+            with pytest.raises(SpecError, match="name must be printable text"):
+                group.options(name=bad)
+        with pytest.raises(GroupError, match="in call 'decode step': ZeroDivisionError"):
+            named.call(divide)
