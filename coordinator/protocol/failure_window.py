@@ -65,6 +65,8 @@ class FailureWindow:
         self._weight = Weight.VICTIM
         self._cpu: dict[int, float] = {}
         self._asking = False
+        #: An exit that may be a victim's came during an inspection, and has not had its patience.
+        self._outweighed = False
         #: Makes the verdict from a full inspection, where the group is stuck rather than broken.
         self._judge: Callable[[Round], Verdict] | None = None
         self._unheard = {rank for rank in self._members.everyone if steps.busy_with(rank)}
@@ -104,7 +106,9 @@ class FailureWindow:
         earlier = self._reports.get(report.rank)
         if earlier is None or (_is_aside(earlier) and not _is_aside(report)):
             self._reports[report.rank], self._stages[report.rank] = report, stage
-            self._weight = max(self._weight, blame.weigh(report))
+            if (weight := blame.weigh(report)) > self._weight:
+                self._weight, self._outweighed = weight, self._asking and weight < Weight.CAUSE
+                self._opened = now if self._outweighed else self._opened
         self.finished(now, report.rank)
 
     def finished(self, now: float, rank: int) -> None:
@@ -173,6 +177,8 @@ class FailureWindow:
         mismatch = self._mismatch(round)
         if mismatch and mismatch.provisional and now < self._opened + _LATECOMERS:
             self._asking, self.wake_at = False, now + 0.2
+        elif self._outweighed and now < (patient := self._opened + _PATIENCE[self._weight]):
+            self._asking, self.wake_at = False, patient
         else:
             self._conclude(now, self._decide(round, mismatch)._replace(evidence=round.evidence))
 

@@ -32,6 +32,12 @@ def test_the_promises_hold_under_every_kind_of_fault():
     assert any(len(set(outcome.struck)) == 3 for outcome in outcomes)
 
 
+def test_a_victims_exit_during_the_last_inspection_does_not_take_the_blame():
+    outcome = simulate(4931)
+    assert {"skip", "kill"} <= set(outcome.struck), "the seed no longer draws this race"
+    assert outcome.cause.ranks == (5,)
+
+
 def test_a_seed_replays_the_same_run_in_another_process():
     seed = next(seed for seed in range(100) if len(simulate(seed).struck) > 1)
     lines = []
