@@ -110,7 +110,7 @@ def error_details(error: RankError) -> list[str]:
     rest = error.message.strip().splitlines()[1:]
     # A message that quotes a traceback, as a DataLoader's does, ends in the reason.
     lines = [shorten(line) for line in (rest if len(rest) <= 5 else [*rest[:3], "...", rest[-1]])]
-    ours = re.compile(r"/coordinator/((cli|host|rank|service|system|wire)/|testing/rank_body)")
+    ours = re.compile(r"/coordinator/((cli|host|rank|service|system|vllm|wire)/|testing/rank_body)")
     theirs = [frame for frame in error.stack if not ours.search(frame.file)]
     theirs = [frame for frame, _ in itertools.groupby(theirs)]  # Recursion repeats them.
     shown = theirs[-5:]

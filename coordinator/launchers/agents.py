@@ -88,6 +88,9 @@ class BorrowedAgent(NamedTuple):
 
     endpoint: Endpoint
     secret: bytes
+    #: The lender's variables, with which its template has begun. Ranks get these over our own, some
+    #: of which our imports have changed since, as the template's do.
+    environ: dict[str, str]
 
     @property
     def alive(self) -> bool:
@@ -121,4 +124,7 @@ def inherited() -> tuple[dict[str, str], str | None, tuple[str, ...]]:
 
 
 def local_host(agent: AnyAgent, ranks: tuple[int, ...], address: str | None = None) -> Host:
-    return Host(socket.gethostname(), agent.endpoint, agent.secret, ranks, *inherited(), address)
+    environ, cwd, path = inherited()
+    environ |= agent.environ if isinstance(agent, BorrowedAgent) else {}
+    name = socket.gethostname()
+    return Host(name, agent.endpoint, agent.secret, ranks, environ, cwd, path, address)

@@ -74,6 +74,10 @@ class RankContext:
     store: "dist.Store"
     device: "torch.device"
     _collective: Callable[[str, Iterable[int] | None], AbstractContextManager[None]]
+    #: Whether a thread waits in a recorded operation.
+    _is_waiting: Callable[[], bool]
+    #: Its process ends after its exit hooks, without destructors, as multiprocessing's forks do.
+    _skips_teardown = False
 
     def __init__(self, send: Callable[[object], None], worker: object = None) -> None:
         self._send = send

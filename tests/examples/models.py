@@ -8,11 +8,13 @@ from pathlib import Path
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _COMMON = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"]
 _TOKENIZER = ["tokenizer_config.json", "vocab.json", "merges.txt"]
 FILES = {
     GPT2: [*_COMMON, *_TOKENIZER],
+    DISTILGPT2: [*_COMMON, *_TOKENIZER],
     SMOLLM2: [*_COMMON, *_TOKENIZER, "special_tokens_map.json"],
 }
 

@@ -14,7 +14,7 @@ from ..operations import ANY, COLLECTIVE, CREATION, Completion, Operation, Opera
 from .text import STATES, describe_all
 
 _OUR_FRAME = re.compile(
-    r'(?m)^  File ".*/coordinator/(?:cli|rank|service|system)/.*\n(?:    .*\n)*'
+    r'(?m)^  File ".*/coordinator/(?:cli|rank|service|system|vllm)/.*\n(?:    .*\n)*'
 )
 #: Of each rank, beside those that are unfinished.
 _LAST_OPERATIONS = 16

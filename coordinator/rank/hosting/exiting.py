@@ -217,6 +217,11 @@ class _LastStep:
         self._step()
 
 
+def exit_at_once(status: int, inherited: TemplateState) -> NoReturn:
+    _finish_files(_open_files() | inherited.files)
+    os._exit(status)
+
+
 def finalize(status: int, inherited: TemplateState, release: Callable[[], None]) -> NoReturn:
     """Runs destructors, also native ones, and exits. `release` drops what the rank holds."""
     files = (opened := _open_files()) | inherited.files

@@ -94,4 +94,6 @@ def serve_rank(steps: int, side: int, inherited: exiting.TemplateState) -> NoRet
         runtime.ctx.worker = None
         runtime.ctx.state.clear()
 
+    if runtime.ctx._skips_teardown:
+        exiting.exit_at_once(runtime.exit_status, inherited)
     exiting.finalize(runtime.exit_status, inherited, release)

@@ -19,12 +19,13 @@ _INNERMOST, _OUTERMOST = 56, 24
 #: Nested peer calls can keep thousands of threads. The newest come first, and matter most.
 _MOST_HANDLERS = 16
 #: Libraries whose own threads never enter a collective.
-_PASSIVE_LIBRARIES = tuple(
-    f"-packages/{package}/"
-    for package in (
-        *("tqdm", "anyio", "rich", "ray", "wandb", "sentry_sdk", "huggingface_hub", "tensorboard"),
-        *("debugpy", "ipykernel", "torch/_inductor/compile_worker", "torch/utils/data/_utils"),
-    )
+_PASSIVE_PACKAGES = (
+    *("tqdm", "anyio", "rich", "ray", "wandb", "sentry_sdk", "huggingface_hub", "tensorboard"),
+    *("debugpy", "ipykernel", "torch/_inductor/compile_worker", "torch/utils/data/_utils"),
+)
+_PASSIVE_LIBRARIES = (
+    *(f"-packages/{package}/" for package in _PASSIVE_PACKAGES),
+    *("/vllm/usage/", "/vllm/utils/watch_dog.py"),  # vLLM is often run from its source tree.
 )
 #: The standard library's threads that do nothing until the rank gives them work.
 _IDLE_WORKERS = (

@@ -35,7 +35,7 @@ class Recorder:
         self.summaries = CallSummaries(ctx.rank, ctx.world_size)
         self._groups: RecordedGroups | None = None
         self._engine = EngineCollectives(ctx.rank, ctx.world_size, lambda: vars(ctx).get("device"))
-        ctx._collective = self._engine
+        ctx._collective, ctx._is_waiting = self._engine, lambda: self.log.is_waiting
 
     def start(self, our_port: int) -> None:
         try:

@@ -1,0 +1,61 @@
+"""What the process of `LLM` or the API server shares with the engine process that it starts.
+
+It holds memory files, named after the engine, which the engine finds among its descriptors. So no
+secret is in the environment or the configuration, and no file can be left behind.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from ..system.syscalls import memfd_create
+
+Topic = Literal["agent", "report"]
+
+
+def frontend_pid() -> int | None:
+    """None unless this is an engine's own process."""
+    parent = multiprocessing.parent_process()
+    is_engine = multiprocessing.current_process().name.startswith("EngineCore")
+    return parent.pid if parent and is_engine else None
+
+
+def _name(topic: Topic, engine: str) -> str:
+    return f"coordinator-{topic}-{engine}"
+
+
+class SharedRecord:
+    """One JSON value, which either process may write."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @classmethod
+    def create(cls, topic: Topic, engine: str, closing: contextlib.ExitStack) -> "SharedRecord":
+        fd = memfd_create(_name(topic, engine))
+        closing.callback(os.close, fd)
+        return cls(Path(f"/proc/self/fd/{fd}"))
+
+    @classmethod
+    def find(cls, topic: Topic, engine: str) -> "SharedRecord | None":
+        """In the engine's process."""
+        pid, target = frontend_pid(), f"/memfd:{_name(topic, engine)} (deleted)"
+        with contextlib.suppress(OSError):  # The front end has gone, or hides its descriptors.
+            for link in Path(f"/proc/{pid}/fd").iterdir() if pid else ():
+                with contextlib.suppress(FileNotFoundError):  # Closed since the listing.
+                    if os.readlink(link) == target:
+                        return cls(link)
+        return None
+
+    def write(self, value: object) -> None:
+        """Of several engines that write, the first is read."""
+        with contextlib.suppress(OSError), self._path.open("a") as file:  # Its holder has gone.
+            file.write(json.dumps(value) + "\n")
+
+    def read(self) -> Any:
+        with contextlib.suppress(OSError, ValueError), self._path.open() as file:  # Not written.
+            return json.loads(file.readline())
+        return None

@@ -1,0 +1,71 @@
+"""Tells vLLM what happens to the group: its log, its front end and its engine."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from ..diagnosis.report.data import traceback_in
+from ..model.errors import GroupError
+from ..model.spec import BUILT_IN_PHASES
+from ..model.status import Event
+from ..model.text import printable
+from .handover import SharedRecord
+
+#: Under vLLM's logger, so that its level, format and handlers apply.
+logger = logging.getLogger("vllm.coordinator")
+_LONGEST_PAUSE = 60.0
+
+
+class Reporter:
+    """An `on_event`."""
+
+    def __init__(self, engine: str) -> None:
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._failed = False
+        self._callback: Callable[[], None] | None = None
+        self._began = self._remind_at = 0.0
+        self._awaited = ""
+
+    def on_failure(self, callback: Callable[[], None]) -> None:
+        with self._lock:
+            self._callback, failed = callback, self._failed
+        if failed:
+            callback()
+
+    def __call__(self, event: Event) -> None:
+        message = printable(event.message)
+        if event.error:
+            self._fail(event.error)
+        elif event.kind == "waiting" and event.phase in ("call", "close"):
+            logger.warning("%s", "\n  ".join([message, *map(printable, event.details)]))
+        elif event.kind == "waiting":
+            self._remind(event.phase, message, event.time)
+        elif event.kind == "notice":
+            logger.warning("%s", message)
+        elif event.kind == "phase_started":
+            self._began, self._awaited = event.time, ""
+        elif event.kind == "phase_finished" and event.phase not in BUILT_IN_PHASES[1:-1]:
+            logger.info("Phase %r took %s", event.phase, message)
+        else:
+            logger.debug("%s %s", event.kind, message)
+
+    def _remind(self, phase: str | None, message: str, now: float) -> None:
+        """A load takes minutes, so this speaks up only as the time doubles or other ranks lag."""
+        awaited, elapsed = message.partition(":")[0], now - self._began
+        if awaited != self._awaited or now >= self._remind_at:
+            self._awaited, self._remind_at = awaited, now + min(elapsed, _LONGEST_PAUSE)
+            logger.info("After %.0f s in phase %r: %s", elapsed, phase, message)
+
+    def _fail(self, error: GroupError) -> None:
+        report = error.to_dict()
+        if record := SharedRecord.find("report", self._engine):
+            record.write(report)
+        try:
+            trace = map(printable, traceback_in(report).splitlines())
+            logger.error("%s", "\n".join([str(error), *trace]))
+        finally:
+            with self._lock:
+                self._failed, callback = True, self._callback
+            if callback:
+                callback()

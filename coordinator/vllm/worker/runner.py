@@ -1,0 +1,142 @@
+"""A rank's worker: holds vLLM's own, takes it through its start, and runs its methods."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+from vllm.envs import enable_envs_cache
+from vllm.logger import configure_logging
+from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
+from vllm.tracing import maybe_init_worker_tracer
+from vllm.utils.network_utils import get_distributed_init_method
+from vllm.utils.watch_dog import get_watch_dog, start_watch_dog
+from vllm.v1.executor.multiproc_executor import WorkerProc
+from vllm.v1.executor.vllm_net_devices import set_worker_net_device
+from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.v1.serial_utils import run_method
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from ...diagnosis.evidence import Failed
+from ...rank.context import RankContext
+from ...system.executors import SerialExecutor
+from ...wire.exceptions import capture
+from ..reporting import logger
+from . import collectives, numa, shared_memory
+from .activity import ActivityWatch
+
+
+def init_device(ctx: RankContext) -> None:
+    ctx.worker.init_device()
+
+
+def load_model(ctx: RankContext) -> Any:
+    return ctx.worker.load_model()
+
+
+class WorkerRunner:
+    def __init__(self, config: Any, limit: float, ctx: RankContext, *, on_ray: bool) -> None:
+        """`limit` is that on a start's time without progress."""
+        self._ctx, self._config, parallel = ctx, config, config.parallel_config
+        ctx._skips_teardown = True  # It would take seconds, and `close` has released everything.
+        self._activity = ActivityWatch(ctx, limit)
+        self._outputs: SerialExecutor | None = None
+        self._idle = contextlib.ExitStack()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._poll: asyncio.TimerHandle | None = None
+        if config.logging_config:
+            configure_logging(config.logging_config)
+        if on_ray:  # The rank sees the GPUs of its node's bundles, and no others.
+            parallel.assigned_physical_gpu_ids = None
+        elif parallel.assigned_physical_gpu_ids is not None:
+            set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
+        if parallel.numa_bind and not on_ray:
+            numa.bind(parallel, ctx.local_rank)
+        set_worker_net_device(ctx.local_rank, config)
+        maybe_init_worker_tracer("vllm.worker", "worker", f"Worker_{ctx.rank}")
+        store = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        arguments = {
+            "vllm_config": config,
+            "local_rank": ctx.local_rank,
+            "rank": ctx.rank,
+            "distributed_init_method": get_distributed_init_method(*store),
+            "is_driver_worker": ctx.rank % parallel.tensor_parallel_size == 0,
+            "shared_worker_lock": shared_memory.HostLock(),
+        }
+        self._worker = WorkerWrapperBase(rpc_rank=ctx.rank, global_rank=ctx.rank)
+        self._worker.init_worker([arguments] * ctx.world_size)
+        self._set_title()
+
+    def _set_title(self) -> None:
+        """What vLLM's users look for in `ps` and the log. It has more to say once groups exist."""
+        experts = self._config.parallel_config.enable_expert_parallel
+        WorkerProc.setup_proc_title_and_log_prefix(enable_ep=experts)
+
+    def init_device(self) -> None:
+        with shared_memory.unnamed():
+            self._worker.init_device()
+        self._set_title()
+        self._ctx.device = device = getattr(self._worker, "device", None) or self._ctx.device
+        collectives.record(self._ctx)
+        if self._config.scheduler_config.async_scheduling:
+            self._outputs = SerialExecutor("outputs")
+            self._outputs.put(partial(current_platform.set_device, device))
+
+    def load_model(self) -> Any:
+        self._worker.load_model()
+        current_platform.update_block_size_for_backend(self._config)
+        enable_envs_cache()
+        start_watch_dog(f"worker_{self._ctx.rank}", self._config.watchdog_config, logger)
+        self._idle.enter_context(get_watch_dog().disable())
+        return self._keep_loop() if self._config.kv_transfer_config else None
+
+    async def _keep_loop(self) -> None:
+        """The rank's loop runs between calls, on the thread that runs them."""
+        self._loop = asyncio.get_running_loop()
+
+    def run(
+        self,
+        method: str | bytes | Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        replying: int | None = None,
+    ) -> Any:
+        self._idle.close()
+        get_watch_dog().feed()
+        try:
+            output = run_method(self._worker, method, args, kwargs)
+        finally:
+            self._idle.enter_context(get_watch_dog().disable())
+            self._schedule_poll()
+        if method == "compile_or_warm_up_model":
+            self._activity.stop()
+        if replying not in (None, self._ctx.rank):
+            return None
+        if not isinstance(output, AsyncModelRunnerOutput):
+            return output
+        return self._outputs.submit(output.get_output) if self._outputs else output.get_output()
+
+    def _schedule_poll(self) -> None:
+        if self._poll:
+            self._poll.cancel()
+        if self._loop and (due := self._worker.next_kv_transfer_poll_time()) is not None:
+            self._poll = self._loop.call_at(due, self._poll_transfers)
+
+    def _poll_transfers(self) -> None:
+        try:
+            self._worker.poll_kv_transfers()
+            self._schedule_poll()
+        except Exception as error:
+            self._ctx._send(Failed(self._ctx.rank, None, capture(error)))
+
+    def close(self) -> None:
+        self._activity.stop()
+        if self._poll:
+            self._poll.cancel()
+        self._worker.shutdown()
+        destroy_model_parallel()
+        destroy_distributed_environment()

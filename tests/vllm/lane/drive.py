@@ -1,0 +1,100 @@
+"""`python -m tests.vllm.lane.drive FD OPTIONS`: builds an `LLM`, then evaluates lines from FD."""
+
+import json
+import os
+import socket
+import sys
+import time
+import traceback
+
+PROMPTS = ["Hello, my name is", "The capital of France is", "1, 2, 3, 4, 5,"]
+llm = None
+
+
+def generate(tokens=24, prompts=PROMPTS):
+    from vllm import SamplingParams
+
+    greedy = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+    return [each.outputs[0].token_ids for each in llm.generate(prompts, greedy, use_tqdm=False)]
+
+
+def tokens_per_second(streams, tokens):
+    began = time.perf_counter()
+    generate(tokens, [f"{number}, {number + 1}," for number in range(streams)])
+    return streams * tokens / (time.perf_counter() - began)
+
+
+def build(options):
+    global llm
+    from vllm import LLM
+    from vllm.platforms import current_platform
+
+    if options.get("async_scheduling"):  # vLLM turns it off on CPUs, where it gains nothing.
+        adjust = current_platform.check_and_update_config
+
+        def keep_async(config):
+            adjust(config)
+            config.scheduler_config.async_scheduling = True
+
+        current_platform.check_and_update_config = keep_async
+    if options.pop("by_class", False):
+        from coordinator.vllm import Executor
+
+        options["distributed_executor_backend"] = Executor
+    began = time.perf_counter()
+    llm = LLM(**options)
+    return time.perf_counter() - began
+
+
+def drop():
+    import gc
+
+    global llm
+    llm = None
+    gc.collect()
+
+
+def attempt(action, *args):
+    try:
+        return {"value": action(*args)}
+    except Exception as error:
+        traceback.print_exc()
+        facts = {name: getattr(error, name, None) for name in ("ranks", "kind", "phase")}
+        text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        return {"error": {"type": type(error).__name__, "text": text, "at": time.time(), **facts}}
+
+
+def evaluate(line):
+    return eval(line)
+
+
+class InActor:
+    def attempt(self, name, argument):
+        from tests.vllm.lane import drive
+
+        return drive.attempt(getattr(drive, name), argument)
+
+
+def in_placement_group(bundles):
+    """Like `attempt`, in an actor that is in the first bundle."""
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    ray.init(num_cpus=4, include_dashboard=False, object_store_memory=100 << 20)
+    group = ray.util.placement_group(bundles)
+    strategy = PlacementGroupSchedulingStrategy(group, 0)
+    actor = ray.remote(InActor).options(num_cpus=0, scheduling_strategy=strategy).remote()
+    return lambda action, argument: ray.get(actor.attempt.remote(action.__name__, argument))
+
+
+def main(fd, options):
+    os.set_inheritable(fd, False)
+    run = in_placement_group(options.pop("bundles")) if "bundles" in options else attempt
+    with socket.socket(fileno=fd) as sock, sock.makefile("rw") as file:
+        print(json.dumps(run(build, options)), file=file, flush=True)
+        while line := file.readline():
+            print(json.dumps(run(evaluate, line)), file=file, flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), json.loads(sys.argv[2]))

@@ -1,0 +1,222 @@
+"""Starts programs that use vLLM, where they can reach nothing but loopback."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.examples.models import DISTILGPT2, fetch
+from tests.ray_fixtures import Network
+from tests.support import PATIENCE, ROOT, wait_until
+
+OURS = "coordinator.vllm.Executor"
+ENGINE = {
+    "model": DISTILGPT2,
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 256,
+    "kv_cache_memory_bytes": 64 << 20,
+    "tensor_parallel_size": 2,
+    "distributed_executor_backend": OURS,
+}
+FAULTY = "tests.vllm.lane.workers.Faulty"
+#: Keeps the engine in the caller.
+IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+START_LIMIT = 600
+_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(ROOT),
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+class Raised(Exception):
+    """What a program's `LLM` raised: `type`, `text`, and `ranks`, `kind` and `phase` if it has."""
+
+    def __init__(self, facts):
+        super().__init__(facts["text"])
+        vars(self).update(facts)
+
+
+class Program:
+    def __init__(self, command, env, log, **pipes):
+        self._log = log
+        with log.open("w") as file:
+            self.process = subprocess.Popen(
+                command, env=env, cwd=ROOT, stdout=file, stderr=file, text=True, **pipes
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def logged(self, text, limit=START_LIMIT):
+        """Waits for it, and gives the first line that has it."""
+
+        def lines():
+            ended = self.process.poll() is not None
+            found = [line for line in self.log.splitlines() if text in line]
+            assert found or not ended, f"the program has ended without logging {text!r}"
+            return found
+
+        return wait_until(lines, limit, pause=0.02)[0]
+
+    def family(self):
+        own = psutil.Process(self.process.pid)
+        return [own, *own.children(recursive=True)]
+
+    def stop(self):
+        self.process.terminate()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        try:
+            self.stop()
+            self.process.wait(PATIENCE)
+        finally:
+            self.process.kill()
+            self.process.wait()
+            if kind:
+                print(self.log[-20_000:])
+
+
+class Llm(Program):
+    """`drive.py`, which builds an `LLM` and then evaluates what it is asked."""
+
+    def __init__(self, options, env, log):
+        ours, theirs = socket.socketpair()
+        ours.settimeout(START_LIMIT)
+        with ours, theirs:
+            self._file, fd = ours.makefile("rw"), theirs.fileno()
+            command = [sys.executable, "-m", "tests.vllm.lane.drive", str(fd), json.dumps(options)]
+            super().__init__(command, env, log, pass_fds=[fd])
+        self._started = None
+
+    def _answer(self):
+        answer = json.loads(self._file.readline())
+        if "error" in answer:
+            raise Raised(answer["error"])
+        return answer["value"]
+
+    def started(self):
+        """The seconds that `LLM(...)` took."""
+        self._started = self._started or self._answer()
+        return self._started
+
+    def ask(self, expression):
+        self.started()
+        print(expression, file=self._file, flush=True)
+        return self._answer()
+
+    def stop(self):
+        self._file.close()
+
+
+class Server(Program):
+    """`vllm serve`."""
+
+    def __init__(self, options, env, log, port):
+        import httpx
+
+        options, flags = dict(options), []
+        model = options.pop("model")
+        for name, value in options.items():
+            text = json.dumps(value) if isinstance(value, dict) else str(value)
+            flags += [f"--{name.replace('_', '-')}", *([] if value is True else [text])]
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+        self.began = time.monotonic()
+        super().__init__([*command, "--host", "127.0.0.1", "--port", str(port)], env, log)
+        url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
+
+    def healthy(self):
+        import httpx
+
+        try:
+            return self.http.get("/health").status_code == 200
+        except httpx.TransportError:
+            return False
+
+    def ready(self):
+        self.logged("Application startup complete")
+        wait_until(self.healthy, PATIENCE)
+        return self
+
+    def stop(self):
+        self.http.close()
+        super().stop()
+
+
+class Sandbox:
+    """A network namespace and a scratch home. Its processes are those in that namespace."""
+
+    def __init__(self, cache):
+        self._cache, self._closing, self._count = cache, contextlib.ExitStack(), 0
+
+    def __enter__(self):
+        fetch(DISTILGPT2)
+        network = self._closing.enter_context(contextlib.closing(Network()))
+        if network.why_not:
+            pytest.skip(network.why_not)
+        self._namespace = os.fstat(network.fd).st_ino
+        self._closing.enter_context(network.entered())
+        self.folder = Path(self._closing.enter_context(tempfile.TemporaryDirectory()))
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
+        self._segments = set(os.listdir("/dev/shm"))
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._closing.close()
+
+    def _place(self, env):
+        from huggingface_hub.constants import HF_HOME
+
+        self._count += 1
+        folders = {"HOME": self.folder, "HF_HOME": HF_HOME, "VLLM_CACHE_ROOT": self._cache}
+        folders |= {"FAULT_TIME": self.folder / "fault", "VLLM_RPC_BASE_PATH": self.folder}
+        if "LOOPBACK_ONLY" in os.environ:  # Whoever runs the tests has made a home already.
+            del folders["HOME"]
+        env = {**os.environ, **_VARIABLES, **{n: str(v) for n, v in folders.items()}, **(env or {})}
+        return env, self.folder / f"{self._count}.log"
+
+    def llm(self, env=None, **options):
+        return Llm(ENGINE | options, *self._place(env))
+
+    def serve(self, env=None, **options):
+        return Server(ENGINE | options, *self._place(env), port=8000 + self._count)
+
+    def fault_time(self):
+        """When the worker's fault fired, by `time.time()`."""
+        return float((self.folder / "fault").read_text())
+
+    def processes(self):
+        def is_inside(process):
+            with contextlib.suppress(OSError):  # It has ended.
+                return os.stat(f"/proc/{process.pid}/ns/net").st_ino == self._namespace
+
+        return [p for p in psutil.process_iter() if p.pid != os.getpid() and is_inside(p)]
+
+    def check_nothing_is_left(self):
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: not self.processes(), PATIENCE)
+        assert [process.cmdline() for process in self.processes()] == []
+        assert set(os.listdir("/dev/shm")) <= self._segments
