@@ -51,7 +51,7 @@ class _OpenStream(NamedTuple):
     modes: AutogradModes
 
 
-class Executor:
+class StepExecutor:
     def __init__(self, ctx: RankContext, comms: Callable[[], CallSummaries]) -> None:
         self._ctx, self._comms = ctx, comms
         #: Made for the first coroutine and then kept, since the worker's objects are bound to it.

@@ -21,7 +21,7 @@ from ..wire.exceptions import capture
 from ..wire.serialization import deserialize
 from .context import Communicators, RankContext
 from .deferred import DeferredCalls, LateAnswer
-from .executor import Executor
+from .executor import StepExecutor
 from .hosting_interface import Hosting
 from .observe.observer import Observer
 from .peers.api import Peers
@@ -59,7 +59,7 @@ class Runtime:
         self._reader, self._inbox = frames.Reader(), deque[Any]()
         self._side = SideThread(side, self._answer, self._lost)
         on_loop_error(self._side.loop, self._fail)
-        self._executor = Executor(self.ctx, lambda: self._recorder.summaries)
+        self._executor = StepExecutor(self.ctx, lambda: self._recorder.summaries)
         self._deferred = DeferredCalls(self._send)
         self._resumed = threading.Semaphore(0)
         self._workloads: dict[int, Workload] = {}

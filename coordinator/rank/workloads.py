@@ -11,7 +11,7 @@ from ..protocol.messages import Action, Done, Step
 from ..wire.serialization import deserialize
 from .context import RankContext
 from .deferred import LateAnswer
-from .executor import Executor
+from .executor import StepExecutor
 from .hosting_interface import Hosting
 from .peers.messenger import Messenger
 from .startup.phases import Phases
@@ -21,7 +21,7 @@ from .startup.rendezvous import AGENT_STORE
 class RankParts(NamedTuple):
     ctx: RankContext
     hosting: Hosting
-    executor: Executor
+    executor: StepExecutor
     phases: Phases
     messenger: Messenger
 

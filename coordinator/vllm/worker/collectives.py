@@ -30,7 +30,7 @@ _OPERATORS = {
 _installed = contextlib.ExitStack()
 
 
-class _Members(NamedTuple):
+class _VllmGroup(NamedTuple):
     #: Such as "tp".
     kind: str
     ranks: tuple[int, ...]
@@ -41,14 +41,14 @@ def vllm_groups() -> Iterator[Any]:
 
 
 def record(ctx: RankContext) -> None:
-    shared: dict[int, _Members] = {}
+    shared: dict[int, _VllmGroup] = {}
     for group in vllm_groups():
         # With data parallelism, torch's ranks run on through the other engines' groups.
         ranks = tuple(rank - group.rank + ctx.rank for rank in group.ranks)
         communicator = group.device_communicator
         if communicator is None or not all(0 <= rank < ctx.world_size for rank in ranks):
             continue
-        members = _Members(group.unique_name.partition(":")[0], ranks)
+        members = _VllmGroup(group.unique_name.partition(":")[0], ranks)
         if group.use_custom_op_call:
             _wrap_methods(ctx, communicator, members)
         elif group.use_cpu_custom_send_recv:
@@ -58,7 +58,7 @@ def record(ctx: RankContext) -> None:
         torch_private.intercept(operator, _kernel(ctx, operator, op, shared), _installed)
 
 
-def _wrap_methods(ctx: RankContext, communicator: Any, members: _Members) -> None:
+def _wrap_methods(ctx: RankContext, communicator: Any, members: _VllmGroup) -> None:
     """Compiled code reaches these through `torch.ops.vllm`."""
 
     def recorded(name: str, method: Function) -> Function:
@@ -75,7 +75,7 @@ def _wrap_methods(ctx: RankContext, communicator: Any, members: _Members) -> Non
         setattr(communicator, op, recorded(f"{members.kind}.{op}", getattr(communicator, op)))
 
 
-def _kernel(ctx: RankContext, operator: Any, op: str, shared: dict[int, _Members]) -> Function:
+def _kernel(ctx: RankContext, operator: Any, op: str, shared: dict[int, _VllmGroup]) -> Function:
     redispatch, below = torch_private.redispatcher(operator)
 
     def kernel(keys: Any, handle: int, *args: Any) -> Any:

@@ -88,4 +88,4 @@ def test_a_bad_setting_is_refused_before_the_engine_starts(sandbox):
     with sandbox.llm(**limits(cal=5)) as llm, pytest.raises(Raised, match="'call'") as caught:
         llm.started()
     assert caught.value.type == "SpecError"
-    assert "EngineCore" not in llm.log
+    assert "Initializing a V1 LLM engine" not in llm.log
