@@ -26,6 +26,9 @@ def main():
     for name in arguments.names or NAMES:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             rows = pool.submit(measure.run, name).result()
+        if not rows:
+            print(f"{name}: skipped, since what it measures is not installed")
+            continue
         print(page.table(rows), flush=True)
         if arguments.write or not arguments.names:
             page.write(name, rows)

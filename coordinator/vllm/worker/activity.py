@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+import time
 from typing import NamedTuple
 
 import psutil
@@ -25,7 +26,7 @@ class _Usage(NamedTuple):
 
 
 def _usage() -> _Usage:
-    own, found = psutil.Process(), []
+    own, found = psutil.Process(), [_Usage(-time.thread_time(), 0, 0)]  # Looking is no work.
     for process in (own, *own.children(recursive=True)):
         with contextlib.suppress(psutil.Error):  # It has ended, and counts for its parent.
             found.append(_Usage(sum(process.cpu_times()[:4]), 0, process.memory_info().rss))

@@ -1,4 +1,4 @@
-"""Tests against real vLLM, in the environment that `tests/vllm/lane/run` makes."""
+"""Tests against real vLLM, in the environment that `setup.sh` makes."""
 
 import importlib.util
 
@@ -12,7 +12,7 @@ def pytest_collection_modifyitems(items):
         if "/vllm/lane/" in str(item.path):
             item.add_marker(pytest.mark.timeout(900))
             if importlib.util.find_spec("vllm") is None:
-                item.add_marker(pytest.mark.skip(reason="needs vLLM: see tests/vllm/lane/run"))
+                item.add_marker(pytest.mark.skip(reason="needs vLLM: see tests/vllm/lane/setup.sh"))
 
 
 @pytest.fixture(scope="session")

@@ -37,6 +37,8 @@ def build(options):
             config.scheduler_config.async_scheduling = True
 
         current_platform.check_and_update_config = keep_async
+    if version := options.pop("version", None):
+        sys.modules["vllm"].__version__ = version
     if options.pop("by_class", False):
         from coordinator.vllm import Executor
 

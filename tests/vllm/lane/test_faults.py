@@ -89,3 +89,9 @@ def test_a_bad_setting_is_refused_before_the_engine_starts(sandbox):
         llm.started()
     assert caught.value.type == "SpecError"
     assert "Initializing a V1 LLM engine" not in llm.log
+
+
+def test_an_untested_version_gets_a_warning_and_runs(sandbox):
+    with sandbox.llm(IN_PROCESS, version="0.99.0") as llm:
+        assert llm.ask("generate(2)")
+        assert "WARNING" in llm.logged("is tested with vLLM 0.35, and this is 0.99.0")

@@ -84,6 +84,13 @@ def test_a_kv_connector_gets_every_ranks_output_and_is_polled_between_calls(sand
         assert "rank 1 on " in llm.logged("a planted fault in poll_kv_transfers")
 
 
+def test_the_lock_for_the_multimodal_cache_keeps_ranks_apart(sandbox):
+    (counter := sandbox.folder / "counter").write_text("0")
+    with sandbox.llm(IN_PROCESS, worker_cls=FAULTY) as llm:
+        llm.ask(f"llm.collective_rpc('count_under_the_lock', args=({str(counter)!r},))")
+    assert counter.read_text() == "1000"
+
+
 def test_ranks_are_bound_to_the_cpus_that_vllm_chooses(sandbox, expected):
     first, second = psutil.Process().cpu_affinity()[:2]
     env = {**IN_PROCESS, "VLLM_CPU_OMP_THREADS_BIND": f"{first}|{second}"}

@@ -10,6 +10,8 @@ from vllm.distributed import get_tp_group
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from coordinator.vllm.worker.shared_memory import HostLock
+
 
 class Faulty(CPUWorker):
     """The variable FAULT, or a call of `arm`, gives the fault as "method:kind"."""
@@ -65,6 +67,12 @@ class Faulty(CPUWorker):
 
     def nap(self, seconds):
         time.sleep(float(seconds))
+
+    def count_under_the_lock(self, path):
+        lock = HostLock()
+        for _ in range(500):
+            with lock:
+                Path(path).write_text(str(int(Path(path).read_text()) + 1))
 
     def facts(self):
         return {"pid": os.getpid(), "cpus": sorted(os.sched_getaffinity(0))}

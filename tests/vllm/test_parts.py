@@ -1,0 +1,220 @@
+"""What of the executor can be tried without vLLM."""
+
+import contextlib
+import json
+import logging
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import pytest
+
+import coordinator
+from coordinator import Event, GroupError, GroupSpec, Local, Phase, SpecError, Timeouts
+from coordinator.launchers.agents import BorrowedAgent
+from coordinator.vllm import plugin
+from coordinator.vllm.futures import RpcFuture
+from coordinator.vllm.handover import SharedRecord, frontend_pid
+from coordinator.vllm.options import ExecutorOptions
+from coordinator.vllm.reporting import Reporter
+from coordinator.vllm.worker.activity import ActivityWatch
+from tests.support import PATIENCE, existing, family, hang, pids_of, run_caller, world_sum
+
+VLLMS = {"phase": 600, "call": 300, "drain": 5}
+
+
+def test_the_limits_are_vllms_unless_they_are_given():
+    assert ExecutorOptions.read({"other": 1}).limits(**VLLMS) == Timeouts(
+        **VLLMS, phases={"worker": 600}
+    )
+    given = {"timeouts": {"phase": 9, "stall": 60, "phases": {"load_model": 99}}}
+    limits = ExecutorOptions.read({"coordinator": given}).limits(**VLLMS)
+    assert (limits.call, limits.stall) == (300, 60)
+    assert [limits.for_phase(name) for name in ("worker", "load_model")] == [9, 99]
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("fast", "must be a mapping"),
+        ({"timeout": {}}, "did you mean 'timeouts'"),
+        ({"timeouts": 5}, r"\['timeouts'\] must be a mapping"),
+        ({"timeouts": {"cal": 5}}, "did you mean 'call'"),
+        ({"timeouts": {"call": "5"}}, "timeouts.call must be a number"),
+        ({"timeouts": {"phases": 5}}, "timeouts.phases must map"),
+        ({"preload": "torchvision"}, "preload must be a list"),
+    ],
+)
+def test_a_bad_setting_is_named(given, words):
+    with pytest.raises(SpecError, match=words):
+        ExecutorOptions.read({"coordinator": given}).limits(**VLLMS)
+
+
+def test_a_future_lets_the_engine_take_requests_and_combines_its_result_once():
+    call, seen = Future(), []
+    future = RpcFuture(call, "step", combine=lambda outputs: seen.append(outputs) or outputs[0])
+    future.wait_briefly(["a request"], time.monotonic() + 1e6)
+    future.wait_briefly([], time.monotonic() + 0.01)
+    assert not future.poll()
+    assert not future.cancel()
+    threading.Timer(0.01, call.set_result, [[1, 2]]).start()
+    future.wait_briefly([], time.monotonic() + 1e6)
+    assert future.poll()
+    assert (future.result(), future.result(), seen) == (1, 1, [[1, 2]])
+
+
+def test_a_future_times_out_by_its_calls_limit_and_passes_errors_on():
+    call = Future()
+    future = RpcFuture(call, "sleep", timeout=0.01)
+    with pytest.raises(TimeoutError, match="RPC call to sleep timed out"):
+        future.result()
+    call.set_exception(GroupError("rank 1 died"))
+    with pytest.raises(GroupError):
+        future.result()
+
+
+def test_a_long_phase_is_logged_as_its_time_doubles_or_the_awaited_ranks_change(caplog):
+    reporter = Reporter("engine")
+    with caplog.at_level(logging.INFO, "vllm.coordinator"):
+        reporter(Event("phase_started", 0, "load_model"))
+        for now in range(2, 200, 5):
+            who = "ranks 0-1" if now < 50 else "rank 1"
+            reporter(Event("waiting", now, "load_model", message=f"waiting for {who}: line {now}"))
+    assert [record.args[0] for record in caplog.records] == [2, 7, 17, 37, 52, 107, 167]
+
+
+def test_a_failure_is_logged_whole_and_reaches_a_callback_that_comes_late(local, caplog):
+    def fail(ctx):
+        raise ValueError("no \x1b[2Jweights")
+
+    reporter, called = Reporter("engine"), []
+    with pytest.raises(GroupError) as caught:
+        coordinator.start_blocking(GroupSpec(1), worker=fail, launcher=local, on_event=reporter)
+    reporter.on_failure(lambda: called.append(True))
+    (text,) = (r.getMessage() for r in caplog.records if r.name == "vllm.coordinator")
+    assert called == [True]
+    assert text.startswith(str(caught.value))
+    assert "Traceback (most recent call last)" in text
+    assert "\x1b" not in text
+
+
+def computing(ctx):
+    end = time.monotonic() + 3
+    while time.monotonic() < end:
+        pass
+
+
+def compiling(ctx):
+    code = "import time\nend = time.monotonic() + 3\nwhile time.monotonic() < end: pass"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def reading(ctx):
+    with open("/dev/zero", "rb", buffering=0) as weights:
+        for _ in range(30):
+            weights.read(1 << 20)
+            time.sleep(0.1)
+
+
+def spinning_in_a_collective(ctx):
+    with ctx.collective("spin"):
+        while True:
+            pass
+
+
+def load(local, work):
+    phases = [Phase("watch", lambda ctx: ActivityWatch(ctx, 2)), Phase("load", work)]
+    spec = GroupSpec(1, timeouts=Timeouts(phases={"load": 2}))
+    return coordinator.start_blocking(spec, phases=phases, launcher=local)
+
+
+@pytest.mark.parametrize("work", [computing, compiling, reading])
+def test_a_load_that_is_at_work_outlasts_its_limit(local, work):
+    with load(local, work) as group:
+        assert group.status().timings["load"] > 2
+
+
+@pytest.mark.parametrize("work", [lambda ctx: hang(), spinning_in_a_collective])
+def test_a_load_that_only_polls_or_waits_does_not(local, work):
+    with pytest.raises(GroupError, match="timeout in phase 'load'"):
+        load(local, work)
+
+
+def engine_core():
+    endpoint, secret = map(bytes.fromhex, SharedRecord.find("agent", "one").read())
+    assert SharedRecord.find("agent", "another") is None
+    launcher = Local()
+    launcher._idle.append(BorrowedAgent(endpoint, secret, {"FROM_LENDER": "yes"}))
+    with coordinator.start_blocking(GroupSpec(2), launcher=launcher, owner=frontend_pid()) as group:
+        assert group.call(lambda ctx: os.environ["FROM_LENDER"]) == ["yes", "yes"]
+        found = group.call(world_sum), family(pids_of(group)[0])
+    SharedRecord.find("report", "one").write(found)
+
+
+def frontend():
+    assert frontend_pid() is None
+    with contextlib.ExitStack() as closing:
+        agent = Local()._start_for(GroupSpec(2))
+        closing.callback(agent.stop)
+        SharedRecord.create("agent", "one", closing).write(
+            [agent.endpoint.hex(), agent.secret.hex()]
+        )
+        report = SharedRecord.create("report", "one", closing)
+        assert report.read() is None
+        engine = multiprocessing.get_context("spawn").Process(target=engine_core, name="EngineCore")
+        engine.start()
+        engine.join(PATIENCE)
+        sums, processes = report.read()
+        assert (sums, processes["coord-keeper"]) == ([2, 2], agent.pid)
+    assert existing(processes.values()) == []
+
+
+def test_an_engine_process_uses_the_agent_that_its_parent_started_and_reports_back():
+    out, _ = run_caller("from tests.vllm.test_parts import frontend; frontend(); print('checked')")
+    assert out == "checked\n"
+
+
+def load_executor(tmp_path, vllm):
+    (tmp_path / "vllm.py").write_text(vllm)
+    out, _ = run_caller(f"""
+        import sys
+        sys.path.insert(0, {json.dumps(str(tmp_path))})
+        import coordinator.vllm, coordinator.vllm.plugin
+        assert "vllm" not in sys.modules
+        try:
+            from coordinator.vllm import Executor
+        except coordinator.CoordinatorError as error:
+            assert isinstance(error, ImportError)
+            print(error)
+    """)
+    return out
+
+
+def test_a_missing_vllm_gets_a_clear_error(tmp_path):
+    out = load_executor(tmp_path, "raise ModuleNotFoundError(name='vllm')")
+    assert "needs vLLM 0.35, and none is installed" in out
+
+
+def test_an_incompatible_vllm_gets_an_error_with_both_versions(tmp_path):
+    out = load_executor(tmp_path, "__version__ = '0.6.3'")
+    assert "does not work with vLLM 0.6.3: No module named 'vllm." in out
+    assert "Install vLLM 0.35" in out
+
+
+def test_the_plugin_leaves_other_executors_alone(monkeypatch):
+    class EngineArgs:
+        distributed_executor_backend = "mp"
+
+        def _check_feature_supported(self):
+            return self.distributed_executor_backend
+
+    monkeypatch.setitem(
+        sys.modules, "vllm.engine.arg_utils", SimpleNamespace(EngineArgs=EngineArgs)
+    )
+    plugin.register()
+    assert EngineArgs()._check_feature_supported() == "mp"
