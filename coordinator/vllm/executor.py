@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from vllm.model_executor.models.registry import ModelRegistry
 from vllm.utils.torch_utils import set_torch_threads_for_runtime
 from vllm.v1.executor import abstract
 
@@ -23,6 +24,7 @@ from . import frontend
 from .futures import RpcFuture
 from .handover import frontend_pid
 from .reporting import Reporter
+from .script import script_phases
 from .settings import EngineSettings
 from .worker.runner import WorkerRunner, init_device, load_model
 
@@ -51,11 +53,15 @@ class Executor(abstract.Executor):  # type: ignore[misc]
         self._limits, launcher = settings.spec.timeouts, settings.launcher()
         if isinstance(launcher, Local):
             frontend.borrow_agent(launcher, config.instance_id)
+        known, wanted = ModelRegistry.models, self.model_config.architectures
+        models = {name: known[name] for name in wanted if name in known}  # Perhaps the user's own.
+        worker = partial(WorkerRunner, config, models=models)
+        phases = [Phase("init_device", init_device), Phase("load_model", load_model)]
         self._reporter = Reporter(config.instance_id)
         self._group = start_blocking(
             settings.spec,
-            worker=partial(WorkerRunner, config, self._limits.phase, on_ray=settings.on_ray),
-            phases=[Phase("init_device", init_device), Phase("load_model", load_model)],
+            worker=partial(worker, limit=self._limits.phase, on_ray=settings.on_ray),
+            phases=phases if settings.on_ray else [*script_phases(), *phases],
             launcher=launcher,
             on_event=self._reporter,
             owner=frontend_pid(),

@@ -61,7 +61,9 @@ def _stop_after(agent: AgentProcess, engine: int) -> None:
 def _lending_an_agent(client: Any, config: Any) -> Iterator[None]:
     """Around the engine's start. A forked engine imports nothing, so there is nothing to gain."""
     spawned, settings = get_mp_context().get_start_method() == "spawn", EngineSettings(config)
-    single = config.parallel_config.data_parallel_size == 1 and not settings.on_ray
+    parallel = config.parallel_config
+    sizes = parallel.data_parallel_size, parallel.data_parallel_size_local
+    single = sizes == (1, 1) and parallel.data_parallel_backend == "mp" and not settings.on_ray
     if not (single and spawned and (agent := settings.local()._start_for(settings.spec))):
         yield
         return

@@ -1,5 +1,6 @@
 """The group that a vLLM configuration asks for, and where it runs."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -37,8 +38,9 @@ class EngineSettings:
         self.on_ray = self._placement_group is not None or options.ray_address is not None
         size = self._parallel.world_size
         self._envs = [on_ray.variables()] * size if self.on_ray else self._thread_variables()
+        joined = self._parallel.data_parallel_size > 1  # It waits for engines that it can't see.
         timeouts = options.limits(
-            phase=envs.VLLM_ENGINE_READY_TIMEOUT_S,
+            phase=math.inf if joined else envs.VLLM_ENGINE_READY_TIMEOUT_S,
             call=envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS,
             drain=max(envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS, 1),
         )

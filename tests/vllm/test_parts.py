@@ -1,6 +1,7 @@
 """What of the executor can be tried without vLLM."""
 
 import contextlib
+import ctypes
 import json
 import logging
 import multiprocessing
@@ -121,6 +122,23 @@ def reading(ctx):
             time.sleep(0.1)
 
 
+def waiting_for_a_download(ctx):
+    import tempfile
+
+    from filelock import FileLock, Timeout
+
+    with tempfile.NamedTemporaryFile() as file, FileLock(file.name), pytest.raises(Timeout):
+        FileLock(file.name).acquire(timeout=3)
+
+
+def spinning_in_native_code(ctx):
+    lock = ctypes.c_int()
+    libc = ctypes.CDLL(None)
+    libc.pthread_spin_init(ctypes.byref(lock), 0)
+    for _ in ("takes it", "spins for ever"):
+        libc.pthread_spin_lock(ctypes.byref(lock))
+
+
 def spinning_in_a_collective(ctx):
     with ctx.collective("spin"):
         while True:
@@ -133,13 +151,15 @@ def load(local, work):
     return coordinator.start_blocking(spec, phases=phases, launcher=local)
 
 
-@pytest.mark.parametrize("work", [computing, compiling, reading])
+@pytest.mark.parametrize("work", [computing, compiling, reading, waiting_for_a_download])
 def test_a_load_that_is_at_work_outlasts_its_limit(local, work):
     with load(local, work) as group:
         assert group.status().timings["load"] > 2
 
 
-@pytest.mark.parametrize("work", [lambda ctx: hang(), spinning_in_a_collective])
+@pytest.mark.parametrize(
+    "work", [lambda ctx: hang(), spinning_in_a_collective, spinning_in_native_code]
+)
 def test_a_load_that_only_polls_or_waits_does_not(local, work):
     with pytest.raises(GroupError, match="timeout in phase 'load'"):
         load(local, work)

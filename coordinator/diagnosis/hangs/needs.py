@@ -77,7 +77,8 @@ def required(rank: int, operation: Operation, used: Communicator) -> Collection[
     if role != COLLECTIVE:
         # A device may buffer a send.
         return (peer,) if peer != ANY and (role == RECV or used.blocking) else ()
-    if needs_all(operation):
+    # An engine's block promises as much. Where it blocks, its own wait shows whether it can end.
+    if needs_all(operation) or (used.backend == ENGINE and not used.blocking):
         return used.members
     if not 0 <= operation.root < len(used.members) or operation.nbytes == 0:
         return ()

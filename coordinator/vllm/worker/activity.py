@@ -2,56 +2,80 @@
 
 import contextlib
 import math
+import sys
 import threading
 import time
 from typing import NamedTuple
 
 import psutil
 
+from ...diagnosis.operations import Stack
 from ...rank.context import RankContext
+from ...rank.observe.frames import stack_of
+from ...system.overrides import no_collection
 from ...system.threads import daemon_thread
 
 _LOOKS_PER_LIMIT = 4
-#: More than a rank uses to poll a lock file, and to answer its agent.
+#: Computing at one line counts for this many looks. A wait for a GPU spins, and looks the same.
+_MOST_AT_ONE_LINE = 2 * _LOOKS_PER_LIMIT
+#: More than a rank uses to poll, and to answer its agent.
 _BUSY_SHARE, _BUSY_BYTES = 0.05, 1 << 20
 
 
 class _Usage(NamedTuple):
-    """Of the rank and its descendants, such as compilers."""
-
-    cpu_seconds: float
+    cpu_seconds: float = 0.0
+    #: Of its descendants, such as compilers. They count in the other two as well.
+    helpers_seconds: float = 0.0
     #: Read and written, also through a mapping.
-    moved: int
-    memory: int
+    moved: int = 0
+    memory: int = 0
 
 
 def _usage() -> _Usage:
-    own, found = psutil.Process(), [_Usage(-time.thread_time(), 0, 0)]  # Looking is no work.
+    own, found = psutil.Process(), [_Usage(-time.thread_time())]  # Looking is no work.
     for process in (own, *own.children(recursive=True)):
         with contextlib.suppress(psutil.Error):  # It has ended, and counts for its parent.
-            found.append(_Usage(sum(process.cpu_times()[:4]), 0, process.memory_info().rss))
+            times = process.cpu_times()
+            cpu = sum(times[:2]) if process is own else 0
+            found.append(_Usage(cpu, sum(times[:4]) - cpu, 0, process.memory_info().rss))
             with contextlib.suppress(AttributeError):  # This kernel does not count I/O.
                 io = process.io_counters()
-                found.append(_Usage(0, io.read_chars + io.write_chars + io.read_bytes, 0))
+                found.append(_Usage(moved=io.read_chars + io.write_chars + io.read_bytes))
     return _Usage(*map(sum, zip(*found, strict=True)))
 
 
 class ActivityWatch:
+    """Made on the thread that loads."""
+
     def __init__(self, ctx: RankContext, limit: float) -> None:
-        self._ctx, self._stopped = ctx, threading.Event()
+        self._ctx, self._stopped, self._thread = ctx, threading.Event(), threading.get_ident()
+        self._period = min(limit / _LOOKS_PER_LIMIT, threading.TIMEOUT_MAX)
+        self._stack: Stack = ()
+        self._looks_at_stack = 0
         if math.isfinite(limit):
-            period = min(limit / _LOOKS_PER_LIMIT, threading.TIMEOUT_MAX)
-            daemon_thread("activity", self._watch, period).start()
+            daemon_thread("activity", self._watch).start()
 
     def stop(self) -> None:
         self._stopped.set()
 
-    def _watch(self, period: float) -> None:
+    def _watch(self) -> None:
         before = _usage()
-        while not self._stopped.wait(period):
-            now = _usage()
-            cpu, moved = now.cpu_seconds - before.cpu_seconds, now.moved - before.moved
-            grown, before = abs(now.memory - before.memory), now
-            computes = cpu > _BUSY_SHARE * period and not self._ctx._is_waiting()  # A wait spins.
-            if computes or max(moved, grown) > _BUSY_BYTES:
-                self._ctx.progress(f"used {cpu:.1f} s of CPU and moved {moved >> 20} MiB")
+        while not self._stopped.wait(self._period):
+            with no_collection():
+                stack = stack_of(sys._current_frames().get(self._thread), sources=False)
+            self._looks_at_stack = self._looks_at_stack + 1 if stack == self._stack else 0
+            self._stack, now = stack, _usage()
+            if work := self._work(before, now):
+                self._ctx.progress(work)
+            before = now
+
+    def _work(self, before: _Usage, now: _Usage) -> str | None:
+        busy = _BUSY_SHARE * self._period
+        if (moved := max(now.moved - before.moved, abs(now.memory - before.memory))) > _BUSY_BYTES:
+            return f"has moved {moved >> 20} MiB"
+        if now.helpers_seconds - before.helpers_seconds > busy:
+            return "waits for a process that computes"
+        if any("/filelock/" in frame.file for frame in self._stack):
+            return "waits for a lock file, as while another engine downloads the model"
+        spins = self._ctx._is_waiting() or self._looks_at_stack >= _MOST_AT_ONE_LINE
+        return "computes" if now.cpu_seconds - before.cpu_seconds > busy and not spins else None

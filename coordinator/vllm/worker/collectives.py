@@ -17,7 +17,7 @@ from ...rank.observe import torch_private
 
 Function = Callable[..., Any]
 #: Of a device communicator. The others go through torch, or some ranks may leave them early.
-_METHODS = ("all_reduce", "all_gather", "all_gatherv", "reduce_scatter", "reduce_scatterv")
+_METHODS = ("all_reduce", "all_gather", "reduce_scatter")
 #: vLLM's shared-memory operators on CPU. Each takes its group's handle first.
 _OPERATORS = {
     "shm_allreduce": "all_reduce",

@@ -10,6 +10,7 @@ from typing import Any
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.envs import enable_envs_cache
 from vllm.logger import configure_logging
+from vllm.model_executor.models.registry import ModelRegistry
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.tracing import maybe_init_worker_tracer
@@ -39,8 +40,11 @@ def load_model(ctx: RankContext) -> Any:
 
 
 class WorkerRunner:
-    def __init__(self, config: Any, limit: float, ctx: RankContext, *, on_ray: bool) -> None:
-        """`limit` is that on a start's time without progress."""
+    def __init__(
+        self, config: Any, ctx: RankContext, *, models: dict[str, Any], limit: float, on_ray: bool
+    ) -> None:
+        """`models` are entries of the registry. `limit` is on a start's time without progress."""
+        ModelRegistry.models.update(models)
         self._ctx, self._config, parallel = ctx, config, config.parallel_config
         ctx._skips_teardown = True  # It would take seconds, and `close` has released everything.
         self._activity = ActivityWatch(ctx, limit)
@@ -52,6 +56,7 @@ class WorkerRunner:
             configure_logging(config.logging_config)
         if on_ray:  # The rank sees the GPUs of its node's bundles, and no others.
             parallel.assigned_physical_gpu_ids = None
+            type(parallel).get_local_gpu_index = lambda _, local_rank, *__, **___: local_rank
         elif parallel.assigned_physical_gpu_ids is not None:
             set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
         if parallel.numa_bind and not on_ray:

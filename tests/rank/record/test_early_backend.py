@@ -1,12 +1,14 @@
 """Verdicts on a backend whose operations return before they have run, as NCCL's do."""
 
 import time
+from concurrent.futures import Future
 
 import pytest
 import torch.distributed as dist
 
 from coordinator import GroupError, GroupSpec, Timeouts
 from tests.rank.record.support import early_groups, ones, synchronize
+from tests.support import hang
 
 SPEC = GroupSpec(3, timeouts=Timeouts(deadlock=0.3, call=60))
 
@@ -51,3 +53,27 @@ def test_ranks_that_are_far_ahead_of_a_slow_one_are_left_alone(start_group):
             dist.broadcast(ones(), 2, group=other)
 
     assert start_group.blocking(SPEC).call(run, program) == [None] * 3
+
+
+@pytest.mark.parametrize("defers", [False, True], ids=["synchronizes", "returns a future"])
+def test_a_skipped_kernel_of_an_engines_is_judged_on_a_device_whatever_its_name(
+    start_group, defers
+):
+    def on_a_device(ctx):
+        import torch
+
+        from coordinator.rank.record import engine
+
+        ctx.device, engine.stream_of = torch.device("meta"), lambda device: 7
+
+    def step(ctx):
+        if ctx.rank != 1:
+            with ctx.collective("fused_kernel"):
+                pass
+            return Future() if defers else hang()
+
+    group = start_group.blocking(GroupSpec(3, process_group="none", timeouts=SPEC.timeouts))
+    group.call(on_a_device)
+    with pytest.raises(GroupError) as caught:
+        group.call(step)
+    assert (caught.value.kind, caught.value.ranks) == ("deadlock", (1,)), caught.value

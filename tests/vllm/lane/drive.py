@@ -11,6 +11,24 @@ PROMPTS = ["Hello, my name is", "The capital of France is", "1, 2, 3, 4, 5,"]
 llm = None
 
 
+class Extension:
+    """For `worker_extension_cls`: ranks find it only if they have imported this script."""
+
+    def script_arguments(self):
+        return len(sys.argv)
+
+
+def register_model():
+    """As a script does that has no plugin."""
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.gpt2 import GPT2LMHeadModel
+
+    class OwnModel(GPT2LMHeadModel):
+        pass
+
+    ModelRegistry.register_model("GPT2LMHeadModel", OwnModel)
+
+
 def generate(tokens=24, prompts=PROMPTS):
     from vllm import SamplingParams
 
@@ -39,6 +57,8 @@ def build(options):
         current_platform.check_and_update_config = keep_async
     if version := options.pop("version", None):
         sys.modules["vllm"].__version__ = version
+    if options.pop("own_model", False):
+        register_model()
     if options.pop("by_class", False):
         from coordinator.vllm import Executor
 

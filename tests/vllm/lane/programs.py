@@ -143,7 +143,8 @@ class Server(Program):
         self.began = time.monotonic()
         super().__init__([*command, "--host", "127.0.0.1", "--port", str(port)], env, log)
         url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
+        once = {"Connection": "close"}  # The server drops a connection after a 500 anyway.
+        self.http = httpx.Client(base_url=url, headers=once, timeout=PATIENCE, trust_env=False)
 
     def healthy(self):
         import httpx

@@ -84,6 +84,17 @@ def test_a_kv_connector_gets_every_ranks_output_and_is_polled_between_calls(sand
         assert "rank 1 on " in llm.logged("a planted fault in poll_kv_transfers")
 
 
+def test_ranks_import_the_script_where_vllms_own_workers_would(sandbox):
+    with sandbox.llm(worker_extension_cls="__main__.Extension") as llm:
+        assert llm.ask("llm.collective_rpc('script_arguments')") == [3, 3]
+
+
+def test_a_model_that_the_caller_has_registered_reaches_the_ranks(sandbox, expected):
+    with sandbox.llm(IN_PROCESS, own_model=True) as llm:
+        assert llm.ask("generate()") == expected
+        assert llm.ask("llm.apply_model(lambda model: type(model).__name__)") == ["OwnModel"] * 2
+
+
 def test_the_lock_for_the_multimodal_cache_keeps_ranks_apart(sandbox):
     (counter := sandbox.folder / "counter").write_text("0")
     with sandbox.llm(IN_PROCESS, worker_cls=FAULTY) as llm:
