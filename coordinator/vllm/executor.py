@@ -103,7 +103,14 @@ class Executor(abstract.Executor):  # type: ignore[misc]
         return future if non_block else future.result()
 
     def execute_model(self, scheduler_output: Any, non_block: bool = False) -> Any:
-        future = self._step("execute_model", scheduler_output, aggregate=True)
+        # With one batch at a time the engine would wait, only to ask for `sample_tokens(None)`.
+        alone = self.vllm_config.max_concurrent_batches == 1
+        via = (
+            "run_and_sample"
+            if alone and not scheduler_output.has_structured_output_requests
+            else "run"
+        )
+        future = self._step("execute_model", scheduler_output, aggregate=True, via=via)
         return future if non_block else future.result()
 
     def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
@@ -116,11 +123,11 @@ class Executor(abstract.Executor):  # type: ignore[misc]
     def take_draft_token_ids(self) -> Any:
         return self._step("take_draft_token_ids").result()
 
-    def _step(self, name: str, *args: Any, aggregate: bool = False) -> RpcFuture:
+    def _step(self, name: str, *args: Any, aggregate: bool = False, via: str = "run") -> RpcFuture:
         """Any error in one ends the group."""
         gather = aggregate and bool(self.kv_output_aggregator or self.ec_output_aggregator)
         rank = None if gather else self._output_rank
-        call = self._group.options(name=name, reply_from=rank).submit("run", name, args, {}, rank)
+        call = self._group.options(name=name, reply_from=rank).submit(via, name, args, {}, rank)
         return RpcFuture(call, name, combine=self._aggregate if gather else None)
 
     def _aggregate(self, outputs: list[Any]) -> Any:

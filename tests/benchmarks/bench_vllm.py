@@ -29,7 +29,8 @@ def start_in_process(sandbox, backend):
 
 def start_server(sandbox, backend):
     with sandbox.serve(distributed_executor_backend=backend) as server:
-        return time.monotonic() - server.ready().began, memory(server)
+        server.ready()
+        return time.monotonic() - server.began, memory(server)
 
 
 def starts(sandbox):

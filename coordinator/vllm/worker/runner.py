@@ -125,6 +125,17 @@ class WorkerRunner:
             return output
         return self._outputs.submit(output.get_output) if self._outputs else output.get_output()
 
+    def run_and_sample(
+        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], replying: int | None
+    ) -> Any:
+        """Saves a round trip where the step leaves its sampling to a second call."""
+
+        def both(worker: Any) -> Any:
+            output = run_method(worker, method, args, kwargs)
+            return worker.sample_tokens(None) if output is None else output
+
+        return self.run(both, (), {}, replying)
+
     def _schedule_poll(self) -> None:
         if self._poll:
             self._poll.cancel()

@@ -36,6 +36,14 @@ def generate(tokens=24, prompts=PROMPTS):
     return [each.outputs[0].token_ids for each in llm.generate(prompts, greedy, use_tqdm=False)]
 
 
+def choose(choices):
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    rule = SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(choice=choices))
+    return llm.generate(PROMPTS[0], rule, use_tqdm=False)[0].outputs[0].text
+
+
 def tokens_per_second(streams, tokens):
     began = time.perf_counter()
     generate(tokens, [f"{number}, {number + 1}," for number in range(streams)])

@@ -16,6 +16,7 @@ def test_tensor_parallel_ranks_are_forked_from_a_template_that_began_beside_the_
 ):
     with sandbox.llm() as llm:
         assert llm.ask("generate()") == expected
+        assert llm.ask("choose(['rank zero', 'rank one'])") in ("rank zero", "rank one")
         names = {process.name(): process for process in llm.family()}
         assert names["coord-keeper"].ppid() == llm.process.pid
         engine, template = names["VLLM::EngineCore"], names["coord-template"]
