@@ -28,13 +28,13 @@ def become_subreaper() -> None:
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_CHILD_SUBREAPER) failed")
 
 
-def wait_for_exit(pid: int, seconds: float) -> bool:
+def wait_for_exit(pid: int, seconds: float | None) -> bool:
     """Whether it ended in time. It need not be our child."""
     try:
         with open(pidfd_open(pid), "rb") as pidfd:
             poller = select.poll()
             poller.register(pidfd, select.POLLIN)
-            return bool(poller.poll(1000 * seconds))
+            return bool(poller.poll(None if seconds is None else 1000 * seconds))
     except ProcessLookupError:
         return True
 

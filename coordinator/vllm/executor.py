@@ -55,13 +55,13 @@ class Executor(abstract.Executor):  # type: ignore[misc]
             frontend.borrow_agent(launcher, config.instance_id)
         known, wanted = ModelRegistry.models, self.model_config.architectures
         models = {name: known[name] for name in wanted if name in known}  # Perhaps the user's own.
-        worker = partial(WorkerRunner, config, models=models)
+        limit, on_ray = self._limits.phase, settings.on_ray
         phases = [Phase("init_device", init_device), Phase("load_model", load_model)]
         self._reporter = Reporter(config.instance_id)
         self._group = start_blocking(
             settings.spec,
-            worker=partial(worker, limit=self._limits.phase, on_ray=settings.on_ray),
-            phases=phases if settings.on_ray else [*script_phases(), *phases],
+            worker=partial(WorkerRunner, config, models=models, limit=limit, on_ray=on_ray),
+            phases=phases if on_ray else [*script_phases(), *phases],
             launcher=launcher,
             on_event=self._reporter,
             owner=frontend_pid(),

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import inspect
 import os
-import select
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +17,7 @@ from vllm.v1.engine import core_client
 
 from ..launchers.agents import AgentProcess, BorrowedAgent
 from ..launchers.local import Local
-from ..system.syscalls import pidfd_open
+from ..system.processes import wait_for_exit
 from ..system.threads import daemon_thread
 from .handover import SharedRecord
 from .settings import EngineSettings
@@ -49,11 +48,7 @@ def _annotate(client: Any, error: Any) -> Any:
 
 
 def _stop_after(agent: AgentProcess, engine: int) -> None:
-    # The engine has gone already.
-    with contextlib.suppress(ProcessLookupError), open(pidfd_open(engine), "rb") as pidfd:
-        poller = select.poll()
-        poller.register(pidfd, select.POLLIN)
-        poller.poll()
+    wait_for_exit(engine, None)  # The agent is lent for the engine's whole life.
     agent.stop()
 
 

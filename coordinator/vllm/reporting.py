@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 
+from ..control.engine.events import is_reminder
 from ..diagnosis.report.data import traceback_in
 from ..model.errors import GroupError
 from ..model.spec import BUILT_IN_PHASES
@@ -37,7 +38,7 @@ class Reporter:
         message = printable(event.message)
         if event.error:
             self._fail(event.error)
-        elif event.kind == "waiting" and event.phase in ("call", "close"):
+        elif is_reminder(event):
             logger.warning("%s", "\n  ".join([message, *map(printable, event.details)]))
         elif event.kind == "waiting":
             self._remind(event.phase, message, event.time)
