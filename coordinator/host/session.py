@@ -169,7 +169,8 @@ class Session:
         evidence = await inspection.examine(targets, request.depth)
         # Whatever happened before this look must reach the coordinator ahead of it.
         self._children.reap()
-        for handle in handles:
+        for handle, seen in zip(handles, evidence, strict=True):
+            handle.memory = seen.memory or handle.memory
             handle.catch_up()
         self.uplink.send(m.Inspected(request.id, evidence))
 
