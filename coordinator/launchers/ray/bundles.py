@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from .remote import assigned_gpus
 
 #: Enough to learn which GPU a bundle has, while the caller's own actors use most of it.
 _SLIVER = 0.0001
+_SCHEDULING_LIMIT = 2.0
 #: `Ray`'s placement_group, bundles, ranks_per_node and resources_per_rank.
 Reservation = tuple[PlacementGroup | None, Sequence[int] | None, int | None, Resources]
 # Ray would otherwise start a new worker for each task that asks for a GPU.
@@ -211,10 +213,24 @@ class BundleLease(RayLease):
 
     def _unplace(self, failed: bool) -> None:
         if self._ours is not None:
-            ray.util.remove_placement_group(self._ours)
+            remove_placement_group(self._ours)
         # One that has not answered may yet make a placement group, which must go with it.
         if self._owner and not (self._ours and self._pool.keep(self._owner)):
             ray.kill(self._owner.actor)
+
+
+def remove_placement_group(group: PlacementGroup) -> None:
+    """Not while Ray is placing it: Ray 2.61 would keep its resources reserved for good."""
+    deadline = time.monotonic() + _SCHEDULING_LIMIT
+    while _is_being_placed(group) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    ray.util.remove_placement_group(group)
+
+
+def _is_being_placed(group: PlacementGroup) -> bool:
+    table = ray.util.placement_group_table(group)
+    waits = table.get("stats", {}).get("scheduling_state") in ("INFEASIBLE", "NO_RESOURCES")
+    return table.get("state", "REMOVED") not in ("CREATED", "REMOVED") and not waits
 
 
 def _index_in_caller(gpu: str, rank: int) -> int:

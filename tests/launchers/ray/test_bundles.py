@@ -11,6 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Ray, SpecError, Timeouts
+from coordinator.launchers.ray.bundles import remove_placement_group
 from tests.launchers.ray.support import (
     failure,
     live_actors,
@@ -150,7 +151,17 @@ def test_bundles_that_do_not_fit_the_group_are_a_spec_error():
             with pytest.raises(SpecError, match=named):
                 coordinator.start_blocking(GroupSpec(2), launcher=launcher)
     finally:
-        ray.util.remove_placement_group(reserved)
+        remove_placement_group(reserved)
+
+
+def test_placement_groups_that_are_withdrawn_at_once_leave_nothing_reserved():
+    for _ in range(200):
+        remove_placement_group(ray.util.placement_group([{"CPU": 1}] * 3))
+    everything = ray.util.placement_group([{"CPU": CLUSTER_CPUS}])
+    try:
+        assert everything.wait(60)
+    finally:
+        remove_placement_group(everything)
 
 
 def test_a_caller_in_bundle_0_runs_ranks_in_the_others_and_is_told_so_if_it_waits():
