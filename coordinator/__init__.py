@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .control.api.supervisor import Supervisor
     from .diagnosis.report.data import Inspection
     from .launchers.base import Launcher
+    from .launchers.hosts.launcher import Hosts
     from .launchers.local import Local
     from .launchers.ray.launchers import Ray, RayActors
     from .model.errors import (
@@ -46,6 +47,7 @@ __all__ = [
     "GroupError",
     "GroupSpec",
     "Hold",
+    "Hosts",
     "Inspection",
     "Launcher",
     "Local",
@@ -75,6 +77,7 @@ _HOMES = {
     "control.api.supervisor": "Supervisor",
     "diagnosis.report.data": "Inspection",
     "launchers.base": "Launcher",
+    "launchers.hosts.launcher": "Hosts",
     "launchers.local": "Local",
     "launchers.ray.launchers": "Ray RayActors",
     "model.errors": "CallError CoordinatorError FailureKind GroupError PeerLost SpecError",

@@ -14,9 +14,9 @@ COPY coordinator /src/coordinator
 RUN pip install --no-cache-dir /src \
     && useradd --uid 10001 --create-home coordinator
 
-# Replace these two with your own configuration and worker.
+# Replace these with your own configuration, worker or script.
 WORKDIR /app
-COPY deploy/service.toml deploy/example_worker.py ./
+COPY deploy/service.toml deploy/example_worker.py deploy/example_train.py ./
 
 # By number, so that Kubernetes can tell that it is not root.
 USER 10001

@@ -1,9 +1,13 @@
 import os
+import secrets
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from coordinator import Local
+from coordinator import Hosts, Local
+from tests.support import ROOT, free_address
 
 # The tests use CPU tensors under device="auto", so GPUs are hidden from all but those that ask.
 os.environ.setdefault("TESTS_VISIBLE_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
@@ -48,12 +52,26 @@ def local():
 
 
 @pytest.fixture(scope="session")
+def hosts(tmp_path_factory):
+    """A warm launcher, and a second node that has run `coordinator join`."""
+    (token := tmp_path_factory.mktemp("hosts") / "token").write_text(secrets.token_hex())
+    address = free_address()
+    join = [sys.executable, "-m", "coordinator", "join", address, "--token-file", token]
+    with subprocess.Popen(join, cwd=ROOT, stdin=subprocess.DEVNULL) as node:
+        try:
+            with Hosts(address, 2, token_file=token, preload=("pytest",)) as launcher:
+                yield launcher
+        finally:
+            node.kill()
+
+
+@pytest.fixture(scope="session")
 def coordinator_launcher(local):
     """`start_group` and the `ranks` mark share the suite's one warm launcher."""
     return local
 
 
-@pytest.fixture(params=["local", "ray", "actors"])
+@pytest.fixture(params=["local", "hosts", "ray", "actors"])
 def launcher_kind(request):
     return request.param
 
@@ -63,5 +81,5 @@ def launcher(request, launcher_kind):
     """`launcher(world_size)` gives a launcher of each kind in turn."""
     if launcher_kind == "actors":
         return request.getfixturevalue("ray_actors")
-    warm = request.getfixturevalue("local" if launcher_kind == "local" else "ray_launcher")
+    warm = request.getfixturevalue("ray_launcher" if launcher_kind == "ray" else launcher_kind)
     return lambda world_size: warm

@@ -44,6 +44,11 @@ def start_daemon(ctx):
     return int(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
+def free_address():
+    """On a loopback address that nothing else uses, so that the port stays free."""
+    return f"127.{'.'.join(str(1 + byte % 254) for byte in os.urandom(3))}:29517"
+
+
 def pids_of(group):
     return [rank.pid for rank in group.status().ranks if rank.pid]
 

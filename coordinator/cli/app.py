@@ -2,7 +2,6 @@
 
 import io
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,8 @@ from ..model.errors import CoordinatorError, SpecError
 from ..model.spec import GroupSpec
 from ..model.version import VERSION
 from ..system.limits import notes_for, require_descriptors
-from .exiting import FAILED, INTERRUPTED, MISUSED, complain, flush_output
-from .torchrun import read_environment, translate
+from .exiting import FAILED, INTERRUPTED, MISUSED, complain, flush_output, outlive_warnings
+from .job.torchrun import translate
 
 app = typer.Typer(
     add_completion=False,
@@ -42,13 +41,29 @@ _RANKS = _option("N", "Ranks in all.", "-n", "--ranks")
 _RAY = _option("ADDRESS", "Run on this Ray cluster: HOST:PORT, auto or local.", "--ray")
 _INTERFACE = _option("NAME", "The network interface between hosts, such as eth0.")
 _SHARE_GPUS = _flag("Allow more ranks than GPUs on a host, for development.", "--share-gpus")
+_HOSTS = _option("ADDRESS", "Listen at HOST:PORT for nodes that run `coordinator join`.", "--hosts")
+_NODES = _option("N", "With --hosts: the nodes, with this one.")
+_JOB_ID = _option("ID", "All nodes must give the same.", default="none")
+_PER_NODE = _option("N", "Ranks on this node: a number, gpu, cpu or auto.")
+_TOKEN_FILE = _option(
+    "FILE", "The nodes' secret. [default: $COORDINATOR_TOKEN, or ~/.coordinator/token]"
+)
+_TORCHRUN_HELP = """\b
+torchrun's options, which may also come from its PET_* variables:
+  --node-rank N  --master-addr HOST  --master-port N  --local-addr HOST
+  --rdzv-backend static|c10d  --rdzv-endpoint HOST:PORT  --rdzv-id ID
+  --rdzv-conf join_timeout=TIME,last_call_timeout=TIME,is_host=BOOL
+  --log-dir DIR  --tee STREAMS  --redirects STREAMS  --local-ranks-filter N,N
+  --log-line-prefix-template TEXT  --role NAME  --signals-to-handle NAMES
+"""
 
 
 class _LikeTorchrun(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [each for each in self.get_params(ctx) if isinstance(each, TyperOption)]
         ours = {name: not option.is_flag for option in options for name in option.opts}
-        return super().parse_args(ctx, translate(args, ours))
+        words, ctx.obj = translate(args, ours)
+        return super().parse_args(ctx, words)
 
 
 def _version(asked: bool) -> None:
@@ -58,17 +73,6 @@ def _version(asked: bool) -> None:
 
 
 _VERSION = Option(False, "--version", callback=_version, is_eager=True, help="Show the version.")
-
-
-def _launcher(ray: str | None, ranks_per_node: int | None, preload: Sequence[str] = ()) -> Any:
-    from ..launchers.local import Local
-    from ..launchers.ray.launchers import Ray
-
-    if ray is None and ranks_per_node is not None:
-        raise SpecError("--ranks-per-node needs --ray")
-    if ray is None:
-        return Local(preload=preload)
-    return Ray(ray, ranks_per_node=ranks_per_node, preload=preload)
 
 
 @app.callback()
@@ -89,6 +93,10 @@ def check(
     custom_all_reduce: str = _option("MODE", "auto, require or off.", default="auto"),
     ray: str | None = _RAY,
     ranks_per_node: int | None = _option("N", "With --ray."),
+    hosts: str | None = _HOSTS,
+    nnodes: int | None = _NODES,
+    job_id: str = _JOB_ID,
+    token_file: Path | None = _TOKEN_FILE,
     interface: str | None = _INTERFACE,
     timeout: str | None = _option(
         "TIME", "For each phase. [default: 2m, or 5s for an injected hang]"
@@ -102,28 +110,34 @@ def check(
     as_json: bool = _flag("Print one JSON object at the end.", "--json"),
 ) -> None:
     """Start a group, prove its collectives, and close it."""
-    from .check import check_group, limits, read_faults
+    from .check import check_group, choose_launcher, limits, read_faults
 
     faults = read_faults(inject or ())
     shape: dict[str, Any] = {"tensor_parallel": tp, "pipeline_parallel": pp, "data_parallel": dp}
     if ranks is not None or (tp, pp, dp) == (1, 1, 1):
-        shape["world_size"] = 2 if ranks is None else ranks
+        shape["world_size"] = max(2, nnodes or 0) if ranks is None else ranks
     choices: dict[str, Any] = {"device": device, "custom_all_reduce": custom_all_reduce}
     # With nothing asked for, this host is checked with whatever it has. A notice tells of sharing.
     choices["share_gpus"] = share_gpus or (device == "auto" and ray in (None, "local"))
     timeouts = limits(timeout, faults)
     spec = GroupSpec(**shape, **choices, dtype=dtype, interface=interface, timeouts=timeouts)
-    launcher = _launcher(ray, ranks_per_node)
+    if spec.world_size < (nnodes or 0):
+        raise SpecError(f"{spec.world_size} ranks can't check {nnodes} nodes; give a larger -n")
+    launcher = choose_launcher(ray, ranks_per_node, hosts, nnodes, job_id, token_file)
     raise typer.Exit(check_group(spec, launcher, faults, trace, as_json))
 
 
-@app.command(cls=_LikeTorchrun, context_settings={"allow_interspersed_args": False})
+@app.command(
+    cls=_LikeTorchrun, context_settings={"allow_interspersed_args": False}, epilog=_TORCHRUN_HELP
+)
 def run(
+    ctx: typer.Context,
     script: str = Argument(help="A Python file, or with -m a module."),
     args: list[str] | None = Argument(None, help="Passed to it."),
     ranks: int | None = _RANKS,
-    nproc_per_node: str | None = _option("N", "Ranks on each host: a number, gpu, cpu or auto."),
-    nnodes: str | None = _option("N", "Hosts; above 1 needs --ray."),
+    nproc_per_node: str | None = _PER_NODE,
+    nnodes: str | None = _option("N|MIN:MAX", "Nodes. Without --ray, run this on each."),
+    token_file: Path | None = _TOKEN_FILE,
     module: bool = _flag("The script names a module.", "-m", "--module"),
     ray: str | None = _RAY,
     device: str | None = _option("KIND", "cuda reserves and checks a GPU per rank; cpu does not."),
@@ -138,33 +152,36 @@ def run(
     stall: str = _option("TIME", "For ranks to wait while no operation completes.", default="inf"),
     report: Path | None = _option("FILE", "Save the JSON report of a failure or an interrupt."),
     no_record: bool = _flag("Keep no operation log.", "--no-record"),
-    grace: str = _option("TIME", "Between SIGTERM and SIGKILL, when ending ranks.", default="30s"),
+    grace: str = _option("TIME", "From a signal to SIGKILL, when ending ranks.", default="30s"),
     preload: list[str] | None = _option("MODULE", "Import it once for all ranks."),
-    rdzv_id: str | None = Option(None, hidden=True),
-    node_rank: int = Option(0, hidden=True),
 ) -> None:
-    """Run a script written for torchrun, under supervision. It takes torchrun's options too."""
-    from .run import count_ranks, limits, read_variables, run_script
-    from .script import Script
+    """Run a script written for torchrun, under supervision."""
+    from .job.run import RunOptions, run_script
 
-    if node_rank:
-        raise SpecError("--node-rank must be 0: one command starts the ranks of all hosts")
-    per_node = read_environment(nproc_per_node, ranks is not None, bool(nnodes))
-    found = Script.find(script, args or (), module=module, run_id=rdzv_id)
-    world_size, ranks_per_node = count_ranks(ranks, per_node, nnodes, on_ray=ray is not None)
-    status = run_script(
-        found,
-        _launcher(ray, ranks_per_node, preload or ()),
-        max_restarts=max_restarts,
-        world_size=world_size,
-        # As under torchrun, it is the script that picks a device; but Ray must reserve it.
-        device=device or ("auto" if ray or share_gpus else "cpu"),
-        share_gpus=share_gpus,
-        env=read_variables(env or ()),
-        interface=interface,
-        timeouts=limits(timeout, deadlock, stall, grace),
-        record=not no_record,
-        report_file=report,
+    raise typer.Exit(run_script(RunOptions(**ctx.params), ctx.obj))
+
+
+@app.command()
+def join(
+    address: str = Argument(help="HOST:PORT of the coordinating node."),
+    token_file: Path | None = _TOKEN_FILE,
+    job_id: str = _JOB_ID,
+    node_rank: int | None = _option("N", "This node's number, from 1. [default: by host name]"),
+    nproc_per_node: str | None = _PER_NODE,
+    local_addr: str | None = _option("HOST", "Where the other nodes reach this one."),
+    timeout: str = _option("TIME", "For the coordinating node to come up.", default="10m"),
+) -> None:
+    """Run ranks for a `Hosts` launcher on another node, and exit with its job's status."""
+    from .job.join import join_job
+
+    status = join_job(
+        address,
+        job_id=job_id,
+        token_file=token_file,
+        node_rank=node_rank,
+        per_node=nproc_per_node,
+        own_address=local_addr,
+        timeout=timeout,
     )
     raise typer.Exit(status)
 
@@ -177,14 +194,19 @@ def serve(
     port: int | None = _option("N", "In place of http.port."),
     token_file: Path | None = _option("FILE", "In place of http.token_file."),
     ray: str | None = _RAY,
+    hosts: str | None = _HOSTS,
+    nnodes: int | None = _NODES,
     json_logs: bool = _flag("Log a JSON object a line.", "--json-logs"),
 ) -> None:
     """Keep a group running, and take calls to it over HTTP."""
     from ..service.config.settings import load
 
+    if ray is not None and hosts is not None:
+        raise SpecError("give --ray or --hosts, not both")
+    kind = "ray" if ray is not None else None if hosts is None else "hosts"
     overrides: dict[str, dict[str, Any]] = {
         "http": {"host": host, "port": port, "token_file": token_file and token_file.absolute()},
-        "launcher": {"kind": None if ray is None else "ray", "address": ray},
+        "launcher": {"kind": kind, "address": hosts if ray is None else ray, "nodes": nnodes},
         "log": {"format": "json" if json_logs else None},
     }
     settings = load(config, overrides)
@@ -197,6 +219,7 @@ def serve(
 
 
 def main() -> None:
+    outlive_warnings()
     if isinstance(sys.stdout, io.TextIOWrapper):  # As on stderr: any text prints in any locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(flush_output(_run_command()))

@@ -10,15 +10,20 @@ from typing import Any
 
 from ..diagnosis.report.timeline import timeline
 from ..launchers.base import Launcher
+from ..launchers.hosts.addresses import parse_address
+from ..launchers.hosts.launcher import DEFAULT_JOB_ID, Hosts
+from ..launchers.local import Local
+from ..launchers.ray.launchers import Ray
 from ..model.errors import GroupError, SpecError
-from ..model.spec import BUILT_IN_PHASES, GroupSpec, Phase, Timeouts, check_seconds
+from ..model.spec import BUILT_IN_PHASES, GroupSpec, Phase, Timeouts, check_count, check_seconds
 from ..model.status import Status
 from ..rank.startup.collective_checks import check_collectives, check_messages
 from ..service.config.durations import option_seconds
 from ..testing.faults import Fault
 from ..testing.injection import start
 from .check_display import Display, choose_display, summary
-from .exiting import FAILED, report, until_signalled
+from .exiting import FAILED, report, stop_signals
+from .signals import SignalRouter
 
 _CHECK_PHASE = "collectives"
 _PHASE_SECONDS = 120
@@ -52,6 +57,29 @@ def limits(timeout: str | None, faults: Sequence[Fault]) -> Timeouts:
     return Timeouts(phase=seconds, **chosen)
 
 
+def choose_launcher(
+    ray: str | None,
+    ranks_per_node: int | None,
+    hosts: str | None,
+    nodes: int | None,
+    job_id: str,
+    token_file: Path | None,
+) -> Launcher:
+    if ray is None and ranks_per_node is not None:
+        raise SpecError("--ranks-per-node needs --ray")
+    if hosts is None:
+        if nodes is not None or token_file or job_id != DEFAULT_JOB_ID:
+            raise SpecError("--nnodes, --job-id and --token-file need --hosts")
+        return Local() if ray is None else Ray(ray, ranks_per_node=ranks_per_node)
+    if ray is not None:
+        raise SpecError("give --ray or --hosts, not both")
+    if nodes is None:
+        raise SpecError("--hosts needs --nnodes")
+    check_count("--nnodes", nodes)
+    parse_address("--hosts", hosts)
+    return Hosts(hosts, nodes, job_id=job_id, token_file=token_file)
+
+
 def check_group(
     spec: GroupSpec, launcher: Launcher, faults: Sequence[Fault], trace: Path | None, as_json: bool
 ) -> int:
@@ -62,9 +90,11 @@ def check_group(
     if trace is not None:
         _write(trace, "")
     outcome: dict[str, Any] = {"ok": False, "proved": {}}
+    signals = SignalRouter(stop_signals())
 
     async def prove() -> int:
         began = time.monotonic()
+        signals.speak_for(launcher)
         try:
             async with starting as group:
                 outcome["proved"] = (await group.call(check_messages))[0]
@@ -78,7 +108,7 @@ def check_group(
     # What the ranks print, such as NCCL's debug lines, must not end up inside the JSON.
     aside = contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext()
     with aside, progress.showing(starting.status):
-        exit_status = until_signalled(prove())
+        exit_status = signals.run(prove())
     with contextlib.suppress(BrokenPipeError):  # The status is the group's, whoever is reading.
         _conclude(starting.status(), outcome, trace, as_json)
     return exit_status
@@ -92,7 +122,7 @@ def _conclude(status: Status, outcome: dict[str, Any], trace: Path | None, as_js
     elif outcome["ok"]:
         print("\n".join(summary(status, outcome["proved"], outcome["seconds"])))
     elif status.error is not None:
-        report(status.error)
+        report(status.error.to_dict())
 
 
 def _write(trace: Path, text: str) -> None:

@@ -4,13 +4,13 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..control.engine.printer import finish, say
-from ..model.errors import FailureKind, GroupError
-from ..model.text import signal_name
+from ..model.errors import FailureKind
 from ..system import log
+from ..system.processes import FORWARDED_SIGNALS
 
 FAILED = 1
 MISUSED = 2
@@ -31,11 +31,11 @@ def complain(text: str) -> None:
     say(f"coordinator: {text}")
 
 
-def report(error: GroupError) -> None:
-    """Print it, with the command's options in place of the library's settings."""
-    if error.kind is FailureKind.ABORTED and not error.to_dict().get("evidence"):
+def report(data: Mapping[str, Any]) -> None:
+    """Print a failure's report, with the command's options in place of the library's settings."""
+    if data["kind"] == FailureKind.ABORTED and not data.get("evidence"):
         return  # By a signal, which has been announced.
-    text = str(error)
+    text = data["text"]
     for setting, option in _OPTIONS.items():
         text = re.sub(setting, option, text)
     complain(text)
@@ -54,6 +54,7 @@ def flush_output(status: int) -> int:
     """Writes what is left. Returns the exit status, which is no success if output was lost."""
     for number in stop_signals():
         signal.signal(number, signal.default_int_handler)  # Ends the wait.
+    outlive_warnings()
     whole = finish(_HASTY_PATIENCE) if status > 128 else finish()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
@@ -67,31 +68,18 @@ def flush_output(status: int) -> int:
     return status or (0 if whole else FAILED)
 
 
+def outlive_warnings() -> None:
+    """A scheduler's warning signal ends no command. Not by SIG_IGN, which ranks would inherit."""
+    for number in FORWARDED_SIGNALS:
+        signal.signal(number, lambda *_: None)
+
+
 def stop_signals() -> list[int]:
-    """Those that ask a command to stop in good order. Under `nohup`, a hang-up does not."""
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+    """Those that ask any command to stop in good order."""
+    return heeded([signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 
 
-def until_signalled(work: Coroutine[Any, Any, int]) -> int:
-    """The status that `work` returns; or, if a signal cancels it, 128 plus the signal's number."""
-    import asyncio
-
-    async def watch() -> int:
-        task = asyncio.create_task(work)
-        received: list[int] = []
-
-        def stop(number: int) -> None:
-            if not received:
-                task.cancel()
-                complain(f"{signal_name(number)}: stopping the ranks")
-            elif number == signal.SIGINT:
-                exit_now(INTERRUPTED)
-            received.append(number)
-
-        for number in stop_signals():
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
-        await asyncio.wait([task])
-        return 128 + received[0] if task.cancelled() else task.result()
-
-    return asyncio.run(watch())
+def heeded(numbers: Iterable[int]) -> list[int]:
+    """Under `nohup`, a hang-up is not."""
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in numbers if not (nohup and number == signal.SIGHUP)]

@@ -8,12 +8,15 @@ import signal
 import socket
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 
 import uvicorn
 
 from ..control.api.supervisor import Supervisor
+from ..launchers.hosts.launcher import Hosts
 from ..model.errors import CoordinatorError, GroupError, SpecError
 from ..model.status import Event
+from ..model.text import signal_name
 from ..service.config.settings import ServiceSettings, url
 from ..service.http.admission import Admission
 from ..service.http.routes import build_app
@@ -23,6 +26,7 @@ from ..service.systemd import Notifier
 from ..service.worker import PHASES, Misconfigured
 from ..system.executors import call_soon
 from ..system.network import family_of
+from ..system.processes import FORWARDED_SIGNALS
 from .exiting import FAILED, INTERRUPTED, MISUSED, exit_now, stop_signals
 
 #: For answers that are on their way when the group has gone.
@@ -82,6 +86,8 @@ class Service:
         self._loop = asyncio.get_running_loop()
         for number in stop_signals():
             self._loop.add_signal_handler(number, self._signalled, number)
+        if isinstance(hosts := self._settings.launcher, Hosts):
+            hosts._on_signal = partial(call_soon, self._loop, self._signalled_elsewhere)
         async with self._http(listener):
             log.info("listening", url=url(*listener.getsockname()[:2]))
             try:
@@ -171,7 +177,17 @@ class Service:
     def _signalled(self, number: int) -> None:
         # A repeated SIGTERM is no impatience: `timeout`, for one, always sends two.
         if self._signal is not None and number == signal.SIGINT:
+            if isinstance(hosts := self._settings.launcher, Hosts):
+                hosts._end(INTERRUPTED)
             exit_now(INTERRUPTED)
+        self._stop_for(number)
+
+    def _signalled_elsewhere(self, number: int, node: str) -> None:
+        if number not in FORWARDED_SIGNALS:
+            log.info("signalled", signal=signal_name(number), node=node)
+            self._stop_for(number)
+
+    def _stop_for(self, number: int) -> None:
         self._signal = self._signal or number
         self._stop.set()
 

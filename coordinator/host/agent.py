@@ -5,7 +5,6 @@ import contextlib
 import math
 import os
 import pickle
-import signal
 import socket
 from typing import Any
 
@@ -19,7 +18,7 @@ from ..wire.auth import AuthListener
 from ..wire.channel import Channel
 from . import environment
 from .children import Children
-from .session import Arrivals, Session, failure_of
+from .session import Arrivals, NodeConsole, Session, failure_of
 from .spawn.template import TemplateSpec
 from .spawn.template_pool import TemplatePool
 
@@ -42,6 +41,7 @@ class Agent:
         self._session: Session | None = None
         #: Hosted ranks may dial in before the `Launch` that announces them has been read.
         self._early: Arrivals = []
+        self._node: NodeConsole | None = None
         self._loop = asyncio.get_running_loop()
 
     def warm_up(self, launch: Launch) -> None:
@@ -50,7 +50,7 @@ class Agent:
             self._templates.start_early(spec, environment.for_template(launch))
 
     async def run(self, listener: socket.socket, secret: bytes, keeper: int, owner: int) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in processes.JOB_SIGNALS:
             self._loop.add_signal_handler(number, lambda: None)  # See `keeper.keep`.
         on_loop_error(self._loop, self._failed)
         orphaned = asyncio.Event()
@@ -64,7 +64,10 @@ class Agent:
             self._loop.remove_reader(pidfd)
         gate.close()
         if session := self._session:
-            session.uplink.send(HostFailed("exit", "the keeper process died"))
+            if processes.wait_for_exit(owner, 0):
+                session.uplink.channel.close()  # To a coordinator elsewhere, the host is lost.
+            else:
+                session.uplink.send(HostFailed("exit", "the keeper process died"))
             session.end(Kill(0, clean=False))
             assert session.sweeping
             await session.sweeping
@@ -83,6 +86,10 @@ class Agent:
                 case ("keepalive", group, heartbeat):
                     _enable_keepalive(sock, heartbeat)
                     channel.on_close = lambda: self._cut_off(group)
+                case ("console", launch_fields):
+                    self._node = NodeConsole(channel, launch_fields)
+                    channel.on_message = lambda _: self._abandon(channel)
+                    channel.send("attached")
                 case (name, rank, pid):
                     self._attach(name, rank, pid, channel)
 
@@ -92,7 +99,15 @@ class Agent:
         if self._session and not (self._session.sweeping and self._session.sweeping.done()):
             channel.close()
             return
-        self._session = Session(group, channel, self._children, self._templates, self._early)
+        parts = self._children, self._templates, self._early, self._node
+        self._session = Session(group, channel, *parts)
+
+    def _abandon(self, console: Channel) -> None:
+        """Our node has lost the coordinator, perhaps before it dialled us."""
+        if self._session and not (self._session.sweeping and self._session.sweeping.done()):
+            self._session.abandon()
+        else:
+            console.send("unused")
 
     def _cut_off(self, group: str) -> None:
         if self._session and self._session.group == group:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 from collections.abc import Callable, Collection, Iterator
 
@@ -35,9 +36,10 @@ class Children:
         else:
             self._watchers[pid] = on_exit
 
-    def signal(self, pid: int, number: int) -> None:
+    def signal(self, pid: int, number: int, *, whole_group: bool = False) -> None:
         if pid in self._watchers:
-            processes.kill(pid, number)
+            leads = whole_group and os.getpgid(pid) == pid  # Or it has moved to another's group.
+            processes.kill(-pid if leads else pid, number)
 
     def reap(self) -> None:
         for pid, status in processes.reap():
@@ -53,10 +55,10 @@ class Children:
             async with asyncio.timeout(0.05):
                 await self._death.wait()
 
-    async def terminate(self, pid: int) -> None:
-        """SIGTERM, then wait for it. The caller sets the time limit."""
-        self.signal(pid, signal.SIGTERM)
-        self.signal(pid, signal.SIGCONT)
+    async def terminate(self, pid: int, number: int, whole_group: bool) -> None:
+        """Send the signal, then wait for the exit. The caller sets the time limit."""
+        for each in (number, signal.SIGCONT):
+            self.signal(pid, each, whole_group=whole_group)
         while pid in self._watchers:
             await self._next_death()
 

@@ -21,7 +21,9 @@ def for_rank(launch: Launch, interface: str, local_rank: int) -> dict[str, str]:
     inherited = {**defaults, **{n: launch.environ[n] for n in network if n in launch.environ}}
     slot = launch.slots[local_rank]
     chosen = network if launch.interface else inherited
-    return {**chosen, **slot.env, **_torchrun_variables(launch, slot.rank, local_rank)}
+    role = {"ROLE_NAME": "default", "ROLE_RANK": str(slot.rank)}
+    role["ROLE_WORLD_SIZE"] = str(launch.world_size)
+    return {**chosen, **role, **slot.env, **_place(launch, slot.rank, local_rank)}
 
 
 def in_common(envs: Iterable[Mapping[str, str]]) -> dict[str, str]:
@@ -37,10 +39,8 @@ def for_template(launch: Launch) -> dict[str, str]:
     return in_common([base | for_rank(launch, interface, at) for at in slots] or [launch.environ])
 
 
-def _torchrun_variables(launch: Launch, rank: int, local_rank: int) -> dict[str, str]:
-    """Those that the host knows. The rank adds the store's address when it learns it."""
-    ranks = {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
-    sizes = dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), launch.world_size)
+def _place(launch: Launch, rank: int, local_rank: int) -> dict[str, str]:
+    """torchrun's variables. The rank adds the store's address when it learns it."""
+    ranks = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": launch.world_size}
     host = {"GROUP_RANK": launch.host_index, "LOCAL_WORLD_SIZE": len(launch.slots)}
-    values = {**ranks, **sizes, **host, "ROLE_NAME": "default"}
-    return {name: str(value) for name, value in values.items()}
+    return {name: str(value) for name, value in (ranks | host).items()}

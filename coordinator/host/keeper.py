@@ -12,7 +12,7 @@ from ..system import log, processes
 from ..system.syscalls import pidfd_open
 from ..system.threads import daemon_thread
 
-_WATCHED = {signal.SIGCHLD, signal.SIGTERM}
+_WATCHED = {signal.SIGCHLD, *processes.JOB_SIGNALS}
 SWEEP_LIMIT = processes.CLEANUP_LIMIT + 1
 
 

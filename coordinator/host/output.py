@@ -1,7 +1,6 @@
 """Reads a process's output as it comes, so that writing blocks it only if the caller stalls."""
 
 import asyncio
-import codecs
 import os
 import re
 import select
@@ -10,25 +9,32 @@ from collections.abc import Callable
 
 from ..system import log
 
-_LONGEST_LINE, _LONGEST_IN_TAIL = 8192, 400
+_LONGEST_LINE, _LONGEST_IN_TAIL, _TAIL_LINES = 1 << 20, 400, 120
 _PARTIAL_LINE_WAIT = 0.5
 _CONGESTION_WAIT = 0.02
 #: torch says this when it connects to our store without DNS, as `no_dns` has it do.
-_HARMLESS = "[c10d] The hostname of the client socket cannot be retrieved"
-_LINE_END = re.compile(r"\r\n|\n|\r")
+_HARMLESS = b"[c10d] The hostname of the client socket cannot be retrieved"
+_HARMLESS_LINE = re.compile(rb"(?m)^.*%b.*\n" % re.escape(_HARMLESS))
+
+
+def _for_tail(line: bytes) -> str:
+    return line[:_LONGEST_IN_TAIL].decode(errors="backslashreplace")
 
 
 class OutputPipe:
-    """Owns a pipe's read end. Whoever makes the child closes `write_end`."""
+    """Owns a pipe's read end. Whoever makes the child closes `write_end`.
 
-    def __init__(self, emit: Callable[[tuple[str, ...]], None]) -> None:
+    `emit` gets the bytes as written, cut at a newline or a carriage return, or where the writer
+    has paused.
+    """
+
+    def __init__(self, emit: Callable[[bytes], None]) -> None:
         self._fd, self.write_end = os.pipe()
         os.set_blocking(self._fd, False)
         self.emit = emit
         self.is_congested: Callable[[], bool] = bool
-        self.tail: deque[str] = deque(maxlen=120)
-        self._partial = ""
-        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self.tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._partial = b""
         self._timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self._listen()
@@ -41,7 +47,7 @@ class OutputPipe:
     def last_lines(self, count: int) -> tuple[str, ...]:
         """Of a process that lives. A line that it is writing is shown, and stays whole."""
         self._drain()
-        return (*self.tail, *filter(None, [self._partial[:_LONGEST_IN_TAIL]]))[-count:]
+        return (*self.tail, *filter(None, [_for_tail(self._partial)]))[-count:]
 
     def close(self) -> None:
         self.catch_up()
@@ -75,14 +81,12 @@ class OutputPipe:
         if not data:
             self._loop.remove_reader(self._fd)
             return False
-        *lines, self._partial = _LINE_END.split(self._partial + self._decoder.decode(data))
-        if len(self._partial) >= _LONGEST_LINE:
-            lines.append(self._partial)
-            self._partial = ""
-        if lines:
-            self._stop_timer()
-        if lines := [line for line in lines if _HARMLESS not in line]:
-            self._send(lines)
+        if end := max(data.rfind(b"\n"), data.rfind(b"\r")) + 1:
+            self._partial += data[:end]
+            self._flush()
+        self._partial += data[end:]
+        if len(self._partial) > _LONGEST_LINE:
+            self._flush()
         if self._partial and not self._timer:
             self._timer = self._loop.call_later(_PARTIAL_LINE_WAIT, self._writer_paused)
         return True
@@ -94,24 +98,14 @@ class OutputPipe:
         if not any(events & select.POLLIN for _, events in poller.poll(0)):
             self._flush()
 
-    def _stop_timer(self) -> None:
+    def _flush(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-
-    def _flush(self) -> None:
-        self._stop_timer()
-        if self._partial:
-            partial, self._partial = self._partial, ""
-            self._send([partial])
-
-    def _send(self, lines: list[str]) -> None:
-        cut = tuple(
-            line[start : start + _LONGEST_LINE]
-            for line in lines
-            for start in range(0, len(line) or 1, _LONGEST_LINE)
-        )
-        self.tail.extend(
-            line[:_LONGEST_IN_TAIL] for line in cut[-120:] if not log.RECORD.match(line)
-        )
-        self.emit(cut)
+        data, self._partial = self._partial, b""
+        if _HARMLESS in data:
+            data = _HARMLESS_LINE.sub(b"", data)
+        if data:
+            lines = map(_for_tail, data.splitlines()[-_TAIL_LINES:])
+            self.tail.extend(line for line in lines if not log.RECORD.match(line))
+            self.emit(data)

@@ -12,7 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 from ..diagnosis.evidence import Failed, RankView
 from ..oplog.reader import LogReader
-from ..protocol.messages import REAP_LIMIT, Deferred, Depth, Hello, Inspect, Location, Viewed
+from ..protocol.messages import (
+    REAP_LIMIT,
+    Debugging,
+    Deferred,
+    Depth,
+    Hello,
+    Inspect,
+    Location,
+    Viewed,
+)
 from ..system import log, processes, procfs
 from ..system.syscalls import pidfd_open, pidfd_send_signal
 from ..wire.channel import Channel
@@ -44,6 +53,8 @@ class RankHandle:
         self._owes_a_view = False
         #: Resident bytes at the last look. Once the process is dead nothing can tell.
         self.memory = 0
+        #: None until it has first been at a debugger's prompt.
+        self.at_prompt: bool | None = None
         self._asked: dict[int, asyncio.Future[RankView]] = {}
         self._ids = itertools.count()
         self._loop = asyncio.get_running_loop()
@@ -52,8 +63,11 @@ class RankHandle:
         """A process has dialled in, saying that it is this rank."""
         channel.close()
 
-    async def terminate(self) -> None:
-        """SIGTERM, if we may, and wait for the exit. The caller sets the limit."""
+    def signal_group(self, number: int) -> None:
+        """Its process group, if the process is ours."""
+
+    async def terminate(self, number: int, whole_group: bool) -> None:
+        """Send the signal, if we may, and wait for the exit. The caller sets the limit."""
 
     async def kill(self) -> tuple[int, ...]:
         """After a failure, what the sweep of our children does not cover. Returns survivors."""
@@ -93,6 +107,8 @@ class RankHandle:
         else:
             if isinstance(message, Failed) and message.step is not None:
                 self._uplink.settle(message.step)
+            elif isinstance(message, Debugging):
+                self.at_prompt = message.at_prompt
             self._uplink.send(message)
 
     async def _ask(self, depth: Depth) -> RankView:
@@ -152,8 +168,13 @@ class ChildRank(RankHandle):
             self.channels[name] = Channel(ours, self._heard, lambda: None)
         return fds
 
-    async def terminate(self) -> None:
-        await self._children.terminate(self.pid)
+    def signal_group(self, number: int) -> None:
+        self._children.signal(self.pid, number, whole_group=True)
+
+    async def terminate(self, number: int, whole_group: bool) -> None:
+        # A debugger would take SIGINT for a wish to clear its line.
+        number = signal.SIGTERM if self.at_prompt and number == signal.SIGINT else number
+        await self._children.terminate(self.pid, number, whole_group)
 
 
 class AttachedRank(RankHandle):
@@ -200,9 +221,9 @@ class ActorRank(AttachedRank):
     #: What the actor has started, noted while that can still be seen.
     _descendants: "frozenset[psutil.Process]" = frozenset()
 
-    async def terminate(self) -> None:
+    async def terminate(self, number: int, whole_group: bool) -> None:
         self._note_descendants()
-        await self._signal(signal.SIGTERM)
+        await self._signal(number)
 
     async def kill(self) -> tuple[int, ...]:
         """The actor's process, and what it started."""

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import traceback
 from collections.abc import Coroutine, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..diagnosis.evidence import Exited, HostFailed, RankError
 from ..model.errors import Diagnosis
@@ -22,18 +23,36 @@ from .inspect import inspection
 from .rank_handles import ChildRank, RankHandle, handle_class
 from .spawn.spawner import ProcessRequest, Spawner
 from .spawn.template_pool import HostError, TemplatePool
+from .terminal import Terminal
 from .uplink import Uplink
 
 #: Hosted ranks that have dialled in: the channel's name, the rank, its pid and the channel.
 Arrivals = list[tuple[str, int, int, Channel]]
 
 
+class NodeConsole(NamedTuple):
+    """The command that started this agent, on a node that has joined another's group."""
+
+    channel: Channel
+    #: Fields of `Launch` that are the node's own, such as its variables. They never leave it.
+    launch_fields: dict[str, Any]
+
+
 class Session:
     def __init__(
-        self, group: str, channel: Channel, children: Children, pool: TemplatePool, early: Arrivals
+        self,
+        group: str,
+        channel: Channel,
+        children: Children,
+        pool: TemplatePool,
+        early: Arrivals,
+        node: NodeConsole | None,
     ) -> None:
         self.group = group
-        self.uplink = Uplink(channel)
+        self.uplink = Uplink(channel, node and node.channel)
+        self._local_fields = node.launch_fields if node else {}
+        self._terminal = Terminal()
+        self._runs_script, self._grace = False, 0.0
         self._arrivals = early
         self.sweeping: asyncio.Task[None] | None = None
         self._children, self._templates = children, pool
@@ -46,9 +65,9 @@ class Session:
         channel.on_message, channel.on_close = self._receive, self.abandon
 
     def abandon(self) -> None:
-        """The coordinator is gone for good."""
+        """The coordinator is gone for good. Where a node's command lives on, ranks get a grace."""
         self.uplink.channel.close()
-        self.end(m.Kill(0, clean=False))
+        self.end(m.Kill(self._grace if self._local_fields else 0, clean=False))
 
     def end(self, kill: m.Kill) -> None:
         self.sweeping = self.sweeping or asyncio.create_task(self._sweep(kill))
@@ -73,6 +92,7 @@ class Session:
             return
         match message:
             case m.Launch():
+                message, self._grace = message._replace(**self._local_fields), message.grace
                 self._set_up(message)
                 self.adopt_arrivals()
                 self._run(self._heartbeats(min(message.heartbeat / 4, 1.0)))
@@ -82,12 +102,15 @@ class Session:
                     handle.channels["side"].send(message)
             case m.Inspect():
                 self._run(self._inspect(message))
+            case m.Forward() if self._runs_script:
+                for handle in self._handles.values():
+                    handle.signal_group(message.signal)
             case m.Kill():
                 self.end(message)
 
     def _set_up(self, launch: m.Launch) -> None:
         os.environ[log.VARIABLE] = (launch.environ | launch.slots[0].env).get(log.VARIABLE, "")
-        log.write = lambda line: self.uplink.output(None, "stderr", (line,))
+        log.write = lambda line: self.uplink.output(None, "stderr", f"{line}\n".encode())
         for slot in launch.slots:
             make = handle_class(slot.location, kill_actors=launch.kill_actors)
             self._handles[slot.rank] = make(slot.rank, self.uplink, self._children, self._exited)
@@ -98,6 +121,7 @@ class Session:
 
     def _fan_out(self, as_tuple: m.AsTuple) -> None:
         step = m.Step._make(as_tuple)
+        self._runs_script |= step.action == m.Action.SCRIPT
         handles = self._among(step.ranks)
         self.uplink.expect(step.id, len(handles))
         frame = encode(as_tuple) if step.each is None else []
@@ -135,7 +159,7 @@ class Session:
         store = None
         with contextlib.ExitStack() as closing:
             if launch.host_index == 0:
-                listener = closing.enter_context(listen(address)[0])
+                listener = closing.enter_context(self._listen_for_store(launch, address))
                 store = (address, listener.getsockname()[1])
                 store_env = wanted[0].env if wanted else launch.environ
                 wanted.insert(0, ProcessRequest(listener, store_env))
@@ -149,9 +173,19 @@ class Session:
             names = (name for name in {*env, *had} if env.get(name) != had.get(name))
             place = handle.rank, local_rank, launch.world_size, launch.host_index, host
             process = {name: env.get(name) for name in names}, launch.cwd, launch.path
-            gpu = launch.slots[local_rank].gpu
-            handle.channels["steps"].send(m.Identity(*place, address, interface, *process, gpu))
+            extras = launch.slots[local_rank].gpu, launch.master_port
+            handle.channels["steps"].send(m.Identity(*place, address, interface, *process, *extras))
         self.uplink.send(m.Launched(host, {handle.rank: handle.pid for handle in handles}, store))
+
+    def _listen_for_store(self, launch: m.Launch, address: str) -> socket.socket:
+        """With several hosts, the port that the user named is the one at which nodes join."""
+        if launch.master_port and launch.node is None:
+            try:
+                return listen(address, launch.master_port)[0]
+            except OSError as error:
+                why = f"port {launch.master_port} can't be used ({os.strerror(error.errno or 0)})"
+                self.uplink.send(m.Notice(None, f"{why}, so MASTER_PORT is another"))
+        return listen(address)[0]
 
     async def _heartbeats(self, interval: float) -> None:
         while True:
@@ -187,22 +221,25 @@ class Session:
         log.debug("killing", grace=kill.grace, clean=kill.clean)
         handles = self._handles.values()
         if kill.grace:
-            await self._terminate(kill.grace)
+            await self._terminate(kill)
         if self._spawner:
             self._spawner.close()
         kills = [] if kill.clean else [handle.kill() for handle in handles]
         left = await asyncio.gather(self._children.sweep(spare=self._templates.pids), *kills)
         survivors = tuple(pid for some in left for pid in some)
         log.debug("swept", survivors=survivors)
+        if any(handle.at_prompt is not None for handle in handles):
+            self._terminal.restore()
         for handle in handles:
             handle.close()
         self.adopt_arrivals()
-        self.uplink.send(m.Swept(survivors))
+        self.uplink.swept(m.Swept(survivors))
 
-    async def _terminate(self, grace: float) -> None:
-        ending = asyncio.gather(*(handle.terminate() for handle in self._handles.values()))
+    async def _terminate(self, kill: m.Kill) -> None:
+        how = (kill.signal, True) if self._runs_script else (signal.SIGTERM, False)
+        ending = asyncio.gather(*(handle.terminate(*how) for handle in self._handles.values()))
         waits: list[asyncio.Future[Any]] = [ending, asyncio.create_task(self._skip_grace.wait())]
-        await asyncio.wait(waits, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(waits, timeout=kill.grace, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
         await asyncio.gather(*waits, return_exceptions=True)

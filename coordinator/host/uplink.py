@@ -1,9 +1,9 @@
-"""An agent's messages to the coordinator, in order and in batches."""
+"""An agent's messages to the coordinator, in order and in batches, and its ranks' output."""
 
 import asyncio
 from typing import Literal
 
-from ..protocol.messages import AsTuple, Done, FromHost, Output
+from ..protocol.messages import AsTuple, Done, FromHost, Output, Swept
 from ..wire.channel import Channel
 
 _BATCH_WAIT = 0.005
@@ -13,8 +13,9 @@ _MAX_BACKLOG = 4 << 20
 
 
 class Uplink:
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
+    def __init__(self, channel: Channel, console: Channel | None = None) -> None:
+        """With a `console`, output goes there and not to the coordinator."""
+        self.channel, self._console = channel, console
         self._batch: list[FromHost | Output | AsTuple] = []
         self._owed: dict[int, int] = {}
         self._timer_set = False
@@ -47,18 +48,27 @@ class Uplink:
         self._batch.append(message)
         self._flush()
 
-    def output(
-        self, rank: int | None, stream: Literal["stdout", "stderr"], lines: tuple[str, ...]
-    ) -> None:
+    def output(self, rank: int | None, stream: Literal["stdout", "stderr"], data: bytes) -> None:
+        if self._console:
+            self._console.send(Output(rank, stream, data))
+            return
         self._unsent_output = min(self._unsent_output, self.channel.backlog)
         self._flush()
         before = self.channel.backlog
-        self.send(Output(rank, stream, lines))
+        self.send(Output(rank, stream, data))
         self._unsent_output += max(0, self.channel.backlog - before)
 
     def is_congested(self) -> bool:
         """Whether the caller is not taking output, as when it is stopped."""
+        if self._console:
+            return self._console.backlog > _MAX_BACKLOG
         return min(self._unsent_output, self.channel.backlog) > _MAX_BACKLOG
+
+    def swept(self, swept: Swept) -> None:
+        """The last message, also of the output."""
+        self.send(swept)
+        if self._console:
+            self._console.send(swept)
 
     def _expire(self) -> None:
         self._timer_set = False

@@ -12,22 +12,30 @@ from typing import NamedTuple
 
 from ..host.keeper import SWEEP_LIMIT
 from ..host.spawn.boot import command
-from ..protocol.messages import REAP_LIMIT, Launch
+from ..model.spec import GroupSpec, env_for
+from ..protocol.messages import REAP_LIMIT, Launch, Location, RankSlot
 from ..system import log
 from ..system.processes import is_dumpable
 from ..system.syscalls import memfd_create
 from ..wire.auth import Endpoint, is_listening, listen
-from .base import Host
+from .base import Host, Launcher
 
 
 class AgentProcess:
     """Listens at once, on TCP at `host` or else on a Unix socket. Ends when this process does.
 
-    It begins the imports for the launch that is `expected`.
+    It begins the imports for the launch that is `expected`. With `stdin`, its ranks get ours.
     """
 
-    def __init__(self, host: str | None = None, expected: Launch | None = None) -> None:
-        self.secret, self._owner = os.urandom(32), os.getpid()
+    def __init__(
+        self,
+        host: str | None = None,
+        expected: Launch | None = None,
+        *,
+        secret: bytes | None = None,
+        stdin: bool = False,
+    ) -> None:
+        self.secret, self._owner = secret or os.urandom(32), os.getpid()
         with contextlib.ExitStack() as closing, contextlib.ExitStack() as on_error:
             listener, self.endpoint = listen(host)
             closing.enter_context(listener)
@@ -46,7 +54,7 @@ class AgentProcess:
                 closing.callback(os.close, fds[-1])
             self._process = subprocess.Popen(
                 command("coordinator.host.keeper", os.getpid(), *fds),
-                stdin=subprocess.DEVNULL,
+                stdin=None if stdin and sys.__stdin__ else subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL if sys.__stderr__ is None else None,
                 pass_fds=fds,
@@ -121,6 +129,18 @@ def inherited() -> tuple[dict[str, str], str | None, tuple[str, ...]]:
     if cwd is None and is_dumpable():
         cwd = _enterable(f"/proc/{os.getpid()}/cwd")
     return dict(os.environ), cwd, path
+
+
+def expected_launch(spec: GroupSpec, launcher: Launcher) -> Launch | None:
+    """As far as imports go, the launch of this host's ranks, if they were the group of `spec`."""
+    if launcher.start_method == "spawn":
+        return None
+    slots = [RankSlot(rank, env_for(spec, rank)) for rank in range(spec.world_size)]
+    if (driver := spec.driver_rank) is not None:
+        slots[driver] = slots[driver]._replace(location=Location.CALLER)
+    place = tuple(slots), spec.world_size, 0, None, spec.interface
+    how = tuple(launcher.preload), launcher.start_method, spec.timeouts.heartbeat
+    return Launch(*place, *inherited(), *how)
 
 
 def local_host(agent: AnyAgent, ranks: tuple[int, ...], address: str | None = None) -> Host:

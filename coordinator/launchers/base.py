@@ -8,8 +8,9 @@ from typing import Literal, Self
 
 import anyio
 
-from ..model.errors import SpecError
+from ..model.errors import GroupError, SpecError
 from ..model.spec import GroupSpec, check_choice
+from ..protocol.commands import Emit
 from ..protocol.messages import Location
 from ..wire.auth import Endpoint
 
@@ -28,6 +29,8 @@ class Host:
     path: tuple[str, ...]
     #: The address that other hosts reach it at. Ignored in a group of one host.
     address: str | None = None
+    #: Its number, if a scheduler started it as one of several nodes.
+    node: int | None = None
 
 
 class Lease(abc.ABC):
@@ -42,6 +45,8 @@ class Lease(abc.ABC):
     local = False
     #: Which of the GPUs that the caller sees is the driver rank's. By default, its local rank.
     driver_gpu: int | None = None
+    #: The port at which the user expects the store.
+    master_port: int | None = None
     #: Tells the user of something that is no failure. The coordinator sets it before `acquire`.
     notify: Callable[[str], None]
 
@@ -65,6 +70,9 @@ class Lease(abc.ABC):
 
     async def watch(self) -> None:  # noqa: B027
         """Runs from `acquire`'s end to the group's. Raises `Diagnosis` if the hosts are lost."""
+
+    def observe(self, news: Emit | GroupError) -> None:  # noqa: B027
+        """Gets each event, and the error, before the caller does. It must not block."""
 
     @abc.abstractmethod
     async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:

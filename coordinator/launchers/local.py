@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ..model.errors import SpecError
-from ..model.spec import GroupSpec, env_for
-from ..protocol.messages import Launch, Location, RankSlot
+from ..model.spec import GroupSpec
 from ..system.processes import is_dumpable
-from .agents import AgentProcess, AnyAgent, inherited, local_host
+from .agents import AgentProcess, AnyAgent, expected_launch, local_host
 from .base import Host, Launcher, Lease
 
 
@@ -18,6 +17,8 @@ class Local(Launcher):
 
     #: An agent serves one group at a time, so that every orphan it inherits is that group's.
     _idle: list[AnyAgent] = field(default_factory=list, init=False, repr=False)
+    #: Whether ranks get this process's standard input.
+    _stdin: bool = field(default=False, init=False, repr=False)
 
     def warm_up(self, spec: GroupSpec) -> None:
         """Begin the imports for a group like `spec` and return, so that they overlap the caller's.
@@ -32,15 +33,9 @@ class Local(Launcher):
             agent.stop()
 
     def _start_for(self, spec: GroupSpec) -> AgentProcess | None:
-        if self.start_method == "spawn":
-            return None
-        slots = [RankSlot(rank, env_for(spec, rank)) for rank in range(spec.world_size)]
-        if (driver := spec.driver_rank) is not None:
-            slots[driver] = slots[driver]._replace(location=Location.CALLER)
-        place = tuple(slots), spec.world_size, 0, None, spec.interface
-        how = tuple(self.preload), self.start_method, spec.timeouts.heartbeat
         try:
-            return AgentProcess(expected=Launch(*place, *inherited(), *how))
+            expected = expected_launch(spec, self)
+            return expected and AgentProcess(expected=expected, stdin=self._stdin)
         except OSError:  # The start meets it again, and can report it.
             return None
 
@@ -58,7 +53,7 @@ class Local(Launcher):
             with self._lock:
                 agent = self._idle.pop() if self._idle else None
             if agent is None:
-                return AgentProcess()
+                return AgentProcess(stdin=self._stdin)
             if agent.alive:
                 return agent
             agent.stop()

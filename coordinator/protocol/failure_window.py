@@ -37,7 +37,8 @@ _CPU_TO_FAIL = 0.03
 
 def silent_host(members: Members, host: int, stage: Stage, why: str) -> Cause:
     name, ranks = members.host_names[host], members.host_ranks[host]
-    summary = f"host {name} ({name_ranks(ranks)}) became unreachable {stage.where}: {why}"
+    node = f"node {members.nodes[host]}, " if host in members.nodes else ""
+    summary = f"host {name} ({node}{name_ranks(ranks)}) became unreachable {stage.where}: {why}"
     hints = (
         "Check that the host and its agent are running, and the network in between.",
         "If it is a Kubernetes pod, look for OOMKilled in its status: when one process runs out of "

@@ -11,6 +11,8 @@ class Members:
         self.everyone = tuple(range(world_size))
         self.host_names: list[str] = []
         self.host_ranks: list[tuple[int, ...]] = []
+        #: By host, where a scheduler started it: its number as a node.
+        self.nodes: dict[int, int] = {}
         self._host_index: dict[int, int] = {}
         self.hosts: dict[int, str] = {}
         #: The hosts that can still be spoken to, and when each was last heard.

@@ -7,6 +7,7 @@ out to its ranks and sends their answers up in batches (lists).
 """
 
 import enum
+from signal import SIGTERM
 from typing import Any, Literal, NamedTuple
 
 from ..diagnosis.evidence import (
@@ -65,6 +66,11 @@ class Launch(NamedTuple):
     heartbeat: float
     #: Whether an abort kills the actors that host ranks.
     kill_actors: bool = False
+    #: The host's number among the nodes that a scheduler started.
+    node: int | None = None
+    #: The port at which the user expects the store.
+    master_port: int | None = None
+    grace: float = 0.0
 
 
 class Action(enum.IntEnum):
@@ -148,9 +154,17 @@ class Kill(NamedTuple):
 
     grace: float
     clean: bool
+    #: What the ranks get at the start of the grace.
+    signal: int = SIGTERM
 
 
-ToHost = Launch | Step | Resume | Inspect | Count | Kill
+class Forward(NamedTuple):
+    """A signal for the ranks of a script, which goes on."""
+
+    signal: int
+
+
+ToHost = Launch | Step | Resume | Inspect | Count | Kill | Forward
 
 # Agent to rank
 
@@ -168,6 +182,7 @@ class Identity(NamedTuple):
     cwd: str | None
     path: tuple[str, ...]
     gpu: int | None = None
+    master_port: int | None = None
 
 
 # Rank to agent
@@ -230,6 +245,13 @@ class Notice(NamedTuple):
     message: str
 
 
+class Debugging(NamedTuple):
+    """The rank has come to a debugger's prompt, or has left it."""
+
+    rank: int
+    at_prompt: bool
+
+
 class Heartbeat(NamedTuple):
     #: Ranks that a signal has stopped.
     stopped: tuple[int, ...] = ()
@@ -252,7 +274,8 @@ class Output(NamedTuple):
     #: None for the template and the store.
     rank: int | None
     stream: Literal["stdout", "stderr"]
-    lines: tuple[str, ...]
+    #: As it was written. It ends with a line, unless the writer has paused.
+    data: bytes
 
 
 class Swept(NamedTuple):
@@ -260,4 +283,4 @@ class Swept(NamedTuple):
 
 
 FromAgent = Launched | Exited | HostFailed | Heartbeat | Inspected | Swept
-FromHost = FromAgent | Done | Deferred | Failed | Progress | Notice | Counted
+FromHost = FromAgent | Done | Deferred | Failed | Progress | Notice | Debugging | Counted

@@ -9,6 +9,7 @@ from ..diagnosis.evidence import Failed
 from ..model.spec import BUILT_IN_PHASES
 from ..protocol.messages import Action, Done, Step
 from ..wire.serialization import deserialize
+from . import debugger
 from .context import RankContext
 from .deferred import LateAnswer
 from .executor import StepExecutor
@@ -82,6 +83,8 @@ class ScriptWorkload(Workload):
 
     def run(self, step: Step) -> Done:
         os.environ[AGENT_STORE] = "True"  # As torchrun spells it.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        debugger.install(self._ctx)
         try:
             self._executor.finish(deserialize(step.payload)(self._ctx))
         except SystemExit as error:

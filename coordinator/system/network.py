@@ -48,6 +48,10 @@ def _addresses() -> dict[str, list[str]]:
     }
 
 
+def own_addresses() -> set[str]:
+    return {address for held in _addresses().values() for address in held}
+
+
 def _loopback_is_down() -> bool:
     """As in a new network namespace. Binding still works, and torch then retries for minutes."""
     try:

@@ -16,6 +16,10 @@ from .syscalls import pidfd_open, prctl
 
 #: How long a sweep spares the processes that `cleans_up` recognises. torch's first waits for 2 s.
 CLEANUP_LIMIT = 3.0
+#: Schedulers warn a job with these, and it goes on.
+FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+#: Schedulers send these to every process of a job. They are meant for the caller and the ranks.
+JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, *FORWARDED_SIGNALS)
 #: multiprocessing's, loky's, and torch's under the "file_system" sharing strategy.
 _CLEANER = re.compile(r"\0-c\0from [\w.]+\.resource_tracker import main|^torch_shm_manager\0")
 _PR_SET_PDEATHSIG, _PR_GET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 3, 15, 36

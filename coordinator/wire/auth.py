@@ -16,14 +16,19 @@ from .channel import hang_up
 #: A host and port, or the name of an abstract Unix socket.
 Endpoint = tuple[str, int] | bytes
 _SIZE = 32
+_REFUSAL = b"wrong secret".ljust(_SIZE)
 #: Bounds the descriptors that silent strangers can hold; the oldest gives way.
 _MAX_UNPROVEN = 128
 
 
-def listen(host: str | None) -> tuple[socket.socket, Endpoint]:
-    """Listen on a port that the kernel picks, or on an abstract Unix socket when `host` is None."""
+class WrongSecret(ConnectionError):
+    """The listener has turned our proof down."""
+
+
+def listen(host: str | None, port: int = 0) -> tuple[socket.socket, Endpoint]:
+    """By default the kernel picks the port. Without a `host`, on an abstract Unix socket."""
     if host is not None:
-        sock = socket.create_server((host, 0), family=family_of(host), backlog=4096)
+        sock = socket.create_server((host, port), family=family_of(host), backlog=4096)
         return sock, (host, sock.getsockname()[1])
     sock = socket.socket(socket.AF_UNIX)
     name = b"\0coordinator-" + os.urandom(12).hex().encode()
@@ -63,10 +68,13 @@ async def _receive(sock: socket.socket, size: int) -> bytes:
     return data
 
 
-def _notice_silence(sock: socket.socket, seconds: float) -> None:
-    """Have the kernel break a TCP connection on which the other kernel stops answering."""
+def notice_silence(sock: socket.socket, seconds: float, idle: int | None = None) -> None:
+    """Have the kernel break a TCP connection on which the other kernel stops answering.
+
+    Probes begin after `idle` seconds, early enough that one lost probe breaks nothing.
+    """
     seconds = min(max(seconds, 1), 3600)
-    keep_alive(sock, int(seconds), 1)
+    keep_alive(sock, idle or max(int(seconds / 2), 1), 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
 
 
@@ -80,11 +88,13 @@ async def dial(endpoint: Endpoint, secret: bytes, silence: float | None = None) 
     try:
         _prepare(sock)
         if silence is not None:
-            _notice_silence(sock, silence)
+            notice_silence(sock, silence)
         await asyncio.get_running_loop().sock_connect(sock, endpoint)
         theirs, ours = await _receive(sock, _SIZE), os.urandom(_SIZE)
         sock.send(ours + _mac(secret, b"dial", theirs + ours), socket.MSG_NOSIGNAL)
         proof = await _receive(sock, _SIZE)
+        if proof == _REFUSAL:
+            raise WrongSecret("the other end has another secret")
         if not hmac.compare_digest(proof, _mac(secret, b"listen", theirs + ours)):
             raise ConnectionError("the other end does not know the group's secret")
     except BaseException:
@@ -94,15 +104,22 @@ async def dial(endpoint: Endpoint, secret: bytes, silence: float | None = None) 
 
 
 class AuthListener:
-    """Owns a listening socket, and passes on only the connections that prove the secret."""
+    """Owns a listening socket, and passes on only the connections that prove the secret.
+
+    With `refused`, which gets its address, a dialler whose proof is wrong is told so.
+    """
 
     def __init__(
-        self, listener: socket.socket, secret: bytes, admit: Callable[[socket.socket], None]
+        self,
+        listener: socket.socket,
+        secret: bytes,
+        admit: Callable[[socket.socket], None],
+        refused: Callable[[str], None] | None = None,
     ) -> None:
         listener.setblocking(False)
         self._listener = listener
         self._secret = secret
-        self._admit = admit
+        self._admit, self._refused = admit, refused
         self._unproven: dict[asyncio.Task[None], socket.socket] = {}
         self._loop = asyncio.get_running_loop()
         self._listen()
@@ -149,5 +166,8 @@ class AuthListener:
         answer = await _receive(sock, 2 * _SIZE)
         nonces = ours + answer[:_SIZE]
         if not hmac.compare_digest(answer[_SIZE:], _mac(self._secret, b"dial", nonces)):
+            if self._refused:
+                self._refused(sock.getpeername()[0])
+                sock.send(_REFUSAL, socket.MSG_NOSIGNAL)
             raise ConnectionError("wrong secret")
         sock.send(_mac(self._secret, b"listen", nonces), socket.MSG_NOSIGNAL)

@@ -33,6 +33,8 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._fd, self._read)
         self.closed = False
+        #: It was closed by the other host's silence, not by a process there.
+        self.timed_out = False
         #: Bytes have arrived, if only part of a message. Whoever reads this resets it.
         self.spoke = False
         #: Bytes that the kernel has not taken yet.
@@ -72,7 +74,8 @@ class Channel:
             messages = self._reader.read(self._sock.recv_into)
         except BlockingIOError:
             return False
-        except (EOFError, OSError):
+        except (EOFError, OSError) as error:
+            self.timed_out = isinstance(error, OSError) and not isinstance(error, ConnectionError)
             self.close()
             self.on_close()
             return False

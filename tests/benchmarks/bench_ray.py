@@ -13,7 +13,8 @@ import coordinator
 from coordinator import GroupError, GroupSpec, Local, Ray
 from coordinator.system.syscalls import pidfd_open
 from tests.benchmarks.measure import Row, by_turns
-from tests.launchers.ray.cluster import Cluster, why_not
+from tests.launchers.ray.cluster import Cluster
+from tests.machines import why_not
 from tests.ray_fixtures import Network, SharedCluster, Tenant, connect
 
 ROUNDS = 3

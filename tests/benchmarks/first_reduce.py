@@ -14,7 +14,7 @@ def work(_=None):
     signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
     dist.all_reduce(torch.ones(1))
     if dist.get_rank() == 0:
-        print(os.getpid(), flush=True)
+        print("reduced", os.getpid(), flush=True)
         time.sleep(600)
     dist.all_reduce(torch.ones(1))
 

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.chaos.hosts_lane import HostsLane
 from tests.chaos.lane import Lane
 
 #: Spins until its standard input closes, so that it can't outlive us.
@@ -17,7 +18,7 @@ _SPIN = "import select, sys\nwhile not select.select([sys.stdin], [], [], 0)[0]:
 
 def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-    parser.add_argument("--launcher", choices=("local", "ray", "actors"), default="local")
+    parser.add_argument("--launcher", choices=("local", "hosts", "ray", "actors"), default="local")
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0, help="the first run's; the rest count up")
     parser.add_argument("--repeat", action="store_true", help="use the first seed for every run")
@@ -46,8 +47,8 @@ def main():
 
     deadline = began + 60 * args.minutes
     with contextlib.ExitStack() as stack:
-        make_lane = Lane
-        if args.launcher != "local":
+        make_lane = HostsLane if args.launcher == "hosts" else Lane
+        if args.launcher in ("ray", "actors"):
             from tests.chaos.ray_lane import RayLane, confined
 
             make_lane = RayLane
@@ -62,9 +63,8 @@ def main():
         finally:
             deadline = 0
     bad = [result.seed for result in results if result.complaints]
-    print(
-        "struck:", dict(Counter(each for result in results for each in result.struck).most_common())
-    )
+    struck = Counter(each for result in results for each in result.struck)
+    print(f"{struck.total()} faults:", dict(struck.most_common()))
     print("endings:", dict(Counter(result.ending for result in results).most_common()))
     print(f"{len(results)} of {args.runs} runs in {time.monotonic() - began:.0f} s;", end=" ")
     print(f"{len(bad)} broke a promise {bad or ''}; left at the end: {left or 'nothing'}")

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from coordinator import GroupError, Local, testing
-from tests.chaos.plan import draw
+from coordinator import GroupError, Hosts, Local, testing
+from tests.chaos.plan import NODES, draw
 
 PRELOAD = ("tests.chaos.worker", "coordinator.testing.faults")
 
@@ -134,6 +134,17 @@ class OnThisHost:
         return []
 
 
+class OnHosts(OnThisHost):
+    def __init__(self, stack, address, token):
+        self._launcher = stack.enter_context(
+            Hosts(address, NODES, token_file=token, preload=PRELOAD)
+        )
+        self._own_threads = super().threads()
+
+    def threads(self):
+        return super().threads() - self._own_threads
+
+
 def main(pipe, cold_share, kind, *cluster):
     def tell(**fields):
         os.write(pipe, json.dumps(fields).encode() + b"\n")
@@ -142,6 +153,8 @@ def main(pipe, cold_share, kind, *cluster):
     with contextlib.ExitStack() as stack:
         if kind == "local":
             site = OnThisHost(stack)
+        elif kind == "hosts":
+            site = OnHosts(stack, *cluster)
         else:
             from tests.chaos.ray_caller import SITES
 

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from coordinator.launchers.hosts.lease import share_ranks
+from tests.chaos.plan import NODES, OnNode
+
 #: What a launcher that is held open keeps between groups.
 WARM = {"coord-keeper", "coord-agent", "coord-template"}
 _KINDS = {"raise": "exception", "hang": "timeout", "stop": "timeout"}
@@ -33,6 +36,16 @@ def _harms(plan, landed, moments, outcome):
             continue
         if isinstance(strike.target, int):
             yield Harm((_KINDS.get(strike.action, "exit"),), frozenset({strike.target}), fatal)
+        elif isinstance(strike.target, OnNode):
+            if ranks := share_ranks(plan.spec, [None] * (NODES - 1))[strike.target.node]:
+                # A node that is struck while it is started again may rejoin in time.
+                is_needed = strike.target.process == "agent" and "device" in moments
+                yield Harm(
+                    ("unreachable",),
+                    frozenset(ranks),
+                    fatal and is_needed and at > moments["device"],
+                )
+                yield from [Harm(("exit",))] * (strike.target.process == "keeper")
         elif strike.target in ("agent", "keeper", "holder"):
             yield Harm(("unreachable",), everyone, fatal and strike.target == "agent")
         if strike.target in ("keeper", "holder", "template", "store"):

@@ -112,8 +112,8 @@ class Lane:
                 if agenda and agenda[0][0] <= now:
                     due = heapq.heappop(agenda)[2]
                     if not isinstance(due, Strike):
-                        _signal(due, signal.SIGCONT)
-                    elif (victim := self._find(due.target)) and _signal(
+                        send_signal(due, signal.SIGCONT)
+                    elif (victim := self._find(due.target)) and send_signal(
                         victim, _SIGNALS[due.action]
                     ):
                         landed.append((due, time.monotonic()))
@@ -132,7 +132,7 @@ class Lane:
             raise TimeoutError
         finally:
             for victim in paused:
-                _signal(victim, signal.SIGCONT)
+                send_signal(victim, signal.SIGCONT)
 
     def _read(self, timeout):
         """A message, an empty one if none came in time, or None once the caller is gone."""
@@ -154,6 +154,11 @@ class Lane:
                 return psutil.Process(self._hosts[target])
             if (process := self._holder()) is None or target == "holder":
                 return process
+            return self._descendant(process, target)
+
+    @staticmethod
+    def _descendant(process, target):
+        with contextlib.suppress(psutil.NoSuchProcess):
             family = process.children(recursive=True)
             if target in ("keeper", "agent", "template"):
                 # By descent, because a fresh fork still has its parent's name.
@@ -179,7 +184,7 @@ class Lane:
         else:
             yield from judge.complaints(plan, landed, moments, outcome)
         if killed & {"agent", "keeper", "holder", "caller"} and (agent := self._find("agent")):
-            _signal(agent, signal.SIGCONT)  # A stop that came after the group's end.
+            send_signal(agent, signal.SIGCONT)  # A stop that came after the group's end.
         if left := self._wait_for(lambda: self._leftovers(landed)):
             yield f"left behind: {left}"
         if "caller" in killed:
@@ -221,12 +226,12 @@ class Lane:
         return left
 
     def _describe(self):
-        _signal(self._caller, signal.SIGUSR1)  # It writes its stacks to the log.
+        send_signal(self._caller, signal.SIGUSR1)  # It writes its stacks to the log.
         time.sleep(1)
         return [process.as_dict(["pid", "name", "status"]) for process in self._ours()]
 
     def _end_everything(self):
-        self._wait_for(lambda: [_signal(each, signal.SIGKILL) for each in self._ours()])
+        self._wait_for(lambda: [send_signal(each, signal.SIGKILL) for each in self._ours()])
         if self._caller:
             self._caller.stdin.close()
             self._caller.wait()
@@ -238,7 +243,7 @@ def _age(process):
     return process.create_time(), process.pid
 
 
-def _signal(process, number):
+def send_signal(process, number):
     try:
         if process.status() == psutil.STATUS_ZOMBIE:
             return False

@@ -20,12 +20,25 @@ _WARM = (
 )
 
 
+#: With the caller's, under `Hosts`.
+NODES = 3
+
+
+class OnNode(NamedTuple):
+    node: int
+    #: "command", "keeper" or "agent".
+    process: str
+
+    def __str__(self):
+        return f"another node's {self.process}"
+
+
 class Strike(NamedTuple):
     """A signal from outside, `delay` seconds after the caller reaches `moment`."""
 
     #: A rank's number, "store", "template", "agent", "keeper", "caller", or "holder" for the Ray
     #: actor that holds the agent.
-    target: int | str
+    target: int | str | OnNode
     #: "kill", "segfault", "terminate", "interrupt", "stop", or "pause" for `seconds`.
     action: str
     moment: str
@@ -85,7 +98,20 @@ def draw(seed, cold_share=0.04, launcher="local"):
     )
     flips = rng.random() < 0.5, rng.random() < 0.3 and spec.driver_rank != 0
     plan = Plan(spec, tuple(faults), tuple(failures), *flips, abort_after)
+    if launcher == "hosts":
+        return _on_hosts(rng, plan, cold_share)
     return plan if launcher == "local" else _on_ray(rng, plan, cold_share, launcher == "actors")
+
+
+def _on_hosts(rng, plan, cold_share):
+    target = OnNode(rng.randrange(1, NODES), rng.choice(("command", "command", "keeper", "agent")))
+    if (chance := rng.random()) < 3 * cold_share:
+        action = rng.choice(("kill", "terminate")) if target.process == "command" else "kill"
+    elif chance > 0.9:
+        action = "pause"
+    else:
+        return plan
+    return plan._replace(failures=(*plan.failures, _strike(rng, target, action)))
 
 
 def _on_ray(rng, plan, cold_share, in_actors):

@@ -22,7 +22,7 @@ EXPECTED = {
 DEATHS = dict(zip(BUILT_IN_PHASES, ["kill", "segfault", "exit"] * 3, strict=False))
 MATRIX = [
     (launcher, phase, kind)
-    for launcher in ("local", "ray", "actors")
+    for launcher in ("local", "hosts", "ray", "actors")
     for phase in BUILT_IN_PHASES
     for kind in EXPECTED
     if launcher != "actors" or kind in ("raise", "hang", DEATHS[phase]) or os.getenv("FULL_MATRIX")

@@ -27,7 +27,7 @@ def make_worker():
     return Worker
 
 
-async def test_a_group_starts_answers_and_closes(launcher):
+async def test_a_group_starts_answers_and_closes(launcher, launcher_kind):
     events = Events()
     spec = GroupSpec(2, env=lambda rank: {"WHO": f"r{rank}"})
     phase = Phase("load", lambda ctx: ctx.state.update(who=os.environ["WHO"]), before="worker")
@@ -46,7 +46,8 @@ async def test_a_group_starts_answers_and_closes(launcher):
             (0, 1), ValueError
         )
         assert await group.call(world_sum) == [2, 2]
-        assert group.status().all_reduce == "shared_memory"
+        path = "gloo" if launcher_kind == "hosts" else "shared_memory"  # One rank on each node.
+        assert group.status().all_reduce == path
     order = [*BUILT_IN_PHASES[:-1], "load", "worker"]
     assert [event.phase for event in events.of("phase_finished")] == order
     assert [event.kind for event in events[-3:]] == ["ready", "draining", "closed"]

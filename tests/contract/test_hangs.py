@@ -24,7 +24,7 @@ from coordinator import GroupError, GroupSpec, Phase, Timeouts
 from coordinator.system.cgroup import memory_cgroup
 
 #: An abort would cost the pooled actors their lives, so only some tests run on them too.
-on_processes = pytest.mark.parametrize("launcher_kind", ["local", "ray"])
+on_processes = pytest.mark.parametrize("launcher_kind", ["local", "hosts", "ray"])
 QUICK = Timeouts(deadlock=0.3)
 #: Long enough for the detector to have fired twice over under `QUICK`.
 PAUSE = 1.7

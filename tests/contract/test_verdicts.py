@@ -72,7 +72,7 @@ def test_one_rank_with_a_collective_more_than_the_others_is_the_culprit(failure)
     assert "in program: write_snapshot()" in str(error)
 
 
-@pytest.mark.parametrize("launcher_kind", ["local", "ray"])
+@pytest.mark.parametrize("launcher_kind", ["local", "hosts", "ray"])
 def test_the_report_shows_where_the_ranks_first_parted(failure, launcher):
     def mean(value):
         dist.all_reduce(torch.tensor([value]))

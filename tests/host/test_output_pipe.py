@@ -21,7 +21,7 @@ async def piped(monkeypatch):
 async def test_the_start_of_a_line_is_shown_when_no_more_comes(piped):
     pipe, lines = piped
     os.write(pipe.write_end, b"loading...")
-    assert await lines.get() == ("loading...",)
+    assert await lines.get() == b"loading..."
 
 
 async def test_neither_a_look_nor_a_slow_reader_cuts_a_line(piped):
@@ -30,4 +30,4 @@ async def test_neither_a_look_nor_a_slow_reader_cuts_a_line(piped):
     assert pipe.last_lines(10) == ("first", "sec")
     os.write(pipe.write_end, b"ond\n")
     pipe.is_congested = iter([True, False]).__next__
-    assert [await lines.get(), await lines.get()] == [("first",), ("second",)]
+    assert [await lines.get(), await lines.get()] == [b"first\n", b"second\n"]

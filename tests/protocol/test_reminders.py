@@ -2,8 +2,8 @@ import pytest
 
 from coordinator.diagnosis.hangs.waits import Waits
 from coordinator.protocol.messages import Action, Step
-from coordinator.protocol.reminders import Reminders
 from coordinator.protocol.step_tracker import PendingStep
+from coordinator.protocol.watch.reminders import Reminders
 from tests.diagnosis.samples import World, by_rank, entry
 
 TWO = World(2)

@@ -21,6 +21,7 @@ from coordinator import (
     GroupError,
     GroupSpec,
     Hold,
+    Hosts,
     Inspection,
     Local,
     Phase,
@@ -87,6 +88,7 @@ async def embed(actors: list[Any]) -> None:
             async with group.stream(count, 3) as items:
                 async for _ in assert_type(items, coordinator.Stream):
                     pass
+    assert_type(await coordinator.start(SPEC, launcher=Hosts("head", 2, job_id="7")), Group)
     assert_type(await coordinator.start(SPEC, launcher=RayActors(actors), on_event=show), Group)
 
 

@@ -27,10 +27,6 @@ class Starting:
         """A snapshot of the group, also while it starts."""
         return self._coordinator.status()
 
-    def _explaining_aborts(self) -> "Starting":
-        self._coordinator.explains_aborts = True
-        return self
-
     async def __aenter__(self) -> Group:
         if self._used:
             raise SpecError("this start has been awaited already; call start() again")

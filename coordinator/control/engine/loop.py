@@ -55,7 +55,7 @@ class CoordinatorLoop:
         self._machine = Machine(spec.world_size, spec.timeouts, plan.settings, plan.phases)
         self._state: State = "starting"
         self._events = EventDispatcher(plan.settings.group, plan.on_event)
-        self._printer = OutputPrinter()
+        self.printer = OutputPrinter()
         self._clock = AwakeClock()
         self.pending, self.memfd_cache = PendingRequests(), MemfdCache()
         self.hosts = AgentConnections(plan, self._clock, self._receive, self._lost)
@@ -112,13 +112,24 @@ class CoordinatorLoop:
     def skip_grace(self) -> None:
         call_soon(self._loop, self._step, lambda now: self._machine.current.skip_grace(now))
 
+    def stop_with(self, signal: int) -> None:
+        """Before an abort: the signal that its grace begins with."""
+        self._tell(lambda now: self._machine.current.stop_with(now, signal))
+
+    def forward(self, signal: int) -> None:
+        self._tell(lambda now: self._machine.current.forward(now, signal))
+
+    def _tell(self, news: Callable[[float], None]) -> None:
+        if self.running:
+            call_soon(self._loop, self._step, news)
+
     def status(self) -> Status:
         machine, plan = self._machine, self.plan
         paths = machine.members.results.get("custom_all_reduce", {}).values()
         path, reason = max(paths, key=lambda each: each[1] is not None, default=(None, None))
         phases = ("launch", *(name for name, _ in plan.phases))
         ranks, timings = machine.members.statuses(), dict(machine.timings)
-        group, state, dropped = plan.settings.group, self._state, self._printer.counts.dropped
+        group, state, dropped = plan.settings.group, self._state, self.printer.counts.dropped
         return Status(
             group, state, machine.phase, self.error, ranks, phases, timings, path, reason, dropped
         )
@@ -173,7 +184,7 @@ class CoordinatorLoop:
             self._state = "closed"
             self._events.record(Emit("closed", "close"))
         limit = _FLUSH_LIMIT if self.error else min(self.plan.spec.timeouts.drain, 10)
-        self._printer.flush(limit, patient=not self.error)
+        self.printer.flush(limit, patient=not self.error)
         self._events.executor.close(_FLUSH_LIMIT)
 
     async def _launch(self) -> None:
@@ -240,7 +251,7 @@ class CoordinatorLoop:
             if type(message) is tuple:
                 receive(now, host, Done._make(message))
             elif type(message) is Output:
-                self._printer.show(message)
+                self.printer.show(message)
             else:
                 receive(now, host, message)
         self._run_commands()
@@ -288,6 +299,7 @@ class CoordinatorLoop:
         self.pending.answer(answer.request_id, answer)
 
     def _emit(self, emit: Emit) -> None:
+        self.plan.lease.observe(emit)
         self._events.record(emit)
         if (emit.kind, emit.phase) == ("notice", "close") and self.plan.on_event is None:
             # Work may be lost, and nobody listens.
@@ -305,6 +317,7 @@ class CoordinatorLoop:
         self._cause, self.error = cause, group_error(cause, self.plan.settings.group)
         self._state = "failed"
         self._failed.set()
+        self.plan.lease.observe(self.error)
 
 
 @atexit.register

@@ -45,6 +45,9 @@ class StartPlan:
             self.launcher.start_method,
             spec.timeouts.heartbeat,
             lease.kill_actors,
+            host.node,
+            lease.master_port,
+            spec.timeouts.grace,
         )
 
     def _slot(self, rank: int) -> RankSlot:
@@ -117,7 +120,9 @@ def prepare(
         raise SpecError(f"spec must be a GroupSpec, not {spec!r}")
     launcher = Local() if launcher is None else launcher
     if not isinstance(launcher, Launcher):
-        raise SpecError(f"launcher must be Local(), Ray() or RayActors(), not {launcher!r}")
+        raise SpecError(
+            f"launcher must be Local(), Hosts(), Ray() or RayActors(), not {launcher!r}"
+        )
     if on_event is not None and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
         raise SpecError(f"on_event must be a plain function, not {on_event!r}")
     if owner is not None:

@@ -56,7 +56,8 @@ class _FromTemplate(NamedTuple):
     """What each process takes over from the template."""
 
     agent: int
-    sigterm: Any
+    #: The handlers of the signals that the template itself ignores.
+    handlers: dict[int, Any]
     inherited: "TemplateState"
 
 
@@ -122,7 +123,8 @@ def _become(
             processes.set_name("coord-store")
             forking.serve_store(fds[0])
         processes.set_name(f"coord-rank{role}")
-        signal.signal(signal.SIGTERM, origin.sigterm)
+        for number, handler in origin.handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
         for target, fd in enumerate(fds[:2], 1):
             os.dup2(fd, target)
             os.close(fd)
@@ -154,7 +156,8 @@ def _fork() -> int:
 
 def _serve(control: socket.socket, agent: int) -> None:
     ready, inherited = _load(pickle.loads(control.recv(DATAGRAM)))
-    origin = _FromTemplate(agent, signal.signal(signal.SIGTERM, signal.SIG_IGN), inherited)
+    handlers = {int(each): signal.signal(each, signal.SIG_IGN) for each in processes.JOB_SIGNALS}
+    origin = _FromTemplate(agent, handlers, inherited)
     control.send(pickle.dumps(ready))
     while True:
         data, fds, flags, _ = socket.recv_fds(control, DATAGRAM, 4 * BATCH)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from signal import SIGTERM
 
 from ...diagnosis.blame import Stage
 from ...diagnosis.evidence import RankError, Verdict
@@ -13,11 +14,12 @@ from ...model.text import shorten
 from .. import messages as m
 from ..commands import Command, Send
 from ..drain import Drain
-from ..hang_monitor import HangMonitor
 from ..inspections import Inspector
 from ..members import Members
 from ..step_tracker import PendingStep, StepTracker
-from ..stop_tracker import StopTracker
+from ..watch.debugger_pause import DebuggerPause
+from ..watch.hang_monitor import HangMonitor
+from ..watch.stop_tracker import StopTracker
 
 #: The names and functions (None if built in) of the phases after `launch`.
 PhaseList = Sequence[tuple[str, m.Payload]]
@@ -34,7 +36,7 @@ class SharedState:
         self.phase_name = "launch"
         self.timings: dict[str, float] = {}
         self.finished = False
-        self.grace = timeouts.grace
+        self.grace, self.stop_signal = timeouts.grace, int(SIGTERM)
         self.commands: deque[Command] = deque()
         self.out = out = self.commands.append
         #: For our own steps. A call's id is that of its request, from 0 up.
@@ -45,6 +47,7 @@ class SharedState:
         self.drain = Drain(members, steps, out)
         self.drain_requests: dict[int, Callable[[float], None]] = {}
         self.stops = StopTracker(members, timeouts.heartbeat)
+        self.debuggers = DebuggerPause(steps)
         self.monitor = HangMonitor(
             timeouts, steps, self.inspector, lambda *found: self.current.deadlocked(*found)
         )
@@ -104,6 +107,13 @@ class MachineState:
     def skip_grace(self, now: float) -> None:
         """The caller will not wait for `Timeouts.grace`."""
         self.group.grace = 0.0
+
+    def stop_with(self, now: float, signal: int) -> None:
+        """The signal that is to begin the grace."""
+        self.group.stop_signal = signal
+
+    def forward(self, now: float, signal: int) -> None:
+        """The caller passes a signal on to a script's ranks."""
 
     def caller_failed(self, now: float, rank: int, error: RankError) -> None:
         """The caller, which is this rank, lost a peer in a collective of its own."""

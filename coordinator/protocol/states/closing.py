@@ -7,8 +7,8 @@ from ...diagnosis.evidence import Exited
 from ...model.text import name_ranks
 from ..commands import Emit
 from ..messages import Action, FromHost, Step
-from ..reminders import FIRST
 from ..step_tracker import PendingStep
+from ..watch.reminders import FIRST
 from .healthy import HealthyState
 from .killing import KillingState
 

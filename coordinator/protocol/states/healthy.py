@@ -65,6 +65,8 @@ class HealthyState(LiveState):
             self._window(now, self.group.stage(step)).overdue(now, step, summary, setting)
 
     def tick(self, now: float) -> None:
+        if self.group.debuggers.active:
+            return
         self._check_deadlines(now)
         if self.group.current is self:
             self.group.drain.tick(now)

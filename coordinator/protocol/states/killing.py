@@ -12,7 +12,7 @@ class KillingState(MachineState):
         self._swept: set[int] = set()
         self._survivors: list[int] = []
         self.group.current = self
-        self._kill(m.Kill(grace, clean))
+        self._kill(m.Kill(grace, clean, self.group.stop_signal))
 
     @property
     def wake_at(self) -> float:

@@ -31,7 +31,17 @@ class LiveState(MachineState, abc.ABC):
         self._fail_group(now, blame.from_verdict(verdict, self.group.stage(), hosts))
 
     def lost(self, now: float, host: int, why: str) -> None:
-        self._fail_group(now, silent_host(self.group.members, host, self.group.stage(), why))
+        members = self.group.members
+        ranks = members.host_ranks[host]
+        # The first host has the store, which the other ranks may still need.
+        if host and host in members.nodes and all(rank in members.left for rank in ranks):
+            del members.heard[host]
+            members.unexited.difference_update(ranks)
+            where = f"node {members.nodes[host]} ({members.host_names[host]})"
+            text = f"{where} was lost after its ranks had ended; the others go on"
+            self.group.out(Emit("notice", self.group.phase, None, text))
+            return
+        self._fail_group(now, silent_host(members, host, self.group.stage(), why))
         self.group.current.lost(now, host, why)
 
     def receive(self, now: float, host: int, message: m.FromHost) -> None:
@@ -47,6 +57,7 @@ class LiveState(MachineState, abc.ABC):
                 self._exited_after_leaving(message)
             case Exited(status=0) if group.steps.ends_by_exiting(message.rank):
                 self._exited_after_leaving(message)
+                group.debuggers.hear(now, m.Debugging(message.rank, at_prompt=False))
                 self._done(now, m.Done(message.rank, 0))
             case Failed() | Exited():
                 self._report(now, message)
@@ -56,6 +67,9 @@ class LiveState(MachineState, abc.ABC):
                 group.out(Emit("progress", group.phase, message.rank, message.message))
             case m.Notice():
                 group.out(Emit("notice", group.phase, message.rank, message.message))
+            case m.Debugging():
+                group.debuggers.hear(now, message)
+                group.monitor.start_over()
             case m.Heartbeat():
                 group.stops.hear(now, host, message)
             case m.Launched():

@@ -1,7 +1,7 @@
 """Every rank is ready, and calls go to the ranks in the order they were made."""
 
-from ..commands import Emit
-from ..messages import Step
+from ..commands import Emit, Send
+from ..messages import Forward, Step
 from .closing import ClosingState
 from .healthy import HealthyState
 
@@ -15,6 +15,9 @@ class RunningState(HealthyState):
         self.group.dispatch(now, step, limit)
         if self.group.drain.active:
             self.group.drain.restart(now)
+
+    def forward(self, now: float, signal: int) -> None:
+        self.group.out(Send(self.group.members.hosts_of(), Forward(signal)))
 
     def close(self, now: float) -> None:
         ClosingState(self.group).enter(now)

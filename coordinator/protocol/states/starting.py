@@ -34,6 +34,7 @@ class StartingState(HealthyState):
         group = self.group
         group.monitor.note = ""
         group.members.place(now, [(name, tuple(s.rank for s in to.slots)) for name, to in hosts])
+        group.members.nodes = {i: to.node for i, (_, to) in enumerate(hosts) if to.node is not None}
         own = [s.rank for _, to in hosts for s in to.slots if s.location is m.Location.PROCESS]
         group.members.unexited.update(own)
         self._any_hosted = len(own) < len(group.members.everyone)

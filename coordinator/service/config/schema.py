@@ -89,10 +89,13 @@ class GroupTable(ConfigTable):
 
 
 class LauncherTable(ConfigTable):
-    kind: Annotated[Literal["local", "ray"], BeforeValidator(_word)] = "local"
+    kind: Annotated[Literal["local", "hosts", "ray"], BeforeValidator(_word)] = "local"
     preload: Names = ()
     start_method: Word | None = None
     address: str | None = None
+    nodes: Count | None = None
+    job_id: str | None = None
+    token_file: Path | None = None
     ranks_per_node: Count | None = None
     resources_per_rank: dict[str, Annotated[float, BeforeValidator(_number)]] | None = None
     runtime_env: dict[str, Any] | None = None

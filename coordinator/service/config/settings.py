@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...launchers.base import Launcher
+from ...launchers.hosts.launcher import Hosts
 from ...launchers.local import Local
 from ...launchers.ray.launchers import Ray
 from ...model.errors import SpecError
@@ -28,6 +29,10 @@ from .schema import Config, GroupTable, HttpTable, LauncherTable, explain
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _REFERENCE = re.compile(rf"([\w.-]+):({_DOTTED})")
+_LAUNCHER_KEYS = {
+    "ray": ("address", "ranks_per_node", "resources_per_rank", "runtime_env"),
+    "hosts": ("address", "nodes", "job_id", "token_file"),
+}
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ def _build(config: Config, folder: Path) -> ServiceSettings:
     with _within("http.recover:"):
         recover = tuple(_exception(name, folders) for name in config.http.recover)
     with _within("[launcher]"):
-        launcher = _launcher(config.launcher, folders)
+        launcher = _launcher(config.launcher, folders, folder)
     unanimous = "recover" not in config.http.model_fields_set
     methods = config.http.methods
     factory = WorkerFactory(reference, config.worker_args, folders, recover, methods, unanimous)
@@ -126,18 +131,26 @@ def _exception(name: str, folders: tuple[str, ...]) -> str:
     return name
 
 
-def _launcher(table: LauncherTable, folders: tuple[str, ...]) -> Launcher:
+def _launcher(table: LauncherTable, folders: tuple[str, ...], folder: Path) -> Launcher:
     options = table.given()
     # Preloading our own module spares each restart that import.
     options["preload"] = (*table.preload, WorkerFactory.__module__)
-    if options.pop("kind") == "ray":
+    kind = options.pop("kind")
+    for key in sorted(options.keys() - {"preload", "start_method", *_LAUNCHER_KEYS.get(kind, ())}):
+        kinds = " or ".join(f'"{each}"' for each, keys in _LAUNCHER_KEYS.items() if key in keys)
+        raise SpecError(f"{key} is for kind = {kinds}")
+    if kind == "ray":
         return Ray(**{"address": "auto", **options})
-    if extra := sorted(options.keys() - {"preload", "start_method"}):
-        raise SpecError(f'{extra[0]} is for kind = "ray"')
     for name in table.preload:  # Not for Ray, whose runtime_env may install them.
         with _within("preload:"):
             find_module(name.partition(".")[0], folders)
-    return Local(**options)
+    if kind == "local":
+        return Local(**options)
+    if table.address is None or table.nodes is None:
+        raise SpecError('kind = "hosts" needs address and nodes, or --hosts and --nnodes')
+    if table.token_file:
+        options["token_file"] = folder / os.path.expanduser(table.token_file)
+    return Hosts(**options)
 
 
 def _listener(http: HttpTable, folder: Path) -> tuple[str, str | None]:

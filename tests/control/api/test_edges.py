@@ -80,7 +80,7 @@ async def test_only_output_counts_towards_pausing_output():
         congested = []
         for _ in range(1000):
             congested.append(uplink.is_congested())
-            uplink.output(1, "stdout", ("x" * 8000,))
+            uplink.output(1, "stdout", b"x" * 8000)
         uplink.channel.close()
     assert 500 < congested.index(True) < 600
 

@@ -2,7 +2,8 @@ import contextlib
 
 import pytest
 
-from tests.launchers.ray.cluster import Cluster, why_not
+from tests.launchers.ray.cluster import Cluster
+from tests.machines import why_not
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,6 @@ import ray
 
 import coordinator
 from coordinator import GroupSpec, Ray, SpecError
-from tests.launchers.ray.cluster import why_not
 from tests.launchers.ray.support import (
     failure,
     live_placement_groups,
@@ -22,6 +21,7 @@ from tests.launchers.ray.support import (
     total,
     wait_until_gone,
 )
+from tests.machines import why_not
 from tests.support import run_caller, wait_until
 
 

@@ -5,7 +5,7 @@ import typing
 
 import pytest
 
-from coordinator import GroupSpec, Ray, SpecError, Supervisor, Timeouts
+from coordinator import GroupSpec, Hosts, Ray, SpecError, Supervisor, Timeouts
 from coordinator.service.config import schema
 from coordinator.service.config.durations import seconds
 from coordinator.service.config.settings import load
@@ -198,10 +198,9 @@ def test_the_file_has_a_key_for_each_of_the_librarys_settings():
 
     assert set(schema.TimeoutsTable.model_fields) == names(Timeouts)
     assert set(schema.GroupTable.model_fields) == names(GroupSpec) - {"driver_rank"}
-    assert set(schema.LauncherTable.model_fields) - {"kind"} == names(Ray) - {
-        "placement_group",
-        "bundles",
-    }
+    assert set(schema.LauncherTable.model_fields) - {"kind"} == (
+        names(Hosts) | names(Ray) - {"placement_group", "bundles"}
+    )
     defaults = inspect.signature(Supervisor).parameters
     for name, value in schema.RestartTable().given().items():
         assert name == "max_restarts" or value == defaults[name].default

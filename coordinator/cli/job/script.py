@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
 from typing import Any
 
-from ..model.errors import SpecError
-from ..model.text import nearest
-from ..rank.context import RankContext
-from ..service.modules import find_module, search_first
+from ...model.errors import SpecError
+from ...model.text import nearest
+from ...rank.context import RankContext
+from ...service.modules import find_module, search_first
 
 
 @dataclass(frozen=True)

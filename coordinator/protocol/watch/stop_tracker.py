@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from ..diagnosis.evidence import Verdict
-from ..model.errors import FailureKind
-from ..model.text import name_ranks
-from .members import Members
-from .messages import Heartbeat
+from ...diagnosis.evidence import Verdict
+from ...model.errors import FailureKind
+from ...model.text import name_ranks
+from ..members import Members
+from ..messages import Heartbeat
 
 _HINTS = ("Timeouts.heartbeat sets how long a process may stay stopped.",)
 

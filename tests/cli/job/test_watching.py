@@ -76,6 +76,13 @@ def test_an_interrupt_shows_where_every_rank_was(job, tmp_path, number):
     assert len(json.loads((tmp_path / "report.json").read_text())["evidence"]) == 2
 
 
+def test_a_prompt_without_a_terminal_is_announced(job):
+    with job(
+        "dist.get_rank() and breakpoint()\npass", "--redirects", "3", "--log-dir", "logs"
+    ) as run:
+        run.line_with("rank 1 is at a debugger's prompt, with no terminal")
+
+
 def test_without_recording_a_job_runs(job):
     source = "dist.barrier(); assert not hasattr(dist.Work.wait, '__wrapped__')"
     with job(source, "--no-record") as run:

@@ -6,16 +6,13 @@ import re
 import signal
 import subprocess
 import sys
-import textwrap
 import zipapp
 from pathlib import Path
 
 import pytest
 
 from coordinator import GroupSpec
-from coordinator.cli.run import count_ranks
-from coordinator.cli.script import Script
-from coordinator.cli.torchrun import translate
+from coordinator.cli.job.script import Script
 from tests.service.harness import COMMAND, PATIENCE, Process, coordinator, is_running
 
 DDP = """
@@ -51,17 +48,6 @@ DDP = """
     if __name__ == "__main__":
         main()
 """
-
-
-@pytest.fixture
-def write(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def write(name, source):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(textwrap.dedent(source))
-
-    return write
 
 
 def test_a_ddp_script_sees_and_computes_the_same_as_under_torchrun(write, tmp_path):
@@ -129,22 +115,6 @@ def test_a_script_of_any_form_gets_and_keeps_the_main_module_of_python(write, st
     with start_group.blocking(GroupSpec(1, process_group="none")) as group:
         group.call(Script.find(name, ["-x"], module=module, run_id=None))
     assert seen.read_text() == expected
-
-
-@pytest.mark.parametrize(
-    ("line", "ours", "unheeded"),
-    [
-        ("--standalone --master_port 29500 --rdzv-conf=a=b x.py", "x.py", []),
-        ("--nproc=2 -m -- x --tee", "--nproc-per-node 2 -m -- x --tee", []),
-        ("--shutdown_timeout 5 x.py --standalone", "--grace 5 x.py --standalone", []),
-        ("-t3 -r 0:1 --log_dir logs x.py", "x.py", ["--tee", "--redirects", "--log-dir"]),
-        ("--rdzv 1 --unknown x.py", "--rdzv 1 --unknown x.py", []),
-    ],
-)
-def test_torchruns_spellings_become_ours(line, ours, unheeded, capsys):
-    options = {"--nproc-per-node": True, "--grace": True, "-m": False}
-    assert translate(line.split(), options) == ours.split()
-    assert re.findall(r"(\S+) has no effect", capsys.readouterr().err) == unheeded
 
 
 def test_each_kind_of_failure_is_blamed_on_its_rank_until_restarts_run_out(write):
@@ -218,6 +188,38 @@ def test_a_script_that_names_its_own_port_gets_a_store_there(write, ray_network)
     assert done.returncode == 0, done.stderr
 
 
+def test_a_script_makes_group_after_group_at_the_port_that_was_asked_for(write, ray_network):
+    if ray_network.why_not:
+        pytest.skip(ray_network.why_not)
+    write(
+        "again.py",
+        """
+        import os, time, torch, torch.distributed as dist
+
+        for turn in range(3):
+            if int(os.environ["RANK"]) == turn % 2:
+                time.sleep(0.2)  # The other rank would find this one's old address.
+            dist.init_process_group("gloo")
+            dist.all_reduce(total := torch.ones(1), group=dist.new_group())
+            dist.destroy_process_group()
+        print(total.item(), *map(os.getenv, ["MASTER_PORT", "TORCH_NCCL_ASYNC_ERROR_HANDLING"]))
+        """,
+    )
+    done = coordinator("run", "-n", 2, "--master-port", 29512, "--monitor-interval=1", "again.py")
+    assert (done.returncode, done.stdout.count("2.0 29512 1")) == (0, 2), done.stderr
+    assert done.stderr == "coordinator: --monitor-interval has no effect here\n"
+
+
+def test_python_exec_chooses_the_interpreter(write):
+    write("python", f'#!/bin/sh\nCHOSEN=yes exec {sys.executable} "$@"')
+    Path("python").chmod(0o755)
+    write("job.py", "import os; print(os.environ['CHOSEN'])")
+    done = coordinator("run", "job.py", env={**os.environ, "PYTHON_EXEC": "./python"})
+    assert done.stdout == "[rank 0] yes\n"
+    done = coordinator("run", "job.py", env={**os.environ, "PYTHON_EXEC": "false"})
+    assert (done.returncode, "PYTHON_EXEC is false" in done.stderr) == (2, True)
+
+
 def test_a_script_runs_on_ray_and_check_passes_there(write, ray_cluster):
     write(
         "hello.py",
@@ -255,25 +257,28 @@ def test_a_script_that_passes_its_deadline_is_shown_and_a_restart_can_succeed(wr
     assert all(text in done.stderr for text in ("rank 1", "wait_for_lock", "--timeout"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
-def test_a_stop_reaches_the_scripts_handler_and_leaves_nothing(write, number):
+@pytest.mark.parametrize(
+    ("number", "options"), [(signal.SIGHUP, []), (signal.SIGALRM, ["--signals-to-handle=SIGALRM"])]
+)
+def test_a_stop_reaches_the_scripts_process_group_and_leaves_nothing(write, number, options):
     write(
         "save.py",
         """
         import pathlib, signal, subprocess, sys, time
 
-        def save(*_):
-            time.sleep(0.2)
-            pathlib.Path("checkpoint").touch()
+        def save(number, _):
+            pathlib.Path("checkpoint").write_text(f"{number} {helper.wait()}")
             sys.exit()
 
-        signal.signal(signal.SIGTERM, save)
+        signal.signal(int(sys.argv[1]), save)
+        helper = subprocess.Popen(["sleep", "600"])
         subprocess.Popen(["sleep", "600"], start_new_session=True)
         print("training")
         time.sleep(600)
         """,
     )
-    with Process(["env", "--default-signal", *COMMAND, "run", "save.py"]) as run:
+    command = [*COMMAND, "run", *options, "save.py", int(number)]
+    with Process(["env", "--default-signal", *command]) as run:
         run.line_with("training")
         family = run.family()
         run.popen.send_signal(number)
@@ -281,7 +286,7 @@ def test_a_stop_reaches_the_scripts_handler_and_leaves_nothing(write, number):
     assert run.lines[1] == f"coordinator: {number.name}: stopping the ranks\n"
     assert "rank 0 is in <module> (save.py:" in run.lines[2]
     assert not any(map(is_running, family))
-    open("checkpoint").close()
+    assert Path("checkpoint").read_text() == f"{number} {-number}"
 
 
 def test_a_stop_while_the_ranks_exit_starts_no_other_group(write):
@@ -308,22 +313,7 @@ def test_a_stop_while_the_ranks_exit_starts_no_other_group(write):
     assert run.output.count("coordinator:") == 2
 
 
-@pytest.mark.parametrize(
-    ("ranks", "per_node", "nodes", "on_ray", "counts"),
-    [
-        (None, None, None, False, (1, None)),
-        (4, "4", "1", False, (4, None)),
-        (8, None, None, True, (8, None)),
-        (8, "4", None, True, (8, 4)),
-        (8, None, "2", True, (8, 4)),
-        (None, "4", "2:2", True, (8, 4)),
-    ],
-)
-def test_torchruns_counts_become_a_size_and_a_placement(ranks, per_node, nodes, on_ray, counts):
-    assert count_ranks(ranks, per_node, nodes, on_ray=on_ray) == counts
-
-
-@pytest.mark.parametrize("variable", ["PET_NNODES=2", "PET_NNODES=1:4", "PET_NODE_RANK=1"])
+@pytest.mark.parametrize("variable", ["PET_NNODES=1:4", "PET_NODE_RANK=1"])
 def test_a_pod_of_a_job_on_several_nodes_does_not_run_alone(tmp_path, variable):
     (script := tmp_path / "train.py").write_text("print('trained')")
     name, value = variable.split("=")

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from ..diagnosis.hangs.waits import Waits
-from .step_tracker import PendingStep
+from ...diagnosis.hangs.waits import Waits
+from ..step_tracker import PendingStep
 
 #: The first reminder comes after this long, and each further one when the time has doubled.
 FIRST = 5.0

@@ -4,20 +4,20 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from ..diagnosis.evidence import Verdict
-from ..diagnosis.hangs.deadlock import LATER_CALL, DeadlockDetector
-from ..diagnosis.hangs.explain import describe_doubt, who_is_awaited
-from ..diagnosis.hangs.waits import Waits
-from ..diagnosis.hangs.wording import describe
-from ..diagnosis.report.text import describe_stacks
-from ..model.errors import FailureKind
-from ..model.spec import Timeouts
-from ..model.text import name_ranks, printable, shorten
-from .commands import Emit
-from .inspections import Inspector, Round
-from .messages import Action, Depth
+from ...diagnosis.evidence import Verdict
+from ...diagnosis.hangs.deadlock import LATER_CALL, DeadlockDetector
+from ...diagnosis.hangs.explain import describe_doubt, who_is_awaited
+from ...diagnosis.hangs.waits import Waits
+from ...diagnosis.hangs.wording import describe
+from ...diagnosis.report.text import describe_stacks
+from ...model.errors import FailureKind
+from ...model.spec import Timeouts
+from ...model.text import name_ranks, printable, shorten
+from ..commands import Emit
+from ..inspections import Inspector, Round
+from ..messages import Action, Depth
+from ..step_tracker import PendingStep, StepTracker
 from .reminders import Reminders
-from .step_tracker import PendingStep, StepTracker
 
 #: The id of the step that each rank is busy with.
 _Running = dict[int, int | None]
@@ -49,18 +49,23 @@ class HangMonitor:
     def __init__(
         self, timeouts: Timeouts, steps: StepTracker, inspector: Inspector, found: _Found
     ) -> None:
-        self._detector = DeadlockDetector(timeouts.deadlock)
-        self._reminders, self._stall = Reminders(), timeouts.stall
+        self._deadlock, self._stall = timeouts.deadlock, timeouts.stall
+        self.start_over()
         self._members, self._steps, self._inspector = inspector.members, steps, inspector
         self._out, self._found = inspector.out, found
         self._asking = False
         self._next = 0.0
         #: The step being watched, and when to remind of it.
-        self._watched = -1
+        self._watched: int | None = None
         self._remind_at = 0.0
         #: What the launcher has said that it waits for.
         self.note = ""
         self._starting = ""
+
+    def start_over(self) -> None:
+        """Forget the waits that were seen, and any probe that is on its way."""
+        self._detector, self._reminders = DeadlockDetector(self._deadlock), Reminders()
+        self._outdated = True
 
     def _running(self) -> _Running:
         current = self._steps.busy_with
@@ -90,7 +95,7 @@ class HangMonitor:
                 self._starting = starting
                 self._remind(now, step, lambda: starting)
             return
-        self._asking, before = True, self._running()
+        self._asking, self._outdated, before = True, False, self._running()
         self._inspector.ask(now, Depth.PROBE, partial(self._probed, step, before))
 
     def _remind(self, now: float, step: PendingStep, message: Callable[[], str]) -> None:
@@ -100,7 +105,7 @@ class HangMonitor:
 
     def _probed(self, step: PendingStep, before: _Running, now: float, round: Round) -> None:
         self._asking, self._next = False, now + (_SLOW if now - step.began < 10 else 2 * _SLOW)
-        if step is not self._steps.oldest() or round.silent:
+        if step is not self._steps.oldest() or round.silent or self._outdated:
             return
         # Evidence describes a moment during the round. It fits the ranks whose step is the same.
         running = {rank: id for rank, id in self._running().items() if id == before[rank]}

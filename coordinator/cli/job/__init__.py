@@ -1,0 +1,1 @@
+"""`coordinator run` and `coordinator join`: one node's part in a job."""

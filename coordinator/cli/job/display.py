@@ -1,0 +1,48 @@
+"""What every node of a job shows: its own ranks' output, the news, and the one verdict."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...control.engine.printer import say
+from ...diagnosis.report.data import traceback_in
+from ...model.errors import SpecError
+from ...model.text import printable
+from ..exiting import complain, report
+from .logs import AttemptPrinter, LogSettings
+
+
+class JobDisplay:
+    def __init__(self, logs: LogSettings, report_file: Path | None) -> None:
+        if report_file:  # Now, and not when the report is all that is left of a long run.
+            writable = os.access(
+                report_file if report_file.exists() else report_file.parent, os.W_OK
+            )
+            if report_file.is_dir() or not writable:
+                raise SpecError(f"--report {report_file}: can't write a file there")
+        self._logs, self._report_file = logs, report_file
+        #: Where the next report belongs. One that comes between two attempts is the whole job's.
+        self._folder = logs.folder
+
+    def begin(self, attempt: int, ranks: Sequence[int]) -> AttemptPrinter:
+        printer = AttemptPrinter(self._logs, attempt, ranks)
+        self._folder = printer.folder
+        return printer
+
+    def news(self, message: str, details: tuple[str, ...] = ()) -> None:
+        complain("\n  ".join(map(printable, [message, *details])))
+
+    def failure(self, data: dict[str, Any]) -> None:
+        if trace := traceback_in(data):
+            say(trace.removesuffix("\n"))
+        report(data)
+        for file in filter(
+            None, (self._report_file, self._folder and self._folder / "report.json")
+        ):
+            try:
+                file.write_text(json.dumps(data, indent=1) + "\n")
+            except OSError as trouble:
+                complain(f"can't write the report to {file}: {trouble.strerror}")
+        self._folder = self._logs.folder

@@ -1,0 +1,194 @@
+"""`coordinator run`: a torchrun script on a group of ours."""
+
+import math
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...launchers.agents import expected_launch
+from ...launchers.hosts.launcher import Hosts
+from ...launchers.local import Local
+from ...launchers.ray.launchers import Ray
+from ...model.errors import SpecError
+from ...model.spec import GroupSpec, Timeouts, check_count, check_seconds
+from ...model.text import printable
+from ...service.config.durations import option_seconds
+from ...service.modules import search_first
+from ..exiting import complain
+from ..signals import TORCHRUN_STOPS, SignalRouter, read_signals
+from .attempts import Attempts, AttemptsAcrossNodes, Job
+from .display import JobDisplay
+from .join import Participant
+from .logs import read_logs
+from .rendezvous import Rendezvous, check_alone, read_master_port, read_rendezvous
+from .script import Script
+from .sizes import count_nodes, count_ranks
+from .task import NodeTask
+from .torchrun import TorchrunOptions
+
+#: These describe the group, and so can't differ between its nodes.
+_JOB_WIDE = (
+    *("max_restarts", "timeout", "deadlock", "stall", "grace"),
+    *("device", "share_gpus", "interface", "no_record"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """The command's own, as typed."""
+
+    script: str
+    args: Sequence[str] | None
+    module: bool
+    ranks: int | None
+    nproc_per_node: str | None
+    nnodes: str | None
+    token_file: str | None
+    ray: str | None
+    device: str | None
+    share_gpus: bool
+    interface: str | None
+    env: Sequence[str] | None
+    max_restarts: int
+    timeout: str
+    deadlock: str | None
+    stall: str
+    grace: str
+    report: str | None
+    no_record: bool
+    preload: Sequence[str] | None
+
+
+def run_script(ours: RunOptions, theirs: TorchrunOptions) -> int:
+    """Returns the exit status."""
+    _switch_interpreter()
+    try:
+        return _run(ours, theirs)
+    except SpecError as error:
+        raise theirs.explain(error) from None
+
+
+def _run(ours: RunOptions, theirs: TorchrunOptions) -> int:
+    on_ray, preload = ours.ray is not None, tuple(ours.preload or ())
+    sizes, run_id = count_nodes(ours.nnodes or "1"), theirs.take("--rdzv-id")
+    rendezvous = None
+    if sizes[1] > 1 and not on_ray:
+        token_file = Path(ours.token_file) if ours.token_file else None
+        rendezvous = read_rendezvous(theirs, sizes, run_id, token_file)
+        run_id = rendezvous.job_id
+    elif sizes[1] > 1 and "--nnodes" in theirs.variables:
+        raise SpecError("with --ray, each node would start the whole job; --nnodes must be typed")
+    else:
+        nodes_typed = ours.nnodes is not None and "--nnodes" not in theirs.variables
+        check_alone(theirs, on_ray=on_ray, nodes_typed=nodes_typed)
+        theirs.take("--standalone")
+        theirs.values |= {"--token-file": ours.token_file} if ours.token_file else {}
+    master_port = None if rendezvous else read_master_port(theirs)
+    script = Script.find(ours.script, ours.args or (), module=ours.module, run_id=run_id)
+    ranks, on_each = count_ranks(ours.ranks, ours.nproc_per_node, ours.nnodes, on_ray=on_ray)
+    job = _make_job(ours, theirs, script, ranks)
+    theirs.take("--run-path")  # It is how every script runs here.
+    if unused := theirs.unused():
+        complain(f"{', '.join(unused)} {'have' if unused[1:] else 'has'} no effect here")
+    if preload:
+        search_first([script.folder])
+    if rendezvous:
+        return _run_across_nodes(job, rendezvous, preload)
+    if on_ray:
+        attempts = Attempts(
+            job, Ray(ours.ray, ranks_per_node=on_each, preload=preload), master_port
+        )
+    else:
+        local = Local(preload=preload)
+        local._stdin, attempts = True, Attempts(job, local, master_port)
+    return job.signals.run(attempts.run())
+
+
+def _make_job(ours: RunOptions, theirs: TorchrunOptions, script: Script, ranks: int) -> Job:
+    check_count("--max-restarts", ours.max_restarts, 0, 10**9)
+    timeouts, env = _limits(ours), _read_variables(ours.env or ())
+    if math.isfinite(timeouts.stall) and ours.no_record:
+        raise SpecError("--stall needs the operation log, which --no-record turns off")
+    shape: dict[str, Any] = {
+        # As under torchrun, it is the script that picks a device; but Ray must reserve it.
+        "device": ours.device or ("auto" if ours.ray or ours.share_gpus else "cpu"),
+        "share_gpus": ours.share_gpus,
+        "interface": ours.interface,
+        "timeouts": timeouts,
+        "record": not ours.no_record,
+    }
+    spec = partial(GroupSpec, process_group="none", custom_all_reduce="off", **shape)
+    spec(world_size=ranks, env=env)  # A mistake shows now, on every node.
+    signals = SignalRouter(read_signals(theirs.take("--signals-to-handle") or TORCHRUN_STOPS))
+    logs = read_logs(theirs, script.run_id)
+    if logs.shown and min(logs.shown) >= ranks:
+        complain(f"--local-ranks-filter hides all of this node's {ranks} ranks")
+    display = JobDisplay(logs, Path(ours.report) if ours.report else None)
+    settings = {f"--{name.replace('_', '-')}": getattr(ours, name) for name in _JOB_WIDE}
+    task = NodeTask(script, ranks, env, logs.role, None if ours.ray else logs.folder, settings)
+    return Job(task, spec, ours.max_restarts, display, signals)
+
+
+def _run_across_nodes(job: Job, rendezvous: Rendezvous, preload: tuple[str, ...]) -> int:
+    count = rendezvous.nodes
+    assert count
+    participant = Participant(rendezvous, job.display, job.signals)
+    access: dict[str, Any] = {"job_id": rendezvous.job_id, "token_file": rendezvous.token_file}
+    hosts = Hosts(str(rendezvous.address), count.most, preload=preload, **access)
+    hosts._local._stdin = True
+
+    async def coordinate(listener: socket.socket) -> int:
+        job.signals.speak_for(hosts)
+        hosts._serve(listener, count, takes_tasks=True)
+        return await AttemptsAcrossNodes(job, hosts, rendezvous).run()
+
+    expected = expected_launch(job.spec_for([job.task]), hosts)
+    settings = participant.settings(job.task.ranks, job.task, preload, expected)
+    return job.signals.run(participant.run(settings, coordinate))
+
+
+def _limits(ours: RunOptions) -> Timeouts:
+    chosen: dict[str, Any] = {
+        "call": option_seconds("--timeout", ours.timeout),
+        "stall": option_seconds("--stall", ours.stall),
+        "grace": option_seconds("--grace", ours.grace),
+    }
+    check_seconds("--timeout", chosen["call"])
+    check_seconds("--stall", chosen["stall"])
+    if ours.deadlock is not None:
+        chosen["deadlock"] = option_seconds("--deadlock", ours.deadlock)
+    return Timeouts(**chosen)
+
+
+def _read_variables(entries: Iterable[str]) -> dict[str, str]:
+    """From `NAME=VALUE`, or `NAME` for the value that this process has."""
+    variables = {}
+    for name, given, value in (entry.partition("=") for entry in entries):
+        if not given and name not in os.environ:
+            raise SpecError(f"--env {name}: it is not set here; write {name}=VALUE")
+        variables[name] = value if given else os.environ[name]
+    return variables
+
+
+def _switch_interpreter() -> None:
+    """torchrun starts the script with PYTHON_EXEC. Ranks are forked, so the whole command moves."""
+    python = os.environ.get("PYTHON_EXEC")
+    if not python or shutil.which(python) == sys.executable:
+        return
+    del os.environ["PYTHON_EXEC"]
+    command = [python, "-P", "-m", "coordinator"]
+    try:
+        subprocess.run([*command, "--version"], capture_output=True, check=True, timeout=300)
+    except (OSError, subprocess.SubprocessError):
+        raise SpecError(
+            f"PYTHON_EXEC is {printable(python)}, which can't run `-m coordinator`. It must be "
+            "Python 3.11 or newer, with rank-coordinator installed"
+        ) from None
+    os.execvp(python, [*command, *sys.argv[1:]])

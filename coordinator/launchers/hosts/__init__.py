@@ -1,0 +1,1 @@
+"""Nodes that a scheduler has started, and that join the caller's."""

@@ -1,0 +1,153 @@
+"""One group's share of the nodes: which ranks each runs, and an agent on each."""
+
+import asyncio
+import itertools
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from ...model.errors import Diagnosis, GroupError, SpecError, unplaceable, unreachable
+from ...model.spec import GroupSpec
+from ...protocol.commands import Emit
+from ...system.executors import call_soon
+from ..agents import AnyAgent, local_host
+from ..base import Host, Lease
+from ..local import Local
+from . import messages as m
+from .addresses import is_loopback
+from .server import JoinedNode, JoinServer
+
+_ids = itertools.count()
+
+
+class Seating(NamedTuple):
+    nodes: Sequence[JoinedNode]
+    attempt: int = 0
+    #: Ours, if the user has said at which one the other nodes reach us.
+    address: str | None = None
+
+
+class NodeSource(AbstractContextManager[object], Protocol):
+    """What a lease needs of `Hosts`. It has a server while it is held."""
+
+    _server: JoinServer | None
+    _seating: Seating | None
+    _local: Local
+    _status: int
+
+
+def share_ranks(spec: GroupSpec, wishes: Sequence[int | None]) -> list[tuple[int, ...]]:
+    """Consecutive ranks for the caller's node and then for each other, which may have a wish.
+
+    The nodes without one share the rest evenly. The caller's has the driver rank.
+    """
+    counts = [None, *wishes]
+    left = spec.world_size - sum(filter(None, counts))
+    if left < 1:
+        raise unplaceable(
+            f"the other nodes' --nproc-per-node add up to {spec.world_size - left}, which leaves "
+            f"the caller's node none of the {spec.world_size} ranks"
+        )
+    each, extra = divmod(left, counts.count(None))
+    shares = (each + (turn < extra) for turn in itertools.count())
+    own, *others = (count or next(shares) for count in counts)
+    starts = list(itertools.accumulate(others, initial=0))
+    driver = spec.driver_rank or 0
+    if (start := next((at for at in starts if at <= driver < at + own), None)) is None:
+        raise unplaceable(
+            f"driver_rank {driver} can't be among the caller's {own} ranks", (driver,)
+        )
+    ours = range(start, start + own)
+    rest = (rank for rank in range(spec.world_size) if rank not in ours)
+    return [tuple(ours), *(tuple(itertools.islice(rest, count)) for count in others)]
+
+
+def not_joined(server: JoinServer) -> tuple[str, list[str]]:
+    """A summary and its details."""
+    roster = server.roster
+    return f"{roster.describe_missing()} did not join", roster.describe_others(socket.gethostname())
+
+
+class HostsLease(Lease):
+    def __init__(self, launcher: NodeSource, spec: GroupSpec) -> None:
+        self._launcher, self._spec, self._id = launcher, spec, next(_ids)
+        self._seating = launcher._seating
+        self._server: JoinServer | None = None
+        self._agent: AnyAgent | None = None
+        self._requests: dict[JoinedNode, m.Open] = {}
+
+    async def acquire(self, waiting: Callable[[str], None]) -> None:
+        loop, launcher = asyncio.get_running_loop(), self._launcher
+        try:
+            launcher.__enter__()
+        except SpecError as error:
+            raise unplaceable(str(error)) from None
+        self._server = server = launcher._server
+        assert server
+        self._agent, self.master_port = launcher._local._take(), server.port
+        if self._seating is None:
+            joined = await server.run(server.gather(partial(call_soon, loop, waiting)))
+            self._seating = Seating(joined or ())
+        server.notifiers[self._id] = partial(call_soon, loop, self.notify)
+        (nodes, attempt, address), limits = self._seating, self._spec.timeouts
+        own, *shares = share_ranks(self._spec, [node.join.ranks for node in nodes])
+        self._requests = {
+            node: m.Open(self._id, ranks, attempt, limits.heartbeat, limits.grace)
+            for node, ranks in zip(nodes, shares, strict=True)
+            if ranks
+        }
+        if idle := ", ".join(str(node) for node in nodes if node not in self._requests):
+            self.notify(f"no rank is left for {idle}")
+        opened = await server.run(server.open(self._requests))
+        address = address or min((n.our_address for n in nodes), key=is_loopback, default=None)
+        hosts = [local_host(self._agent, own, address)]
+        hosts[0].node = 0
+        for node, (_, endpoint, salt) in opened.items():
+            # A node that came over loopback is on our host, which the others know by our address.
+            there = address if is_loopback(str(endpoint[0])) else str(endpoint[0])
+            secret, ranks = server.token.derive(salt), self._requests[node].ranks
+            hosts.append(Host(node.host, endpoint, secret, ranks, {}, None, (), there, node.seat))
+        self.hosts = sorted(hosts, key=lambda host: host.ranks)
+
+    def overdue(self) -> Diagnosis | None:
+        if self._server is None or self.hosts:
+            return None
+        if self._seating is None:
+            summary, details = not_joined(self._server)
+            advice = f"Each other node must run `coordinator join HOST:{self._server.port}`"
+            return unplaceable("\n".join([summary, *details, advice]))
+        silent = [node for node in self._requests if not node.leases.get(self._id)]
+        ranks = [rank for node in silent for rank in self._requests[node].ranks]
+        return unreachable(f"{', '.join(map(str, silent))} joined, but does not answer", ranks)
+
+    async def watch(self) -> None:
+        assert self._server
+        await self._server.run(self._server.watch(self._requests))
+
+    def observe(self, news: Emit | GroupError) -> None:
+        if self._server is None:
+            return
+        if isinstance(news, GroupError):
+            self._server.broadcast(m.Failure(news.to_dict()))
+        elif news.kind == "notice" or (news.kind == "waiting" and news.phase != "launch"):
+            self._server.broadcast(m.News(news.message, news.details))
+
+    async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:
+        if (server := self._server) is None:
+            return ()
+        server.notifiers.pop(self._id, None)
+        # Until there are hosts, no agent has been told of this group, or will report its end.
+        sound = {host.ranks for host in self.hosts if host not in broken}
+        verdicts = {node: asked.ranks not in sound for node, asked in self._requests.items()}
+        launcher, own_is_broken = self._launcher, any(host.node == 0 for host in broken)
+        survivors = []
+        try:
+            survivors = await server.run(server.release(self._id, verdicts))
+        finally:
+            if self._agent and (own_is_broken or not launcher._local._keep(self._agent)):
+                survivors += self._agent.stop()
+            launcher._status = int(failed)
+            launcher.__exit__(None, None, None)
+        return survivors

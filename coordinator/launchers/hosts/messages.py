@@ -1,0 +1,119 @@
+"""What a node and the coordinating node say to each other, once both have proved the token.
+
+Each first sends its `greeting`, which any version can read. The ranks' traffic does not pass here:
+the coordinator dials each node's agent.
+"""
+
+import socket
+from typing import Any, NamedTuple
+
+from ...model.text import printable, shorten
+from ...model.version import VERSION
+from ...wire.auth import Endpoint, notice_silence
+
+#: How long either end's host may be silent, until a group brings its `Timeouts.heartbeat`.
+FIRST_SILENCE = 30.0
+
+# Node to coordinator
+
+
+class Join(NamedTuple):
+    host: str
+    #: What Slurm calls it, if that started it.
+    slurm_name: str | None = None
+    node_rank: int | None = None
+    #: How many ranks it runs. None leaves that to the coordinator.
+    ranks: int | None = None
+    #: The fewest and the most nodes, if it was told.
+    sizes: tuple[int, int] | None = None
+    #: What `coordinator run` was asked to do there.
+    task: Any = None
+
+
+class Opened(NamedTuple):
+    lease: int
+    endpoint: Endpoint
+    #: The agent's secret is derived from this and the token.
+    salt: bytes
+
+
+class OpenFailed(NamedTuple):
+    lease: int
+    reason: str
+
+
+class Released(NamedTuple):
+    lease: int
+    survivors: tuple[int, ...]
+
+
+class Signalled(NamedTuple):
+    number: int
+
+
+# Coordinator to node
+
+
+class Open(NamedTuple):
+    """Asks for an agent for one group."""
+
+    lease: int
+    ranks: tuple[int, ...]
+    #: The restarts so far.
+    attempt: int
+    silence: float
+    grace: float
+
+
+class Release(NamedTuple):
+    lease: int
+    #: Its agent did not confirm its sweep, and must be ended.
+    broken: bool
+
+
+class News(NamedTuple):
+    message: str
+    details: tuple[str, ...] = ()
+
+
+class Failure(NamedTuple):
+    #: As `GroupError.to_dict` gives it.
+    report: dict[str, Any]
+
+
+class Refused(NamedTuple):
+    reason: str
+
+
+class JobEnded(NamedTuple):
+    status: int
+
+
+# Either way
+
+
+class Ping(NamedTuple):
+    pass
+
+
+class Pong(NamedTuple):
+    pass
+
+
+def greeting(job_id: str) -> tuple[str, str]:
+    return VERSION, job_id
+
+
+def disagreement(nodes: tuple[str, str], coordinators: tuple[str, str]) -> str | None:
+    """Why a node with the first greeting can't join a coordinator with the second."""
+    for what, *values in zip(("version", "job id"), nodes, coordinators, strict=False):
+        if values[0] != values[1]:
+            theirs, ours = (printable(shorten(str(value), 80)) for value in values)
+            return f"its {what} is '{theirs}', and the coordinating node's is '{ours}'"
+    return None
+
+
+def limit_silence(sock: socket.socket, seconds: float) -> None:
+    """It is the other kernel that must answer: a command that is stopped or busy is no fault."""
+    if sock.fileno() >= 0:
+        notice_silence(sock, seconds + 1, idle=1)

@@ -1,0 +1,219 @@
+"""A node that has joined: it keeps agents for the coordinator, and shows what their ranks print."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from ...model.errors import FailureKind, GroupError, SpecError
+from ...model.text import printable
+from ...protocol.messages import Launch, Output, Swept
+from ...system.executors import in_thread
+from ...system.processes import FORWARDED_SIGNALS
+from ...wire.auth import dial
+from ...wire.channel import Channel
+from ..agents import AgentProcess, inherited
+from . import messages as m
+from .addresses import JoinAddress, is_loopback
+from .token import JoinToken
+
+#: For the coordinator to show that it has heard of a signal. Its own waits then have limits.
+_SIGNAL_LIMIT = 5.0
+_OUTPUT_LIMIT = 10.0
+_AGENT_LIMIT = 120.0
+
+
+class _Printer(Protocol):
+    def show(self, output: Output) -> None: ...
+
+
+class NodeDisplay(Protocol):
+    def begin(self, attempt: int, ranks: tuple[int, ...]) -> _Printer:
+        """A group starts."""
+
+    def news(self, message: str, details: tuple[str, ...] = ()) -> None: ...
+
+    def failure(self, data: dict[str, Any]) -> None: ...
+
+
+class NodeSettings(NamedTuple):
+    address: JoinAddress
+    token: JoinToken
+    job_id: str
+    join: m.Join
+    #: Where the other nodes reach this one, if not where the coordinator sees it.
+    own_address: str | None = None
+    preload: tuple[str, ...] = ()
+    expected: Launch | None = None
+
+
+@dataclass
+class _NodeAgent:
+    process: AgentProcess
+    salt: bytes
+    #: Brings its ranks' output.
+    console: Channel | None = None
+    show: Callable[[Output], None] = lambda _: None
+
+    def __post_init__(self) -> None:
+        self.answered = asyncio.Event()
+
+    def hear(self, message: object) -> None:
+        if isinstance(message, Output):
+            self.show(message)
+        elif message in ("attached", "unused") or isinstance(message, Swept):
+            self.answered.set()
+
+    async def abandon(self, grace: float) -> None:
+        """The coordinator is lost. Waits while the ranks have their grace."""
+        if self.console:
+            self.console.send("abandon")
+            with contextlib.suppress(TimeoutError):  # `stop` ends them.
+                await asyncio.wait_for(self.answered.wait(), grace + _OUTPUT_LIMIT)
+
+    async def stop(self) -> tuple[int, ...]:
+        survivors = await in_thread("stop", self.process.stop)
+        if self.console:
+            self.console.poll()
+            self.console.close()
+        return survivors
+
+
+class NodeClient:
+    def __init__(self, sock: socket.socket, settings: NodeSettings, display: NodeDisplay) -> None:
+        self._sock, self._settings, self._display = sock, settings, display
+        self._own_address = choose_address(settings.own_address, sock.getsockname()[0])
+        self._coordinator = "node 0"
+        #: What takes time, in order. Anything else is answered at once.
+        self._work = asyncio.Queue[m.Open | m.Release | m.JobEnded | Exception]()
+        self._idle: list[_NodeAgent] = []
+        self._leased: dict[int, _NodeAgent] = {}
+        self._unheard: asyncio.TimerHandle | None = None
+        self._joined, self._silence, self._grace = False, m.FIRST_SILENCE, 0.0
+        m.limit_silence(sock, self._silence)
+        self._link = Channel(sock, self._greeted, self._lost)
+        self._link.send(m.greeting(settings.job_id))
+
+    async def run(self) -> int:
+        """The job's exit status. Raises `SpecError` if turned away."""
+        try:
+            while not isinstance(order := await self._work.get(), m.JobEnded):
+                if isinstance(order, Exception):
+                    raise order
+                await (self._open(order) if isinstance(order, m.Open) else self._release(order))
+            return order.status
+        except GroupError as error:
+            self._display.failure(error.to_dict())
+            await asyncio.gather(*(agent.abandon(self._grace) for agent in self._leased.values()))
+            return 1
+        finally:
+            self._link.close()
+            await asyncio.gather(*(each.stop() for each in (*self._idle, *self._leased.values())))
+
+    def signalled(self, number: int) -> None:
+        """The coordinator acts on it, for the whole job."""
+        stops = number not in FORWARDED_SIGNALS
+        if not self._joined:
+            if stops:
+                self._work.put_nowait(m.JobEnded(128 + number))
+            return
+        self._link.send(m.Signalled(number))
+        if stops and not self._unheard:
+            self._link.send(m.Ping())
+            self._unheard = asyncio.get_running_loop().call_later(_SIGNAL_LIMIT, self._lost)
+
+    def _greeted(self, greeting: tuple[str, ...]) -> None:
+        if problem := m.disagreement(m.greeting(self._settings.job_id), (greeting[0], greeting[1])):
+            self._receive(m.Refused(problem))
+            return
+        self._coordinator = f"node 0 ({printable(greeting[2])})"
+        self._joined, self._link.on_message = True, self._receive
+        self._link.send(self._settings.join)
+        if self._settings.expected:
+            with contextlib.suppress(OSError):  # `Open` meets it again, and can report it.
+                self._idle.append(self._start_agent(self._settings.expected))
+
+    def _receive(self, message: object) -> None:
+        match message:
+            case m.Ping():
+                self._link.send(m.Pong())
+            case m.Pong() if self._unheard:
+                self._unheard.cancel()
+            case m.News():
+                self._display.news(*message)
+            case m.Failure():
+                self._display.failure(message.report)
+            case m.Refused():
+                where = f"the coordinating node at {self._settings.address}"
+                self._hang_up(SpecError(f"{where} turned this node away: {message.reason}"))
+            case m.JobEnded():
+                self._hang_up(message)
+            case m.Open() | m.Release():
+                self._work.put_nowait(message)
+
+    def _hang_up(self, outcome: m.JobEnded | Exception) -> None:
+        self._link.close()
+        self._work.put_nowait(outcome)
+
+    def _lost(self) -> None:
+        why = "it does not answer" if not self._link.closed else "its command died, or hung up"
+        why = f"its host was silent for {self._silence:g} s" if self._link.timed_out else why
+        where = f"{self._coordinator} at {self._settings.address}"
+        hint = "Its own output may say why. If it runs, check the network in between."
+        summary = f"the coordinating node, {where}, became unreachable: {why}"
+        host, phase = self._settings.address.host, "call" if self._leased else "launch"
+        self._hang_up(GroupError(summary, FailureKind.UNREACHABLE, phase, host=host, hints=[hint]))
+
+    def _start_agent(self, expected: Launch | None = None) -> _NodeAgent:
+        salt, settings = os.urandom(16), self._settings
+        secret, stdin = settings.token.derive(salt), settings.join.task is not None
+        process = AgentProcess(self._own_address, expected, secret=secret, stdin=stdin)
+        return _NodeAgent(process, salt)
+
+    async def _open(self, request: m.Open) -> None:
+        self._silence, self._grace = request.silence, request.grace
+        m.limit_silence(self._sock, request.silence)
+        while self._idle and not self._idle[-1].process.alive:
+            await self._idle.pop().stop()
+        try:
+            agent = self._idle.pop() if self._idle else self._start_agent()
+            self._leased[request.lease] = agent
+            agent.show = self._display.begin(request.attempt, request.ranks).show
+            async with asyncio.timeout(_AGENT_LIMIT):
+                await self._attach(agent)
+        except OSError as error:
+            self._link.send(m.OpenFailed(request.lease, str(error) or "it did not answer"))
+        else:
+            self._link.send(m.Opened(request.lease, agent.process.endpoint, agent.salt))
+
+    async def _attach(self, agent: _NodeAgent) -> None:
+        if agent.console is None:
+            sock = await dial(agent.process.endpoint, agent.process.secret)
+            agent.console = Channel(sock, agent.hear, agent.answered.set)
+            fields: dict[str, Any] = dict(zip(("environ", "cwd", "path"), inherited(), strict=True))
+            fields |= {"preload": self._settings.preload} if self._settings.preload else {}
+            agent.console.send(("console", fields))
+            await agent.answered.wait()
+        if not agent.console.closed:
+            agent.answered.clear()
+
+    async def _release(self, release: m.Release) -> None:
+        survivors: tuple[int, ...] = ()
+        if agent := self._leased.get(release.lease):
+            if not release.broken:
+                with contextlib.suppress(TimeoutError):  # Then it is broken after all.
+                    await asyncio.wait_for(agent.answered.wait(), _OUTPUT_LIMIT)
+            if release.broken or not agent.answered.is_set():
+                survivors = await agent.stop()
+            else:
+                self._idle.append(agent)
+            del self._leased[release.lease]
+        self._link.send(m.Released(release.lease, survivors))
+
+
+def choose_address(wanted: str | None, seen: str) -> str:
+    """A host's own name often resolves to loopback, which no other host could use."""
+    return seen if wanted is None or (is_loopback(wanted) and not is_loopback(seen)) else wanted

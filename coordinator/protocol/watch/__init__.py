@@ -1,0 +1,1 @@
+"""Whether the ranks make progress, and the reasons why they may not."""

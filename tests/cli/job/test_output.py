@@ -1,0 +1,129 @@
+"""Log files, and a terminal."""
+
+import contextlib
+import json
+import os
+import select
+import subprocess
+import termios
+from pathlib import Path
+
+from tests.service.harness import COMMAND, PATIENCE, coordinator
+
+
+def test_streams_are_saved_as_written_by_attempt_and_rank_and_printed_as_asked(write):
+    write(
+        "job.py",
+        r"""
+        import os, torch.distributed as dist
+        from torch.distributed.elastic.multiprocessing.errors import record
+
+        @record
+        def main():
+            dist.init_process_group("gloo")
+            os.write(1, b"\x1b[32mout\xff\r" + b"x" * 20000 + b"\n")
+            os.write(2, b"err, unended")
+            dist.barrier()
+            1 / (dist.get_rank() != 1 or int(os.environ["TORCHELASTIC_RESTART_COUNT"]))
+
+        main()
+        """,
+    )
+    options = "-n 3 --max-restarts 1 --log-dir logs --rdzv-id a/b --tee 0:1,2:3 --redirects 2"
+    options += " --local-ranks-filter 0,1 --log-line-prefix-template ${role_name}${local_rank}:"
+    done = coordinator("run", *options.split(), "--role", "w", "job.py")
+    assert done.returncode == 0, done.stderr
+    (folder,) = Path("logs").glob("a_b_*")
+    files = {str(file.relative_to(folder)): file for file in folder.rglob("*.*")}
+    logs = ["0/stdout.log", "2/stdout.log", *(f"{rank}/stderr.log" for rank in range(3))]
+    expected = {f"attempt_{attempt}/{log}" for attempt in (0, 1) for log in logs}
+    assert set(files) == expected | {"attempt_0/report.json", "attempt_0/1/error.json"}
+    assert (
+        files["attempt_1/2/stdout.log"].read_bytes() == b"\x1b[32mout\xff\r" + b"x" * 20000 + b"\n"
+    )
+    assert files["attempt_1/1/stderr.log"].read_bytes() == b"err, unended"
+    assert json.loads(files["attempt_0/report.json"].read_text())["ranks"] == [1]
+    lines = {f"w{rank}:{text}" for rank in (0, 1) for text in ("out\\xff", "x" * 20000)}
+    assert set(done.stdout.splitlines()) == lines
+    assert "w0:err" not in done.stderr
+
+
+class Screen:
+    def __init__(self, fd):
+        self.fd, self.seen, self._read_to = fd, b"", 0
+
+    def until(self, text):
+        while (at := self.seen.find(text, self._read_to)) < 0:
+            assert select.select([self.fd], [], [], PATIENCE)[0], self.seen
+            self.seen += os.read(self.fd, 1 << 16)
+        self._read_to = at + len(text)
+
+    def type(self, keys):
+        os.write(self.fd, keys)
+
+
+@contextlib.contextmanager
+def on_terminal(*arguments):
+    ours, theirs = os.openpty()
+    command = ["env", "--default-signal", "setsid", "--ctty", *COMMAND, "run", *arguments]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        try:
+            yield Screen(ours), process
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
+
+
+def test_a_terminal_gets_colours_and_prompts_and_deadlines_wait_for_them(write):
+    write(
+        "job.py",
+        r"""
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        answer = 42 + dist.get_rank()
+        if dist.get_rank():
+            print("\x1b[32mgreen\x1b[0m \x1b]0;title\x07\n1%\r2%")
+            breakpoint()
+        dist.barrier()
+        dist.breakpoint(0)
+        print("went on")
+        """,
+    )
+    with on_terminal("-n", "2", "--stall", "1s", "--deadlock", "0.1", "job.py") as (screen, run):
+        screen.until(b"[rank 1] (Pdb)")
+        screen.type(b"import time; time.sleep(2.5); answer * 1000\n")
+        screen.until(b"43000")
+        screen.type(b"c\n")
+        screen.until(b"[rank 0] (Pdb)")
+        screen.type(b"c\n")
+        screen.until(b"went on")
+        assert run.wait(PATIENCE) == 0, screen.seen
+    assert b"[rank 1] \x1b[32mgreen\x1b[0m \\x1b]0;title\\x07" in screen.seen
+    assert b"1%\r[rank 1] 2%" in screen.seen
+
+
+def test_ctrl_c_reaches_the_script_as_such_and_leaves_the_terminal_usable(write):
+    write(
+        "job.py",
+        """
+        import torch.distributed as dist, time
+
+        dist.init_process_group("gloo")
+        try:
+            dist.barrier()
+            breakpoint() if dist.get_rank() else print("training") or time.sleep(600)
+            pass
+        except KeyboardInterrupt:
+            print("saved")
+        """,
+    )
+    with on_terminal("-n", "2", "--grace", "1h", "job.py") as (screen, run):
+        screen.until(b"(Pdb)")
+        screen._read_to = 0
+        screen.until(b"training")
+        screen.type(b"\x03")
+        screen.until(b"[rank 0] saved")
+        assert run.wait(PATIENCE) == 130
+        assert termios.tcgetattr(screen.fd)[3] & termios.ECHO
