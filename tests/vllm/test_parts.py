@@ -157,6 +157,15 @@ def test_a_load_that_is_at_work_outlasts_its_limit(local, work):
         assert group.status().timings["load"] > 2
 
 
+def test_computing_is_seen_among_many_processes(local):
+    """Reading /proc for each of them would take longer than the limit, beside a busy thread."""
+    with contextlib.ExitStack() as closing:
+        for _ in range(200):
+            closing.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
+        with load(local, computing) as group:
+            assert group.status().timings["load"] > 2
+
+
 @pytest.mark.parametrize(
     "work", [lambda ctx: hang(), spinning_in_a_collective, spinning_in_native_code]
 )

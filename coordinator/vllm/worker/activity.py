@@ -23,7 +23,6 @@ _BUSY_SHARE, _BUSY_BYTES = 0.05, 1 << 20
 
 
 class _Usage(NamedTuple):
-    cpu_seconds: float = 0.0
     #: Of its descendants, such as compilers. They count in the other two as well.
     helpers_seconds: float = 0.0
     #: Read and written, also through a mapping.
@@ -32,16 +31,21 @@ class _Usage(NamedTuple):
 
 
 def _usage() -> _Usage:
-    own, found = psutil.Process(), [_Usage(-time.thread_time())]  # Looking is no work.
+    """Slow beside a thread that computes: each of its many reads must win the GIL back."""
+    own, found = psutil.Process(), []
     for process in (own, *own.children(recursive=True)):
         with contextlib.suppress(psutil.Error):  # It has ended, and counts for its parent.
-            times = process.cpu_times()
-            cpu = sum(times[:2]) if process is own else 0
-            found.append(_Usage(cpu, sum(times[:4]) - cpu, 0, process.memory_info().rss))
+            times = process.cpu_times()[2 if process is own else 0 : 4]
+            found.append(_Usage(sum(times), 0, process.memory_info().rss))
             with contextlib.suppress(AttributeError):  # This kernel does not count I/O.
                 io = process.io_counters()
                 found.append(_Usage(moved=io.read_chars + io.write_chars + io.read_bytes))
     return _Usage(*map(sum, zip(*found, strict=True)))
+
+
+def _cpu_seconds() -> float:
+    """Less this thread's, since looking is no work."""
+    return time.process_time() - time.thread_time()
 
 
 class ActivityWatch:
@@ -53,29 +57,32 @@ class ActivityWatch:
         self._stack: Stack = ()
         self._looks_at_stack = 0
         if math.isfinite(limit):
+            self._usage = _usage()
             daemon_thread("activity", self._watch).start()
 
     def stop(self) -> None:
         self._stopped.set()
 
     def _watch(self) -> None:
-        before = _usage()
+        before = _cpu_seconds()
         while not self._stopped.wait(self._period):
             with no_collection():
                 stack = stack_of(sys._current_frames().get(self._thread), sources=False)
             self._looks_at_stack = self._looks_at_stack + 1 if stack == self._stack else 0
-            self._stack, now = stack, _usage()
-            if work := self._work(before, now):
+            self._stack, now = stack, _cpu_seconds()
+            spins = self._ctx._is_waiting() or self._looks_at_stack >= _MOST_AT_ONE_LINE
+            computes = now - before > _BUSY_SHARE * self._period and not spins
+            if work := "computes" if computes else self._other_work():
                 self._ctx.progress(work)
             before = now
 
-    def _work(self, before: _Usage, now: _Usage) -> str | None:
-        busy = _BUSY_SHARE * self._period
+    def _other_work(self) -> str | None:
+        before, now = self._usage, _usage()
+        self._usage = now
         if (moved := max(now.moved - before.moved, abs(now.memory - before.memory))) > _BUSY_BYTES:
             return f"has moved {moved >> 20} MiB"
-        if now.helpers_seconds - before.helpers_seconds > busy:
+        if now.helpers_seconds - before.helpers_seconds > _BUSY_SHARE * self._period:
             return "waits for a process that computes"
         if any("/filelock/" in frame.file for frame in self._stack):
             return "waits for a lock file, as while another engine downloads the model"
-        spins = self._ctx._is_waiting() or self._looks_at_stack >= _MOST_AT_ONE_LINE
-        return "computes" if now.cpu_seconds - before.cpu_seconds > busy and not spins else None
+        return None

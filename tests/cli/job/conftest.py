@@ -3,6 +3,12 @@ import textwrap
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def pythons_own_debugger(monkeypatch):
+    """An earlier test's `ray.init` sets this for good, and the commands would inherit it."""
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
+
+
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
