@@ -11,7 +11,7 @@ import struct
 import traceback
 from collections.abc import Iterable, Iterator
 
-from .procfs import read, stat_fields
+from .procfs import read, scan_for_children, stat_fields
 from .syscalls import pidfd_open, prctl
 
 #: How long a sweep spares the processes that `cleans_up` recognises. torch's first waits for 2 s.
@@ -79,8 +79,7 @@ def children() -> set[int]:
         with open(f"/proc/{me}/task/{me}/children") as file:
             return set(map(int, file.read().split()))
     except FileNotFoundError:  # A kernel without CONFIG_PROC_CHILDREN.
-        pids = filter(str.isdigit, os.listdir("/proc"))
-        return {int(pid) for pid in pids if stat_fields(pid)[1:2] == [str(me)]}
+        return set(scan_for_children(me))
 
 
 def kill(pid: int, number: int = signal.SIGKILL) -> None:

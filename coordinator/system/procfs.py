@@ -34,6 +34,20 @@ def stat_fields(entry: int | str) -> list[str]:
     return read(f"/proc/{entry}/stat").rpartition(")")[2].split()
 
 
+def scan_for_children(pid: int) -> list[int]:
+    """For a kernel without CONFIG_PROC_CHILDREN. It reads a file of every process."""
+    pids = filter(str.isdigit, os.listdir("/proc"))
+    return [int(each) for each in pids if stat_fields(each)[1:2] == [str(pid)]]
+
+
+def children_of(pid: int) -> list[int]:
+    """Those of all its threads."""
+    if not os.path.exists("/proc/thread-self/children"):
+        return scan_for_children(pid)
+    tables = glob.glob(f"/proc/{pid}/task/*/children")
+    return [int(word) for table in tables for word in read(table).split()]
+
+
 def stats(pid: int, thread: int | None = None) -> ProcessStats:
     """The state of one thread, and the CPU time and resident memory of the whole process."""
     if not (fields := stat_fields(pid)):

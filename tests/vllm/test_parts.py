@@ -157,12 +157,19 @@ def test_a_load_that_is_at_work_outlasts_its_limit(local, work):
         assert group.status().timings["load"] > 2
 
 
-def test_computing_is_seen_among_many_processes(local):
+def reading_beside_a_busy_thread(ctx):
+    threading.Thread(target=computing, args=[ctx], daemon=True).start()
+    with ctx.collective("read"):  # So that the rank's own computing does not count.
+        reading(ctx)
+
+
+@pytest.mark.parametrize("work", [computing, reading_beside_a_busy_thread])
+def test_work_is_seen_among_many_processes(local, work):
     """Reading /proc for each of them would take longer than the limit, beside a busy thread."""
     with contextlib.ExitStack() as closing:
         for _ in range(200):
             closing.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
-        with load(local, computing) as group:
+        with load(local, work) as group:
             assert group.status().timings["load"] > 2
 
 

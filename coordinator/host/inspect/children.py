@@ -1,6 +1,5 @@
 """The processes that a rank has started, such as a loader's workers."""
 
-import glob
 import re
 
 from ...diagnosis.evidence import Child
@@ -15,9 +14,8 @@ _LOADER, _COMPILER = "pt_data_worker", re.compile(r"/torch/_inductor/compile_wor
 
 
 def list_children(pid: int) -> tuple[Child, ...]:
-    tables = glob.glob(f"/proc/{pid}/task/*/children")
     found = []
-    for child in [int(word) for table in tables for word in procfs.read(table).split()][:_MOST]:
+    for child in procfs.children_of(pid)[:_MOST]:
         state, name = procfs.stats(child).state, procfs.read(f"/proc/{child}/comm").strip()
         if state not in ("Z", "X") and not cleans_up(child):
             compiles = bool(_COMPILER.search(procfs.read(f"/proc/{child}/cmdline")))

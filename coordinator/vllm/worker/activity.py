@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import sys
 import threading
 import time
@@ -13,6 +14,7 @@ from ...diagnosis.operations import Stack
 from ...rank.context import RankContext
 from ...rank.observe.frames import stack_of
 from ...system.overrides import no_collection
+from ...system.procfs import children_of
 from ...system.threads import daemon_thread
 
 _LOOKS_PER_LIMIT = 4
@@ -31,12 +33,16 @@ class _Usage(NamedTuple):
 
 
 def _usage() -> _Usage:
-    """Slow beside a thread that computes: each of its many reads must win the GIL back."""
-    own, found = psutil.Process(), []
-    for process in (own, *own.children(recursive=True)):
+    """Not by a scan of /proc: beside a busy thread, each read must win the GIL back."""
+    own, found = os.getpid(), []
+    for pid in (family := [own]):
+        family += children_of(pid)
         with contextlib.suppress(psutil.Error):  # It has ended, and counts for its parent.
-            times = process.cpu_times()[2 if process is own else 0 : 4]
-            found.append(_Usage(sum(times), 0, process.memory_info().rss))
+            process = psutil.Process(pid)
+            times = process.cpu_times()
+            helpers = times.children_user + times.children_system
+            helpers += 0 if pid == own else times.user + times.system
+            found.append(_Usage(helpers, 0, process.memory_info().rss))
             with contextlib.suppress(AttributeError):  # This kernel does not count I/O.
                 io = process.io_counters()
                 found.append(_Usage(moved=io.read_chars + io.write_chars + io.read_bytes))
