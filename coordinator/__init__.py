@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .control.api.start import Starting, start, start_blocking
     from .control.api.streams import BlockingStream, Stream
     from .control.api.supervisor import Supervisor
-    from .diagnosis.report.data import Inspection
+    from .diagnosis.report.inspection import Inspection
     from .launchers.base import Launcher
     from .launchers.hosts.launcher import Hosts
     from .launchers.local import Local
@@ -75,7 +75,7 @@ _HOMES = {
     "control.api.start": "Starting start start_blocking",
     "control.api.streams": "BlockingStream Stream",
     "control.api.supervisor": "Supervisor",
-    "diagnosis.report.data": "Inspection",
+    "diagnosis.report.inspection": "Inspection",
     "launchers.base": "Launcher",
     "launchers.hosts.launcher": "Hosts",
     "launchers.local": "Local",

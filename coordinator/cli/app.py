@@ -218,6 +218,29 @@ def serve(
     raise typer.Exit(serve_group(settings))
 
 
+@app.command()
+def ps(as_json: bool = _flag("Print a JSON list.", "--json")) -> None:
+    """List your groups on this host, and what each is doing."""
+    from .live.ps import show_groups
+
+    show_groups(as_json)
+
+
+@app.command()
+def inspect(
+    pid: int | None = Argument(None, min=1, help="Of the caller or any rank. [default: the only]"),
+    group: str | None = _option("ID", "One group, where a process has several."),
+    as_json: bool = _flag("Print one JSON object, with all the evidence.", "--json"),
+    whole: bool = _flag("Show every stack, even past one screen.", "--all"),
+    watch: bool = _flag("Again every second, until the process ends.", "--watch"),
+    trace: Path | None = _option("FILE", "Write every rank's recent operations, for Perfetto."),
+) -> None:
+    """Show what a running group is doing, and who waits for whom. It harms nothing."""
+    from .live.inspect import InspectOptions, inspect_groups
+
+    inspect_groups(InspectOptions(pid, group, as_json, whole, watch, trace))
+
+
 def main() -> None:
     outlive_warnings()
     if isinstance(sys.stdout, io.TextIOWrapper):  # As on stderr: any text prints in any locale.

@@ -19,6 +19,7 @@ from ..model.status import Event
 from ..model.text import signal_name
 from ..service.config.settings import ServiceSettings, url
 from ..service.http.admission import Admission
+from ..service.http.live import LiveView
 from ..service.http.routes import build_app
 from ..service.logs import configure_logs, log
 from ..service.modules import refuse_imports, search_first
@@ -78,6 +79,7 @@ class Service:
             **settings.config.restart.given(),
         )
         self._admission = Admission(self._supervisor, settings)
+        self._live = LiveView(self._supervisor)
         self._stop = asyncio.Event()
         self._signal: int | None = None
         self._was_ready = False
@@ -102,7 +104,7 @@ class Service:
     @contextlib.asynccontextmanager
     async def _http(self, listener: socket.socket) -> AsyncIterator[None]:
         config = uvicorn.Config(
-            build_app(self._admission),
+            build_app(self._admission, self._live),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -202,6 +204,7 @@ class Service:
             self._systemd.tell(f"starting: {event.phase}")
         elif event.kind == "failed" and (error := event.error):
             self._admission.metrics.failures.labels(error.kind.value).inc()
+            self._live.record(error, event.time)
             self._systemd.tell(f"failed: {error.summary}")
             if self._is_mistake(error):
                 self._stop.set()

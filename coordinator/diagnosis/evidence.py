@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..model.errors import FailureKind
-from .operations import OperationLog, Stack
+from .operations import OperationLog, Stack, WaitTotals
 
 #: Makes a rank write its stack. It is SIGRTMAX - 3; applications mostly count up from SIGRTMIN.
 DUMP_SIGNAL = 61
@@ -167,6 +167,8 @@ class Evidence(NamedTuple):
     #: None when the rank does not record.
     log: OperationLog | None = None
     children: tuple[Child, ...] = ()
+    #: Read only at `Depth.TOTALS`.
+    totals: WaitTotals | None = None
 
     @property
     def stack(self) -> Stack:

@@ -20,6 +20,7 @@ SYMMETRIC = frozenset({"all_reduce", "all_gather", "reduce_scatter", "barrier"})
 FROM_ROOT, TO_ROOT = frozenset({"broadcast", "scatter"}), frozenset({"gather", "reduce"})
 
 _SPELLING = re.compile("_(into_tensor|tensor|single|coalesced)")
+_ONE_SIDED = re.compile("broadcast|bcast|send|recv|transfer|(?<!all)(?<!all_)gather")
 
 
 class Frame(NamedTuple):
@@ -128,9 +129,41 @@ class OperationLog(NamedTuple):
     completions: int = 0
     #: False once a series could not be counted, so that a missing count proves nothing.
     complete: bool = True
+    #: When it was read, on the host's monotonic clock.
+    read_at: float = 0.0
 
     def communicator(self, operation: Operation) -> Communicator | None:
         return self.communicators.get(operation.series.group) if operation.series else None
+
+
+class MutualWaits(NamedTuple):
+    """A rank's waits in those collectives of one communicator that need every member."""
+
+    #: Counts all of the communicator's collectives.
+    issued: int = 0
+    seconds: float = 0.0
+    #: The same for threads other than the one that runs steps.
+    seconds_elsewhere: float = 0.0
+
+
+class WaitTotals(NamedTuple):
+    """How long a rank has waited since it started. A wait that goes on counts so far."""
+
+    #: On the host's monotonic clock.
+    read_at: float
+    #: In operations of every kind, on the thread that runs steps.
+    seconds: float
+    #: By communicator.
+    mutual: dict[str, MutualWaits]
+    #: For how long that thread was ready to run, and had no CPU.
+    for_cpu: float = 0.0
+
+
+def is_mutual(op: str, engine: bool) -> bool:
+    """Whether every member waits for every other. An engine's block does, unless its name says."""
+    if engine:
+        return not _ONE_SIDED.search(op)
+    return family(op) in SYMMETRIC or family(op) == "all_to_all"
 
 
 @lru_cache(256)

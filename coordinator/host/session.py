@@ -17,9 +17,11 @@ from ..system.limits import notes_for
 from ..wire.auth import listen
 from ..wire.channel import Channel
 from ..wire.frames import encode
+from ..wire.queries import Role, serve_queries
 from . import environment
 from .children import Children
 from .inspect import inspection
+from .queries import QueryRelay
 from .rank_handles import ChildRank, RankHandle, handle_class
 from .spawn.spawner import ProcessRequest, Spawner
 from .spawn.template_pool import HostError, TemplatePool
@@ -57,6 +59,7 @@ class Session:
         self.sweeping: asyncio.Task[None] | None = None
         self._children, self._templates = children, pool
         self._handles: dict[int, RankHandle] = {}
+        self._queries, self._joined = QueryRelay(group, self.uplink, self._handles), bool(node)
         self._spawner: Spawner | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._attached = asyncio.Event()
@@ -97,11 +100,15 @@ class Session:
                 self.adopt_arrivals()
                 self._run(self._heartbeats(min(message.heartbeat / 4, 1.0)))
                 self._run(self._launch(message))
+                role: Role = "node" if self._joined else "agent"
+                self._run(serve_queries(role, self.group, self._queries.answer))
             case m.Resume() | m.Count():
                 for handle in self._among(getattr(message, "ranks", None)):
                     handle.channels["side"].send(message)
             case m.Inspect():
                 self._run(self._inspect(message))
+            case m.QueryAnswer():
+                self._queries.hear(message)
             case m.Forward() if self._runs_script:
                 for handle in self._handles.values():
                     handle.signal_group(message.signal)
@@ -111,6 +118,7 @@ class Session:
     def _set_up(self, launch: m.Launch) -> None:
         os.environ[log.VARIABLE] = (launch.environ | launch.slots[0].env).get(log.VARIABLE, "")
         log.write = lambda line: self.uplink.output(None, "stderr", f"{line}\n".encode())
+        self._queries.world_size = launch.world_size
         for slot in launch.slots:
             make = handle_class(slot.location, kill_actors=launch.kill_actors)
             self._handles[slot.rank] = make(slot.rank, self.uplink, self._children, self._exited)
@@ -123,7 +131,7 @@ class Session:
         step = m.Step._make(as_tuple)
         self._runs_script |= step.action == m.Action.SCRIPT
         handles = self._among(step.ranks)
-        self.uplink.expect(step.id, len(handles))
+        self.uplink.expect(step, len(handles))
         frame = encode(as_tuple) if step.each is None else []
         for handle in handles:
             if step.each is not None:
@@ -200,12 +208,13 @@ class Session:
     async def _inspect(self, request: m.Inspect) -> None:
         handles = [handle for handle in self._handles.values() if handle.pid]
         targets = [handle.target(request.depth) for handle in handles]
-        evidence = await inspection.examine(targets, request.depth)
-        # Whatever happened before this look must reach the coordinator ahead of it.
-        self._children.reap()
-        for handle, seen in zip(handles, evidence, strict=True):
-            handle.memory = seen.memory or handle.memory
-            handle.catch_up()
+        evidence = await inspection.examine(targets, request)
+        if request.depth != m.Depth.TOTALS:
+            # Whatever happened before this look must reach the coordinator ahead of it.
+            self._children.reap()
+            for handle, seen in zip(handles, evidence, strict=True):
+                handle.memory = seen.memory or handle.memory
+                handle.catch_up()
         self.uplink.send(m.Inspected(request.id, evidence))
 
     def _exited(self, handle: RankHandle, status: int | None) -> None:

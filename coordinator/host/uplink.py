@@ -1,9 +1,10 @@
 """An agent's messages to the coordinator, in order and in batches, and its ranks' output."""
 
 import asyncio
+import time
 from typing import Literal
 
-from ..protocol.messages import AsTuple, Done, FromHost, Output, Swept
+from ..protocol.messages import AsTuple, Done, FromHost, Output, Query, Step, Swept
 from ..wire.channel import Channel
 
 _BATCH_WAIT = 0.005
@@ -16,14 +17,25 @@ class Uplink:
     def __init__(self, channel: Channel, console: Channel | None = None) -> None:
         """With a `console`, output goes there and not to the coordinator."""
         self.channel, self._console = channel, console
-        self._batch: list[FromHost | Output | AsTuple] = []
+        self._batch: list[FromHost | Output | Query | AsTuple] = []
         self._owed: dict[int, int] = {}
+        #: Those steps, less their payloads; and since when the oldest has been the oldest.
+        self._unanswered: dict[int, tuple[int, str]] = {}
+        self._oldest_since = 0.0
         self._timer_set = False
         #: At most this much of the channel's backlog is output. The rest is results.
         self._unsent_output = 0
 
-    def expect(self, step: int, answers: int) -> None:
-        self._owed[step] = answers
+    def expect(self, step: Step, answers: int) -> None:
+        if not self._owed:
+            self._oldest_since = time.monotonic()
+        self._owed[step.id], self._unanswered[step.id] = answers, (step.action, step.name)
+
+    def oldest_step(self) -> tuple[Step, float] | None:
+        """Of those that a rank here has not answered, with its age."""
+        for id, about in self._unanswered.items():
+            return Step(id, *about), time.monotonic() - self._oldest_since
+        return None
 
     def done(self, done: AsTuple) -> None:
         """Held back briefly, so that a host's answers to one step wake the coordinator once."""
@@ -42,9 +54,11 @@ class Uplink:
         """Count one answer. Whether it was the last."""
         if owed := self._owed.pop(step, 1) - 1:
             self._owed[step] = owed
+        elif self._unanswered.pop(step, None) and self._owed:
+            self._oldest_since = time.monotonic()
         return not owed
 
-    def send(self, message: FromHost | Output | AsTuple) -> None:
+    def send(self, message: FromHost | Output | Query | AsTuple) -> None:
         self._batch.append(message)
         self._flush()
 

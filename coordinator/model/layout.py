@@ -7,3 +7,7 @@ def teams_of(rank: int, tp: int, pp: int, dp: int) -> dict[str, tuple[int, ...]]
         return tuple(range(first, first + size * stride, stride))
 
     return {"tp": along(1, tp), "pp": along(tp, pp), "dp": along(tp * pp, dp)}
+
+
+def stage_of(rank: int, tp: int, pp: int) -> int:
+    return rank // tp % pp

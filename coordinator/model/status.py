@@ -12,6 +12,7 @@ EventKind = Literal[
     "progress",
     "waiting",
     "notice",
+    "straggler",
     "ready",
     "draining",
     "closed",
@@ -41,7 +42,8 @@ class RankStatus:
     """One `rank`: its `host`, `pid`, `device` and last `progress` message, each None until known.
 
     `free_memory` is the device's, in bytes, during the `device` phase. `timings` has the seconds
-    from the start of each phase until this rank ended it.
+    from the start of each phase until this rank ended it. `waited` is the seconds that it has spent
+    waiting for other ranks, as of the last half second.
     """
 
     rank: int
@@ -51,6 +53,7 @@ class RankStatus:
     device: str | None = None
     free_memory: int | None = None
     timings: dict[str, float] = field(default_factory=dict)
+    waited: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Status:
     `phases` lists the start-up phases, and `timings` the seconds that each finished one took.
     `all_reduce` is the path behind `ctx.tp.all_reduce`, and `all_reduce_reason` why it is not the
     fast one. `dropped_lines` counts lines of the ranks' output that could not be written.
+    `stragglers` has the share of the others' time that each straggler costs, by rank.
     """
 
     group: str
@@ -72,9 +76,11 @@ class Status:
     all_reduce: str | None = None
     all_reduce_reason: str | None = None
     dropped_lines: int = 0
+    stragglers: dict[int, float] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """The same as JSON-ready data."""
         copies = {"phases": list(self.phases), "timings": dict(self.timings)}
+        copies["stragglers"] = {str(rank): share for rank, share in self.stragglers.items()}
         error, ranks = self.error and self.error.to_dict(), list(map(asdict, self.ranks))
         return vars(self) | copies | {"error": error, "ranks": ranks}

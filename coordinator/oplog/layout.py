@@ -1,4 +1,4 @@
-"""Where things are in a log's memory: a header, counters, waits, the ring, and text.
+"""Where things are in a log's memory: a header, counters, totals, waits, the ring, and text.
 
 An entry's first word is its number, and is stored last, on its own. So an entry that is half
 written, also by a rank that died there, has the wrong number or none.
@@ -6,6 +6,8 @@ written, also by a rank that died there, has the wrong number or none.
 
 import marshal
 import struct
+
+from ..diagnosis.operations import is_mutual
 
 NAME = "coordinator-log"
 WORD = 8
@@ -16,6 +18,9 @@ HEADER_WORDS = 8
 
 #: Each is two words: the count, and where its description is in the text. Index 0 means none.
 COUNTERS = 4096
+#: For each counter, the seconds spent in its waits. An index is a wait's kind, plus 1 if it is not
+#: on the thread that runs steps. The kind is the first byte of the entry's detail.
+TOTALS, MUTUAL, ONE_SIDED = 4, 0, 2
 #: Threads that can be seen to wait at once. The slot before theirs has the last wait that failed.
 WAITS = 63
 RING = 1024
@@ -24,6 +29,7 @@ TEXT_BYTES = 1 << 20
 DETAIL_BYTES = 176
 #: After the number: counter, site, sequence, thread, queue, limit, time and detail.
 BODY = struct.Struct(f"=IIqQQdd{DETAIL_BYTES}s")
+THREAD_WORD, TIME_WORD = 3, 6
 #: After that: outcome, the number that it binds after, and time.
 ENDING = struct.Struct("=qqd")
 ENDING_AT = WORD + BODY.size
@@ -32,7 +38,8 @@ ENTRY = ENDING_AT + ENDING.size
 LENGTH = struct.Struct("=I")
 
 COUNTERS_AT = HEADER_WORDS * WORD
-FAILED_WAIT_AT = COUNTERS_AT + COUNTERS * 2 * WORD
+TOTALS_AT = COUNTERS_AT + COUNTERS * 2 * WORD
+FAILED_WAIT_AT = TOTALS_AT + COUNTERS * TOTALS * WORD
 WAITS_AT = FAILED_WAIT_AT + ENTRY
 RING_AT = WAITS_AT + WAITS * ENTRY
 TEXT_AT = RING_AT + RING * ENTRY
@@ -48,10 +55,12 @@ def encode_detail(
     dtypes: tuple[str, ...] = (),
     nbytes: int = -1,
     keys: tuple[str, ...] = (),
+    *,
+    engine: bool = False,
 ) -> bytes:
     """The fields of `Operation` from `op` to `keys`. Tensors and keys that don't fit are cut."""
     op = op.encode(errors="replace")[:_LONGEST_NAME].decode(errors="ignore")
-    while len(detail := marshal.dumps((op, root, sizes, dtypes, nbytes, keys))) > DETAIL_BYTES:
+    while len(detail := marshal.dumps((op, root, sizes, dtypes, nbytes, keys))) >= DETAIL_BYTES:
         sizes, dtypes = sizes[:-1], dtypes[:-1]
         keys = keys[:-1] if len(keys) != 1 else (keys[0][: len(keys[0]) * 3 // 4],)
-    return detail
+    return bytes([MUTUAL if is_mutual(op, engine) else ONE_SIDED]) + detail

@@ -2,22 +2,32 @@
 
 import marshal
 import os
+import time
+from functools import lru_cache
 from typing import Any, Self
 
 from ..diagnosis.operations import (
+    COLLECTIVE,
     Communicator,
     Completion,
     Frame,
+    MutualWaits,
     Operation,
     OperationLog,
     Series,
     Stack,
+    WaitTotals,
 )
 from . import layout
 from .layout import BODY, ENDING, ENDING_AT, ENTRY, RING, RING_AT, WORD
 
 #: The most entries that a read gives. The rest of the ring is room for the writer to go on in.
 LONGEST_TAIL = RING // 4
+
+
+@lru_cache(1024)
+def _decode_detail(detail: bytes) -> Any:
+    return marshal.loads(detail[1:])
 
 
 class LogReader:
@@ -71,7 +81,31 @@ class LogReader:
             issued,
             completions,
             not header[layout.INCOMPLETE],
+            time.monotonic(),
         )
+
+    def totals(self) -> WaitTotals | None:
+        """A wait that ends during the read may be missed until the next, and never counts twice."""
+        header = self._words(0, layout.HEADER_WORDS)
+        if not header[layout.RECORDING]:
+            return None
+        each, counts = layout.TOTALS, self._counts()
+        data = os.pread(self._fd, len(self._series) * each * WORD, layout.TOTALS_AT)
+        seconds = memoryview(data).cast("d").tolist()
+        slots = filter(None, self._entries(layout.WAITS_AT, layout.WAITS, 0, layout.WAITS))
+        waits = sorted((BODY.unpack_from(slot, WORD) for slot in slots), key=lambda body: -body[6])
+        outermost, now = {body[3]: body for body in waits}, time.monotonic()
+        for thread, (counter, *_, began, detail) in outermost.items():
+            if counter < len(self._series):
+                elsewhere = thread != header[layout.MAIN_THREAD]
+                seconds[counter * each + detail[0] + elsewhere] += max(now - began, 0)
+        pairs = zip(seconds[layout.MUTUAL :: each], seconds[layout.MUTUAL + 1 :: each], strict=True)
+        mutual = {
+            series.group: MutualWaits(counts[series], *pair)
+            for series, pair in zip(self._series, pairs, strict=True)
+            if series and series.role == COLLECTIVE and any(pair)
+        }
+        return WaitTotals(now, sum(seconds[::2]), mutual)
 
     def _words(self, at: int, count: int) -> list[int]:
         return memoryview(os.pread(self._fd, count * WORD, at)).cast("q").tolist()
@@ -118,5 +152,5 @@ class LogReader:
             return None
         (number,) = memoryview(entry)[:WORD].cast("q")
         counter, site, sequence, *rest, detail = BODY.unpack_from(entry, WORD)
-        what = number, self._series[counter], sequence, *marshal.loads(detail), self._site(site)
+        what = number, self._series[counter], sequence, *_decode_detail(detail), self._site(site)
         return Operation._make((*what, *rest, *ENDING.unpack_from(entry, ENDING_AT)))

@@ -24,6 +24,7 @@ from .sites import CallSites
 
 _pack_body, _pack_ending = BODY.pack, ENDING.pack_into
 _pack_unended = struct.Struct(f"{BODY.format}{ENDING.size}x").pack
+_THREAD, _TIME, _WAITS = layout.THREAD_WORD, layout.TIME_WORD, layout.WAITS
 _QUEUED, _DONE = int(Completion.QUEUED), int(Completion.DONE)
 #: The number of a wait that is no entry of the ring.
 _NO_ENTRY = -1
@@ -53,11 +54,12 @@ os.register_at_fork(after_in_child=_disown)
 class SeriesCounter:
     """Numbers the operations of one series."""
 
-    __slots__ = ("communicator", "index", "issued", "outcome", "series", "word")
+    __slots__ = ("communicator", "index", "issued", "outcome", "series", "totals", "word")
 
     def __init__(self, index: int, series: Series | None, communicator: Communicator | None):
         self.index, self.series, self.communicator = index, series, communicator
         self.word = layout.COUNTERS_AT // WORD + 2 * index
+        self.totals = layout.TOTALS_AT // WORD + layout.TOTALS * index
         self.issued = 0
         #: What it means that a wait has returned.
         self.outcome = _DONE if communicator is None or communicator.blocking else _QUEUED
@@ -81,6 +83,7 @@ class LogWriter:
             os.close(self.fd)
             raise
         self._words = memoryview(self._memory).cast("q")
+        self._seconds = memoryview(self._memory).cast("d")
         self._words[layout.MAIN_THREAD] = self.main_thread = get_ident()
         self._free = [layout.WAITS_AT + slot * ENTRY for slot in reversed(range(layout.WAITS))]
         self._adding = threading.RLock()
@@ -207,20 +210,35 @@ class LogWriter:
 
     def leave(self, entry: Entry) -> None:
         """The wait is over, and the operation is not."""
+        self._leave(entry, monotonic())
+
+    def _leave(self, entry: Entry, now: float) -> None:
         if slot := entry[7]:
-            self._words[slot // WORD] = 0
-            self._free.append(slot)
+            word, words, seconds, free = slot // WORD, self._words, self._seconds, self._free
+            thread, began = words[word + _THREAD], seconds[word + _TIME]
+            words[word] = 0
+            free.append(slot)
+            if len(free) == _WAITS or not self._is_in_a_wait(thread):  # That one covers this.
+                seconds[entry[1].totals + entry[6][0] + (thread != self.main_thread)] += now - began
+
+    def _is_in_a_wait(self, thread: int) -> bool:
+        unseen = _WAITS - len(self._free)
+        for word, _ in _WAIT_PLACES.values():  # The first few are the ones in use.
+            if self._words[word]:
+                if self._words[word + _THREAD] == thread:
+                    return True
+                if not (unseen := unseen - 1):
+                    break
+        return False
 
     def end(self, entry: Entry) -> None:
         """The wait has returned, so what its queue gets from now on runs after it."""
         number, words = entry[0], self._words
-        if slot := entry[7]:
-            words[slot // WORD] = 0
-            self._free.append(slot)
+        self._leave(entry, now := monotonic())
         at = RING_AT + number % RING * ENTRY
         if words[at // WORD] == number:
             ending = at + ENDING_AT
-            _pack_ending(self._memory, ending, entry[1].outcome, self.issued, monotonic())
+            _pack_ending(self._memory, ending, entry[1].outcome, self.issued, now)
         if number > 0 or get_ident() == self.main_thread:  # A thread's polling is no progress.
             words[COMPLETIONS] += 1
 

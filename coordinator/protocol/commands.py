@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..diagnosis.blame import Cause
 from ..diagnosis.evidence import RankError
+from ..diagnosis.report.inspection import Inspection
 from ..model.status import EventKind
 from .messages import Payload, ToHost
 
@@ -26,11 +27,12 @@ class Resolve(NamedTuple):
     """Answers the request with this id. Unanswered requests end with the group."""
 
     request_id: int
-    #: By rank: serialized results for a call, evidence for an inspection.
+    #: By rank: a call's serialized results.
     values: Mapping[int, Payload]
     errors: Mapping[int, RankError]
     #: The ranks whose generator has ended.
     exhausted: tuple[int, ...] = ()
+    inspection: Inspection | None = None
 
 
 class Fail(NamedTuple):

@@ -16,7 +16,8 @@ from ..diagnosis.hangs import post_mortem
 from ..diagnosis.hangs.explain import explain, who_is_awaited
 from ..diagnosis.hangs.mismatch import Mismatch
 from ..diagnosis.hangs.waits import Waits
-from ..diagnosis.report.text import describe_all
+from ..diagnosis.hangs.wording import describe
+from ..diagnosis.report.text import describe_live_stacks, describe_notes
 from ..model.errors import FailureKind
 from ..model.spec import BUILT_IN_PHASES
 from ..model.text import name_ranks
@@ -94,8 +95,11 @@ class FailureWindow:
         unfinished = frozenset(self._unheard)
 
         def examined(now: float, round: Round) -> None:
-            where, *stacks = describe_all(round.evidence).split("\n  ")
-            where = who_is_awaited(Waits(round.evidence), unfinished)[1] if unfinished else where
+            waits = Waits(evidence := round.evidence)
+            stacks = [*describe_live_stacks(waits, (), None), *describe_notes(evidence)]
+            where = (
+                who_is_awaited(waits, unfinished)[1] if unfinished else describe(waits, evidence)
+            )
             verdict = Verdict(FailureKind.ABORTED, (), where or "no host answered", tuple(stacks))
             cause = blame.from_verdict(verdict, self.stage, self._members.hosts)
             self._conclude(now, cause._replace(evidence=round.evidence))

@@ -10,7 +10,9 @@ from .commands import Out, Send
 from .members import Members
 from .messages import Depth, Inspect, Inspected
 
-_LIMITS = {Depth.PROCFS: 0.5, Depth.PROBE: 2.0, Depth.LIVE: 4.0, Depth.FULL: 4.0}
+_LIMITS = {Depth.TOTALS: 2.0, Depth.PROCFS: 0.5, Depth.PROBE: 2.0, Depth.LIVE: 4.0, Depth.FULL: 4.0}
+#: A brisk round does without a silent host after this, if another has answered.
+_BRISK_LIMIT = 1.2
 
 
 @dataclass
@@ -19,6 +21,8 @@ class Round:
     #: The hosts that have not answered.
     silent: set[int]
     then: Callable[[float, "Round"], None]
+    #: The deadline once a host has answered.
+    partial_deadline: float = math.inf
     evidence: dict[int, Evidence] = field(default_factory=dict)
 
 
@@ -28,11 +32,22 @@ class Inspector:
         self._ids = itertools.count()
         self._open: dict[int, Round] = {}
 
-    def ask(self, now: float, depth: Depth, then: Callable[[float, Round], None]) -> None:
+    def ask(
+        self,
+        now: float,
+        depth: Depth,
+        then: Callable[[float, Round], None],
+        *,
+        brisk: bool = False,
+        tail: int | None = None,
+    ) -> None:
         """`then` runs later, never from inside this call."""
         hosts, number = self.members.hosts_of(), next(self._ids)
-        self._open[number] = Round(now + _LIMITS[depth] if hosts else now, set(hosts), then)
-        self.out(Send(hosts, Inspect(number, depth)))
+        deadline = now + _LIMITS[depth] if hosts else now
+        self._open[number] = Round(
+            deadline, set(hosts), then, now + _BRISK_LIMIT if brisk else deadline
+        )
+        self.out(Send(hosts, Inspect(number, depth, brisk, tail)))
 
     def receive(self, now: float, host: int, answer: Inspected) -> None:
         if round := self._open.get(answer.id):
@@ -40,6 +55,7 @@ class Inspector:
             for seen in answer.evidence:
                 round.evidence[seen.rank] = seen._replace(progress=progress.get(seen.rank))
             round.silent.discard(host)
+            round.deadline = min(round.deadline, max(round.partial_deadline, now))
             if not round.silent:
                 self._end(now, answer.id)
 

@@ -13,7 +13,7 @@ class Members:
         self.host_ranks: list[tuple[int, ...]] = []
         #: By host, where a scheduler started it: its number as a node.
         self.nodes: dict[int, int] = {}
-        self._host_index: dict[int, int] = {}
+        self.host_index: dict[int, int] = {}
         self.hosts: dict[int, str] = {}
         #: The hosts that can still be spoken to, and when each was last heard.
         self.heard: dict[int, float] = {}
@@ -26,12 +26,13 @@ class Members:
         #: By phase and then rank: what the rank returned, and the seconds it took.
         self.results: dict[str, Mapping[int, Any]] = {}
         self.seconds: dict[str, dict[int, float]] = {}
+        self.waited: dict[int, float] = {}
 
     def place(self, now: float, hosts: Sequence[tuple[str, tuple[int, ...]]]) -> None:
         for index, (name, ranks) in enumerate(hosts):
             self.host_names.append(name)
             self.host_ranks.append(ranks)
-            self._host_index.update(dict.fromkeys(ranks, index))
+            self.host_index.update(dict.fromkeys(ranks, index))
             self.hosts.update(dict.fromkeys(ranks, name))
             self.heard[index] = now
 
@@ -42,7 +43,7 @@ class Members:
     def hosts_of(self, ranks: Iterable[int] | None = None) -> tuple[int, ...]:
         if ranks is None:
             return tuple(self.heard)
-        return tuple(sorted({self._host_index[rank] for rank in ranks} & self.heard.keys()))
+        return tuple(sorted({self.host_index[rank] for rank in ranks} & self.heard.keys()))
 
     def statuses(self) -> tuple[RankStatus, ...]:
         """Safe from another thread: it iterates only over copies."""
@@ -53,5 +54,5 @@ class Members:
             timings = {phase: took[rank] for phase, took in seconds.items() if rank in took}
             device = devices.get(rank) or {}
             facts = device.get("device"), device.get("free_memory")
-            statuses.append(RankStatus(rank, *known, *facts, timings))
+            statuses.append(RankStatus(rank, *known, *facts, timings, self.waited.get(rank, 0.0)))
         return tuple(statuses)

@@ -28,6 +28,10 @@ Address = tuple[str, int]
 AsTuple = tuple[Any, ...]
 #: How long an agent tries to reap what it has killed, in seconds.
 REAP_LIMIT = 5.0
+#: The entries of each log that an `Inspection` takes, unless it is for a trace.
+INSPECTION_TAIL = 32
+#: For the coordinator to answer a `Query`, after which it gives what it knows without the ranks.
+QUERY_LIMIT = 5.0
 
 # Coordinator to agent
 
@@ -134,6 +138,7 @@ class Resume(NamedTuple):
 
 
 class Depth(enum.IntEnum):
+    TOTALS = -1  # only how long the rank has waited
     PROCFS = 0  # /proc alone; immediate
     PROBE = 1  # also asks the rank
     LIVE = 2  # adds output and host facts, and forces a stack from a silent rank if that is safe
@@ -143,6 +148,25 @@ class Depth(enum.IntEnum):
 class Inspect(NamedTuple):
     id: int
     depth: Depth
+    #: A person is waiting for it, so a silent rank gets less time.
+    brisk: bool = False
+    #: How many entries of each log, in place of what the depth takes.
+    tail: int | None = None
+
+
+class Query(NamedTuple):
+    """From an agent: `coordinator inspect` on its host asks about the whole group."""
+
+    id: int
+    #: "summary", "inspection" or "trace".
+    form: str
+
+
+class QueryAnswer(NamedTuple):
+    """Two for each `Query`; see `wire/queries.py`."""
+
+    id: int
+    json: bytes
 
 
 class Count(NamedTuple):
@@ -164,7 +188,7 @@ class Forward(NamedTuple):
     signal: int
 
 
-ToHost = Launch | Step | Resume | Inspect | Count | Kill | Forward
+ToHost = Launch | Step | Resume | Inspect | Count | Kill | Forward | QueryAnswer
 
 # Agent to rank
 

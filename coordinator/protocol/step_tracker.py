@@ -52,8 +52,16 @@ class StepTracker:
         self._queues: list[deque[PendingStep]] = [deque() for _ in range(world_size)]
         #: By rank and id, oldest first: the calls that it has deferred and not answered.
         self._deferred: dict[int, dict[int, PendingStep]] = defaultdict(dict)
+        #: The steps that have been added.
+        self.count = 0
+        #: The time without a step so far, and when the last one ended.
+        self._idle, self._idle_since = 0.0, 0.0
+
+    def idle_seconds(self, now: float) -> float:
+        return self._idle + (0 if self.pending else now - self._idle_since)
 
     def add(self, step: PendingStep, now: float) -> None:
+        self._idle, self.count = self.idle_seconds(now), self.count + 1
         self.pending[step.id] = step
         for rank in step.ranks:
             self._queues[rank].append(step)
@@ -125,6 +133,7 @@ class StepTracker:
     def retire(self, step: PendingStep, now: float) -> tuple[int, ...]:
         """Returns the ranks that it had paused."""
         del self.pending[step.id], self.running[step.id]
+        self._idle_since = now
         paused = tuple(rank for rank in step.errors if rank not in step.deferred)
         for rank in paused:
             del self.paused[rank]

@@ -57,6 +57,12 @@ def stats(pid: int, thread: int | None = None) -> ProcessStats:
     return ProcessStats((own or fields)[0], cpu_seconds, int(fields[21]) * _PAGE)
 
 
+def waited_for_cpu(pid: int, thread: int) -> float:
+    """The seconds that the thread has spent ready to run. 0 where the kernel does not count."""
+    fields = read(f"/proc/{pid}/task/{thread}/schedstat").split()
+    return int(fields[1]) / 1e9 if fields else 0.0
+
+
 def catches(pid: int, number: int) -> bool:
     """Whether the process has a handler for this signal."""
     match = re.search(r"^SigCgt:\s*([0-9a-f]+)$", read(f"/proc/{pid}/status"), re.MULTILINE)

@@ -42,7 +42,7 @@ class Reporter:
             logger.warning("%s", "\n  ".join([message, *map(printable, event.details)]))
         elif event.kind == "waiting":
             self._remind(event.phase, message, event.time)
-        elif event.kind == "notice":
+        elif event.kind in ("notice", "straggler"):
             logger.warning("%s", message)
         elif event.kind == "phase_started":
             self._began, self._awaited = event.time, ""

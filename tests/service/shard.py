@@ -31,7 +31,7 @@ def wait_for_file(path):
 class Shard:
     def __init__(self, ctx, gate=None, fail=None):
         self.ctx = ctx
-        self.yielded = self.streams_closed = 0
+        self.yielded = self.streams_closed = self.streams_open = 0
         self.model = torch.nn.Identity()
         if gate and ctx.rank == 1:
             ctx.progress("loading <b>shard</b> 1 of 2")
@@ -98,6 +98,29 @@ class Shard:
                     wait_for_file(gate)
         finally:
             self.streams_closed += 1
+
+    def late(self, gate, say=None):
+        if self.ctx.rank == 1:
+            print(say)
+            wait_for_file(gate)
+        return self.total(0)
+
+    def uneven(self, steps):
+        for _ in range(steps):
+            time.sleep(0.02 + 0.04 * self.ctx.rank)
+            self.total(0)
+        return steps
+
+    def nothing(self):
+        yield None
+
+    def open_streams(self, limit):
+        self.streams_open += 1
+        try:
+            for _ in range(limit):
+                yield self.streams_open
+        finally:
+            self.streams_open -= 1
 
     async def count_later(self, limit):
         for number in range(limit):

@@ -90,7 +90,7 @@ class Attempts:
             self._job.display.failure(event.error.to_dict())
         elif is_reminder(event):
             say_reminder(event)
-        elif event.kind == "notice" or (placing and isinstance(self._launcher, Ray)):
+        elif event.kind in ("notice", "straggler") or (placing and isinstance(self._launcher, Ray)):
             self._job.display.news(event.message)
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
 
-from ...diagnosis.report.data import Inspection
+from ...diagnosis.report.inspection import Inspection
 from ...model.errors import FailureKind, SpecError
 from ...model.status import Status
 from ...protocol.commands import Resolve
@@ -143,7 +143,7 @@ class _GroupBase(_CallsBase):
             self._raise_failure()
 
     def _inspection(self, reply: Resolve | None) -> Inspection:
-        return Inspection(reply.values if reply else raise_ended(self._coordinator))
+        return (reply and reply.inspection) or raise_ended(self._coordinator)
 
 
 class Group(_GroupBase, Calls):
@@ -160,7 +160,7 @@ class Group(_GroupBase, Calls):
             self._raise_failure()
 
     async def inspect(self) -> Inspection:
-        """Each rank's stacks, state and last collectives, without harming it."""
+        """The current call, who waits for whom, stacks and stragglers. It harms no rank."""
         return self._inspection(await answer(self._coordinator, self._ask_inspection))
 
     async def close(self) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import anyio
 
+from ...diagnosis.report.inspection import Inspection
 from ...launchers.base import Launcher
 from ...launchers.local import Local
 from ...model.errors import CoordinatorError, GroupError, SpecError
@@ -148,6 +149,10 @@ class Supervisor:
                         await self.wait()
                 finally:
                     await self._launcher.__aexit__()
+
+    async def _inspect(self) -> Inspection:
+        """The latest group, in whatever state."""
+        return await self._starting._coordinator.inspect()
 
     async def _attempt(self, restarts: int) -> None:
         self._ready_at = math.inf

@@ -17,7 +17,8 @@ _logger = logging.getLogger("coordinator")
 _logger.addHandler(logging.NullHandler())
 #: Past this, a slow listener misses progress events, of which ranks can make any number.
 _MOST_QUEUED = 10_000
-_LEVELS = {"failed": logging.ERROR, "notice": logging.WARNING, "phase_started": logging.DEBUG}
+_LEVELS = {"failed": logging.ERROR, "phase_started": logging.DEBUG}
+_LEVELS |= {"notice": logging.WARNING, "straggler": logging.WARNING}
 
 
 def _structlog() -> Any:

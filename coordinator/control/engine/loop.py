@@ -11,13 +11,15 @@ from typing import Any
 import anyio
 
 from ...diagnosis.blame import Cause
+from ...diagnosis.report.activity import Activity
+from ...diagnosis.report.inspection import Inspection
 from ...model.errors import CoordinatorError, FailureKind, GroupError
 from ...model.status import State, Status
 from ...protocol.commands import Emit, Fail, Finish, Resolve, Send
 from ...protocol.machine import Machine
-from ...protocol.messages import Done, Output
+from ...protocol.messages import QUERY_LIMIT, Done, Output, Query
 from ...protocol.states.base import MachineState
-from ...system.executors import SerialExecutor, call_soon, in_thread, on_exit, on_loop_error
+from ...system.executors import SerialExecutor, call_soon, in_thread, on_exit, on_loop_error, wake
 from ...system.limits import require_descriptors
 from ...system.threads import daemon_thread
 from ...wire.exceptions import rebuild
@@ -29,6 +31,7 @@ from .failure import group_error, verdict_on
 from .pending import OnAnswer, PendingRequests
 from .plan import StartPlan
 from .printer import OutputPrinter, say
+from .queries import QueryHandler
 
 #: Gives a request to the machine: takes its current state, the time and the request's id.
 MachineInput = Callable[[MachineState, float, int], object]
@@ -65,6 +68,7 @@ class CoordinatorLoop:
         self._timer_at = 0.0
         self._pid = os.getpid()
         self.thread = daemon_thread("loop", self._run)
+        self._queries = QueryHandler(self._activity, self.inspect, plan.owner)
         self._cause: Cause | None = None
         self._finish = Finish((), ())
         self._failed, self._finished = asyncio.Event(), asyncio.Event()
@@ -130,11 +134,31 @@ class CoordinatorLoop:
         phases = ("launch", *(name for name, _ in plan.phases))
         ranks, timings = machine.members.statuses(), dict(machine.timings)
         group, state, dropped = plan.settings.group, self._state, self.printer.counts.dropped
-        return Status(
-            group, state, machine.phase, self.error, ranks, phases, timings, path, reason, dropped
-        )
+        rest = path, reason, dropped, {each.rank: each.share for each in machine.stragglers.found}
+        return Status(group, state, machine.phase, self.error, ranks, phases, timings, *rest)
+
+    async def inspect(self, whole_log: bool = False) -> Inspection:
+        """On any loop, and in any state. Where no rank can be asked, it has no evidence."""
+        loop = asyncio.get_running_loop()
+        answered: asyncio.Future[Resolve | None] = loop.create_future()
+        if self.running and not self.error:
+            feed: MachineInput = lambda state, now, id: state.inspect(now, id, whole_log)  # noqa: E731
+            request_id = self.request(feed, partial(wake, loop, answered))
+            try:
+                await asyncio.wait([answered], timeout=QUERY_LIMIT - 0.5)
+            finally:
+                self.pending.forget(request_id)
+        if answered.done() and (reply := answered.result()) and reply.inspection:
+            return reply.inspection
+        status = self.status()
+        bare = Activity(status.group, status.state, status.phase, len(status.ranks))
+        return Inspection({}, bare._replace(note=self.error.summary if self.error else ""))
 
     # On the coordinator's thread
+
+    def _activity(self) -> Activity:
+        known = self._machine.activity(self._clock())
+        return known._replace(note=self.error.summary) if self.error else known
 
     def _run(self) -> None:
         _open.add(self)
@@ -170,6 +194,7 @@ class CoordinatorLoop:
             self.plan.lease.head_start()  # The first task group imports anyio's backend.
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._launch)
+                tasks.start_soon(self._queries.serve, self.plan.settings.group)
                 if self.plan.owner is not None:
                     tasks.start_soon(self._watch_owner, self.plan.owner)
                 announcing = asyncio.create_task(self._announce_failure())
@@ -252,6 +277,8 @@ class CoordinatorLoop:
                 receive(now, host, Done._make(message))
             elif type(message) is Output:
                 self.printer.show(message)
+            elif type(message) is Query:
+                self._queries.relay(host, message, self.hosts.send)
             else:
                 receive(now, host, message)
         self._run_commands()

@@ -2,16 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from ...model.errors import REPORT_FORMAT, FailureKind
-from ...model.text import name_ranks
+from ...model.errors import FailureKind
 from .. import stacks
 from ..evidence import AllEvidence, Child, Evidence, RankView
 from ..hangs.waits import Waits
 from ..operations import ANY, COLLECTIVE, CREATION, Completion, Operation, OperationLog, Stack
-from .text import STATES, describe_all
+from .text import STATES
 
 _OUR_FRAME = re.compile(
     r'(?m)^  File ".*/coordinator/(?:cli|rank|service|system|vllm)/.*\n(?:    .*\n)*'
@@ -97,21 +95,3 @@ def traceback_in(data: Mapping[str, Any]) -> str:
     if not exception or data["kind"] != FailureKind.EXCEPTION:
         return ""
     return _OUR_FRAME.sub("", exception["traceback"])
-
-
-@dataclass(frozen=True, repr=False)
-class Inspection:
-    """What every rank of a live group was doing at one moment."""
-
-    _evidence: AllEvidence
-
-    def __repr__(self) -> str:
-        return f"<Inspection of {name_ranks(self._evidence)}>"
-
-    def __str__(self) -> str:
-        return describe_all(self._evidence)
-
-    def to_dict(self) -> dict[str, Any]:
-        """All of it as JSON-ready data."""
-        evidence = evidence_to_dict(self._evidence)
-        return {"format": REPORT_FORMAT, "text": str(self), "evidence": evidence}

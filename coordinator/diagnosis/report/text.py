@@ -1,12 +1,13 @@
 """The evidence as text: each distinct stack once."""
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Iterable
 
 from ...model.text import group_ranks, name_ranks, printable, shorten
 from .. import stacks
 from ..evidence import AllEvidence, Evidence
 from ..hangs.waits import Waits, main_wait
-from ..hangs.wording import describe, name_operation, tensors
+from ..hangs.wording import name_operation, tensors
 from ..operations import Completion, Operation, Stack
 from ..stacks import describe_frame
 
@@ -100,29 +101,45 @@ def _describe_ranks(waits: Waits, ranks: list[int], frames: int, output: int) ->
     return [shorten(printable(line), _WIDTH) for line in lines]
 
 
-def describe_stacks(evidence: AllEvidence, culprits: Collection[int]) -> list[str]:
-    """Each distinct stack once, the culprits' first, in the space of a screen."""
-    blamed, waits = set(culprits), Waits(evidence)
-    subsets = group_ranks(
-        evidence, lambda seen: (seen.rank in blamed, _shape(waits, seen))
-    ).values()
-    ordered = sorted(subsets, key=lambda ranks: (ranks[0] not in blamed, -len(ranks)))
+def _subsets(waits: Waits, first: Collection[int]) -> list[list[int]]:
+    """The ranks that are shown together: those of `first`, and then the most common."""
+    subsets = group_ranks(waits.evidence, lambda seen: (seen.rank in first, _shape(waits, seen)))
+    return sorted(subsets.values(), key=lambda ranks: (ranks[0] not in first, -len(ranks)))
+
+
+def _fitted(subsets: list[list[int]], blocks: Iterable[list[str]], room: int) -> list[str]:
     lines: list[str] = []
-    for index, ranks in enumerate(ordered):
-        frames, output = (5, 2) if ranks[0] in blamed else (3, 0 if blamed or index else 1)
-        block = _describe_ranks(waits, ranks, frames, output)
-        if lines and len(lines) + len(block) >= _SCREEN:
-            rest = [rank for ranks in ordered[index:] for rank in ranks]
+    for index, block in enumerate(blocks):
+        if lines and len(lines) + len(block) >= room:
+            rest = [rank for ranks in subsets[index:] for rank in ranks]
             return [*lines, f"not shown: the stacks of {name_ranks(rest)}"]
         lines += block
     return lines
 
 
-def describe_all(evidence: AllEvidence) -> str:
-    """For a live group: no rank is a culprit, and the text may be longer than a screen."""
-    lines, waits = [], Waits(evidence)
-    for ranks in group_ranks(evidence, lambda seen: _shape(waits, seen)).values():
-        lines += _describe_ranks(waits, ranks, 12, 3)
+def describe_stacks(evidence: AllEvidence, culprits: Collection[int]) -> list[str]:
+    """Each distinct stack once, the culprits' first, in the space of a screen."""
+    blamed, waits = set(culprits), Waits(evidence)
+
+    def block(index: int, ranks: list[int]) -> list[str]:
+        frames, output = (5, 2) if ranks[0] in blamed else (3, 0 if blamed or index else 1)
+        return _describe_ranks(waits, ranks, frames, output)
+
+    subsets = _subsets(waits, blamed)
+    return _fitted(subsets, itertools.starmap(block, enumerate(subsets)), _SCREEN)
+
+
+def describe_notes(evidence: AllEvidence) -> list[str]:
     notes = dict.fromkeys(note for seen in evidence.values() for note in seen.notes)
-    lines += [f"note: {printable(note)}" for note in notes]
-    return "\n".join([describe(waits, evidence), *(f"  {line}" for line in lines)])
+    return [f"note: {printable(note)}" for note in notes]
+
+
+def describe_live_stacks(waits: Waits, first: Collection[int], room: int | None) -> list[str]:
+    """For a group that goes on: as much of each stack as fits in `room` lines."""
+    subsets = _subsets(waits, set(first))
+    for frames, output in ((12, 3), (6, 2), (3, 1)):
+        blocks = [_describe_ranks(waits, ranks, frames, output) for ranks in subsets[:room]]
+        if room is None or sum(map(len, blocks)) <= room:
+            return [line for block in blocks for line in block]
+    assert room is not None
+    return _fitted(subsets, (block[: room - 1] for block in blocks), room)

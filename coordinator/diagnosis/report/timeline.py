@@ -14,11 +14,11 @@ TraceEvent = dict[str, Any]
 _Span = tuple[str, float, float]
 
 
-def _label(kind: str, pid: int, tid: int, name: str) -> TraceEvent:
+def label_event(kind: str, pid: int, tid: int, name: str) -> TraceEvent:
     return {"ph": "M", "name": f"{kind}_name", "pid": pid, "tid": tid, "args": {"name": name}}
 
 
-def _slice(name: str, pid: int, tid: int, began: float, seconds: float) -> TraceEvent:
+def slice_event(name: str, pid: int, tid: int, began: float, seconds: float) -> TraceEvent:
     # Both ends are rounded alike, or neighbours would overlap and Perfetto would drop one.
     start, end = round(began * _MICROSECONDS), round((began + seconds) * _MICROSECONDS)
     return {"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": start, "dur": end - start}
@@ -38,25 +38,30 @@ def _spans(status: Status) -> Iterator[_Span]:
 
 def _track(rank: RankStatus, pid: int, spans: list[_Span]) -> Iterator[TraceEvent]:
     tid = rank.rank + 1
-    yield _label("thread", pid, tid, f"rank {rank.rank}")
+    yield label_event("thread", pid, tid, f"rank {rank.rank}")
     for name, began, length in spans:
         if name in rank.timings:
-            yield _slice(name, pid, tid, began, min(rank.timings[name], length))
+            yield slice_event(name, pid, tid, began, min(rank.timings[name], length))
         else:
-            yield _slice(f"{name} (unfinished)", pid, tid, began, length)
+            yield slice_event(f"{name} (unfinished)", pid, tid, began, length)
 
 
 def timeline(status: Status) -> dict[str, Any]:
     """One track for the group and one for each rank, by host. A gap is a wait for other ranks."""
     spans = list(_spans(status))
     group_tid = len(status.ranks) + 1
-    events = [_label("process", 1, group_tid, "group"), _label("thread", 1, group_tid, "phases")]
-    events += [_slice(name, 1, group_tid, began, length) for name, began, length in spans]
+    events = [
+        label_event("process", 1, group_tid, "group"),
+        label_event("thread", 1, group_tid, "phases"),
+    ]
+    events += [slice_event(name, 1, group_tid, began, length) for name, began, length in spans]
     pids: dict[str | None, int] = {}
     for rank in status.ranks:
         if rank.host not in pids:
             pids[rank.host] = len(pids) + 2
-            events.append(_label("process", pids[rank.host], rank.rank + 1, rank.host or "no host"))
+            events.append(
+                label_event("process", pids[rank.host], rank.rank + 1, rank.host or "no host")
+            )
         events += _track(rank, pids[rank.host], spans)
     if status.error:
         end = round((spans[-1][1] + spans[-1][2]) * _MICROSECONDS) if spans else 0

@@ -12,7 +12,7 @@ from ...diagnosis.evidence import Evidence, RankView
 from ...diagnosis.operations import Operation, OperationLog, Stack
 from ...model.text import shorten
 from ...oplog.reader import LONGEST_TAIL, LogReader
-from ...protocol.messages import Depth
+from ...protocol.messages import Depth, Inspect
 from ...system import log, procfs
 from ...system.cgroup import memory_limit, oom_kills
 from ...system.executors import in_thread
@@ -23,6 +23,8 @@ from .stackdump import force_stack
 _ANSWER_LIMIT = 1.0
 _FILES_LIMIT = 0.4
 _CHILDREN_LIMIT = 0.6
+#: The share of its limits that a brisk inspection takes.
+_BRISK = 0.4
 #: The entries that a probe takes. Queues are judged from more, once the rank stands still.
 _SHORT_TAIL, _QUEUED_TAIL = 16, 128
 _CANNOT_ANSWER = ("T", "t", "Z", "X")
@@ -84,25 +86,37 @@ def _only_late(view: RankView, forced: Stack, log: OperationLog | None) -> bool:
     return same_place and (view.step is None or bool(log and log.waits))
 
 
-def _read(reader: LogReader | None, depth: Depth) -> OperationLog | None:
+def _read(reader: LogReader | None, depth: Depth, tail: int | None) -> OperationLog | None:
     if reader is None:
         return None
     before = reader.issued
+    if tail is not None:
+        found = reader.read(tail)
+        return reader.read(max(tail, _QUEUED_TAIL)) if found and _has_queues(found) else found
     found = reader.read(LONGEST_TAIL if depth >= Depth.LIVE else _SHORT_TAIL)
     at_rest = found and depth == Depth.PROBE and found.issued == before
-    if found and at_rest and not all(used.blocking for used in found.communicators.values()):
-        return reader.read(_QUEUED_TAIL)
-    return found
+    return reader.read(_QUEUED_TAIL) if found and at_rest and _has_queues(found) else found
 
 
-async def _examine(target: InspectionTarget, depth: Depth) -> Evidence:
+def _has_queues(log: OperationLog) -> bool:
+    return not all(used.blocking for used in log.communicators.values())
+
+
+def _totals(target: InspectionTarget) -> Evidence:
+    totals = target.log.totals() if target.log else None
+    for_cpu = procfs.waited_for_cpu(target.pid, target.thread or target.pid)
+    return Evidence(target.rank, "", 0.0, totals=totals and totals._replace(for_cpu=for_cpu))
+
+
+async def _examine(target: InspectionTarget, request: Inspect) -> Evidence:
+    depth, patience = request.depth, _BRISK if request.brisk else 1
     stats = procfs.stats(target.pid, target.thread)
     answer = None
     forced: Stack = ()
     try:
         if depth > Depth.PROCFS and target.ask and stats.state not in _CANNOT_ANSWER:
             answer = asyncio.ensure_future(target.ask(depth))
-            await asyncio.wait([answer], timeout=_ANSWER_LIMIT)
+            await asyncio.wait([answer], timeout=_ANSWER_LIMIT * patience)
         if answer and not answer.done():
             stats = procfs.stats(target.pid, target.thread)
             if target.dump_fd is not None and _may_signal(target, stats.state, depth):
@@ -112,7 +126,7 @@ async def _examine(target: InspectionTarget, depth: Depth) -> Evidence:
         if answer:
             answer.cancel()
     # After the view: a thread that has gone by then has left its operations in the log.
-    found = _read(target.log, depth)
+    found = _read(target.log, depth, request.tail)
     if view and forced and not _only_late(view, forced, found):
         view = None
     children = list(list_children(target.pid) if depth > Depth.PROCFS else ())
@@ -124,7 +138,7 @@ async def _examine(target: InspectionTarget, depth: Depth) -> Evidence:
     ):
         with contextlib.suppress(TimeoutError):  # The rest are shown without their stacks.
             asking = add_stacks(children, target.dump_fd, harmless=depth == Depth.LIVE)
-            await asyncio.wait_for(asking, _CHILDREN_LIMIT)
+            await asyncio.wait_for(asking, _CHILDREN_LIMIT * patience)
     output = target.output if depth >= Depth.LIVE else ()
     seen = Evidence(target.rank, *stats, view, () if view else forced, output)
     return seen._replace(log=found, children=tuple(children))
@@ -171,13 +185,15 @@ def _annotate_all(
     )
 
 
-async def examine(targets: Sequence[InspectionTarget], depth: Depth) -> tuple[Evidence, ...]:
+async def examine(targets: Sequence[InspectionTarget], request: Inspect) -> tuple[Evidence, ...]:
     """Takes no time to read /proc, at most a second for a probe, and at most three otherwise."""
-    targets = list(targets)
+    targets, depth = list(targets), request.depth
+    if depth == Depth.TOTALS:
+        return tuple(map(_totals, targets))
     if depth == Depth.PROCFS:
-        evidence = tuple([await _examine(target, depth) for target in targets])
+        evidence = tuple([await _examine(target, request) for target in targets])
     else:
-        evidence = tuple(await asyncio.gather(*(_examine(target, depth) for target in targets)))
+        evidence = tuple(await asyncio.gather(*(_examine(target, request) for target in targets)))
     if depth >= Depth.LIVE:
         annotate = partial(_annotate_all, targets, evidence)
     elif depth == Depth.PROCFS and any(seen.is_gone and seen.log for seen in evidence):

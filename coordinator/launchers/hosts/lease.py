@@ -131,7 +131,9 @@ class HostsLease(Lease):
             return
         if isinstance(news, GroupError):
             self._server.broadcast(m.Failure(news.to_dict()))
-        elif news.kind == "notice" or (news.kind == "waiting" and news.phase != "launch"):
+        elif news.kind in ("notice", "straggler") or (
+            news.kind == "waiting" and news.phase != "launch"
+        ):
             self._server.broadcast(m.News(news.message, news.details))
 
     async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:

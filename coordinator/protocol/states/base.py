@@ -8,6 +8,7 @@ from signal import SIGTERM
 
 from ...diagnosis.blame import Stage
 from ...diagnosis.evidence import RankError, Verdict
+from ...diagnosis.report.activity import Activity
 from ...model.spec import Timeouts
 from ...model.status import State
 from ...model.text import shorten
@@ -20,6 +21,7 @@ from ..step_tracker import PendingStep, StepTracker
 from ..watch.debugger_pause import DebuggerPause
 from ..watch.hang_monitor import HangMonitor
 from ..watch.stop_tracker import StopTracker
+from ..watch.straggler_monitor import StragglerMonitor
 
 #: The names and functions (None if built in) of the phases after `launch`.
 PhaseList = Sequence[tuple[str, m.Payload]]
@@ -51,6 +53,7 @@ class SharedState:
         self.monitor = HangMonitor(
             timeouts, steps, self.inspector, lambda *found: self.current.deadlocked(*found)
         )
+        self.stragglers = StragglerMonitor(settings.spec, steps, self.inspector)
 
     @property
     def phase(self) -> str:
@@ -67,6 +70,27 @@ class SharedState:
             return Stage("call", f"in call {shorten(step.name, 60)!r}")
         where = {"idle": "while idle", "drain": "during the drain", "close": "while closing"}
         return Stage(self.phase, where[self.phase])
+
+    def activity(self, now: float) -> Activity:
+        members, step = self.members, self.steps.oldest()
+        known = Activity(
+            self.settings.group,
+            self.state,
+            self.phase,
+            len(members.everyone),
+            stragglers=self.stragglers.found,
+            hosts=dict(members.hosts),
+            agents=dict(members.host_index),
+            pids=dict(members.pids),
+            waited=dict(members.waited),
+        )
+        if step is None or self.state == "failed":
+            return known
+        known = known._replace(seconds=now - step.began, note=self.monitor.awaited(step))
+        if not step.is_call:
+            return known
+        script, queued = step.action == m.Action.SCRIPT, len(self.steps.pending) - 1
+        return known._replace(call=step.name, queued=queued, is_script=script)
 
     def dispatch(self, now: float, step: m.Step, limit: float) -> None:
         self.steps.add(PendingStep(step, step.ranks or self.members.everyone, limit, now), now)
@@ -86,8 +110,8 @@ class MachineState:
     def submit(self, now: float, step: m.Step, limit: float) -> None:
         """The caller makes a call. Once closing has begun it is never run."""
 
-    def inspect(self, now: float, request_id: int) -> None:
-        """The caller asks what every rank is doing."""
+    def inspect(self, now: float, request_id: int, whole_log: bool = False) -> None:
+        """Somebody asks what every rank is doing."""
 
     def drain(self, now: float, request_id: int) -> None:
         """The caller waits until no call, message or hold is left."""

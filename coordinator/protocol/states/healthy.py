@@ -4,12 +4,14 @@ import math
 
 from ...diagnosis.blame import Cause, Stage
 from ...diagnosis.evidence import Verdict
+from ...diagnosis.report.inspection import Inspection
 from ...model.errors import FailureKind
 from ...model.text import shorten
 from .. import messages as m
 from .. import recovery
 from ..commands import Emit, Resolve
 from ..failure_window import FailureWindow
+from ..inspections import Round
 from ..step_tracker import PendingStep
 from .failing import FailingState
 from .live import LiveState
@@ -22,9 +24,15 @@ class HealthyState(LiveState):
     def wake_at(self) -> float:
         return min(self.group.drain.wake_at, self.group.inspector.wake_at)
 
-    def inspect(self, now: float, request_id: int) -> None:
-        out, ask = self.group.out, self.group.inspector.ask
-        ask(now, m.Depth.LIVE, lambda _, round: out(Resolve(request_id, round.evidence, {})))
+    def inspect(self, now: float, request_id: int, whole_log: bool = False) -> None:
+        def answer(now: float, round: Round) -> None:
+            activity = self.group.activity(now)
+            # The evidence has newer word than the last probe on who is awaited.
+            found = Inspection(round.evidence, activity._replace(note=self.group.monitor.note))
+            self.group.out(Resolve(request_id, {}, {}, inspection=found))
+
+        tail = None if whole_log else m.INSPECTION_TAIL
+        self.group.inspector.ask(now, m.Depth.LIVE, answer, brisk=True, tail=tail)
 
     def drain(self, now: float, request_id: int) -> None:
         def drained(now: float) -> None:

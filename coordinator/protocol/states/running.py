@@ -16,6 +16,11 @@ class RunningState(HealthyState):
         if self.group.drain.active:
             self.group.drain.restart(now)
 
+    def tick(self, now: float) -> None:
+        super().tick(now)
+        if self.group.current is self and not self.group.debuggers.active:
+            self.group.stragglers.tick(now)
+
     def forward(self, now: float, signal: int) -> None:
         self.group.out(Send(self.group.members.hosts_of(), Forward(signal)))
 

@@ -54,7 +54,7 @@ class HangMonitor:
         self._members, self._steps, self._inspector = inspector.members, steps, inspector
         self._out, self._found = inspector.out, found
         self._asking = False
-        self._next = 0.0
+        self._next = self._probed_at = 0.0
         #: The step being watched, and when to remind of it.
         self._watched: int | None = None
         self._remind_at = 0.0
@@ -66,6 +66,16 @@ class HangMonitor:
         """Forget the waits that were seen, and any probe that is on its way."""
         self._detector, self._reminders = DeadlockDetector(self._deadlock), Reminders()
         self._outdated = True
+        self._last_probe: tuple[int, Waits] | None = None
+
+    def awaited(self, step: PendingStep) -> str:
+        """What the step has been waiting for, by the last probe. Empty while it makes progress."""
+        if self.note or self._last_probe is None or self._last_probe[0] != step.id:
+            return self.note
+        if self._reminders.stalled_for(self._probed_at, step) < _SLOW:
+            return ""
+        holdups, _ = who_is_awaited(self._last_probe[1], step.waiting)
+        return f"waiting for {name_ranks(holdups)}" if holdups else ""
 
     def _running(self) -> _Running:
         current = self._steps.busy_with
@@ -110,6 +120,7 @@ class HangMonitor:
         # Evidence describes a moment during the round. It fits the ranks whose step is the same.
         running = {rank: id for rank, id in self._running().items() if id == before[rank]}
         waits = self._waits(round)
+        self._last_probe, self._probed_at = (step.id, waits), now
         self._remind(now, step, lambda: who_is_awaited(waits, step.waiting)[1])
         self._reminders.observe(now, step, waits)
         if verdict := self._judge(now, step, waits, running):

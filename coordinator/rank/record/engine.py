@@ -92,4 +92,4 @@ class EngineCollectives:
         label = "world" if len(members) == self._world_size else f"ranks {ranges(members)}"
         key = key_of(ENGINE, name, members)
         made = Communicator(key, label, members, ENGINE, blocking=gpu is None)
-        return log.collectives(made), encode_detail(name), gpu
+        return log.collectives(made), encode_detail(name, engine=True), gpu

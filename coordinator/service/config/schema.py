@@ -110,6 +110,9 @@ class HttpTable(ConfigTable):
     max_body: Annotated[ByteSize, BeforeValidator(_number), Field(gt=0)] = ByteSize(1 << 20)
     max_queued: Annotated[Count, Field(ge=1)] = 256
     client_timeout: Annotated[Seconds, Field(gt=0, allow_inf_nan=False)] = 30
+    reply_from: Count | None = None
+    require_equal_replies: bool = False
+    serial_streams: bool = False
 
 
 class RestartTable(ConfigTable):

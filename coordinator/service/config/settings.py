@@ -18,7 +18,7 @@ from ...launchers.hosts.launcher import Hosts
 from ...launchers.local import Local
 from ...launchers.ray.launchers import Ray
 from ...model.errors import SpecError
-from ...model.spec import GroupSpec, Timeouts, order_phases
+from ...model.spec import GroupSpec, Timeouts, check_count, order_phases
 from ...model.text import nearest, printable
 from ...protocol.restarts import RestartPolicy
 from ...system.network import host_and_port
@@ -83,6 +83,8 @@ def _build(config: Config, folder: Path) -> ServiceSettings:
     folders = tuple(dict.fromkeys([os.getcwd(), str(folder)]))
     with _within("[group]"):
         spec = _spec(config.group)
+    if config.http.reply_from is not None:
+        check_count("http.reply_from", config.http.reply_from, 0, spec.world_size - 1)
     with _within("[restart]"):
         RestartPolicy(**config.restart.given())
     with _within("worker:"):

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.requests import Request
@@ -21,6 +21,7 @@ from ..targets import parse_arguments
 from ..worker import Method
 from .metrics import Metrics
 from .replies import HttpError, read_body
+from .results import ReplyRule
 
 
 @dataclass(eq=False)
@@ -33,6 +34,7 @@ class HttpCall:
     #: The ranks are done with it. It keeps its place in the queue until its client has the answer.
     answered: bool = False
     status: int = 200
+    rule: ReplyRule = field(default_factory=ReplyRule)
 
 
 class Admission:
@@ -43,6 +45,10 @@ class Admission:
         self._calls: set[HttpCall] = set()
         self._returned = asyncio.Event()
         self._open = True
+        #: Held for the whole of a stream. Its waiters go in order.
+        self.stream_turn: contextlib.AbstractAsyncContextManager[object] = (
+            asyncio.Lock() if settings.config.http.serial_streams else contextlib.nullcontext()
+        )
         self._listing: tuple[Group, asyncio.Task[dict[str, Method]]] | None = None
 
     def status(self) -> Status:
@@ -103,6 +109,8 @@ class Admission:
             raise HttpError(503, f"{http.max_queued} calls are in flight already (http.max_queued)")
         method = _find(await self._methods(), name)
         call.method = name
+        asked = request.query_params.get("reply_from")
+        call.rule = ReplyRule.of(http, asked, self.settings.spec.world_size)
         body = await read_body(request, http)
         with no_collection():
             objection = _objection(name, method, body, streaming)
@@ -110,7 +118,8 @@ class Admission:
             raise objection
         # Asked again, since the body may have taken long. Nothing is awaited from here on, so a
         # shutdown either refuses this call or waits for it.
-        view = self.group().options(recover=self.settings.worker.recoverable())
+        recover = self.settings.worker.recoverable()
+        view = self.group().options(recover=recover, reply_from=call.rule.only_sender)
         call.admitted = True
         return view, body
 

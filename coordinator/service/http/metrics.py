@@ -50,6 +50,14 @@ class Metrics(Collector):
         for name, seconds in status.timings.items():
             phases.add_metric([name], seconds)
         yield phases
+        help = "Time that each rank of the latest group has waited for others."
+        waits = CounterMetricFamily("coordinator_rank_wait_seconds", help, labels=["rank"])
+        help = "The share of the others' time that a straggler costs; 0 for any other rank."
+        costs = GaugeMetricFamily("coordinator_straggler_cost_ratio", help, labels=["rank"])
+        for each in status.ranks:
+            waits.add_metric([str(each.rank)], each.waited)
+            costs.add_metric([str(each.rank)], status.stragglers.get(each.rank, 0.0))
+        yield from (waits, costs)
         yield GaugeMetricFamily("coordinator_ranks", "Ranks in the group.", len(status.ranks))
         yield GaugeMetricFamily("coordinator_calls_in_flight", "Queued or running.", in_flight)
         yield CounterMetricFamily("coordinator_restarts", "Restarts of the group.", restarts)

@@ -1,4 +1,4 @@
-"""The status page: one file, with no data in it, that polls `/status`."""
+"""The status page: one file, with no data in it, that polls `/status` and `/inspect`."""
 
 import base64
 import functools

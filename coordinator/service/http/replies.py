@@ -1,8 +1,8 @@
-"""How requests are read, and how results and refusals are written."""
+"""How requests are read, and how refusals are written."""
 
 import asyncio
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -12,7 +12,7 @@ from ...model.errors import CallError, GroupError
 from ...model.text import shorten
 from ...wire.exceptions import RemoteError
 from ..config.schema import HttpTable
-from ..targets import Rejected, Unencodable
+from ..targets import Rejected
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
@@ -48,15 +48,6 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, Rejected | RemoteError):
         return text.removeprefix("Rejected: ")
     return f"{type(error).__name__}: {text}"
-
-
-def join_results(results: Sequence[bytes | Unencodable]) -> bytes:
-    encoded = []
-    for rank, result in enumerate(results):
-        if isinstance(result, Unencodable):
-            raise HttpError(500, f"rank {rank}'s result can't be sent: {shorten(result.reason)}")
-        encoded.append(result)
-    return b'{"results":[%b]}' % b",".join(encoded)
 
 
 async def read_body(request: Request, http: HttpTable) -> bytes:

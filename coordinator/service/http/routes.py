@@ -18,15 +18,16 @@ from ...model.errors import CallError, GroupError
 from ..targets import JsonGenerator, JsonMethod
 from .access import AccessControl
 from .admission import Admission, HttpCall
+from .live import LiveView
 from .page import page
-from .replies import HttpError, join_results, json_reply
+from .replies import HttpError, json_reply
 
 #: Seconds of silence after which a stream sends a comment, so that no proxy takes it for dead.
 _KEEP_ALIVE = 5.0
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
 
 
-def build_app(admission: Admission) -> ASGIApp:
+def build_app(admission: Admission, live: LiveView) -> ASGIApp:
     async def home(request: Request) -> Response:
         return page()
 
@@ -47,8 +48,13 @@ def build_app(admission: Admission) -> ASGIApp:
             "restarts": admission.supervisor.restarts,
             "in_flight": len(admission.in_flight()),
             "last_error": last_error and last_error.to_dict(),
+            "failures": list(live.failures),
         }
         return json_reply(admission.status().to_dict() | extras)
+
+    async def inspect(request: Request) -> Response:
+        evidence = request.query_params.get("evidence") not in ("0", "false")
+        return Response(await live.inspection(evidence=evidence), media_type="application/json")
 
     async def metrics(request: Request) -> Response:
         encode, kind = choose_encoder(request.headers.get("accept", ""))
@@ -58,7 +64,7 @@ def build_app(admission: Admission) -> ASGIApp:
         Route("/call/{name}", _CallRoute(admission), methods=["POST"]),
         Route("/stream/{name}", _StreamRoute(admission), methods=["POST"]),
         Route("/", home),
-        *(Route(f"/{view.__name__}", view) for view in (livez, readyz, status, metrics)),
+        *(Route(f"/{view.__name__}", view) for view in (livez, readyz, status, inspect, metrics)),
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
     app.router.redirect_slashes = False
@@ -68,7 +74,7 @@ def build_app(admission: Admission) -> ASGIApp:
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    routes = "GET /, /livez, /readyz, /status, /metrics; POST /call/NAME, /stream/NAME"
+    routes = "GET /, /livez, /readyz, /status, /inspect, /metrics; POST /call/NAME, /stream/NAME"
     reply = HttpError(error.status_code, f"{error.detail}. The routes are {routes}").reply()
     reply.headers.update(error.headers or {})
     return reply
@@ -92,14 +98,22 @@ class _CallRoute:
         # A client that leaves keeps its place in the queue, since the ranks still have the work.
         view, body = await self._admission.admit(call, request, streaming=False)
         results = await view.call(JsonMethod(call.method), body)
-        return Response(join_results(results), media_type="application/json")
+        return Response(call.rule.body(results), media_type="application/json")
 
 
 class _StreamRoute(_CallRoute):
     async def _answer(self, call: HttpCall, request: Request, send: Send) -> None:
         view, body = await self._admission.admit(call, request, streaming=True)
-        items = view.stream(JsonGenerator(call.method), body)
         left = asyncio.ensure_future(request.receive())  # Only a disconnect follows the body.
+        stream, turn = view.stream(JsonGenerator(call.method), body), contextlib.AsyncExitStack()
+
+        async def in_its_turn() -> AsyncGenerator[Any, None]:
+            await turn.enter_async_context(self._admission.stream_turn)
+            if not left.done():
+                async for item in stream:
+                    yield item
+
+        items = in_its_turn()
         try:
             async with contextlib.aclosing(_events(call, items)) as events:
                 # The status waits for the first event, so that a rejected request gets its 4xx.
@@ -110,8 +124,10 @@ class _StreamRoute(_CallRoute):
                     event = await anext(events, None)
         finally:
             left.cancel()
-            with contextlib.suppress(CallError, GroupError):  # The stream has told of it.
+            async with turn:
                 await items.aclose()
+                with contextlib.suppress(CallError, GroupError):  # The stream has told of it.
+                    await stream.aclose()
         if event is None:
             await send({"type": "http.response.body"})
 
@@ -148,7 +164,7 @@ async def _events(call: HttpCall, items: AsyncIterator[Any]) -> AsyncGenerator[b
                 await asyncio.gather(item, return_exceptions=True)
             if (results := item.result()) is None:
                 break
-            yield b"data: %b\n\n" % join_results(results)
+            yield b"data: %b\n\n" % call.rule.body(results)
             begun = True
     except (HttpError, CallError, GroupError) as error:
         if not begun:

@@ -99,7 +99,7 @@ class SimHost:
     def _inspect(self, request: m.Inspect) -> None:
         ranks = self.ranks if self.launched else []
         evidence = tuple(self._look(rank, request.depth) for rank in ranks)
-        silent = request.depth and any(seen.state == "T" for seen in evidence)
+        silent = request.depth > m.Depth.PROCFS and any(seen.state == "T" for seen in evidence)
         delay = 1.0 if silent else self.world.random() * 0.002
         self.world.clock.after(delay, self.say, m.Inspected(request.id, evidence))
 

@@ -3,7 +3,9 @@ import json
 from coordinator.diagnosis.evidence import Evidence
 from coordinator.diagnosis.hangs.explain import explain
 from coordinator.diagnosis.operations import Frame
-from coordinator.diagnosis.report.data import Inspection, evidence_to_dict
+from coordinator.diagnosis.report.activity import Activity
+from coordinator.diagnosis.report.data import evidence_to_dict
+from coordinator.diagnosis.report.inspection import Inspection
 from coordinator.diagnosis.report.text import describe_stacks
 from coordinator.diagnosis.report.timeline import timeline
 from coordinator.model.errors import FailureKind, GroupError
@@ -11,6 +13,7 @@ from coordinator.model.status import RankStatus, Status
 from tests.diagnosis.samples import SITE, World, by_rank, user
 
 BIG = World(64)
+IN_A_CALL = Activity("0a1b2c3d", "ready", "call", 4, call="step")
 
 
 def test_equal_stacks_are_shown_once_and_our_frames_are_left_out():
@@ -34,14 +37,14 @@ def test_sixty_four_different_deep_stacks_still_fit_a_screen():
 
 def test_a_culprits_last_words_are_shown_but_not_obeyed():
     seen = BIG.working(2)._replace(output=("\x1b[2Jshard 3",), progress="half\nway")
-    text = str(Inspection(BIG.all_wait_but(seen)))
+    text = str(Inspection(BIG.all_wait_but(seen), IN_A_CALL))
     assert r"last output: \x1b[2Jshard 3" in text
     assert r"last progress: half\nway" in text
 
 
 def test_the_data_survives_json_and_has_every_rank():
     evidence = BIG.all_wait_but(Evidence(2, "T", 1.0))
-    data = Inspection(evidence).to_dict()
+    data = Inspection(evidence, IN_A_CALL).to_dict()
     assert json.loads(json.dumps(data)) == data
     assert (data["format"], data["evidence"]) == (1, evidence_to_dict(evidence))
     assert [item["rank"] for item in data["evidence"]] == list(range(64))

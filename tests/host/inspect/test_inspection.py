@@ -12,7 +12,7 @@ import pytest
 
 from coordinator.diagnosis.evidence import RankView
 from coordinator.host.inspect.inspection import InspectionTarget, examine, exit_notes, is_stopped
-from coordinator.protocol.messages import Depth
+from coordinator.protocol.messages import Depth, Inspect
 from coordinator.system import cgroup, procfs
 from coordinator.system.cgroup import oom_kills
 
@@ -71,7 +71,7 @@ async def test_a_rank_that_holds_the_gil_gives_its_stack_each_time_and_lives(sub
         parse()
     """)
     for _ in range(2):
-        (seen,) = await examine([spinning], Depth.LIVE)
+        (seen,) = await examine([spinning], Inspect(0, Depth.LIVE))
         assert [frame.function for frame in seen.stack] == ["<module>", "parse", "match"]
         assert seen.stack[1].source.startswith("re.match(")
         assert (seen.rank, seen.state, seen.output) == (3, "R", ("last words",))
@@ -82,25 +82,25 @@ async def test_only_the_last_inspection_may_cut_a_native_sleep_short(subject):
     asleep = subject("ready(); ctypes.PyDLL(None).sleep(600)")
     await until(lambda: procfs.stats(asleep.pid).state == "S")
     for depth in (Depth.PROBE, Depth.LIVE, Depth.PROCFS):
-        (seen,) = await examine([asleep], depth)
+        (seen,) = await examine([asleep], Inspect(0, depth))
         assert (seen.state, seen.stack) == ("S", ())
 
 
 async def test_a_rank_without_the_handler_is_not_signalled(subject):
     code = "import faulthandler; faulthandler.unregister(61); ready(); ctypes.PyDLL(None).pause()"
     bare = subject(code)
-    assert (await examine([bare], Depth.FULL))[0].stack == ()
+    assert (await examine([bare], Inspect(0, Depth.FULL)))[0].stack == ()
     await until(lambda: procfs.stats(bare.pid).state == "S")
 
 
 async def test_stopped_and_dead_ranks_are_not_asked(subject):
     rank = subject("ready(); ctypes.CDLL(None).pause()", at_once)
-    assert (await examine([rank], Depth.FULL))[0].view == INSIDE
+    assert (await examine([rank], Inspect(0, Depth.FULL)))[0].view == INSIDE
     assert not is_stopped(rank.pid)
     for sent, state in ((signal.SIGSTOP, "T"), (signal.SIGKILL, "Z")):
         os.kill(rank.pid, sent)
         await until(lambda state=state: procfs.stats(rank.pid).state == state)
-        (seen,) = await examine([rank], Depth.FULL)
+        (seen,) = await examine([rank], Inspect(0, Depth.FULL))
         assert (seen.state, seen.view, is_stopped(rank.pid)) == (state, None, state == "T")
 
 
@@ -108,7 +108,9 @@ async def test_a_rank_whose_channel_breaks_is_still_described():
     async def broken(depth):
         raise ConnectionResetError
 
-    (seen,) = await examine([InspectionTarget(0, os.getpid(), None, None, (), broken)], Depth.FULL)
+    (seen,) = await examine(
+        [InspectionTarget(0, os.getpid(), None, None, (), broken)], Inspect(0, Depth.FULL)
+    )
     assert seen.view is None
     assert seen.memory > 0
 
@@ -120,7 +122,7 @@ async def test_a_wait_for_a_file_lock_names_the_file_and_its_holder(subject, tmp
         code = f"file = open({str(path)!r}); ready(); fcntl.flock(file, fcntl.LOCK_EX)"
         rank = subject(code, at_once)
         await until(lambda: procfs.lock_notes({rank.pid: 3}))
-        (seen,) = await examine([rank], Depth.LIVE)
+        (seen,) = await examine([rank], Inspect(0, Depth.LIVE))
     assert f"Rank 3 waits for a lock on {path}, which process {os.getpid()} holds." in seen.notes
 
 
@@ -131,14 +133,16 @@ async def test_a_connection_that_gets_no_answer_is_named(subject):
         with socket.create_connection(address):
             rank = subject(f"ready(); socket.create_connection({address})", at_once)
             await until(lambda: procfs.connection_notes({rank.pid: 3}))
-            (seen,) = await examine([rank], Depth.LIVE)
+            (seen,) = await examine([rank], Inspect(0, Depth.LIVE))
     assert f"gets no answer from 127.0.0.1 port {address[1]}" in seen.notes[0]
 
 
 async def test_a_full_dev_shm_is_noted_at_a_hang_and_at_a_sigbus(monkeypatch):
     full = os.statvfs_result((4096, 4096, 16384, 0, 0, 0, 0, 0, 0, 255))
     monkeypatch.setattr(os, "statvfs", lambda path: full)
-    (seen,) = await examine([InspectionTarget(0, os.getpid(), None, None, (), at_once)], Depth.LIVE)
+    (seen,) = await examine(
+        [InspectionTarget(0, os.getpid(), None, None, (), at_once)], Inspect(0, Depth.LIVE)
+    )
     assert seen.notes == exit_notes(-signal.SIGBUS, None)
     assert seen.notes[0].startswith("/dev/shm is full: 0 of 64 MiB")
 

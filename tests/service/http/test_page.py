@@ -3,10 +3,11 @@
 import http.server
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.service.harness import PATIENCE, Service, write_config
+from tests.service.harness import PATIENCE, Service, until, write_config
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -51,7 +52,7 @@ def test_the_page_follows_a_start_and_a_failure_and_shows_markup_as_text(browser
             if token == "wrong":
                 expect(page.get_by_role("alert")).to_have_text("That token was refused.")
 
-        rows = page.locator("tbody tr")
+        rows = page.locator("#phases tbody tr")
         expect(rows.nth(1)).to_contain_text("loading <b>shard</b> 1 of 2")
         expect(rows.nth(0).locator(".done")).to_have_count(len(service.status()["phases"]))
         expect(rows.nth(1).locator(".running")).to_have_count(1)
@@ -60,13 +61,38 @@ def test_the_page_follows_a_start_and_a_failure_and_shows_markup_as_text(browser
         expect(page.locator("#state")).to_have_text("ready")
 
         service.call("crash", MARKUP)
-        expect(page.locator("#report")).to_contain_text(MARKUP)
+        expect(page.locator("#failures pre")).to_contain_text(MARKUP)
         expect(page.locator("#facts")).to_contain_text("restarts: 1")
         assert page.locator("main img, main script, main b").count() == 0
         service.popen.kill()
         expect(page.locator("#state")).to_have_text("unreachable")
-    assert asked == {f"{service.url}/", f"{service.url}/status"}
+    assert asked == {f"{service.url}/{path}" for path in ("", "status", "inspect?evidence=0")}
     assert crashes == []
+
+
+def test_the_page_shows_who_is_awaited_and_who_straggles(browser, tmp_path):
+    with Service(write_config(tmp_path)) as service, ThreadPoolExecutor() as pool:
+        service.ready()
+        page, gate = browser.new_page(), tmp_path / "gate"
+        page.goto(service.url)
+        rows = page.locator("#ranks tbody tr")
+        expect(rows.nth(0)).to_contain_text("idle")
+        result = pool.submit(service.results, "late", str(gate), MARKUP)
+        try:
+            expect(page.locator("#doing")).to_contain_text("In call 'late' for")
+            expect(page.locator("#findings")).to_contain_text("for rank 1 in all_reduce")
+            expect(rows.nth(1)).to_contain_text("awaited")
+            expect(rows.nth(1)).to_contain_text(MARKUP)
+            expect(page.locator("#stacks")).to_contain_text("in wait_for_file")
+            assert page.locator("main img, main script").count() == 0
+        finally:
+            gate.touch()
+        result.result()
+
+        until(lambda: service.results("uneven", 10) and service.status()["stragglers"])
+        expect(rows.nth(1)).to_contain_text("straggler")
+        expect(page.locator("#lines polyline")).to_have_count(2)
+        assert len(page.locator("#lines .late").get_attribute("points").split()) > 1
 
 
 class Blank(http.server.BaseHTTPRequestHandler):

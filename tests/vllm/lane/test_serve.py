@@ -5,6 +5,7 @@ import json
 import psutil
 import pytest
 
+from tests.service.harness import coordinator
 from tests.support import PATIENCE, wait_until
 from tests.vllm.lane.programs import ENGINE, FAULTY
 
@@ -36,6 +37,17 @@ def test_it_answers_streams_and_stops_cleanly(sandbox, expected, sizes):
         assert len(chunks) > 1
         assert end == "[DONE]"
     assert server.process.returncode == 0
+
+
+def test_ps_and_inspect_find_it_by_the_servers_pid(sandbox, expected):
+    with sandbox.serve() as server:
+        complete(server.ready())
+        rows = json.loads(coordinator("ps", "--json").stdout)
+        assert sum(f"owner {server.process.pid}:" in row["command"] for row in rows) == 1
+        found = json.loads(coordinator("inspect", server.process.pid, "--json").stdout)
+        assert (found["size"], found["state"]) == (2, "ready")
+        assert all(rank["memory"] for rank in found["ranks"])
+        assert complete(server)["token_ids"] == expected[0][:16]
 
 
 def test_a_bad_rpc_gets_an_error_and_the_engine_serves_on_until_a_rank_dies(sandbox, expected):

@@ -1,0 +1,1 @@
+"""`ps` and `inspect`, which look into groups that other processes run."""

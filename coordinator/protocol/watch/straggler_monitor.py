@@ -1,0 +1,55 @@
+"""Samples how long ranks wait while the group works, and says when a straggler appears."""
+
+import math
+from functools import partial
+
+from ...diagnosis.hangs.stragglers import Straggler, StragglerDetector, WaitSample
+from ...model.layout import stage_of
+from ...model.spec import GroupSpec
+from ..commands import Emit
+from ..inspections import Inspector, Round
+from ..messages import Depth
+from ..step_tracker import StepTracker
+
+_INTERVAL = 0.48
+#: A larger group is sampled less often, which bounds the coordinator's work.
+_RANKS_PER_SECOND = 2048
+#: A rank is announced again once it has not been a straggler for this long.
+_QUIET = 300.0
+_MOST_EVENTS = 8
+
+
+class StragglerMonitor:
+    def __init__(self, spec: GroupSpec, steps: StepTracker, inspector: Inspector) -> None:
+        self._steps, self._inspector, self._members = steps, inspector, inspector.members
+        stages = partial(stage_of, tp=spec.tensor_parallel, pp=spec.pipeline_parallel)
+        self._detector = StragglerDetector(stages)
+        size = len(self._members.everyone)
+        self._interval = max(_INTERVAL, size / _RANKS_PER_SECOND)
+        self._next = 0.0 if spec.record and size > 1 else math.inf
+        #: The count of steps at the last sample, if the group was idle then.
+        self._idle_after: int | None = None
+        self._last_named: dict[int, float] = {}
+        #: Replaced and never changed, so that any thread may read it.
+        self.found: tuple[Straggler, ...] = ()
+
+    def tick(self, now: float) -> None:
+        steps = self._steps
+        if now >= self._next and self._idle_after != steps.count:
+            self._next, self._idle_after = math.inf, None if steps.pending else steps.count
+            self._inspector.ask(now, Depth.TOTALS, partial(self._sampled, now))
+
+    def _sampled(self, asked: float, now: float, round: Round) -> None:
+        self._next = asked + self._interval
+        totals = {rank: seen.totals for rank, seen in round.evidence.items() if seen.totals}
+        waited = self._members.waited
+        waited |= {rank: max(each.seconds, waited.get(rank, 0.0)) for rank, each in totals.items()}
+        # A rank that has left waits for nobody, and is not late.
+        if len(totals) < len(self._members.everyone) or self._members.left:
+            return
+        self._detector.observe(WaitSample(totals, self._steps.idle_seconds(now), self._steps.count))
+        self.found = self._detector.stragglers()
+        new = [s for s in self.found if now - self._last_named.get(s.rank, -math.inf) > _QUIET]
+        self._last_named |= {each.rank: now for each in self.found}
+        for each in sorted(new, key=lambda each: -each.share)[:_MOST_EVENTS]:
+            self._inspector.out(Emit("straggler", "call", each.rank, each.describe()))

@@ -1,0 +1,33 @@
+"""What `/inspect` and the status page show: the group now, and its past failures."""
+
+import asyncio
+import json
+from collections import deque
+from typing import Any
+
+from ...control.api.supervisor import Supervisor
+from ...diagnosis.report.inspection import Inspection
+from ...model.errors import GroupError
+from ...system.executors import in_thread
+
+_MOST_FAILURES = 10
+
+
+class LiveView:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._asking: asyncio.Task[Inspection] | None = None
+        #: The latest first.
+        self.failures: deque[dict[str, Any]] = deque(maxlen=_MOST_FAILURES)
+
+    def record(self, error: GroupError, time: float) -> None:
+        facts = {"time": time, "kind": error.kind.value, "ranks": list(error.ranks)}
+        self.failures.appendleft(facts | {"summary": error.summary, "text": str(error)})
+
+    async def inspection(self, *, evidence: bool) -> str:
+        """As JSON. However many ask, the ranks get one question at a time."""
+        if self._asking is None or self._asking.done():
+            self._asking = asyncio.create_task(self._supervisor._inspect())
+        found = await asyncio.shield(self._asking)
+        render = found.to_dict if evidence else found._overview
+        return await in_thread("inspect", lambda: json.dumps(render()))

@@ -1,0 +1,99 @@
+"""Who is always last, on real ranks."""
+
+import asyncio
+import contextlib
+import subprocess
+import sys
+import time
+
+import pytest
+
+from coordinator import GroupSpec, start, start_blocking
+from tests.support import Events
+
+
+def train(ctx, steps, slow=(), team="world", path="gloo"):
+    import torch
+    import torch.distributed as dist
+
+    for _ in range(steps):
+        time.sleep(0.08 if ctx.rank in slow else 0.05)
+        for name in team.split("+"):
+            if path == "gloo":
+                dist.all_reduce(torch.zeros(8), group=getattr(ctx, name).group)
+            else:
+                getattr(ctx, name).all_reduce(torch.zeros(8))
+
+
+def pipeline(ctx, steps):
+    """The last stage has twice the work, and the first waits for it in every step."""
+    import torch
+    import torch.distributed as dist
+
+    first, other = ctx.pp.rank == 0, ctx.pp.ranks[1 - ctx.pp.rank]
+    for _ in range(steps):
+        if not first:
+            dist.recv(torch.zeros(1), other)
+        time.sleep(0.02 if first else 0.04)
+        dist.all_reduce(torch.zeros(8), group=ctx.tp.group)
+        dist.send(torch.zeros(1), other)
+        if first:
+            dist.recv(torch.zeros(1), other)
+        dist.all_reduce(torch.zeros(1), group=ctx.world.group)
+
+
+@pytest.mark.parametrize("launcher_kind", ["local", "hosts"])
+def test_80_ms_among_50_is_named_within_60_steps(launcher):
+    with start_blocking(GroupSpec(4), launcher=launcher(4), on_event=(events := Events())) as group:
+        group.call(train, 60, slow=[2])
+        found, status = group.inspect(), group.status()
+    assert found.stragglers == (2,)
+    assert 0.15 < found.straggler_costs[2] < 0.5  # It is 30 ms in 80.
+    assert list(status.stragglers) == [2]
+    assert min(status.ranks, key=lambda each: each.waited).rank == 2
+    (event,) = events.of("straggler")
+    assert event.rank == 2
+    assert event.message.startswith("rank 2 is a straggler: it costs the others")
+    assert "rank 2 is a straggler" in str(found)
+
+
+def test_it_is_seen_across_short_calls_and_cleared_once_it_keeps_up(local):
+    with start_blocking(GroupSpec(2), launcher=local) as group:
+        for slow, named in ([0], (0,)), ([], ()):
+            for _ in range(300):
+                group.call(train, 1, slow, path="ours")
+                if tuple(group.status().stragglers) == named:
+                    break
+            assert group.inspect().stragglers == named
+
+
+def test_a_rank_that_a_straggler_holds_up_in_another_team_is_not_named(local):
+    with start_blocking(GroupSpec(tensor_parallel=2, data_parallel=2), launcher=local) as group:
+        group.call(train, 60, slow=[3], team="tp+dp")
+        assert group.inspect().stragglers == (3,)
+
+
+def test_a_pipelines_bubble_names_nobody(local):
+    spec = GroupSpec(tensor_parallel=2, pipeline_parallel=2)
+    with start_blocking(spec, launcher=local, on_event=(events := Events())) as group:
+        group.call(pipeline, 60)
+        assert group.inspect().stragglers == ()
+    assert events.of("straggler") == []
+
+
+def test_an_even_job_under_load_names_nobody_in_20_runs(local):
+    async def lane():
+        for run in range(4):
+            events = Events()
+            async with start(GroupSpec(4), launcher=local, on_event=events) as group:
+                await group.call(train, 60, path="gloo" if run % 2 else "ours")
+                assert (await group.inspect()).stragglers == ()
+            assert events.of("straggler") == []
+
+    async def main():
+        await asyncio.gather(*(lane() for _ in range(5)))
+
+    with contextlib.ExitStack() as stack:
+        busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+        stack.callback(busy.kill)
+        asyncio.run(main())
