@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from .control.api.group import BlockingCalls, BlockingGroup, Calls, Group
     from .control.api.start import Starting, start, start_blocking
     from .control.api.streams import BlockingStream, Stream
-    from .control.api.supervisor import Supervisor
+    from .control.supervision.calls import SupervisorCalls
+    from .control.supervision.supervisor import Supervisor
     from .diagnosis.report.inspection import Inspection
     from .launchers.base import Launcher
     from .launchers.hosts.launcher import Hosts
@@ -64,6 +65,7 @@ __all__ = [
     "Status",
     "Stream",
     "Supervisor",
+    "SupervisorCalls",
     "Timeouts",
     "__version__",
     "start",
@@ -74,7 +76,8 @@ _HOMES = {
     "control.api.group": "BlockingCalls BlockingGroup Calls Group",
     "control.api.start": "Starting start start_blocking",
     "control.api.streams": "BlockingStream Stream",
-    "control.api.supervisor": "Supervisor",
+    "control.supervision.calls": "SupervisorCalls",
+    "control.supervision.supervisor": "Supervisor",
     "diagnosis.report.inspection": "Inspection",
     "launchers.base": "Launcher",
     "launchers.hosts.launcher": "Hosts",

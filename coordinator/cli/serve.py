@@ -12,7 +12,7 @@ from functools import partial
 
 import uvicorn
 
-from ..control.api.supervisor import Supervisor
+from ..control.supervision.supervisor import Supervisor
 from ..launchers.hosts.launcher import Hosts
 from ..model.errors import CoordinatorError, GroupError, SpecError
 from ..model.status import Event
@@ -23,6 +23,7 @@ from ..service.http.live import LiveView
 from ..service.http.routes import build_app
 from ..service.logs import configure_logs, log
 from ..service.modules import refuse_imports, search_first
+from ..service.reload import Reloader
 from ..service.systemd import Notifier
 from ..service.worker import PHASES, Misconfigured
 from ..system.executors import call_soon
@@ -80,6 +81,8 @@ class Service:
         )
         self._admission = Admission(self._supervisor, settings)
         self._live = LiveView(self._supervisor)
+        reloads = self._admission.metrics.reloads
+        self._reloader = Reloader(self._supervisor, settings, lambda how: reloads.labels(how).inc())
         self._stop = asyncio.Event()
         self._signal: int | None = None
         self._was_ready = False
@@ -88,6 +91,7 @@ class Service:
         self._loop = asyncio.get_running_loop()
         for number in stop_signals():
             self._loop.add_signal_handler(number, self._signalled, number)
+        self._loop.add_signal_handler(signal.SIGHUP, self._reloader.wanted.set)
         if isinstance(hosts := self._settings.launcher, Hosts):
             hosts._on_signal = partial(call_soon, self._loop, self._signalled_elsewhere)
         async with self._http(listener):
@@ -115,7 +119,7 @@ class Service:
         )
         config.load()  # The last of our own imports, before the user's folders can shadow one.
         search_first(self._settings.worker.folders)
-        refuse_imports("torch", self._settings.worker.reference.replace(":", ".").split(".")[0])
+        refuse_imports("torch", self._settings.worker.package)
         server = _Server(config)
         serving = asyncio.create_task(server.serve([listener]))
         serving.add_done_callback(lambda _: self._stop.set())
@@ -131,8 +135,10 @@ class Service:
         ended = asyncio.create_task(self._supervisor.wait())
         ended.add_done_callback(lambda _: self._stop.set())
         announcing = asyncio.create_task(self._announce_readiness())
+        reloading = asyncio.create_task(self._reloader.run())
         await self._stop.wait()
         announcing.cancel()
+        reloading.cancel()
         if ended.done():
             ended.result()
         ended.cancel()
@@ -200,11 +206,18 @@ class Service:
         call_soon(self._loop, self._observe, event)
 
     def _observe(self, event: Event) -> None:
-        if event.kind == "phase_started":
+        metrics, error = self._admission.metrics, event.error
+        if error:
+            self._live.record(error, event.time, standby=event.standby)
+        if event.standby:
+            metrics.standby_failures.inc(error is not None)
+        elif event.kind == "takeover":
+            metrics.takeovers.inc()
+        elif event.kind == "phase_started":
             self._systemd.tell(f"starting: {event.phase}")
-        elif event.kind == "failed" and (error := event.error):
-            self._admission.metrics.failures.labels(error.kind.value).inc()
-            self._live.record(error, event.time)
-            self._systemd.tell(f"failed: {error.summary}")
+        elif error:
+            metrics.failures.labels(error.kind.value).inc()
+            if self._supervisor.status().state != "ready":
+                self._systemd.tell(f"failed: {error.summary}")
             if self._is_mistake(error):
                 self._stop.set()

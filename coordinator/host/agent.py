@@ -18,6 +18,7 @@ from ..wire.auth import AuthListener
 from ..wire.channel import Channel
 from . import environment
 from .children import Children
+from .kept import KeptFiles
 from .session import Arrivals, NodeConsole, Session, failure_of
 from .spawn.template import TemplateSpec
 from .spawn.template_pool import TemplatePool
@@ -86,6 +87,11 @@ class Agent:
                 case ("keepalive", group, heartbeat):
                     _enable_keepalive(sock, heartbeat)
                     channel.on_close = lambda: self._cut_off(group)
+                case ("keep", group, host, heartbeat):
+                    if sock.family != socket.AF_UNIX:
+                        _enable_keepalive(sock, heartbeat)
+                    kept = KeptFiles(group, host)
+                    channel.on_message, channel.on_close = lambda _: kept.trim(), kept.close
                 case ("console", launch_fields):
                     self._node = NodeConsole(channel, launch_fields)
                     channel.on_message = lambda _: self._abandon(channel)

@@ -1,10 +1,11 @@
 """What the coordinator needs from a launcher."""
 
 import abc
+import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal, Protocol, Self
 
 import anyio
 
@@ -33,6 +34,28 @@ class Host:
     node: int | None = None
 
 
+class SharedReservation(Protocol):
+    def release(self) -> None: ...
+
+
+class SupervisorScope:
+    """What the groups of one supervisor have in common."""
+
+    def __init__(self) -> None:
+        self.secret = os.urandom(16)
+        #: Hosts that a launcher has reserved for them all, so that they meet what was kept there.
+        self.reservation: SharedReservation | None = None
+        self.lock = threading.Lock()
+        self.closed = False
+
+    def close(self) -> None:
+        """It may block."""
+        with self.lock:
+            reservation, self.reservation, self.closed = self.reservation, None, True
+        if reservation:
+            reservation.release()
+
+
 class Lease(abc.ABC):
     """The hosts of one group, from placement to release. Used on the coordinator's loop."""
 
@@ -47,6 +70,9 @@ class Lease(abc.ABC):
     driver_gpu: int | None = None
     #: The port at which the user expects the store.
     master_port: int | None = None
+    #: Under a supervisor: its scope, and whether this group is other than its current one.
+    scope: SupervisorScope | None = None
+    standby = False
     #: Tells the user of something that is no failure. The coordinator sets it before `acquire`.
     notify: Callable[[str], None]
 

@@ -13,6 +13,9 @@ EventKind = Literal[
     "waiting",
     "notice",
     "straggler",
+    "standby",
+    "takeover",
+    "replaced",
     "ready",
     "draining",
     "closed",
@@ -26,6 +29,7 @@ class Event:
 
     `phase`, `rank` and `message` are set where they apply, and `error` for the kind "failed".
     `details` has lines that go with a "waiting" message, such as the stacks of who is awaited.
+    `group` is the id of the group, and `standby` says that it is not a supervisor's current one.
     """
 
     kind: EventKind
@@ -35,6 +39,8 @@ class Event:
     message: str = ""
     error: GroupError | None = None
     details: tuple[str, ...] = ()
+    group: str | None = None
+    standby: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,8 @@ class Status:
     `phases` lists the start-up phases, and `timings` the seconds that each finished one took.
     `all_reduce` is the path behind `ctx.tp.all_reduce`, and `all_reduce_reason` why it is not the
     fast one. `dropped_lines` counts lines of the ranks' output that could not be written.
-    `stragglers` has the share of the others' time that each straggler costs, by rank.
+    `stragglers` has the share of the others' time that each straggler costs, by rank. A standby
+    that is `parked` waits ahead of `phase`.
     """
 
     group: str
@@ -77,6 +84,7 @@ class Status:
     all_reduce_reason: str | None = None
     dropped_lines: int = 0
     stragglers: dict[int, float] = field(default_factory=dict)
+    parked: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """The same as JSON-ready data."""

@@ -35,6 +35,10 @@ class Resolve(NamedTuple):
     inspection: Inspection | None = None
 
 
+class Parked(NamedTuple):
+    """The start waits for `resume`."""
+
+
 class Fail(NamedTuple):
     """The cause is known. At most once, and before anything is killed."""
 
@@ -48,5 +52,5 @@ class Finish(NamedTuple):
     broken: tuple[int, ...]
 
 
-Command = Send | Emit | Resolve | Fail | Finish
+Command = Send | Emit | Resolve | Parked | Fail | Finish
 Out = Callable[[Command], None]

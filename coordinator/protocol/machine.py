@@ -28,7 +28,7 @@ class Machine(SharedState):
 
     @property
     def pace(self) -> float:
-        return SLOW_TICK if self.phase == "idle" else TICK
+        return SLOW_TICK if self.phase == "idle" or self.parked else TICK
 
     def start(self, now: float) -> None:
         StartingState(self).enter(now)

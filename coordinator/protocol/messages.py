@@ -121,6 +121,8 @@ class GroupSettings(NamedTuple):
     spec: GroupSpec
     #: `hook(ctx, step)`, run before each step. The test harness injects faults with it.
     hook: Payload = None
+    #: Shared by the groups of one supervisor. What they keep is named after it.
+    scope: bytes | None = None
 
 
 class Setup(NamedTuple):

@@ -1,10 +1,14 @@
 """When a failed group is started again."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..model.errors import SpecError
 from ..model.spec import check_count, check_seconds
+from ..model.text import nearest
+
+_MOST_STANDBYS = 8
 
 
 @dataclass(frozen=True)
@@ -34,3 +38,13 @@ class RestartPolicy:
         if in_a_row == 1:
             return 0  # One crash says nothing about the next start, and callers are waiting.
         return min(self.backoff * 2.0 ** min(in_a_row - 2, 64), self.max_backoff)
+
+
+def check_standby(standby: int, before: str | None, phases: Sequence[str]) -> None:
+    """`phases` are those after `launch`."""
+    check_count("standby", standby, 0, _MOST_STANDBYS)
+    if before is not None and not standby:
+        raise SpecError("standby_before needs a standby: set standby to 1")
+    if before is not None and before not in phases:
+        hint = nearest(str(before), phases) or f" (one of: {', '.join(phases)})"
+        raise SpecError(f"standby_before must name a phase after launch, not {before!r}{hint}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ..model.text import shorten
 from ..protocol.messages import Notice, Progress
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
     from ..allreduce.reducer import Reducer
     from .peers.api import Peers
+
+T = TypeVar("T")
 
 
 class Communicators:
@@ -74,6 +76,7 @@ class RankContext:
     store: "dist.Store"
     device: "torch.device"
     _collective: Callable[[str, Iterable[int] | None], AbstractContextManager[None]]
+    _keep: Callable[[str, Callable[[], object]], object] | None = None
     #: Whether a thread waits in a recorded operation.
     _is_waiting: Callable[[], bool]
     #: Its process ends after its exit hooks, without destructors, as multiprocessing's forks do.
@@ -97,6 +100,18 @@ class RankContext:
         block of that name as often as the others. Raises `ValueError` if `ranks` lacks this rank.
         """
         return self._collective(name, ranks)
+
+    def keep(self, key: str, build: Callable[[], T]) -> T:
+        """`build()`'s CPU tensors, in its dicts and lists, built once for a supervisor's groups.
+
+        Each rank has its own. Later groups map them copy-on-write, so `key` must name all that they
+        depend on, and `build` must not communicate. Outside a supervisor it only calls `build`.
+        Raises `MemoryError` if they don't fit.
+        """
+        if not isinstance(key, str) or not callable(build):
+            given = shorten(f"{key!r} and a {type(build).__name__}", 100)
+            raise TypeError(f"keep() takes a string and a function, not {given}")
+        return build() if self._keep is None else cast(T, self._keep(key, build))
 
     def _notice(self, message: str) -> None:
         self._send(Notice(self.rank, message))

@@ -23,6 +23,7 @@ from .context import Communicators, RankContext
 from .deferred import DeferredCalls, LateAnswer
 from .executor import StepExecutor
 from .hosting_interface import Hosting
+from .keep.client import KeepClient
 from .observe.observer import Observer
 from .peers.api import Peers
 from .peers.messages import LocalEnd
@@ -162,6 +163,9 @@ class Runtime:
         self.undo.callback(phases.forget_store)
         self.undo.callback(self._executor.past_worker_phase.set)
         self.undo.callback(messenger.close)
+        if settings.scope:
+            started = self._executor.past_worker_phase.is_set
+            ctx._keep = KeepClient(ctx, settings, identity.host_index, started).keep
         self._hook = settings.hook and deserialize(settings.hook)
         parts = RankParts(ctx, self._hosting, self._executor, phases, messenger)
         self._workloads = dict.fromkeys(Action, WorkerWorkload(parts))

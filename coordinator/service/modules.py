@@ -28,8 +28,10 @@ def find_module(name: str, folders: Sequence[str]) -> ModuleSpec:
     if not all(parts):
         raise SpecError(f"{name!r} is not a module's name")
     spec = PathFinder.find_spec(top, list(folders))
-    if spec is None or spec.origin is None:  # A bare folder gives way to an installed package.
-        installed = None if top == "__main__" else importlib.util.find_spec(top)
+    # A bare folder gives way to an installed package.
+    if top != "__main__" and not (spec and spec.origin):
+        finders = (each for each in sys.meta_path if each is not _blocker)
+        installed = next(filter(None, (each.find_spec(top, None) for each in finders)), None)
         spec = installed if installed and (installed.origin or spec is None) else spec
     if spec is None:
         raise SpecError(
@@ -63,14 +65,17 @@ def _similar(name: str, folders: Sequence[str]) -> str:
 
 
 class _ImportBlocker(Loader):
-    def __init__(self, packages: Sequence[str]) -> None:
-        self._packages = set(packages) - {__name__.partition(".")[0]}
+    def __init__(self) -> None:
+        self.packages: set[str] = set()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name.partition(".")[0] in self._packages else None
+        return ModuleSpec(name, self) if name.partition(".")[0] in self.packages else None
 
     def exec_module(self, module: ModuleType) -> None:
         raise ImportError(f"only ranks import {module.__name__}")
+
+
+_blocker = _ImportBlocker()
 
 
 def refuse_imports(*packages: str) -> None:
@@ -79,4 +84,6 @@ def refuse_imports(*packages: str) -> None:
     Unpickling a rank's exception imports its class's module, which would stall the service and
     load torch into it. A refusal makes the exception arrive as its type and text instead.
     """
-    sys.meta_path.insert(0, _ImportBlocker(packages))
+    _blocker.packages |= set(packages) - {__name__.partition(".")[0]}
+    if _blocker not in sys.meta_path:
+        sys.meta_path.insert(0, _blocker)

@@ -16,6 +16,8 @@ from ..system.overrides import no_collection
 
 #: The key in `ctx.state` of the `recover` types that are not built in.
 RECOVER = "coordinator.recover"
+#: And of the names of the methods that are served.
+SERVED = "coordinator.served"
 _SHAPE = '{"args": [...], "kwargs": {...}}'
 
 
@@ -57,11 +59,16 @@ class JsonMethod:
     def __call__(self, ctx: RankContext, body: bytes) -> Any:
         args, kwargs = parse_arguments(body)
         with _rejecting(ctx):
-            result = getattr(ctx.worker, self.__name__)(*args, **kwargs)
+            result = self._method(ctx)(*args, **kwargs)
             if inspect.isawaitable(result):
                 return self._awaited(ctx, result)
             # Encoding a generator here would run the worker's code where its errors are ours.
             return _encode(list(result) if isinstance(result, Iterator) else result)
+
+    def _method(self, ctx: RankContext) -> Any:
+        if self.__name__ not in ctx.state[SERVED]:  # It was admitted just before a reload.
+            raise Rejected(f"the worker no longer serves {self.__name__!r}")
+        return getattr(ctx.worker, self.__name__)
 
     async def _awaited(self, ctx: RankContext, result: Awaitable[Any]) -> bytes | Unencodable:
         with _rejecting(ctx):
@@ -74,7 +81,7 @@ class JsonGenerator(JsonMethod):
     def __call__(self, ctx: RankContext, body: bytes) -> Any:
         args, kwargs = parse_arguments(body)
         with _rejecting(ctx):
-            result = getattr(ctx.worker, self.__name__)(*args, **kwargs)
+            result = self._method(ctx)(*args, **kwargs)
         if inspect.isawaitable(result) or isinstance(result, AsyncIterator):
             return self._async_items(ctx, result)
         return self._items(ctx, result)

@@ -16,7 +16,7 @@ from ..model.spec import Phase
 from ..model.text import nearest
 from ..rank.context import RankContext
 from .modules import search_first
-from .targets import RECOVER, Rejected
+from .targets import RECOVER, SERVED, Rejected
 
 _SCALARS: dict[str, Callable[[str], object]] = {
     "int": int,
@@ -87,27 +87,32 @@ class WorkerFactory:
                 f"{self.reference} can't be called with ctx and [worker_args]: {error}"
             ) from None
         worker = factory(ctx, **unquote(self.arguments, signature))
-        return self._checked_later(worker) if inspect.isawaitable(worker) else self._checked(worker)
+        return (self._checked_later if inspect.isawaitable(worker) else self._checked)(ctx, worker)
+
+    @property
+    def package(self) -> str:
+        return re.split("[.:]", self.reference)[0]
 
     def recoverable(self) -> tuple[type[Exception], ...]:
         listed = (getattr(builtins, name) for name in self.recover if ":" not in name)
         return (Rejected, *listed, *[Unanimous] * self.unanimous)
 
-    def list_methods(self, ctx: RankContext) -> dict[str, Method]:
-        names = _public_methods(ctx.worker) if self.methods is None else self.methods
-        return {name: _describe(getattr(ctx.worker, name)) for name in names}
-
-    def _checked(self, worker: object) -> object:
+    def _checked(self, ctx: RankContext, worker: object) -> object:
         public = _public_methods(worker)
         for name in self.methods or ():
             if name not in public:
                 raise Misconfigured(
                     f"http.methods: the worker has no public method {name!r}{nearest(name, public)}"
                 )
+        ctx.state[SERVED] = public if self.methods is None else self.methods
         return worker
 
-    async def _checked_later(self, worker: Awaitable[object]) -> object:
-        return self._checked(await worker)
+    async def _checked_later(self, ctx: RankContext, worker: Awaitable[object]) -> object:
+        return self._checked(ctx, await worker)
+
+
+def list_methods(ctx: RankContext) -> dict[str, Method]:
+    return {name: _describe(getattr(ctx.worker, name)) for name in ctx.state[SERVED]}
 
 
 def unquote(arguments: Mapping[str, Any], signature: inspect.Signature) -> dict[str, Any]:

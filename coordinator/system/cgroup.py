@@ -11,6 +11,7 @@ from pathlib import Path
 from .procfs import read
 
 _MOST_CGROUPS = 256
+_LIMIT = "memory.max", "memory.limit_in_bytes"
 
 
 def memory_cgroup(proc: Path = Path("/proc/self")) -> Path | None:
@@ -49,14 +50,31 @@ def oom_kills(proc: Path = Path("/proc/self")) -> int | None:
     return sum(filter(None, counts)) if counts and counts[0] is not None else None
 
 
+def _bytes_in(folder: Path, *names: str) -> int | None:
+    for name in names:
+        with contextlib.suppress(OSError, ValueError):  # The other version's file, or "max".
+            number = int((folder / name).read_text())
+            return number if number < 1 << 60 else None
+    return None
+
+
 def memory_limit(proc: Path = Path("/proc/self")) -> int | None:
     """In bytes; None when this cgroup itself sets none."""
-    if folder := memory_cgroup(proc):
-        for name in ("memory.max", "memory.limit_in_bytes"):
-            with contextlib.suppress(OSError, ValueError):  # The other version's file, or "max".
-                limit = int((folder / name).read_text())
-                return limit if limit < 1 << 60 else None
-    return None
+    return _bytes_in(folder, *_LIMIT) if (folder := memory_cgroup(proc)) else None
+
+
+def memory_left(proc: Path = Path("/proc/self")) -> int:
+    """Bytes that can be had before an OOM kill, on this host and under each cgroup's limit."""
+    free = re.findall(r"(?m)^(?:MemAvailable|SwapFree): +(\d+)", read("/proc/meminfo"))
+    amounts = [1024 * sum(map(int, free))]
+    for folder in (own, *own.parents) if (own := memory_cgroup(proc)) else ():
+        if limit := _bytes_in(folder, *_LIMIT):
+            used = _bytes_in(folder, "memory.current", "memory.usage_in_bytes") or 0
+            # The kernel gives up its cache of files first. Version 1 lists its totals last.
+            stat = read(f"{folder}/memory.stat")
+            cache = re.findall(r"(?m)^(?:total_)?(\w*active_file) (\d+)", stat)
+            amounts.append(limit - used + sum(map(int, dict(cache).values())))
+    return max(min(amounts), 0)
 
 
 def _quotas(root: Path, membership: str) -> Iterator[float]:

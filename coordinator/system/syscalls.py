@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import mmap
 import os
 from collections.abc import Iterator
@@ -10,7 +11,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 #: From Linux 5.1 on, a new call has one number on x86, Arm, RISC-V, POWER and s390.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _TGKILL = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250, "s390x": 241}
-_MFD_CLOEXEC, _MAP_FIXED = 1, 0x10
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _MAP_FIXED, _MADV_POPULATE_READ = 1, 2, 0x10, 22
+_F_ADD_SEALS, _ALL_SEALS = 1033, 0xF
 _PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
 
 
@@ -33,8 +35,27 @@ def pidfd_send_signal(pidfd: int, number: int) -> None:
     _syscall(_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
 
 
-def memfd_create(name: str) -> int:
-    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+def memfd_create(name: str, *, sealable: bool = False) -> int:
+    flags = _MFD_CLOEXEC | (_MFD_ALLOW_SEALING if sealable else 0)
+    return _checked(_libc.memfd_create(name.encode(), flags))
+
+
+def seal(memfd: int) -> None:
+    """Nobody can change its bytes or its size any more."""
+    fcntl.fcntl(memfd, _F_ADD_SEALS, _ALL_SEALS)
+
+
+def map_privately(fd: int, size: int) -> mmap.mmap:
+    """Copy-on-write, with its pages in place: that is cheaper than a fault for every few."""
+    memory = mmap.mmap(fd, size, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(OSError):  # Before Linux 5.14.
+        memory.madvise(_MADV_POPULATE_READ)
+    return memory
+
+
+def return_free_memory() -> None:
+    if hasattr(_libc, "malloc_trim"):  # glibc's.
+        _libc.malloc_trim(0)
 
 
 def prctl(option: int, argument: int | bytes = 0) -> int:

@@ -17,6 +17,12 @@ def hang_up(sock: socket.socket) -> None:
     sock.close()
 
 
+def tell(sock: socket.socket, message: object) -> None:
+    """One of the few short messages on a connection that no loop reads."""
+    with contextlib.suppress(OSError):  # The other end has gone, and needs no telling.
+        sock.send(b"".join(encode(message)), socket.MSG_NOSIGNAL)
+
+
 class Channel:
     """Use it on its loop's thread only. `on_close` runs once, and only if the other end closes."""
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import mmap
 import os
 import pickle
 import weakref
@@ -10,14 +9,13 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..system.syscalls import memfd_create
+from ..system.syscalls import map_privately, memfd_create
 from .frames import Buffer
 
 _ALIGN = 64
 #: Each shared payload holds one of the caller's descriptors.
 _MAX_SHARED = 64
 _LARGEST_CACHED = 256 << 20
-_MADV_POPULATE_READ = 22
 _shared: "weakref.WeakSet[SharedPayload]" = weakref.WeakSet()
 
 
@@ -42,10 +40,7 @@ class PayloadRef(NamedTuple):
         with open(self.path, "rb") as file:
             # The mapping keeps the open file, and so this lock, for as long as it lives.
             fcntl.flock(file, fcntl.LOCK_SH)
-            memory = mmap.mmap(file.fileno(), self.spans[-1][1], access=mmap.ACCESS_COPY)
-        with contextlib.suppress(OSError):  # Linux 5.14; cheaper than a fault for every few pages.
-            memory.madvise(_MADV_POPULATE_READ)
-        view = memoryview(memory)
+            view = memoryview(map_privately(file.fileno(), self.spans[-1][1]))
         return [view[start:end] for start, end in self.spans]
 
 

@@ -1,13 +1,12 @@
 """The coordinating node's work: it runs the script on a group, and again after a failure."""
 
 import asyncio
+import contextlib
 import dataclasses
-import math
 from collections.abc import Callable
 from functools import partial
 
 from ...control.api.start import Starting
-from ...control.api.supervisor import restart_on_failure
 from ...control.engine.events import is_reminder, say_reminder
 from ...control.engine.plan import prepare
 from ...launchers.base import Launcher
@@ -19,9 +18,8 @@ from ...launchers.hosts.node import choose_address
 from ...launchers.hosts.server import JoinedNode
 from ...launchers.ray.launchers import Ray
 from ...model.errors import FailureKind, GroupError
-from ...model.spec import GroupSpec
+from ...model.spec import GroupSpec, check_count
 from ...model.status import Event
-from ...protocol.restarts import RestartPolicy
 from ...system.executors import call_soon
 from ..exiting import FAILED
 from ..signals import SignalRouter
@@ -53,15 +51,15 @@ class Attempts:
 
     async def run(self) -> int:
         """Returns the exit status."""
-        policy = RestartPolicy(self._job.max_restarts, 0, 0, math.inf)
-        try:
-            async with self._launcher:
-                await restart_on_failure(
-                    policy, self._attempt, lambda: 0 if self._can_restart else None
-                )
-        except GroupError:  # Its report has been shown.
-            return FAILED
-        return 0
+        check_count("max_restarts", self._job.max_restarts, 0, 10**9)
+        async with self._launcher:
+            for attempt in range(self._job.max_restarts + 1):
+                with contextlib.suppress(GroupError):  # Its report has been shown.
+                    await self._attempt(attempt)
+                    return 0
+                if not self._can_restart:
+                    break
+        return FAILED
 
     async def _gather(self, attempt: int) -> list[NodeTask]:
         """By node."""

@@ -1,1 +1,1 @@
-"""What callers use: `start`, `Group` and `Supervisor`."""
+"""What callers use: `start` and `Group`."""

@@ -54,6 +54,10 @@ class CallOptions:
     reply_from: int | None = None
     recover: tuple[type[BaseException], ...] = ()
     name: str | None = None
+    #: Each rank gets one such call at a time; see `protocol/held_calls.py`.
+    in_turn: bool = False
+    #: Whether large arguments may be shared, where this group's hosts allow it.
+    shares: bool = True
 
     def changed(
         self,
@@ -121,7 +125,7 @@ class CallOptions:
         return CallRequest(self, Action.CALL, name, None, each)
 
     def _serialize(self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Payload:
-        local = self.coordinator.plan.lease.local
+        local = self.shares and self.coordinator.plan.lease.local
         try:
             value = (target, args, kwargs, self.recover)
             return serialize(value, self.coordinator.memfd_cache if local else "copy")
@@ -138,17 +142,32 @@ class CallRequest:
     payload: Payload
     each: dict[int, Payload] | None = None
 
+    def on(self, coordinator: CoordinatorLoop) -> "CallRequest":
+        """The same call, for another group of the same spec."""
+        if coordinator is self.options.coordinator:
+            return self
+        return replace(self, options=replace(self.options, coordinator=coordinator))
+
+    def about(self, action: Action, stream: int | None) -> "CallRequest":
+        """A further step of the stream that this has opened."""
+        return CallRequest(self.options, action, self.name, stream)
+
     def send(self, on_answer: OnAnswer | None) -> int:
-        options, coordinator = self.options, self.options.coordinator
-        if coordinator.closing and not coordinator.error:
+        if self.options.coordinator.closing and not self.options.coordinator.error:
             raise CallError(f"can't call {self.name!r}: the group is closed or closing")
+        return self.hand_over(on_answer)
+
+    def hand_over(self, on_answer: OnAnswer | None) -> int:
+        """A closing group never runs it."""
+        options = self.options
         reply = None if options.reply_from is None else (options.reply_from,)
         rest = int(self.action), self.name, self.payload, options.ranks, reply, self.each
 
         def feed(state: MachineState, now: float, request_id: int) -> None:
-            state.submit(now, Step(request_id, *rest), options.timeout)
+            submit = state.submit_in_turn if options.in_turn else state.submit
+            submit(now, Step(request_id, *rest), options.timeout)
 
-        return coordinator.request(feed, on_answer)
+        return options.coordinator.request(feed, on_answer)
 
     def open(self, answer: Resolve | None) -> Any:
         """The results, or the error."""

@@ -29,9 +29,6 @@ class _StreamBase:
         self._id: int | None = None
         self._closed = False
 
-    def _about(self, action: Action) -> CallRequest:
-        return CallRequest(self._opening.options, action, self._opening.name, self._id)
-
     def _advance(self, on_answer: OnAnswer) -> int | None:
         with self._lock:
             if self._closed:
@@ -40,7 +37,7 @@ class _StreamBase:
             if self._id is None:
                 self._id = self._opening.send(on_answer)
                 return self._id
-            return self._about(Action.NEXT).send(on_answer)
+            return self._opening.about(Action.NEXT, self._id).send(on_answer)
 
     def _item(self, reply: Resolve | None) -> Any:
         if reply is _CLOSED:
@@ -59,7 +56,7 @@ class _StreamBase:
             was_open, self._closed = self._id is not None and not self._closed, True
             if was_open:
                 with contextlib.suppress(CoordinatorError):  # A closing group shuts it by itself.
-                    return self._about(Action.SHUT).send(on_answer)
+                    return self._opening.about(Action.SHUT, self._id).send(on_answer)
         if on_answer:
             on_answer(None)
         return None

@@ -17,7 +17,7 @@ from ...protocol.machine import TICK
 from ...protocol.messages import Step
 from ...system.executors import in_thread
 from ...wire.auth import dial
-from ...wire.channel import Channel
+from ...wire.channel import Channel, tell
 from ...wire.frames import encode
 from .clock import AwakeClock
 from .plan import StartPlan
@@ -39,6 +39,9 @@ class AgentConnections:
         self._on_batch, self._on_lost = on_batch, on_lost
         self._channels: dict[int, Channel] = {}
         self._keepalives: list[Channel] = []
+        #: Under a supervisor, which closes them: an agent holds what the group's ranks keep for as
+        #: long as its socket here is open.
+        self.keeping: list[socket.socket] = []
         #: The rank that lives in the caller.
         self.hosted: HostedRank | None = None
 
@@ -102,6 +105,9 @@ class AgentConnections:
             keepalive = Channel(await self._dial(host), lambda _: None, lambda: None)
             self._keepalives.append(keepalive)
             keepalive.send(("keepalive", group, heartbeat))
+        if self._lease.scope:
+            self.keeping.append(sock := await self._dial(host))
+            tell(sock, ("keep", group, index, heartbeat))
 
     async def _dial(self, host: Host) -> socket.socket:
         """Limited on the coordinator's clock, which a stalled caller does not run down."""

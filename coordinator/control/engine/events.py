@@ -18,7 +18,7 @@ _logger.addHandler(logging.NullHandler())
 #: Past this, a slow listener misses progress events, of which ranks can make any number.
 _MOST_QUEUED = 10_000
 _LEVELS = {"failed": logging.ERROR, "phase_started": logging.DEBUG}
-_LEVELS |= {"notice": logging.WARNING, "straggler": logging.WARNING}
+_LEVELS |= {"notice": logging.WARNING, "straggler": logging.WARNING, "takeover": logging.WARNING}
 
 
 def _structlog() -> Any:
@@ -56,16 +56,19 @@ class EventDispatcher:
     def __init__(self, group: str, on_event: Callable[[Event], object] | None) -> None:
         self._group, self._on_event = group, on_event
         self.executor = SerialExecutor("events")
+        self.standby = False
 
     def record(self, emit: Emit, error: GroupError | None = None) -> None:
         if emit.kind == "progress" and self.executor.queued > _MOST_QUEUED:
             return
         kind, phase, rank, message, details = emit
-        event = Event(kind, time.time(), phase, rank, message, error, details)
+        whose = self._group, self.standby
+        event = Event(kind, time.time(), phase, rank, message, error, details, *whose)
         self.executor.put(lambda: self._deliver(event))
 
     def _deliver(self, event: Event) -> None:
         fields = {"group": self._group, "phase": event.phase, "rank": event.rank}
+        fields |= {"standby": True} if event.standby else {}
         text = f"{event.kind}: {printable(event.message)}" if event.message else event.kind
         level = _LEVELS.get(event.kind, logging.INFO)
         if is_reminder(event):

@@ -4,7 +4,7 @@ import asyncio
 import atexit
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,8 @@ from ...diagnosis.blame import Cause
 from ...diagnosis.report.activity import Activity
 from ...diagnosis.report.inspection import Inspection
 from ...model.errors import CoordinatorError, FailureKind, GroupError
-from ...model.status import State, Status
-from ...protocol.commands import Emit, Fail, Finish, Resolve, Send
+from ...model.status import EventKind, State, Status
+from ...protocol.commands import Emit, Fail, Finish, Parked, Resolve, Send
 from ...protocol.machine import Machine
 from ...protocol.messages import QUERY_LIMIT, Done, Output, Query
 from ...protocol.states.base import MachineState
@@ -69,6 +69,10 @@ class CoordinatorLoop:
         self._pid = os.getpid()
         self.thread = daemon_thread("loop", self._run)
         self._queries = QueryHandler(self._activity, self.inspect, plan.owner)
+        #: For a supervisor. They are called on the coordinator's thread, and must not block.
+        self.on_parked: Callable[[], None] = lambda: None
+        self.on_failure: Callable[[], None] = lambda: None
+        self._standby = False
         self._cause: Cause | None = None
         self._finish = Finish((), ())
         self._failed, self._finished = asyncio.Event(), asyncio.Event()
@@ -123,6 +127,30 @@ class CoordinatorLoop:
     def forward(self, signal: int) -> None:
         self._tell(lambda now: self._machine.current.forward(now, signal))
 
+    def stand_by(self, park_before: str | None = None) -> None:
+        self._standby = self.plan.lease.standby = self._events.standby = True
+        self._machine.park_before = park_before
+
+    def take_over(self) -> None:
+        self._standby = self.plan.lease.standby = self._events.standby = False
+
+    def retire(self) -> None:
+        self.plan.lease.standby = self._events.standby = True
+
+    def resume(self) -> None:
+        self._tell(lambda now: self._machine.current.resume(now))
+
+    def dismiss(self) -> None:
+        self.closing = True
+        self._tell(lambda now: self._machine.current.dismiss(now))
+
+    def announce(self, kind: EventKind, message: str) -> None:
+        self._tell(lambda _: self._machine.out(Emit(kind, self._machine.phase, None, message)))
+
+    def unanswered(self) -> Collection[int]:
+        """Once the group has failed: the requests that its ranks were sent, and did not answer."""
+        return self._machine.steps.pending
+
     def _tell(self, news: Callable[[float], None]) -> None:
         if self.running:
             call_soon(self._loop, self._step, news)
@@ -134,7 +162,8 @@ class CoordinatorLoop:
         phases = ("launch", *(name for name, _ in plan.phases))
         ranks, timings = machine.members.statuses(), dict(machine.timings)
         group, state, dropped = plan.settings.group, self._state, self.printer.counts.dropped
-        rest = path, reason, dropped, {each.rank: each.share for each in machine.stragglers.found}
+        slow = {each.rank: each.share for each in machine.stragglers.found}
+        rest = path, reason, dropped, slow, machine.parked
         return Status(group, state, machine.phase, self.error, ranks, phases, timings, *rest)
 
     async def inspect(self, whole_log: bool = False) -> Inspection:
@@ -149,7 +178,7 @@ class CoordinatorLoop:
             finally:
                 self.pending.forget(request_id)
         if answered.done() and (reply := answered.result()) and reply.inspection:
-            return reply.inspection
+            return reply.inspection._on_standby() if self._standby else reply.inspection
         status = self.status()
         bare = Activity(status.group, status.state, status.phase, len(status.ranks))
         return Inspection({}, bare._replace(note=self.error.summary if self.error else ""))
@@ -157,7 +186,7 @@ class CoordinatorLoop:
     # On the coordinator's thread
 
     def _activity(self) -> Activity:
-        known = self._machine.activity(self._clock())
+        known = self._machine.activity(self._clock())._replace(standby=self._standby)
         return known._replace(note=self.error.summary) if self.error else known
 
     def _run(self) -> None:
@@ -313,6 +342,8 @@ class CoordinatorLoop:
                     self._resolve(command)
                 case Emit():
                     self._emit(command)
+                case Parked():
+                    self.on_parked()
                 case Fail():
                     self._set_error(command.cause)
                 case Finish():
@@ -345,6 +376,7 @@ class CoordinatorLoop:
         self._state = "failed"
         self._failed.set()
         self.plan.lease.observe(self.error)
+        self.on_failure()
 
 
 @atexit.register

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ...launchers.base import Host, Launcher, Lease
+from ...launchers.base import Host, Launcher, Lease, SupervisorScope
 from ...launchers.local import Local
 from ...model.errors import CoordinatorError, SpecError
 from ...model.spec import GroupSpec, Phase, Timeouts, check_count, dtype_name, env_for, order_phases
@@ -113,6 +113,7 @@ def prepare(
     on_event: Callable[[Event], object] | None = None,
     owner: int | None = None,
     hook: Callable[..., None] | None = None,
+    scope: SupervisorScope | None = None,
 ) -> StartPlan:
     _check_kernel()
     _check_proc()
@@ -134,7 +135,10 @@ def prepare(
     functions = {phase.name: _serialized(f"phase {phase.name!r}", phase.run) for phase in phases}
     functions["worker"] = _serialized("worker", worker)
     hook = _serialized("hook", hook)
-    settings = GroupSettings(os.urandom(4).hex(), os.urandom(32), _for_ranks(spec), hook)
+    shared = _for_ranks(spec), hook, scope.secret if scope else None
+    settings = GroupSettings(os.urandom(4).hex(), os.urandom(32), *shared)
     steps = tuple((name, functions.get(name)) for name in names[1:])
     envs = tuple(env_for(spec, rank) for rank in range(spec.world_size))
-    return StartPlan(spec, settings, steps, envs, launcher, launcher._lease(spec), on_event, owner)
+    lease = launcher._lease(spec)
+    lease.scope = scope
+    return StartPlan(spec, settings, steps, envs, launcher, lease, on_event, owner)

@@ -28,28 +28,35 @@ class Activity(NamedTuple):
     agents: Mapping[int, int] = {}
     pids: Mapping[int, int] = {}
     waited: Mapping[int, float] = {}
+    #: A supervisor keeps it in reserve; and its start waits ahead of `phase`.
+    standby: bool = False
+    parked: bool = False
 
     @property
     def doing(self) -> str:
         """`in call 'step' for 20 s, with 2 more queued`."""
         if self.state in ("failed", "closed"):
             return self.state
-        if self.call is None:
+        if self.parked:
+            what = f"parked before phase {self.phase!r}"
+        elif self.call is None:
             what = "idle" if self.phase == "idle" else f"in phase {self.phase!r}"
         else:
             what = "running its script" if self.is_script else f"in call {shorten(self.call, 60)!r}"
         age = "" if self.seconds is None else f" for {duration(self.seconds)}"
-        return printable(what + age + (f", with {self.queued} more queued" if self.queued else ""))
+        queued = f", with {self.queued} more queued" if self.queued else ""
+        return printable("on standby, " * self.standby + what + age + queued)
 
     def summary(self) -> dict[str, Any]:
         """JSON-ready, and as small for a large group as for any."""
         slow = [each.rank for each in self.stragglers]
         remark = self.note or (f"held back by {name_ranks(slow)}" if slow else "")
         call = {"name": self.call, "seconds": self.seconds, "queued": self.queued}
+        ready = self.state == "ready"
         return {
             "group": self.group,
             "size": self.size,
-            "state": self.state,
+            "state": "standby" if self.standby and (self.parked or ready) else self.state,
             "phase": self.phase,
             "call": None if self.call is None else call,
             "doing": "; ".join(filter(None, (self.doing, printable(remark)))),

@@ -74,6 +74,9 @@ class Inspection:
         """All of it as JSON-ready data."""
         return self._overview() | {"text": str(self), "evidence": evidence_to_dict(self._evidence)}
 
+    def _on_standby(self) -> "Inspection":
+        return Inspection(self._evidence, self._activity._replace(standby=True))
+
     def _render(self, form: str) -> bytes:
         """For another process."""
         trace = form == "trace" and operation_trace(self._evidence, self._activity)

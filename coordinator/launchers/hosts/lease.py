@@ -129,9 +129,11 @@ class HostsLease(Lease):
     def observe(self, news: Emit | GroupError) -> None:
         if self._server is None:
             return
-        if isinstance(news, GroupError):
+        if isinstance(news, GroupError) and self.standby:
+            self._server.broadcast(m.News(f"a standby has failed: {news.summary}"))
+        elif isinstance(news, GroupError):
             self._server.broadcast(m.Failure(news.to_dict()))
-        elif news.kind in ("notice", "straggler") or (
+        elif news.kind in ("notice", "straggler", "takeover", "replaced") or (
             news.kind == "waiting" and news.phase != "launch"
         ):
             self._server.broadcast(m.News(news.message, news.details))
@@ -150,6 +152,6 @@ class HostsLease(Lease):
         finally:
             if self._agent and (own_is_broken or not launcher._local._keep(self._agent)):
                 survivors += self._agent.stop()
-            launcher._status = int(failed)
+            launcher._status = launcher._status if self.standby else int(failed)
             launcher.__exit__(None, None, None)
         return survivors

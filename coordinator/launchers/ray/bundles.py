@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -21,10 +20,10 @@ from .given_bundles import given_bundles
 from .lease import RayLease, last_line
 from .placement import Resources
 from .remote import assigned_gpus
+from .reservation import RayReservation
 
 #: Enough to learn which GPU a bundle has, while the caller's own actors use most of it.
 _SLIVER = 0.0001
-_SCHEDULING_LIMIT = 2.0
 #: `Ray`'s placement_group, bundles, ranks_per_node and resources_per_rank.
 Reservation = tuple[PlacementGroup | None, Sequence[int] | None, int | None, Resources]
 # Ray would otherwise start a new worker for each task that asks for a GPU.
@@ -43,7 +42,7 @@ class BundleLease(RayLease):
         #: The bundles that have ranks, by their index in the placement group.
         self._bundles = {} if given is None else given_bundles(spec, given, chosen)
         self._caller_has_group = ray.is_initialized() and ray.util.get_current_placement_group()
-        self._ours: PlacementGroup | None = None
+        self._ours: RayReservation | None = None
         self._owner: PooledActor | None = None
         #: A caller that is itself an actor or task with a GPU brings that GPU to its rank.
         self._brought: dict[int, str] = {}
@@ -56,7 +55,7 @@ class BundleLease(RayLease):
         group = self._given or self._reserve()
         nodes = self._wait_for_nodes(group)
         slots = {index: bundle.ranks for index, bundle in self._bundles.items()}
-        if group is self._ours:
+        if self._ours:
             assigned = placement.assign_ranks([*self._bundles.values()], [*nodes.values()])
             slots = dict(enumerate(assigned))
         by_rank = {rank: nodes[index] for index, ranks in slots.items() for rank in ranks}
@@ -81,6 +80,22 @@ class BundleLease(RayLease):
         return by_rank
 
     def _reserve(self) -> PlacementGroup:
+        """A supervisor's groups share one placement group, for as long as it is sound."""
+        if (scope := self.scope) is None:
+            self._ours = self._make_reservation()
+            return self._ours.group
+        with scope.lock:
+            if isinstance(shared := scope.reservation, RayReservation) and shared.is_sound():
+                self._ours, self._bundles = shared.share(), shared.bundles
+            else:
+                scope.reservation = None
+                if shared:
+                    shared.release()
+                self._ours = self._make_reservation()
+                scope.reservation = None if scope.closed else self._ours.share()
+        return self._ours.group
+
+    def _make_reservation(self) -> RayReservation:
         nodes, here = list(self._nodes.values()), self._connection.node
         embedded = self._connection.embedded is not None
         each = placement.resources_per_rank(self._spec, nodes, self._resources, embedded=embedded)
@@ -99,8 +114,9 @@ class BundleLease(RayLease):
             ],
         }
         made = self._reserve_by_owner(options) if in_worker() else None
-        self._ours = made or ray.util.placement_group(**options)
-        return self._ours
+        group = made or ray.util.placement_group(**options)
+        owner, self._owner = self._owner, None
+        return RayReservation(group, self._bundles, owner, self._pool, self._connection)
 
     def _reserve_by_owner(self, options: dict[str, Any]) -> PlacementGroup | None:
         self._owner = self._pool.take(self._connection.node, owner=True)
@@ -213,24 +229,10 @@ class BundleLease(RayLease):
 
     def _unplace(self, failed: bool) -> None:
         if self._ours is not None:
-            remove_placement_group(self._ours)
+            self._ours.release()
         # One that has not answered may yet make a placement group, which must go with it.
-        if self._owner and not (self._ours and self._pool.keep(self._owner)):
+        if self._owner:
             ray.kill(self._owner.actor)
-
-
-def remove_placement_group(group: PlacementGroup) -> None:
-    """Not while Ray is placing it: Ray 2.61 would keep its resources reserved for good."""
-    deadline = time.monotonic() + _SCHEDULING_LIMIT
-    while _is_being_placed(group) and time.monotonic() < deadline:
-        time.sleep(0.005)
-    ray.util.remove_placement_group(group)
-
-
-def _is_being_placed(group: PlacementGroup) -> bool:
-    table = ray.util.placement_group_table(group)
-    waits = table.get("stats", {}).get("scheduling_state") in ("INFEASIBLE", "NO_RESOURCES")
-    return table.get("state", "REMOVED") not in ("CREATED", "REMOVED") and not waits
 
 
 def _index_in_caller(gpu: str, rank: int) -> int:

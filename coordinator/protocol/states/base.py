@@ -15,6 +15,7 @@ from ...model.text import shorten
 from .. import messages as m
 from ..commands import Command, Send
 from ..drain import Drain
+from ..held_calls import HeldCalls
 from ..inspections import Inspector
 from ..members import Members
 from ..step_tracker import PendingStep, StepTracker
@@ -45,6 +46,10 @@ class SharedState:
         self.step_ids = itertools.count(-1, -1)
         self.members = members = Members(world_size)
         self.steps = steps = StepTracker(world_size)
+        self.held = HeldCalls(steps, members.everyone, self.dispatch)
+        #: The phase ahead of which the start waits for `resume`, and whether it does now.
+        self.park_before: str | None = None
+        self.parked = False
         self.inspector = Inspector(members, out)
         self.drain = Drain(members, steps, out)
         self.drain_requests: dict[int, Callable[[float], None]] = {}
@@ -63,13 +68,14 @@ class SharedState:
 
     def stage(self, step: PendingStep | None = None) -> Stage:
         if self.state == "starting":
-            return Stage(self.phase_name, f"in phase {self.phase_name!r}")
+            where = "while parked before" if self.parked else "in"
+            return Stage(self.phase_name, f"{where} phase {self.phase_name!r}")
         if step is None and self.phase == "call":
             step = self.steps.oldest()
         if step is not None and step.is_call:
             return Stage("call", f"in call {shorten(step.name, 60)!r}")
-        where = {"idle": "while idle", "drain": "during the drain", "close": "while closing"}
-        return Stage(self.phase, where[self.phase])
+        places = {"idle": "while idle", "drain": "during the drain", "close": "while closing"}
+        return Stage(self.phase, places[self.phase])
 
     def activity(self, now: float) -> Activity:
         members, step = self.members, self.steps.oldest()
@@ -83,13 +89,15 @@ class SharedState:
             agents=dict(members.host_index),
             pids=dict(members.pids),
             waited=dict(members.waited),
+            parked=self.parked,
         )
         if step is None or self.state == "failed":
             return known
         known = known._replace(seconds=now - step.began, note=self.monitor.awaited(step))
         if not step.is_call:
             return known
-        script, queued = step.action == m.Action.SCRIPT, len(self.steps.pending) - 1
+        script = step.action == m.Action.SCRIPT
+        queued = len(self.steps.pending) - 1 + len(self.held.queue)
         return known._replace(call=step.name, queued=queued, is_script=script)
 
     def dispatch(self, now: float, step: m.Step, limit: float) -> None:
@@ -109,6 +117,16 @@ class MachineState:
 
     def submit(self, now: float, step: m.Step, limit: float) -> None:
         """The caller makes a call. Once closing has begun it is never run."""
+
+    def submit_in_turn(self, now: float, step: m.Step, limit: float) -> None:
+        """The same, but it is held until its ranks have ended the earlier calls of its kind."""
+
+    def resume(self, now: float) -> None:
+        """A parked start goes on."""
+
+    def dismiss(self, now: float) -> None:
+        """The group is not needed after all. A start ends without an error."""
+        self.close(now)
 
     def inspect(self, now: float, request_id: int, whole_log: bool = False) -> None:
         """Somebody asks what every rank is doing."""

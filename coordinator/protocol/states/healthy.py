@@ -83,6 +83,10 @@ class HealthyState(LiveState):
     def _window(self, now: float, stage: Stage) -> FailureWindow:
         return FailingState(self.group).enter(now, stage)
 
+    def _release_held(self, now: float) -> None:
+        if self.group.held.release(now) and self.group.drain.active:
+            self.group.drain.restart(now)
+
     def _counted(self, now: float, counted: m.Counted) -> None:
         self.group.drain.receive(now, counted)
 

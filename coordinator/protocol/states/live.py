@@ -81,6 +81,11 @@ class LiveState(MachineState, abc.ABC):
             case HostFailed():
                 name = group.members.host_names[host]
                 self._fail_group(now, blame.from_host(message, name, group.stage()))
+        if group.held.queue and group.current is self:
+            self._release_held(now)
+
+    def _release_held(self, now: float) -> None:
+        """Ranks may have become free for calls that were held."""
 
     def _counted(self, now: float, counted: m.Counted) -> None:
         """A rank has answered a round of the drain."""

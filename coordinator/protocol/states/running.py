@@ -16,6 +16,10 @@ class RunningState(HealthyState):
         if self.group.drain.active:
             self.group.drain.restart(now)
 
+    def submit_in_turn(self, now: float, step: Step, limit: float) -> None:
+        self.group.held.add(step, limit)
+        self._release_held(now)
+
     def tick(self, now: float) -> None:
         super().tick(now)
         if self.group.current is self and not self.group.debuggers.active:

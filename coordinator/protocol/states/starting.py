@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from ...diagnosis import preflight
 from .. import messages as m
-from ..commands import Emit, Send
+from ..commands import Emit, Parked, Send
 from ..step_tracker import PendingStep
 from .healthy import HealthyState
+from .killing import KillingState
 from .running import RunningState
 
 
@@ -45,6 +46,14 @@ class StartingState(HealthyState):
     def close(self, now: float) -> None:
         self.abort(now, "closed while starting")
 
+    def dismiss(self, now: float) -> None:
+        KillingState(self.group).enter(now, clean=True)
+
+    def resume(self, now: float) -> None:
+        if self.group.parked:
+            self.group.parked = False
+            self._begin_phase(now)
+
     def receive(self, now: float, host: int, message: m.FromHost) -> None:
         super().receive(now, host, message)
         if isinstance(message, m.Launched):
@@ -69,7 +78,16 @@ class StartingState(HealthyState):
         if not group.phases:
             RunningState(group).enter()
             return
-        group.phase_name, payload = group.phases.popleft()
+        group.phase_name = group.phases[0][0]
+        if group.phase_name == group.park_before:
+            group.parked = True
+            group.out(Parked())
+        else:
+            self._begin_phase(now)
+
+    def _begin_phase(self, now: float) -> None:
+        group = self.group
+        _, payload = group.phases.popleft()
         group.out(Emit("phase_started", group.phase_name))
         phase = m.Step(next(group.step_ids), m.Action.PHASE, group.phase_name, payload)
         group.dispatch(now, phase, group.timeouts.for_phase(phase.name))

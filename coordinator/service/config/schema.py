@@ -113,13 +113,19 @@ class HttpTable(ConfigTable):
     reply_from: Count | None = None
     require_equal_replies: bool = False
     serial_streams: bool = False
+    retries: Annotated[Count, Field(ge=0, le=100)] = 0
 
 
 class RestartTable(ConfigTable):
-    max_restarts: Annotated[int | float, BeforeValidator(_restarts)] = 0
+    max_restarts: Annotated[int | float, BeforeValidator(_restarts)] | None = None
     backoff: Seconds = 1
     max_backoff: Seconds = 30
     reset_after: Seconds = 600
+    standby: Count = 0
+    standby_before: Word | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {"max_restarts": 3 if self.standby else 0} | super().given()
 
 
 class LogTable(ConfigTable):

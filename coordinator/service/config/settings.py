@@ -6,8 +6,9 @@ import ipaddress
 import os
 import re
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from ...launchers.ray.launchers import Ray
 from ...model.errors import SpecError
 from ...model.spec import GroupSpec, Timeouts, check_count, order_phases
 from ...model.text import nearest, printable
-from ...protocol.restarts import RestartPolicy
+from ...protocol.restarts import RestartPolicy, check_standby
 from ...system.network import host_and_port
 from ..modules import find_module, require_name
 from ..worker import PHASES, WorkerFactory
@@ -44,9 +45,12 @@ class ServiceSettings:
     #: The address to listen on, resolved, so that what was judged is what gets bound.
     address: str
     token: str | None = field(repr=False)
+    #: Loads the same file, under the same overrides.
+    read_again: Callable[[], "ServiceSettings"] = field(repr=False, compare=False)
 
     def describe(self) -> str:
-        spec, http = self.spec, self.config.http
+        spec, http, restart = self.spec, self.config.http, self.config.restart.given()
+        standby = f", with {restart['standby']} on standby"
         lines = [
             "The configuration is valid.",
             f"worker    {self.worker.reference}({', '.join(self.worker.arguments)})",
@@ -54,7 +58,7 @@ class ServiceSettings:
             f"pp {spec.pipeline_parallel}, dp {spec.data_parallel}), device {spec.device}",
             f"launcher  {self.config.launcher.kind}",
             f"http      {url(self.address, http.port)}, {'with' if self.token else 'no'} token",
-            f"restarts  {self.config.restart.max_restarts}",
+            f"restarts  {restart['max_restarts']}" + standby * bool(restart["standby"]),
         ]
         return "\n".join(map(printable, lines))
 
@@ -76,17 +80,19 @@ def load(path: Path, overrides: Mapping[str, Mapping[str, Any]] | None = None) -
             lines = list(map(printable, explain(error)))
             several = [f"{len(lines)} mistakes"] if len(lines) > 1 else []
             raise SpecError("\n  ".join([*several, *lines[:20]])) from None
-        return _build(config, path.absolute().parent)
+        return _build(config, path.absolute().parent, partial(load, path.absolute(), overrides))
 
 
-def _build(config: Config, folder: Path) -> ServiceSettings:
+def _build(config: Config, folder: Path, again: Callable[[], ServiceSettings]) -> ServiceSettings:
     folders = tuple(dict.fromkeys([os.getcwd(), str(folder)]))
     with _within("[group]"):
         spec = _spec(config.group)
     if config.http.reply_from is not None:
         check_count("http.reply_from", config.http.reply_from, 0, spec.world_size - 1)
     with _within("[restart]"):
-        RestartPolicy(**config.restart.given())
+        restart, phases = config.restart.given(), order_phases(PHASES, spec.timeouts)
+        check_standby(restart.pop("standby"), restart.pop("standby_before", None), phases[1:])
+        RestartPolicy(**restart)
     with _within("worker:"):
         reference = _located(config.worker.strip(), folders)
     with _within("http.recover:"):
@@ -96,7 +102,7 @@ def _build(config: Config, folder: Path) -> ServiceSettings:
     unanimous = "recover" not in config.http.model_fields_set
     methods = config.http.methods
     factory = WorkerFactory(reference, config.worker_args, folders, recover, methods, unanimous)
-    return ServiceSettings(config, spec, launcher, factory, *_listener(config.http, folder))
+    return ServiceSettings(config, spec, launcher, factory, *_listener(config.http, folder), again)
 
 
 @contextlib.contextmanager

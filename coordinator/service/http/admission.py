@@ -6,19 +6,20 @@ import dataclasses
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from starlette.requests import Request
 
 from ...control.api.group import Group
-from ...control.api.supervisor import Supervisor
+from ...control.supervision.calls import SupervisorCalls
+from ...control.supervision.supervisor import Supervisor
 from ...model.errors import CoordinatorError
 from ...model.status import Status
 from ...model.text import nearest, shorten
 from ...system.overrides import no_collection
 from ..config.settings import ServiceSettings
 from ..targets import parse_arguments
-from ..worker import Method
+from ..worker import Method, WorkerFactory, list_methods
 from .metrics import Metrics
 from .replies import HttpError, read_body
 from .results import ReplyRule
@@ -41,15 +42,22 @@ class Admission:
     def __init__(self, supervisor: Supervisor, settings: ServiceSettings) -> None:
         self.supervisor = supervisor
         self.settings = settings
-        self.metrics = Metrics(lambda: (self.status(), supervisor.restarts, len(self.in_flight())))
+        self.metrics = Metrics(supervisor, lambda: (self.status(), len(self.in_flight())))
+        retries = settings.config.http.retries
+        self._view = supervisor.options(retries=retries)
+        if not (retries or settings.config.restart.standby):
+            self._view = supervisor._pipelined()
         self._calls: set[HttpCall] = set()
         self._returned = asyncio.Event()
         self._open = True
         #: Held for the whole of a stream. Its waiters go in order.
-        self.stream_turn: contextlib.AbstractAsyncContextManager[object] = (
-            asyncio.Lock() if settings.config.http.serial_streams else contextlib.nullcontext()
-        )
+        self._stream_turn = asyncio.Lock() if settings.config.http.serial_streams else None
         self._listing: tuple[Group, asyncio.Task[dict[str, Method]]] | None = None
+
+    @property
+    def worker(self) -> WorkerFactory:
+        """That of the current group, which a reload changes."""
+        return cast(WorkerFactory, self.supervisor._runner.worker)
 
     def status(self) -> Status:
         status = self.supervisor.status()
@@ -99,7 +107,7 @@ class Admission:
 
     async def admit(
         self, call: HttpCall, request: Request, *, streaming: bool
-    ) -> tuple[Any, bytes]:
+    ) -> tuple[SupervisorCalls, bytes]:
         """A view of the group to call, and the body. Raises a `HttpError` otherwise.
 
         The ranks parse the body again: parsed, it can take thirty times its size while it queues.
@@ -118,23 +126,36 @@ class Admission:
             raise objection
         # Asked again, since the body may have taken long. Nothing is awaited from here on, so a
         # shutdown either refuses this call or waits for it.
-        recover = self.settings.worker.recoverable()
-        view = self.group().options(recover=recover, reply_from=call.rule.only_sender)
+        self.group()
+        recover = self.worker.recoverable()
+        view = self._view.options(recover=recover, reply_from=call.rule.only_sender)
         call.admitted = True
         return view, body
+
+    async def take_stream_turn(self, held: contextlib.ExitStack, left: asyncio.Future[Any]) -> None:
+        """Under `serial_streams`, waits for it, but only until the client has `left`."""
+        if self._stream_turn is None:
+            return
+        taking = asyncio.ensure_future(self._stream_turn.acquire())
+        try:
+            await asyncio.wait([taking, left], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            if not taking.cancel():
+                held.callback(self._stream_turn.release)
 
     async def _methods(self) -> dict[str, Method]:
         """Asked once of each group, since a restart may have loaded new code."""
         group = self.group()
         if self._listing is None or self._listing[0] is not group:
-            self._listing = group, asyncio.create_task(self._list_methods(group))
+            self._listing = group, asyncio.create_task(self._list_methods())
         try:
             return await asyncio.shield(self._listing[1])
         except CoordinatorError as error:
             raise HttpError(503, f"no group is ready: {error}".partition("\n")[0]) from None
 
-    async def _list_methods(self, group: Group) -> dict[str, Method]:
-        first, *others = await group.call(self.settings.worker.list_methods)
+    async def _list_methods(self) -> dict[str, Method]:
+        spares = self.settings.config.restart.standby
+        first, *others = await self._view.options(retries=spares).call(list_methods)
         return {name: first[name] for name in first if all(name in other for other in others)}
 
 

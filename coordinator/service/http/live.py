@@ -5,7 +5,7 @@ import json
 from collections import deque
 from typing import Any
 
-from ...control.api.supervisor import Supervisor
+from ...control.supervision.supervisor import Supervisor
 from ...diagnosis.report.inspection import Inspection
 from ...model.errors import GroupError
 from ...system.executors import in_thread
@@ -20,8 +20,9 @@ class LiveView:
         #: The latest first.
         self.failures: deque[dict[str, Any]] = deque(maxlen=_MOST_FAILURES)
 
-    def record(self, error: GroupError, time: float) -> None:
+    def record(self, error: GroupError, time: float, *, standby: bool) -> None:
         facts = {"time": time, "kind": error.kind.value, "ranks": list(error.ranks)}
+        facts |= {"standby": standby}
         self.failures.appendleft(facts | {"summary": error.summary, "text": str(error)})
 
     async def inspection(self, *, evidence: bool) -> str:
@@ -30,4 +31,5 @@ class LiveView:
             self._asking = asyncio.create_task(self._supervisor._inspect())
         found = await asyncio.shield(self._asking)
         render = found.to_dict if evidence else found._overview
-        return await in_thread("inspect", lambda: json.dumps(render()))
+        standbys = [each.to_dict() for each in self._supervisor.standbys]
+        return await in_thread("inspect", lambda: json.dumps(render() | {"standbys": standbys}))

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ...control.supervision.supervisor import Supervisor
 from ...model.errors import FailureKind
 from ...model.status import State, Status
 
@@ -14,9 +15,9 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class Metrics(Collector):
-    def __init__(self, snapshot: Callable[[], tuple[Status, int, int]]) -> None:
-        """`snapshot` gives the status, the restarts so far and the calls in flight."""
-        self._snapshot = snapshot
+    def __init__(self, supervisor: Supervisor, snapshot: Callable[[], tuple[Status, int]]) -> None:
+        """`snapshot` gives the status and the calls in flight."""
+        self._supervisor, self._snapshot = supervisor, snapshot
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -36,15 +37,33 @@ class Metrics(Collector):
             registry=self.registry,
             buckets=_BUCKETS,
         )
+        self.takeovers = Counter(
+            "coordinator_takeovers", "Restarts by a standby.", registry=self.registry
+        )
+        self.standby_failures = Counter(
+            "coordinator_standby_failures",
+            "Failures of groups other than the current one.",
+            registry=self.registry,
+        )
+        self.reloads = Counter(
+            "coordinator_reloads", "Reloads, by outcome.", ["outcome"], registry=self.registry
+        )
+        for outcome in ("done", "failed"):
+            self.reloads.labels(outcome)
         for kind in FailureKind:
             self.failures.labels(kind.value)  # A rate needs the zero before the first failure.
 
     def collect(self) -> Iterator[Metric]:
-        status, restarts, in_flight = self._snapshot()
+        (status, in_flight), restarts = self._snapshot(), self._supervisor.restarts
         state = GaugeMetricFamily("coordinator_state", "1 for the current state.", labels=["state"])
         for name in get_args(State):
             state.add_metric([name], float(name == status.state))
         yield state
+        states = ["parked" if each.parked else each.state for each in self._supervisor.standbys]
+        standbys = GaugeMetricFamily("coordinator_standbys", "Standby groups.", labels=["state"])
+        for kind in ("starting", "parked", "ready"):
+            standbys.add_metric([kind], states.count(kind))
+        yield standbys
         help = "Each phase of the latest start."
         phases = GaugeMetricFamily("coordinator_phase_duration_seconds", help, labels=["phase"])
         for name, seconds in status.timings.items():

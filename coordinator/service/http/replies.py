@@ -8,6 +8,7 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from ...control.supervision.loop import NoGroup
 from ...model.errors import CallError, GroupError
 from ...model.text import shorten
 from ...wire.exceptions import RemoteError
@@ -35,7 +36,7 @@ class HttpError(Exception):
         if isinstance(error, GroupError):
             return cls(500, f"the group failed: {error.summary}", report=error.to_dict())
         if not error.errors:
-            return cls(500, str(error))
+            return cls(503 if isinstance(error, NoGroup) else 500, str(error))
         errors = {str(rank): _describe(cause) for rank, cause in sorted(error.errors.items())}
         return cls(422, next(iter(errors.values())), errors=errors)
 

@@ -44,8 +44,9 @@ def build_app(admission: Admission, live: LiveView) -> ASGIApp:
     async def status(request: Request) -> Response:
         last_error = admission.supervisor.last_error
         extras = {
-            "worker": admission.settings.worker.reference,
+            "worker": admission.worker.reference,
             "restarts": admission.supervisor.restarts,
+            "standbys": [each.to_dict() for each in admission.supervisor.standbys],
             "in_flight": len(admission.in_flight()),
             "last_error": last_error and last_error.to_dict(),
             "failures": list(live.failures),
@@ -105,10 +106,10 @@ class _StreamRoute(_CallRoute):
     async def _answer(self, call: HttpCall, request: Request, send: Send) -> None:
         view, body = await self._admission.admit(call, request, streaming=True)
         left = asyncio.ensure_future(request.receive())  # Only a disconnect follows the body.
-        stream, turn = view.stream(JsonGenerator(call.method), body), contextlib.AsyncExitStack()
+        stream, turn = view.stream(JsonGenerator(call.method), body), contextlib.ExitStack()
 
         async def in_its_turn() -> AsyncGenerator[Any, None]:
-            await turn.enter_async_context(self._admission.stream_turn)
+            await self._admission.take_stream_turn(turn, left)
             if not left.done():
                 async for item in stream:
                     yield item
@@ -124,7 +125,7 @@ class _StreamRoute(_CallRoute):
                     event = await anext(events, None)
         finally:
             left.cancel()
-            async with turn:
+            with turn:
                 await items.aclose()
                 with contextlib.suppress(CallError, GroupError):  # The stream has told of it.
                     await stream.aclose()

@@ -1,0 +1,1 @@
+"""`ctx.keep`: tensors that outlive the ranks of a supervisor's group."""
