@@ -106,11 +106,11 @@ class Events(list):
 
 
 @contextlib.contextmanager
-def caller(source, **options):
+def caller(source, under=(), **options):
     """A program of its own, as `python -c`, with `coordinator`, `os` and this module in scope."""
     source = "import coordinator, os\nfrom tests.support import *\n" + textwrap.dedent(source)
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    command = [sys.executable, "-u", "-c", source]
+    command = [*under, sys.executable, "-u", "-c", source]
     with subprocess.Popen(command, cwd=ROOT, text=True, **pipes, **options) as process:
         try:
             yield process

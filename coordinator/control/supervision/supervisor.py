@@ -186,11 +186,11 @@ class Supervisor(SupervisorCalls):
             await in_thread("release", self._runner.scope.close)
 
     def _prepare(self, worker: Worker, scope: SupervisorScope) -> CoordinatorLoop:
-        on_event = self._deliver if self._on_event else None
+        on_event = None if self._on_event is None else self._deliver
         return CoordinatorLoop(self._plan(worker, on_event=on_event, scope=scope))
 
     def _deliver(self, event: Event) -> None:
-        assert self._on_event
+        assert self._on_event is not None
         with self._event_lock:  # Each group has a thread for its events.
             self._on_event(event)
 

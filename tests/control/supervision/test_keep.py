@@ -1,0 +1,205 @@
+import asyncio
+import os
+import resource
+import subprocess
+from functools import partial
+
+import psutil
+import pytest
+
+from coordinator import CallError, GroupSpec, Supervisor
+from tests.control.supervision.support import (
+    SPEC,
+    Model,
+    all_kept_files,
+    die,
+    kept_files,
+    kill,
+    note,
+    noted,
+    pids,
+)
+from tests.support import caller, run_caller, wait_until, wait_until_dead
+
+ALONE = GroupSpec(1, process_group="none")
+
+
+def assorted():
+    import torch
+
+    torch.manual_seed(0)
+    whole = torch.randn(6, 8)
+    tied = torch.nn.Parameter(torch.randn(4, 3))
+    return {
+        "layers": [{"rows": whole[2:4], "columns": whole[:, 1:3], "turned": whole.T}],
+        "types": [whole.to(kind) for kind in (torch.bfloat16, torch.int8, torch.bool)],
+        "odd": (
+            torch.tensor(7),
+            torch.empty(0, 3),
+            torch.ones(1).expand(2, 5),
+            whole.cfloat().conj(),
+        ),
+        "tied": [tied, tied],
+        "note": "text",
+    }
+
+
+def compare_assorted(ctx):
+    import torch
+
+    kept, built = ctx.keep("assorted", assorted), assorted()
+    assert kept.pop("note") == built.pop("note")
+    torch.testing.assert_close(kept, built, rtol=0, atol=0)
+    assert kept["tied"][0] is kept["tied"][1]
+    assert isinstance(kept["tied"][0], torch.nn.Parameter)
+    assert isinstance(kept["odd"], tuple)
+
+
+def keep_ones(ctx, key, log=None, size=4):
+    import torch
+
+    return float(ctx.keep(key, lambda: (log and note(log, key)) or torch.ones(size)).sum())
+
+
+async def test_any_nesting_dtype_and_layout_comes_back_equal(local):
+    async with Supervisor(ALONE, launcher=local) as supervisor:
+        await supervisor.call(compare_assorted)
+        await supervisor.group.abort()
+        await supervisor.call(compare_assorted)
+
+
+async def test_outside_a_supervisor_it_only_builds(start_group, tmp_path):
+    group = await start_group(ALONE)
+    for _ in range(2):
+        await group.call(keep_ones, "a", tmp_path / "log")
+    assert noted(tmp_path / "log") == ["a", "a"]
+
+
+async def test_the_standby_maps_the_same_memory_and_other_supervisors_do_not(local, tmp_path):
+    worker = partial(Model, log=tmp_path / "log")
+    async with Supervisor(SPEC, worker=worker, launcher=local, standby=1) as supervisor:
+        await supervisor.ready(standby=True)
+        files = kept_files(pids(supervisor.status()))
+        assert len(files) == 2
+        assert kept_files(pids(supervisor.standbys[0])) == files
+        async with Supervisor(SPEC, worker=worker, launcher=local) as other:
+            await other.ready()
+            assert files.isdisjoint(kept_files(pids(other.status())))
+
+
+async def test_a_build_that_was_cut_short_is_never_seen(local, tmp_path):
+    class DiesWhenWritten:
+        def __reduce__(self):
+            die()
+
+    def worker(ctx):
+        import torch
+
+        def build():
+            note(log := tmp_path / "log", "build")
+            turn = len(noted(log))
+            ending = {1: die, 2: DiesWhenWritten, 3: lambda: 1 / 0}.get(turn, list)
+            return [torch.full((4,), turn), ending()]
+
+        return ctx.keep("weights", build)
+
+    async with Supervisor(ALONE, worker=worker, launcher=local, backoff=0) as supervisor:
+        assert await supervisor.call(lambda ctx: ctx.worker[0].tolist()) == [[4] * 4]
+
+
+async def test_what_no_group_uses_is_freed_and_all_goes_with_the_supervisor(local, tmp_path):
+    before, worker = all_kept_files(), partial(Model, log=tmp_path / "log")
+    async with Supervisor(SPEC, worker=worker, launcher=local, standby=1) as supervisor:
+        for version in (2, 3):
+            await supervisor.ready(standby=True)
+            kill(supervisor.status())
+            await supervisor.replace(worker=partial(worker, version=version))
+            used = kept_files(pids(supervisor.status()))
+            await asyncio.to_thread(wait_until, lambda: all_kept_files() - before == used)  # noqa: B023
+    await asyncio.to_thread(wait_until, lambda: all_kept_files() <= before)
+
+
+async def test_what_a_call_has_kept_is_there_for_the_next_group(local, tmp_path):
+    async with Supervisor(ALONE, launcher=local, standby=1) as supervisor:
+        for _ in range(3):
+            assert await supervisor.call(keep_ones, "adapter", tmp_path / "log") == [4]
+            await (await supervisor.ready(standby=True)).abort()
+    assert noted(tmp_path / "log") == ["adapter"]
+
+
+def test_it_all_goes_when_the_caller_is_killed(tmp_path):
+    source = f"""
+        import asyncio, functools
+        from tests.control.supervision.support import SPEC, Model
+
+        async def main():
+            worker = functools.partial(Model, log="{tmp_path}/log")
+            async with coordinator.Supervisor(SPEC, worker=worker, standby=1) as supervisor:
+                await supervisor.ready(standby=True)
+                print("ready")
+                await supervisor.wait()
+
+        asyncio.run(main())
+    """
+    with caller(source) as process:
+        assert process.stdout.readline() == "ready\n"
+        family = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+        assert len(kept_files(family)) == 2
+        process.kill()
+        wait_until_dead(family)
+
+
+def test_it_needs_no_room_in_dev_shm():
+    source = """
+        import asyncio, subprocess
+        from tests.control.supervision.test_keep import ALONE, keep_ones
+
+        subprocess.run("mount -t tmpfs -o size=64k none /dev/shm".split(), check=True)
+
+        async def main():
+            async with coordinator.Supervisor(ALONE) as supervisor:
+                print(await supervisor.call(keep_ones, "large", size=1 << 22))
+
+        asyncio.run(main())
+    """
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    assert run_caller(source, under=["unshare", "--mount"])[0] == f"[{float(1 << 22)}]\n"
+
+
+def keep_more_than_there_is(ctx):
+    import torch
+
+    ctx.keep("huge", lambda: torch.zeros(1).expand(psutil.virtual_memory().total * 4))
+
+
+def keep_past_a_limit(ctx):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        keep_ones(ctx, "huge", size=1 << 20)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def keep_sparse(ctx):
+    import torch
+
+    ctx.keep("huge", lambda: {"w": torch.empty(2, device="meta")})
+
+
+@pytest.mark.parametrize(
+    ("work", "words"),
+    [
+        (keep_more_than_there_is, r"MemoryError: ctx.keep\('huge'\) needs \d+ MiB .* MiB left"),
+        (keep_past_a_limit, r"MemoryError: ctx.keep\('huge'\) needs 5 MiB"),
+        (keep_sparse, "TypeError: .* CPU tensors, not a Tensor on meta"),
+        (lambda ctx: ctx.keep(1, os.getpid), "TypeError: keep.. takes a string and a function"),
+    ],
+    ids=["memory", "limit", "device", "key"],
+)
+async def test_what_cannot_be_kept_is_a_clear_error_and_leaves_the_key_free(local, work, words):
+    async with Supervisor(ALONE, launcher=local) as supervisor:
+        with pytest.raises(CallError, match=words):
+            await supervisor.options(recover=(MemoryError, TypeError)).call(work)
+        assert await supervisor.call(keep_ones, "huge") == [4]
