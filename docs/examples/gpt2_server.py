@@ -5,7 +5,8 @@
     curl localhost:8000/health
     curl -N localhost:8000/generate --json '{"prompt": "The moon is", "max_tokens": 20}'
 
-The reply is a line of JSON for each token. If a rank dies, it ends with an `error` line.
+The reply is a line of JSON for each token. If a rank dies, a standby that shares the weights takes
+over. Only a reply that had begun is lost: it ends with an `error` line.
 """
 
 import argparse
@@ -30,17 +31,23 @@ class Shard:
 
     def __init__(self, ctx):
         from huggingface_hub import hf_hub_download
-        from safetensors import safe_open
         from tokenizers import Tokenizer
 
         self.ctx, self.requests, self.tokens = ctx, 0, 0
         ctx.progress("fetching the model")
         self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+        self.weights = ctx.keep(MODEL, self._load)  # Later groups get them without loading.
+
+    def _load(self):
+        from huggingface_hub import hf_hub_download
+        from safetensors import safe_open
+
         with safe_open(hf_hub_download(MODEL, "model.safetensors"), "pt") as file:
-            names, self.weights = file.keys(), {}
+            names, weights = file.keys(), {}
             for name in names:
-                self.weights[name] = self._share(name, file.get_tensor(name))
-                ctx.progress(f"loaded {len(self.weights)} of {len(names)} tensors")
+                weights[name] = self._share(name, file.get_tensor(name))
+                self.ctx.progress(f"loaded {len(weights)} of {len(names)} tensors")
+        return weights
 
     def _share(self, name, tensor):
         rank, size = self.ctx.tp.rank, self.ctx.tp.size
@@ -113,9 +120,10 @@ class Prompt(BaseModel):
 
 
 def create_app():
-    supervisor = coordinator.Supervisor(
-        coordinator.GroupSpec(tensor_parallel=2, device="cpu"), worker=Shard, max_restarts=math.inf
-    )
+    spec = coordinator.GroupSpec(tensor_parallel=2, device="cpu")
+    supervisor = coordinator.Supervisor(spec, worker=Shard, standby=1, max_restarts=math.inf)
+    # With no group ready, not even a standby, a request gets its 503 at once.
+    calls = supervisor.options(retries=1, wait=0, reply_from=0, recover=ValueError)
 
     @contextlib.asynccontextmanager
     async def lifespan(app):
@@ -131,13 +139,13 @@ def create_app():
     @app.get("/health")
     async def health():
         status = supervisor.status()
-        body = {**status.to_dict(), "restarts": supervisor.restarts}
+        standbys = [each.state for each in supervisor.standbys]
+        body = {**status.to_dict(), "restarts": supervisor.restarts, "standbys": standbys}
         return JSONResponse(body, 200 if status.state == "ready" else 503)
 
     @app.post("/generate")
     async def generate(body: Prompt):
         try:
-            calls = supervisor.group.options(reply_from=0, recover=ValueError)
             stream = calls.stream("generate", body.prompt, body.max_tokens)
             first = await anext(stream)  # While a failure can still have its own status.
         except coordinator.CoordinatorError as error:

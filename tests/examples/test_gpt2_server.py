@@ -134,13 +134,13 @@ def test_a_client_that_leaves_stops_its_generator_on_both_ranks(server):
     assert server.health()["group"] == before
 
 
-def test_a_killed_rank_fails_the_stream_and_the_server_comes_back(server, plain):
-    before = server.health()
+def test_a_killed_rank_fails_the_stream_and_the_standby_takes_the_next(server, plain):
+    before = server.health(lambda status: status["standbys"] == ["ready"])
     with server.client.stream("POST", "/generate", json=LONG) as reply:
         lines = reply.iter_lines()
         assert "text" in json.loads(next(lines))
         os.kill(before["ranks"][1]["pid"], signal.SIGKILL)
         *_, last = lines
     assert re.search("[Rr]ank 1 .*SIGKILL", json.loads(last)["error"])
-    assert server.health()["restarts"] == before["restarts"] + 1
     assert server.text(PROMPTS[0]) == plain.result()[0]
+    assert server.health()["restarts"] == before["restarts"] + 1

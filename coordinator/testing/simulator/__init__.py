@@ -11,6 +11,7 @@ from ...diagnosis.blame import Cause
 from ...protocol.machine import Machine
 from .scenario import draw
 from .simulation import Simulation
+from .supervision import SupervisionSimulation
 
 
 class SimulationError(AssertionError):
@@ -39,7 +40,10 @@ def simulate(
     machine: Callable[..., Machine] = Machine,
     log: Callable[[str], None] | None = None,
 ) -> Outcome:
-    """One run, decided by `seed`. `log` gets a line for each event. Raises `SimulationError`."""
+    """One run of a group, then one of a supervisor, both decided by `seed`.
+
+    `log` gets a line for each event. The outcome is the group's. Raises `SimulationError`.
+    """
     rng = random.Random(seed)
     scenario = draw(rng)
     if log:
@@ -47,6 +51,7 @@ def simulate(
     world = Simulation(scenario, rng, machine, log)
     try:
         world.run()
+        SupervisionSimulation(random.Random(seed), log).run()
     except Exception as error:
         what = str(error) if isinstance(error, AssertionError) and error.args else repr(error)
         raise SimulationError(seed, what) from error

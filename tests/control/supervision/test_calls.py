@@ -109,7 +109,8 @@ async def test_a_stream_is_repeated_only_before_its_first_item(local, tmp_path):
         assert [item async for item in stream(die_once, tmp_path / "a")] == [0, 1, 2]
         with pytest.raises(GroupError, match="SIGKILL"):
             await anext(supervisor.stream(die_once, tmp_path / "b"))
-        assert await anext(items := stream(die_once, tmp_path / "a")) == 0
+        items = stream(die_once, tmp_path / "a")
+        assert await anext(items) == 0
         await supervisor.group.abort()
         with pytest.raises(GroupError, match="aborted"):
             await anext(items)
