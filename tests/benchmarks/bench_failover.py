@@ -14,24 +14,19 @@ from functools import partial
 import psutil
 
 import coordinator
-from tests import ray_fixtures
 from tests.benchmarks.measure import Row
 from tests.examples.models import EXAMPLES, GPT2, fetch, plain_texts
 
-PROMPT, ROUNDS = "The moon is", 9
+PROMPT, ROUNDS = "The moon is", 7
 SPEC = coordinator.GroupSpec(2, device="cpu", env={"HF_HUB_OFFLINE": "1"})
 
 
-def shard(ctx):
-    return runpy.run_path(str(EXAMPLES / "gpt2_server.py"))["Shard"](ctx)
-
-
-def without_weights(ctx):
+def without_weights(shard, ctx):
     ctx.keep = lambda key, build: {}
     return shard(ctx)
 
 
-def without_keep(ctx):
+def without_keep(shard, ctx):
     ctx.keep = lambda key, build: build()
     return shard(ctx)
 
@@ -57,7 +52,7 @@ async def recovery(supervisor, right, turn):
 class RayShard:
     """The same model on gloo, in an actor that Ray restarts."""
 
-    def __init__(self, rank):
+    def __init__(self, shard, rank):
         import torch
         import torch.distributed as dist
 
@@ -70,7 +65,7 @@ class RayShard:
         torch.set_grad_enabled(False)
         tp = types.SimpleNamespace(rank=rank, size=2, all_reduce=all_reduce)
         self.ctx = types.SimpleNamespace(tp=tp, progress=lambda _: None)
-        self.ctx.worker = without_keep(self.ctx)
+        self.ctx.worker = without_keep(shard, self.ctx)
 
     def join(self, port):
         import torch.distributed as dist
@@ -88,11 +83,11 @@ class RayShard:
 class RayActors:
     """At their best: only the dead one is restarted, and the caller knows of the death at once."""
 
-    def __init__(self):
+    def __init__(self, shard):
         import ray
 
         remote = ray.remote(max_restarts=-1, max_task_retries=-1)(RayShard)
-        self._actors, self._port = [remote.remote(rank) for rank in range(2)], 29600
+        self._actors, self._port = [remote.remote(shard, rank) for rank in range(2)], 29600
         self._join()
 
     def _all(self, method, *args):
@@ -113,19 +108,22 @@ class RayActors:
         return (time.perf_counter() - began) * 1000
 
 
-async def recoveries(right):
+async def recoveries(shard, right):
     options = {"max_restarts": math.inf, "backoff": 0}
-    actors, samples = RayActors(), [[], [], [], []]
+    actors, samples = RayActors(shard), [[], [], [], [], []]
     async with (
         coordinator.Supervisor(SPEC, worker=shard, standby=1, **options) as standby,
         coordinator.Supervisor(SPEC, worker=shard, **options) as kept,
-        coordinator.Supervisor(SPEC, worker=without_keep, **options) as plain,
+        coordinator.Supervisor(SPEC, worker=partial(without_keep, shard), **options) as plain,
     ):
         await asyncio.gather(*(each.ready(standby=True) for each in (standby, kept, plain)))
         for turn in range(ROUNDS):
             for supervisor, times in zip((standby, kept, plain), samples, strict=False):
                 times.append(await recovery(supervisor, right, turn))
             samples[3].append(actors.recovery(right, turn))
+            began = time.perf_counter()
+            await plain.call(first_token)
+            samples[4].append((time.perf_counter() - began) * 1000)
     return samples
 
 
@@ -138,29 +136,36 @@ async def memory(worker, standby):
         return sum(each.memory_full_info().pss for each in family), sum(sizes)
 
 
-async def standby_memory():
+async def standby_memory(shard):
     """What a standby adds beyond one without weights, in percent of the weights."""
-    cases = [(worker, standby) for worker in (shard, without_weights) for standby in (1, 0)]
+    cases = [(w, standby) for w in (shard, partial(without_weights, shard)) for standby in (1, 0)]
     (both, weights), (one, _), (bare_both, _), (bare_one, _) = [await memory(*c) for c in cases]
     bare = bare_both - bare_one
     return 100 * (both - one - bare) / weights, bare / 2**20, weights / 2**20
 
 
 def run():
+    import ray
+
+    from tests import ray_fixtures  # Not above: the ranks import this module.
+
+    shard = runpy.run_path(str(EXAMPLES / "gpt2_server.py"))["Shard"]
     fetch(GPT2)
     (right,) = plain_texts(GPT2, [PROMPT], 1)
-    shares, bare, weights = zip(*(asyncio.run(standby_memory()) for _ in range(3)), strict=True)
+    measured = [asyncio.run(standby_memory(shard)) for _ in range(3)]
+    shares, bare, weights = zip(*measured, strict=True)
     network, cluster = ray_fixtures.Network(), ray_fixtures.SharedCluster()
     with network.entered():
         try:
             ray_fixtures.connect(cluster.address)
-            standby, kept, plain, actors = asyncio.run(recoveries(right))
+            standby, kept, plain, actors, token = asyncio.run(recoveries(shard, right))
         finally:
-            __import__("ray").shutdown()
+            ray.shutdown()
             cluster.close()
     name, size = "SIGKILL to the next right token", statistics.median(weights)
+    floor = {"floor_name": "the token alone", "floor": token}
     return [
-        Row(f"{name}, with a standby", "ms", standby, "Ray actors", actors, limit=150),
+        Row(f"{name}, with a standby", "ms", standby, "Ray actors", actors, limit=150, **floor),
         Row(f"{name}, with `keep` alone", "ms", kept, "Ray actors", actors),
         Row(f"{name}, with neither", "ms", plain, "Ray actors", actors),
         Row("A standby's bare processes", "MiB", list(bare)),

@@ -1,4 +1,4 @@
-"""The code on the manual's pages about messages and the all-reduce."""
+"""The code on the manual's pages about messages, the all-reduce and failover."""
 
 import re
 
@@ -12,7 +12,9 @@ def blocks(page):
     return re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text())
 
 
-@pytest.mark.parametrize(("page", "fragments"), [("messages", 1), ("all-reduce", 0)])
+@pytest.mark.parametrize(
+    ("page", "fragments"), [("messages", 1), ("all-reduce", 0), ("failover", 0)]
+)
 def test_a_pages_program_prints_what_its_comments_say(page, fragments):
     program, *rest = blocks(page)
     assert len(rest) == fragments, "each further block needs a test of its own"

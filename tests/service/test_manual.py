@@ -1,17 +1,13 @@
 """The examples on the pages about the command and the service."""
 
-import ast
 import os
 import re
 import shlex
 import subprocess
-from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import typer
 
-from coordinator import GroupSpec, Supervisor
 from coordinator.cli.app import app
 from coordinator.service.config.settings import load
 from tests.deploy.conftest import tool
@@ -76,19 +72,3 @@ def test_the_services_configuration_is_valid(tmp_path):
     (tmp_path / "package" / "module.py").write_text("class Class: ...")
     (config := tmp_path / "service.toml").write_text(*blocks("toml", "service"))
     assert load(config).spec.timeouts.call == 120
-
-
-class Shard:
-    def __init__(self, ctx):
-        self.rank = ctx.rank
-
-    def generate(self, prompt):
-        return f"{prompt} {self.rank}"
-
-
-async def test_the_supervisors_example_runs(local):
-    warm = SimpleNamespace(Supervisor=partial(Supervisor, launcher=local))
-    names = {"coordinator": warm, "spec": GroupSpec(2), "Shard": Shard}
-    (source,) = blocks("python", "service")
-    await eval(compile(source, "service.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
-    assert names["texts"] == ["Hello 0", "Hello 1"]

@@ -49,3 +49,11 @@ def test_the_judge_objects_to_each_broken_promise(changes, landed, complaint):
     clean |= {"family": [], "threads": [], "descriptors": 1, "in_ray": []}
     found = list(complaints(plan, landed, {"close": 2.0}, clean | changes))
     assert [text[: len(complaint)] for text in found] == ([complaint] if complaint else [])
+
+
+def test_random_faults_against_a_supervisor_cost_no_request():
+    command = [sys.executable, "-m", "tests.chaos.failover", "--faults=20"]
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=170)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "after 20 faults" in done.stdout

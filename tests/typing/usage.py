@@ -105,8 +105,13 @@ def embed_without_a_loop() -> None:
 
 
 async def supervise() -> None:
-    async with Supervisor(SPEC, worker=Shard, max_restarts=math.inf) as supervisor:
-        assert_type(await supervisor.ready(), Group)
+    async with Supervisor(SPEC, worker=Shard, max_restarts=math.inf, standby=1) as supervisor:
+        assert_type(await supervisor.ready(standby=True), Group)
+        assert_type(supervisor.standbys, tuple[Status, ...])
+        calls = assert_type(supervisor.options(retries=1, wait=5), coordinator.SupervisorCalls)
+        assert_type(calls.stream(count, 3), coordinator.Stream)
+        await supervisor.call(lambda ctx: ctx.keep("key", dict))
+        await supervisor.replace(worker=Shard)
         assert_type(supervisor.status(), Status)
         assert_type(supervisor.last_error, GroupError | None)
         assert_type(supervisor.restarts, int)

@@ -182,7 +182,7 @@ class SupervisorLoop:
             method(self.loop.time(), *args)
         while machine.commands:
             self._run(command := machine.commands.popleft())
-            if type(command) is c.StartGroup:  # Any input may find that one has become due.
+            if type(command) is c.LaunchGroup:  # Any input may find that one has become due.
                 self._publish()
         if machine.wake_at != self._timer_at:
             if self._timer:
@@ -200,7 +200,7 @@ class SupervisorLoop:
                 self.router.send(call, self.groups[id])
             case c.RefuseCall():
                 self.router.refuse(command.call, self._refusal(command))
-            case c.StartGroup():
+            case c.LaunchGroup():
                 self._start(command)
             case c.Promote(id, why) if id in self.groups:
                 self._promote(id, why)
@@ -221,7 +221,7 @@ class SupervisorLoop:
             case c.Stopped():
                 self.stopped.set()
 
-    def _start(self, start: c.StartGroup) -> None:
+    def _start(self, start: c.LaunchGroup) -> None:
         id = start.group
         try:
             ahead = self._prepared.pop(start.worker, None)

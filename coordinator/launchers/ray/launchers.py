@@ -82,7 +82,7 @@ class Ray(_OnRay):
                 raise SpecError(f"give {name} or placement_group, not both: its bundles decide")
 
     def _lease(self, spec: GroupSpec) -> Lease:
-        from .bundles import BundleLease
+        from .bundles.lease import BundleLease
 
         resources = self.resources_per_rank or {}
         asked = self.placement_group, self.bundles, self.ranks_per_node, resources

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 Promotion = Literal["start", "takeover", "replacement"]
 
 
-class StartGroup(NamedTuple):
+class LaunchGroup(NamedTuple):
     group: int
     worker: int
     #: It is to take no calls until `Promote`.
@@ -65,7 +65,7 @@ class Stopped(NamedTuple):
 
 
 SupervisorCommand = (
-    StartGroup
+    LaunchGroup
     | Promote
     | ResumeGroup
     | StopGroup

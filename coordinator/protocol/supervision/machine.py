@@ -273,7 +273,7 @@ class SupervisorMachine:
     def _start(self, now: float, role: GroupRole, worker: int) -> SupervisedGroup:
         group = SupervisedGroup(next(self._ids), worker, role, now)
         self.groups[group.id], parks = group, self._parks and role is GroupRole.STANDBY
-        self._out(c.StartGroup(group.id, worker, role is not GroupRole.CURRENT, parks))
+        self._out(c.LaunchGroup(group.id, worker, role is not GroupRole.CURRENT, parks))
         return group
 
     def _promote(self, now: float, group: SupervisedGroup, why: c.Promotion) -> None:

@@ -119,7 +119,7 @@ class SupervisionSimulation:
 
     def _obey(self, command: c.SupervisorCommand) -> None:
         match command:
-            case c.StartGroup(id, worker, _, parks):
+            case c.LaunchGroup(id, worker, _, parks):
                 link = SimLink(self.clock, self._rng, 0.001, Pausable())
                 self._groups[id] = _SimGroup(id, worker, link)
                 self._soon(1, self._park if parks else self._finish_start, self._groups[id])

@@ -81,7 +81,7 @@ class SupervisionOracle:
 
     def check(self, command: c.SupervisorCommand) -> None:
         match command:
-            case c.StartGroup(id, worker, standby):
+            case c.LaunchGroup(id, worker, standby):
                 _require(not self._stopping, LEAVES_NOTHING, "a group was started after the close")
                 self._require_reaped(not standby)
                 self._states[id], self._workers[id] = "starting", worker

@@ -6,12 +6,14 @@ import signal
 import socket
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Hosts, SpecError, Timeouts
 from coordinator.launchers.hosts.token import find_token
+from tests.control.supervision.support import Model, noted
 from tests.service.harness import COMMAND, Process, Service, write_config
 from tests.support import ROOT, free_address, world_sum
 
@@ -120,3 +122,18 @@ def test_bad_arguments_are_a_spec_error(arguments, options, complaint):
 def test_a_port_that_is_taken_is_named(address):
     with Hosts(address, 2), pytest.raises(SpecError, match="Address already in use"):
         Hosts(address, 2).__enter__()
+
+
+async def test_what_a_lost_node_had_kept_is_built_again_there_alone(address, tmp_path):
+    worker = partial(Model, log=(log := tmp_path / "log"))
+    options = {"launcher": Hosts(address, 2), "standby": 1, "max_restarts": 1}
+    async with coordinator.Supervisor(GroupSpec(2), worker=worker, **options) as supervisor:
+        with join(address):
+            group = await supervisor.ready(standby=True)
+        with pytest.raises(GroupError) as caught:
+            await group.wait()
+        with join(address):
+            assert await supervisor.options(retries=1).call("total") == [3, 3]
+            await supervisor.close()
+    assert caught.value.kind == "unreachable"
+    assert sorted(noted(log)) == ["0 v1", "1 v1", "1 v1"]

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Ray, SpecError, Timeouts
-from coordinator.launchers.ray.reservation import remove_placement_group
+from coordinator.launchers.ray.bundles.reservation import remove_placement_group
 from tests.launchers.ray.support import (
     failure,
     live_actors,

@@ -11,7 +11,7 @@ from ray.core.generated import autoscaler_pb2
 import coordinator
 from coordinator import GroupSpec, Ray, Timeouts
 from coordinator.launchers.ray import actor_pool
-from coordinator.launchers.ray.bundles import BundleLease
+from coordinator.launchers.ray.bundles.lease import BundleLease
 from tests.launchers.ray.support import failure, live_actors, total
 from tests.ray_fixtures import connect
 from tests.support import Events, wait_until

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from coordinator.launchers.ray import gpus
-from coordinator.launchers.ray.bundles import _index_in_caller
+from coordinator.launchers.ray.bundles.lease import _index_in_caller
 from coordinator.model.errors import Diagnosis
 
 CUDA, HIP, ROCR = (f"{kind}_VISIBLE_DEVICES" for kind in ("CUDA", "HIP", "ROCR"))

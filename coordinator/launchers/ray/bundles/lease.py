@@ -10,16 +10,16 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ...model.errors import Diagnosis, SpecError, unplaceable
-from ...model.spec import GroupSpec
-from ...model.text import name_ranks, printable
-from . import gpus, placement
-from .actor_pool import ActorPool, PooledActor
-from .connection import free_resources, in_worker, live_nodes
-from .given_bundles import given_bundles
-from .lease import RayLease, last_line
-from .placement import Resources
-from .remote import assigned_gpus
+from ....model.errors import Diagnosis, SpecError, unplaceable
+from ....model.spec import GroupSpec
+from ....model.text import name_ranks, printable
+from .. import gpus, placement
+from ..actor_pool import ActorPool, PooledActor
+from ..connection import free_resources, in_worker, live_nodes
+from ..lease import RayLease, last_line
+from ..placement import Resources
+from ..remote import assigned_gpus
+from .given import given_bundles
 from .reservation import RayReservation
 
 #: Enough to learn which GPU a bundle has, while the caller's own actors use most of it.

@@ -7,9 +7,9 @@ from typing import Self
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from .actor_pool import ActorPool, PooledActor
-from .connection import Connection, live_nodes
-from .placement import Bundle
+from ..actor_pool import ActorPool, PooledActor
+from ..connection import Connection, live_nodes
+from ..placement import Bundle
 
 _SCHEDULING_LIMIT = 2.0
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from ...model.errors import SpecError
-from ...model.spec import GroupSpec
-from ...model.text import name_ranks
-from .placement import Bundle
+from ....model.errors import SpecError
+from ....model.spec import GroupSpec
+from ....model.text import name_ranks
+from ..placement import Bundle
 
 
 def given_bundles(
