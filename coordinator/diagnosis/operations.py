@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -157,13 +157,15 @@ class WaitTotals(NamedTuple):
     mutual: dict[str, MutualWaits]
     #: For how long that thread was ready to run, and had no CPU.
     for_cpu: float = 0.0
+    #: How many sends and receives it has issued, by the rank at the other end.
+    transfers: Mapping[int, int] = {}
 
 
 def is_mutual(op: str, engine: bool) -> bool:
     """Whether every member waits for every other. An engine's block does, unless its name says."""
     if engine:
         return not _ONE_SIDED.search(op)
-    return family(op) in SYMMETRIC or family(op) == "all_to_all"
+    return family(op) in SYMMETRIC or family(op) in ("all_to_all", "monitored_barrier")
 
 
 @lru_cache(256)

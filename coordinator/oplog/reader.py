@@ -3,11 +3,14 @@
 import marshal
 import os
 import time
+from collections import Counter
 from functools import lru_cache
 from typing import Any, Self
 
 from ..diagnosis.operations import (
     COLLECTIVE,
+    RECV,
+    SEND,
     Communicator,
     Completion,
     Frame,
@@ -105,7 +108,11 @@ class LogReader:
             for series, pair in zip(self._series, pairs, strict=True)
             if series and series.role == COLLECTIVE and any(pair)
         }
-        return WaitTotals(now, sum(seconds[::2]), mutual)
+        transfers: Counter[int] = Counter()
+        for series, count in counts.items():
+            if series.role in (SEND, RECV):
+                transfers[series.peer] += count
+        return WaitTotals(now, sum(seconds[::2]), mutual, transfers=dict(transfers))
 
     def _words(self, at: int, count: int) -> list[int]:
         return memoryview(os.pread(self._fd, count * WORD, at)).cast("q").tolist()

@@ -63,6 +63,10 @@ def waited_for_cpu(pid: int, thread: int) -> float:
     return int(fields[1]) / 1e9 if fields else 0.0
 
 
+def thread_cpu_seconds(pid: int, thread: int) -> float:
+    return sum(map(int, stat_fields(f"{pid}/task/{thread}")[11:13])) / _TICKS
+
+
 def catches(pid: int, number: int) -> bool:
     """Whether the process has a handler for this signal."""
     match = re.search(r"^SigCgt:\s*([0-9a-f]+)$", read(f"/proc/{pid}/status"), re.MULTILINE)

@@ -5,11 +5,12 @@ import contextlib
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from coordinator import GroupSpec, start, start_blocking
-from tests.support import Events
+from tests.support import Events, wait_until
 
 
 def train(ctx, steps, slow=(), team="world", path="gloo"):
@@ -18,7 +19,7 @@ def train(ctx, steps, slow=(), team="world", path="gloo"):
 
     for _ in range(steps):
         time.sleep(0.08 if ctx.rank in slow else 0.05)
-        for name in team.split("+"):
+        for name in filter(None, team.split("+")):
             if path == "gloo":
                 dist.all_reduce(torch.zeros(8), group=getattr(ctx, name).group)
             else:
@@ -73,10 +74,53 @@ def test_a_rank_that_a_straggler_holds_up_in_another_team_is_not_named(local):
         assert group.inspect().stragglers == (3,)
 
 
-def test_a_pipelines_bubble_names_nobody(local):
-    spec = GroupSpec(tensor_parallel=2, pipeline_parallel=2)
+def test_nor_is_one_whose_wait_for_it_is_on_another_thread(local):
+    def step_by_step(ctx):
+        import torch
+
+        with ThreadPoolExecutor(1) as pool:
+            for _ in range(60):
+                if ctx.rank == 2:
+                    pool.submit(train, ctx, 1, team="tp").result()
+                else:
+                    train(ctx, 1, slow=[3], team="tp")
+                ctx.dp.all_reduce(torch.zeros(8))
+
+    with start_blocking(GroupSpec(tensor_parallel=2, data_parallel=2), launcher=local) as group:
+        group.call(step_by_step)
+        assert 2 not in group.inspect().stragglers
+
+
+def test_work_without_collectives_clears_it(local):
+    with start_blocking(GroupSpec(2), launcher=local) as group:
+        group.call(train, 60, slow=[0])
+        assert list(group.status().stragglers) == [0]
+        wait_until(lambda: group.call(train, 5, team="") and not group.status().stragglers)
+
+
+def undeclared_pipeline(ctx, steps):
+    """The first stage is the slower, so the second waits longest at the end of a step too."""
+    import torch
+    import torch.distributed as dist
+
+    for _ in range(steps):
+        time.sleep(0.01)
+        dist.recv(torch.zeros(1), 0) if ctx.rank else dist.send(torch.zeros(1), 1)
+        time.sleep(0.01 if ctx.rank else 0.05)
+        dist.all_reduce(torch.zeros(1))
+
+
+@pytest.mark.parametrize(
+    ("spec", "job"),
+    [
+        (GroupSpec(tensor_parallel=2, pipeline_parallel=2), pipeline),
+        (GroupSpec(2), undeclared_pipeline),
+    ],
+    ids=["declared", "undeclared"],
+)
+def test_a_pipelines_bubble_names_nobody(local, spec, job):
     with start_blocking(spec, launcher=local, on_event=(events := Events())) as group:
-        group.call(pipeline, 60)
+        group.call(job, 60)
         assert group.inspect().stragglers == ()
     assert events.of("straggler") == []
 

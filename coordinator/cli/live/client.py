@@ -6,6 +6,7 @@ import json
 from typing import Any, NamedTuple
 
 from ...protocol.messages import QUERY_LIMIT
+from ...system import procfs
 from ...wire.queries import CALLER_LIMIT
 from .discovery import ListedGroup, QuerySocket
 
@@ -23,6 +24,8 @@ class QueryReply(NamedTuple):
 
 async def _ask(to: QuerySocket, form: str, *, local: bool, patience: float) -> QueryReply | None:
     """None if it has ended, or has given no sign of life within `patience`."""
+    if procfs.stats(to.pid).state in "Tt":
+        return None
     with contextlib.suppress(OSError, asyncio.IncompleteReadError):  # Timeouts among them.
         reader, writer = await asyncio.open_unix_connection(to.path, limit=_LONGEST_LINE)
         with contextlib.closing(writer):

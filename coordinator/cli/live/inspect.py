@@ -88,7 +88,11 @@ async def _choose(options: InspectOptions) -> list[ListedGroup]:
 def _why_silent(group: ListedGroup) -> CoordinatorError:
     if all(each.id != group.id for each in list_groups()):
         return CoordinatorError(f"group {group.id} has ended")
-    why = "is stopped" if procfs.stats(group.pid).state in "Tt" else "does not answer"
+    pids = [group.pid, *(agent.pid for agent in group.agents)]
+    stopped = next((pid for pid in pids if procfs.stats(pid).state in "Tt"), None)
+    if stopped not in (None, group.pid):
+        return CoordinatorError(f"this host's agent of group {group.id}, pid {stopped}, is stopped")
+    why = "is stopped" if stopped else "does not answer"
     return CoordinatorError(f"process {group.pid}, which has group {group.id}, {why}")
 
 

@@ -85,7 +85,10 @@ def _has_gone_on(old: WaitSample, new: WaitSample) -> bool:
 def _waits_by_team(
     old: WaitSample, new: WaitSample, stage_of: Callable[[int], int]
 ) -> Iterator[dict[int, MutualWaits]]:
-    """For each communicator and stage whose members have all gone on in it."""
+    """For each communicator and stage whose members have all gone on in it.
+
+    Members that send to each other may be the stages of a pipeline that the spec does not know of.
+    """
     teams: dict[object, dict[int, MutualWaits]] = defaultdict(dict)
     for rank, totals in new.totals.items():
         earlier = old.totals[rank].mutual
@@ -93,7 +96,18 @@ def _waits_by_team(
             was = earlier.get(key, MutualWaits())
             since = issued - was.issued, here - was.seconds, elsewhere - was.seconds_elsewhere
             teams[key, stage_of(rank)][rank] = MutualWaits(*since)
-    return (team for team in teams.values() if all(waits.issued > 0 for waits in team.values()))
+    partners = {rank: _partners(old.totals[rank], now) for rank, now in new.totals.items()}
+    for team in teams.values():
+        if all(waits.issued > 0 and not partners[r] & team.keys() for r, waits in team.items()):
+            yield team
+
+
+def _partners(old: WaitTotals, new: WaitTotals) -> set[int]:
+    return {peer for peer, count in new.transfers.items() if count > old.transfers.get(peer, 0)}
+
+
+def _waited_elsewhere(totals: WaitTotals) -> float:
+    return sum(waits.seconds_elsewhere for waits in totals.mutual.values())
 
 
 class _Spent(NamedTuple):
@@ -129,8 +143,10 @@ def _late(
     found = {}
     for rank, (_, peer) in peers.items():
         own = spent[rank]
-        cost = min(behind[rank], peer.waiting - own.waiting, window)
-        excess = own.working - max(peer.working, 0)
+        # Its steps may have been held up by a wait on another thread.
+        excused = _waited_elsewhere(new.totals[rank]) - _waited_elsewhere(old.totals[rank])
+        cost = min(behind[rank], peer.waiting - own.waiting - excused, window)
+        excess = own.working - excused - max(peer.working, 0)
         if cost >= least and excess >= max(scale.excess * peer.working, least / 4):
             starved = min(own.for_cpu - peer.for_cpu, cost) if scale.counts_cpu else 0.0
             found[rank] = Straggler(rank, cost, window, starved)
@@ -146,7 +162,11 @@ class _SlidingWindow:
 
     def observe(self, sample: WaitSample) -> None:
         start, earlier = self._start, self._streaks
-        if _work_between(start, sample) < self._scale.part or not _has_gone_on(start, sample):
+        worked = _work_between(start, sample)
+        if worked < self._scale.part:
+            return
+        if not _has_gone_on(start, sample):  # Work without collectives has no straggler.
+            self.found = {r: each for r, each in self.found.items() if worked < each.window}
             return
         late = _late(start, sample, self._scale, self._stage_of)
         self._streaks = {rank: [*earlier.get(rank, ()), late[rank]][-PARTS:] for rank in late}

@@ -49,7 +49,7 @@ class Activity(NamedTuple):
 
     def summary(self) -> dict[str, Any]:
         """JSON-ready, and as small for a large group as for any."""
-        slow = [each.rank for each in self.stragglers]
+        slow = [each.rank for each in self.stragglers if self.call is not None]
         remark = self.note or (f"held back by {name_ranks(slow)}" if slow else "")
         call = {"name": self.call, "seconds": self.seconds, "queued": self.queued}
         ready = self.state == "ready"

@@ -26,7 +26,8 @@ def list_children(pid: int) -> tuple[Child, ...]:
 async def add_stacks(children: list[Child], dump_fd: int, *, harmless: bool) -> None:
     """A forked child has its rank's handler and file, so they are asked one at a time."""
     for index, child in enumerate(children):
-        safe = child.state == "R" or procfs.goes_back_to_sleep(child.pid, child.pid)
+        # A dump can crash a thread that is running Python, and nothing shows that a child is not.
+        safe = procfs.goes_back_to_sleep(child.pid, child.pid)
         if child.state in ("R", "S") and (safe or not harmless):
             stack = await force_stack(child.pid, child.pid, dump_fd)
             children[index] = child._replace(stack=own_part(stack))

@@ -27,6 +27,8 @@ _CHILDREN_LIMIT = 0.6
 _BRISK = 0.4
 #: The entries that a probe takes. Queues are judged from more, once the rank stands still.
 _SHORT_TAIL, _QUEUED_TAIL = 16, 128
+#: Several times the interval at which Python code gives up the GIL.
+_NATIVE_CPU = 0.025
 _CANNOT_ANSWER = ("T", "t", "Z", "X")
 
 
@@ -64,12 +66,18 @@ def exit_notes(status: int | None, oom_kills_before: int | None) -> tuple[str, .
     )
 
 
-def _may_signal(target: InspectionTarget, state: str, depth: Depth) -> bool:
-    """A signal cuts a native sleep or poll short, which must not happen to a group that lives."""
+def _may_signal(target: InspectionTarget, state: str, depth: Depth, cpu_before: float) -> bool:
+    """A group that lives must not be harmed.
+
+    A signal cuts a native sleep or poll short, and the dump can crash a thread that runs Python.
+    One that has computed for long without giving up the GIL does not.
+    """
     if depth < Depth.LIVE or state in _CANNOT_ANSWER:
         return False
     thread = target.thread or target.pid
-    return depth == Depth.FULL or state == "R" or procfs.goes_back_to_sleep(target.pid, thread)
+    computed = procfs.thread_cpu_seconds(target.pid, thread) - cpu_before
+    native = state == "R" and computed > _NATIVE_CPU
+    return depth == Depth.FULL or native or procfs.goes_back_to_sleep(target.pid, thread)
 
 
 def _result(answer: "asyncio.Future[RankView] | None") -> RankView | None:
@@ -115,11 +123,12 @@ async def _examine(target: InspectionTarget, request: Inspect) -> Evidence:
     forced: Stack = ()
     try:
         if depth > Depth.PROCFS and target.ask and stats.state not in _CANNOT_ANSWER:
+            cpu = procfs.thread_cpu_seconds(target.pid, target.thread or target.pid)
             answer = asyncio.ensure_future(target.ask(depth))
             await asyncio.wait([answer], timeout=_ANSWER_LIMIT * patience)
         if answer and not answer.done():
             stats = procfs.stats(target.pid, target.thread)
-            if target.dump_fd is not None and _may_signal(target, stats.state, depth):
+            if target.dump_fd is not None and _may_signal(target, stats.state, depth, cpu):
                 forced = await force_stack(target.pid, target.thread or target.pid, target.dump_fd)
         view = _result(answer)
     finally:

@@ -63,7 +63,8 @@ def impatient(monkeypatch):
     monkeypatch.setattr("coordinator.host.inspect.inspection._ANSWER_LIMIT", 0.1)
 
 
-async def test_a_rank_that_holds_the_gil_gives_its_stack_each_time_and_lives(subject):
+async def test_a_rank_that_holds_the_gil_gives_its_stack_each_time_and_lives(subject, monkeypatch):
+    monkeypatch.setattr("coordinator.host.inspect.inspection._ANSWER_LIMIT", 1)
     spinning = subject("""
         def parse():
             ready()
@@ -84,6 +85,26 @@ async def test_only_the_last_inspection_may_cut_a_native_sleep_short(subject):
     for depth in (Depth.PROBE, Depth.LIVE, Depth.PROCFS):
         (seen,) = await examine([asleep], Inspect(0, depth))
         assert (seen.state, seen.stack) == ("S", ())
+
+
+async def test_a_child_that_runs_python_is_signalled_only_once_the_group_has_failed(subject):
+    parent = subject(
+        """
+        import os
+        parent = os.getpid()
+        if not os.fork():
+            ready()
+            while os.getppid() == parent: pass
+            os._exit(0)
+        os.wait()
+    """,
+        at_once,
+    )
+    stacks = []
+    for depth in (Depth.LIVE, Depth.FULL):
+        (seen,) = await examine([parent], Inspect(0, depth))
+        stacks.append([frame.function for frame in seen.children[0].stack][:1])
+    assert stacks == [[], ["<module>"]]
 
 
 async def test_a_rank_without_the_handler_is_not_signalled(subject):

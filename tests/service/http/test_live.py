@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from tests.service.harness import Service, coordinator, events, until, write_config
@@ -82,6 +83,15 @@ def test_streams_can_run_one_at_a_time(strict):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(read, range(4))) == [[1] * 20] * 4
+
+
+def test_a_client_that_leaves_the_queue_gives_up_its_place(strict):
+    with strict.stream("open_streams", 10**9) as reply:
+        next(kept := events(reply))
+        with pytest.raises(httpx.ReadTimeout):
+            strict.http.post("/stream/open_streams", json={"args": [1]}, timeout=0.3)
+        until(lambda: strict.status()["in_flight"] == 1)
+        assert next(kept)[0] == "message"
 
 
 def test_a_client_that_leaves_gives_up_its_turn(strict):
