@@ -1,6 +1,7 @@
 """The `coordinator` command. Each subcommand imports what it needs when it runs."""
 
 import io
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -199,6 +200,7 @@ def serve(
     json_logs: bool = _flag("Log a JSON object a line.", "--json-logs"),
 ) -> None:
     """Keep a group running, and take calls to it over HTTP."""
+    signal.signal(signal.SIGHUP, lambda *_: None)  # A reload, and the file is yet to be read.
     from ..service.config.settings import load
 
     if ray is not None and hosts is not None:

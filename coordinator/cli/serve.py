@@ -29,7 +29,7 @@ from ..service.worker import PHASES, Misconfigured
 from ..system.executors import call_soon
 from ..system.network import family_of
 from ..system.processes import FORWARDED_SIGNALS
-from .exiting import FAILED, INTERRUPTED, MISUSED, exit_now, stop_signals
+from .exiting import FAILED, INTERRUPTED, MISUSED, exit_now
 
 #: For answers that are on their way when the group has gone.
 _LAST_ANSWERS_SECONDS = 5
@@ -42,7 +42,10 @@ def serve_group(settings: ServiceSettings) -> int:
         milliseconds = min(math.ceil(settings.config.http.client_timeout * 1000), 2**31 - 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         configure_logs(settings.config.log)
-        return asyncio.run(Service(settings).run(listener))
+        try:
+            return asyncio.run(Service(settings).run(listener))
+        finally:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 def _listen(address: str, port: int) -> socket.socket:
@@ -89,9 +92,10 @@ class Service:
 
     async def run(self, listener: socket.socket) -> int:
         self._loop = asyncio.get_running_loop()
-        for number in stop_signals():
+        for number in (signal.SIGINT, signal.SIGTERM):
             self._loop.add_signal_handler(number, self._signalled, number)
-        self._loop.add_signal_handler(signal.SIGHUP, self._reloader.wanted.set)
+        # Not the loop's handler, which would leave SIGHUP fatal once the loop has closed.
+        signal.signal(signal.SIGHUP, lambda *_: call_soon(self._loop, self._reloader.wanted.set))
         if isinstance(hosts := self._settings.launcher, Hosts):
             hosts._on_signal = partial(call_soon, self._loop, self._signalled_elsewhere)
         async with self._http(listener):
@@ -160,17 +164,16 @@ class Service:
         self._admission.stop_admitting()
         self._systemd.tell("draining", "STOPPING=1")
         log.info("stopping", in_flight=len(self._admission.in_flight()))
-        try:
-            group, limit = self._supervisor.group, self._settings.spec.timeouts.drain
-        except CoordinatorError:
-            return
+        earlier, limit = self._supervisor.last_error, self._settings.spec.timeouts.drain
         try:
             await asyncio.wait_for(self._admission.emptied(), limit)
         except TimeoutError:
             counts = Counter(self._admission.in_flight())
             left = ", ".join(f"{name} ({count})" for name, count in counts.items())
-            await group.abort(f"still in flight after {limit:g} s (timeouts.drain): {left}")
-        if error := group.status().error:
+            reason = f"still in flight after {limit:g} s (timeouts.drain): {left}"
+            await self._supervisor._abort(reason)
+            earlier = None
+        if (error := self._supervisor.last_error) and error is not earlier:
             raise error
 
     def _give_up(self, error: GroupError) -> int:

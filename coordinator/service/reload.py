@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 
 from ..control.supervision.supervisor import Supervisor
-from ..model.errors import CoordinatorError, GroupError
+from ..model.errors import GroupError
 from ..system.executors import in_thread
 from .config.schema import Config, ConfigTable
 from .config.settings import ServiceSettings
@@ -21,22 +21,30 @@ class Reloader:
     ) -> None:
         """`count` gets each reload's outcome."""
         self._supervisor, self._settings, self._count = supervisor, settings, count
-        #: However often it is set during a reload, one more follows.
         self.wanted = asyncio.Event()
 
     async def run(self) -> None:
-        while await self.wanted.wait():
+        """A reload gives way to the next, which may be the cure for its hang."""
+        await self.wanted.wait()
+        while True:
             self.wanted.clear()
-            log.info("reloading")
+            reloading = asyncio.create_task(self._reload_and_report())
             try:
-                await self._reload()
-            except CoordinatorError as error:
-                cause = error.summary if isinstance(error, GroupError) else str(error)
-                log.error("not reloaded", cause=cause)
-                self._count("failed")
-            else:
-                log.info("reloaded")
-                self._count("done")
+                await self.wanted.wait()
+            finally:
+                reloading.cancel()
+
+    async def _reload_and_report(self) -> None:
+        log.info("reloading")
+        try:
+            await self._reload()
+        except Exception as error:
+            cause = error.summary if isinstance(error, GroupError) else str(error)
+            log.error("not reloaded", cause=cause)
+            self._count("failed")
+        else:
+            log.info("reloaded")
+            self._count("done")
 
     async def _reload(self) -> None:
         new = await in_thread("reload", self._settings.read_again)

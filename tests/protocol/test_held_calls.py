@@ -17,7 +17,7 @@ def play(rng):
     def ranks_of(some):
         return [rank for step in some for rank in step.ranks or EVERYONE]
 
-    held = HeldCalls(steps, EVERYONE, dispatch)
+    held = HeldCalls(steps, EVERYONE, dispatch, sent.append)
     while len(made) < 30 or steps.pending:
         if len(made) < 30 and (not steps.pending or rng.random() < 0.4):
             ranks = tuple(rng.sample(EVERYONE, rng.randint(0, 3))) or None

@@ -62,7 +62,7 @@ def reload(service, outcome):
 def test_it_stays_ready_through_a_takeover(service):
     before = service.status()
     (standby,) = before["standbys"]
-    assert service.http.get("/inspect?evidence=0").json()["standbys"] == [standby]
+    assert service.http.get("/inspect").json()["standbys"][0]["group"] == standby["group"]
     with no_request_or_probe_fails(service):
         os.kill(before["ranks"][1]["pid"], signal.SIGKILL)
         until(
@@ -112,6 +112,15 @@ def test_a_reload_that_fails_changes_nothing(service, folder, text, words):
         reload(service, "failed")
     until(lambda: any("not reloaded" in line and words in line for line in service.lines))
     assert service.status()["group"] == before
+
+
+def test_a_reload_that_hangs_gives_way_to_the_next(service, folder):
+    write_config(folder, f"worker_args.gate = '{folder}/never'\n{CONFIG}")
+    service.popen.send_signal(signal.SIGHUP)
+    service.line_with("shard</b> 1 of 2")
+    write_config(folder, CONFIG)
+    with no_request_or_probe_fails(service):
+        reload(service, "done")
 
 
 def test_an_installed_worker_is_reloaded_without_a_standby_too(tmp_path):

@@ -120,12 +120,15 @@ class _SupervisedStream(Stream):
         return await super().__anext__()
 
     async def _first_item(self) -> Any:
-        self._first = first = self._calls._submit(self._opening)
+        options = self._opening.options
+        in_turn = replace(self._opening, options=replace(options, in_turn=True))
+        self._first = first = self._calls._submit(in_turn)
         try:
             answer = self._calls._answer(await first.outcome)
             self._bind(first)
             if self._closed or answer is None or self._is_end(answer):
                 raise StopAsyncIteration
+            self._opening = replace(in_turn, options=options).on(self._coordinator)
             return self._item(answer)
         except BaseException:
             self._shut()
@@ -141,7 +144,8 @@ class _SupervisedStream(Stream):
     def _shut(self, on_answer: OnAnswer | None = None) -> int | None:
         if self._first is None or self._closed:
             return super()._shut(on_answer)
-        self._bind(self._first)
+        if self._id is None:
+            self._bind(self._first)
         try:
             return super()._shut(on_answer)
         finally:  # Only now, since a replaced group is closed as soon as it has no stream left.

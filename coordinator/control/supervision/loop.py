@@ -140,9 +140,11 @@ class SupervisorLoop:
     def _on_failure(self, id: int) -> None:
         group, machine = self.groups[id], self.machine
         assert group.error
-        self._errors[id], started = group.error, self.router.started_on(group)
+        self._errors[id], started = group.error, self.router.note_failure(group)
         lost_host, was_stopping = group.error.kind is FailureKind.UNREACHABLE, machine.stopping
-        machine.failed(self.loop.time(), id, started, lost_host=lost_host)
+        machine.failed(
+            self.loop.time(), id, started, lost_host=lost_host, in_reserve=group.in_reserve
+        )
         if group is self.latest and (machine.gave_up or (was_stopping and group in self._ready)):
             self.error = self.error or group.error
         self._change()
@@ -206,6 +208,8 @@ class SupervisorLoop:
                 self._promote(id, why)
             case c.ResumeGroup(id):
                 self.groups[id].resume()
+            case c.StopGroup(id, None, True):
+                self.groups[id].close()
             case c.StopGroup(id, None) if id in self.groups:
                 self.groups[id].dismiss()
             case c.StopGroup(id, str(reason)) if id in self.groups:
@@ -256,6 +260,8 @@ class SupervisorLoop:
         if self.machine.gave_up and self.error:
             return self.error
         call, why = self.router.calls[refusal.call], self.why_none(self.latest.status())
+        if call.error:  # It may have run, which `NoGroup` would deny.
+            return call.error
         within = f" within {call.patience:g} s" if refusal.why == "overdue" else ""
         error = NoGroup(f"no group was ready for {call.request.name!r}{within}: {why}")
         error.__cause__ = self.last_error

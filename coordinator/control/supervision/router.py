@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from ...model.errors import GroupError
 from ...protocol.commands import Resolve
 from ...protocol.messages import Action
 from ...protocol.supervision.machine import SupervisorMachine
@@ -24,9 +25,11 @@ class RoutedCall:
     patience: float
     #: The answer, or else the error; None once it is withdrawn.
     outcome: asyncio.Future[Resolve | BaseException | None]
-    #: Its id in that group, and whether that has answered: only a stream then goes on.
+    #: Its id in that group, and whether a stream has been opened there.
     request_id: int | None = None
     opened: bool = False
+    #: The last failure in which it may have been running.
+    error: GroupError | None = None
 
 
 class CallRouter:
@@ -55,32 +58,35 @@ class CallRouter:
     def send(self, id: int, coordinator: CoordinatorLoop) -> None:
         call = self.calls[id]
         call.request, call.opened = call.request.on(coordinator), False
-        call.request_id = self._send(call, call.request)
+        on_answer = partial(call_soon, self._loop, self._answered, call)
+        if call.request.action == Action.OPEN:
+            on_open = partial(call_soon, self._loop, _note_opening, call)
+            call.request_id = call.request.hand_over(on_open)
+            call.request.about(Action.NEXT, call.request_id).hand_over(on_answer)
+        else:
+            call.request_id = call.request.hand_over(on_answer)
 
     def refuse(self, id: int, error: BaseException) -> None:
         _settle(self.calls.pop(id), error)
 
-    def started_on(self, failed: CoordinatorLoop) -> set[int]:
-        """The calls that any of its ranks may have begun."""
+    def note_failure(self, failed: CoordinatorLoop) -> set[int]:
+        """Returns the calls that any of its ranks may have begun."""
         sent = (call for call in self.calls.values() if call.request.options.coordinator is failed)
-        return {call.id for call in sent if call.opened or call.request_id in failed.unanswered()}
+        started = [call for call in sent if call.opened or call.request_id in failed.unanswered()]
+        for call in started:
+            call.error = failed.error
+        return {call.id for call in started}
 
-    def _send(self, call: RoutedCall, request: CallRequest) -> int:
-        def on_answer(answer: Resolve | None) -> None:
-            if answer:  # Otherwise the group has ended, which the machine hears of by itself.
-                call_soon(self._loop, self._answered, call, answer)
-
-        return request.hand_over(on_answer)
-
-    def _answered(self, call: RoutedCall, answer: Resolve) -> None:
-        streams = call.request.action == Action.OPEN and not answer.errors
-        if streams and not call.opened and not call.outcome.done():
-            call.opened = True
-            self._send(call, call.request.about(Action.NEXT, call.request_id))
-        else:
+    def _answered(self, call: RoutedCall, answer: Resolve | None) -> None:
+        if answer:  # Otherwise the group has ended, which the machine hears of by itself.
             del self.calls[call.id]
             _settle(call, answer)
+            streams = call.request.action == Action.OPEN
             self._step(partial(self._machine.answered, streams=streams), call.id)
+
+
+def _note_opening(call: RoutedCall, answer: Resolve | None) -> None:
+    call.opened |= answer is not None
 
 
 def _settle(call: RoutedCall, outcome: Resolve | BaseException | None) -> None:

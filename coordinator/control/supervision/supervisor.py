@@ -95,6 +95,10 @@ class Supervisor(SupervisorCalls):
         """The restarts and takeovers so far."""
         return self._runner.restarts
 
+    @restarts.setter
+    def restarts(self, count: int) -> None:
+        self._runner.restarts = count
+
     @property
     def standbys(self) -> tuple[Status, ...]:
         """The status of each standby, the next to take over first."""

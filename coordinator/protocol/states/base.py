@@ -46,7 +46,7 @@ class SharedState:
         self.step_ids = itertools.count(-1, -1)
         self.members = members = Members(world_size)
         self.steps = steps = StepTracker(world_size)
-        self.held = HeldCalls(steps, members.everyone, self.dispatch)
+        self.held = HeldCalls(steps, members.everyone, self.dispatch, out)
         #: The phase ahead of which the start waits for `resume`, and whether it does now.
         self.park_before: str | None = None
         self.parked = False
@@ -108,6 +108,8 @@ class SharedState:
 class MachineState:
     """Ignores every input, as a machine does once it has finished."""
 
+    is_healthy = False
+
     def __init__(self, group: SharedState) -> None:
         self.group = group
 
@@ -125,8 +127,7 @@ class MachineState:
         """A parked start goes on."""
 
     def dismiss(self, now: float) -> None:
-        """The group is not needed after all. A start ends without an error."""
-        self.close(now)
+        """The group was never used. It ends without an error, and without its workers' `close`."""
 
     def inspect(self, now: float, request_id: int, whole_log: bool = False) -> None:
         """Somebody asks what every rank is doing."""

@@ -14,10 +14,12 @@ from ..failure_window import FailureWindow
 from ..inspections import Round
 from ..step_tracker import PendingStep
 from .failing import FailingState
+from .killing import KillingState
 from .live import LiveState
 
 
 class HealthyState(LiveState):
+    is_healthy = True
     _close_by = math.inf
 
     @property
@@ -52,6 +54,9 @@ class HealthyState(LiveState):
         stage = self.group.stage()
         summary = shorten(f"aborted {stage.where}: {reason}", 500)
         self._fail_group(now, Cause(FailureKind.ABORTED, stage.phase, (), summary))
+
+    def dismiss(self, now: float) -> None:
+        KillingState(self.group).enter(now, clean=True)
 
     def interrupt(self, now: float, reason: str) -> None:
         if self.group.members.pids:

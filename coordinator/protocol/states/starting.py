@@ -7,7 +7,6 @@ from .. import messages as m
 from ..commands import Emit, Parked, Send
 from ..step_tracker import PendingStep
 from .healthy import HealthyState
-from .killing import KillingState
 from .running import RunningState
 
 
@@ -45,9 +44,6 @@ class StartingState(HealthyState):
 
     def close(self, now: float) -> None:
         self.abort(now, "closed while starting")
-
-    def dismiss(self, now: float) -> None:
-        KillingState(self.group).enter(now, clean=True)
 
     def resume(self, now: float) -> None:
         if self.group.parked:

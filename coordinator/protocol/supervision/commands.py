@@ -31,6 +31,8 @@ class StopGroup(NamedTuple):
     group: int
     #: The reason, if it is to be killed and not closed.
     abort: str | None = None
+    #: Otherwise its workers are not closed: one that saves its state would overwrite real work.
+    served: bool = False
 
 
 class SendCall(NamedTuple):

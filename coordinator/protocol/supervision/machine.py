@@ -148,15 +148,27 @@ class SupervisorMachine:
             self._settle(now)
 
     def failed(
-        self, now: float, id: int, started: Collection[int] = (), *, lost_host: bool = False
+        self,
+        now: float,
+        id: int,
+        started: Collection[int] = (),
+        *,
+        lost_host: bool = False,
+        in_reserve: bool = False,
     ) -> None:
-        """`started` has the calls that any of its ranks may have begun."""
+        """`started` has the calls that any of its ranks may have begun.
+
+        With `in_reserve`, it had begun to fail before it took over.
+        """
         group = self.groups[id]
         suspicion = self._calls.group_failed(now, id, started)
         was_wanted, group.stage, group.aborted = group.stage, GroupStage.ENDING, True
         if was_wanted and group is self.current:
             self.current = None
-            self._count_failure(now, group, suspicion, lost_host)
+            # A standby shares its hosts with the group that it took over from: that is one loss.
+            counts = not (in_reserve or (lost_host and group.started_at < self._host_lost_at))
+            self._host_lost_at = now if lost_host and counts else self._host_lost_at
+            self._count_failure(now, group, suspicion, counts)
         elif was_wanted and group.role is GroupRole.STANDBY:
             self._standby_row = self._policy.in_a_row(self._standby_row, now - group.since)
             self._standby_at = now + (self._standby_policy.delay(self._standby_row) or 0)
@@ -178,16 +190,14 @@ class SupervisorMachine:
     # Decisions
 
     def _count_failure(
-        self, now: float, group: SupervisedGroup, suspicion: Suspicion, lost_host: bool
+        self, now: float, group: SupervisedGroup, suspicion: Suspicion, counts: bool
     ) -> None:
         if suspicion.repeated:  # The call's fault, which uses up nobody else's restarts.
             self._row, self._restart_at = max(self._row - suspicion.newly, 0), now
             return
-        # A standby shares its hosts with the group that it took over from: that is one loss.
-        if not (lost_host and group.started_at < self._host_lost_at):
+        if counts:
             ready_for = now - group.since if group.served else 0
             self._row = self._policy.in_a_row(self._row, ready_for)
-            self._host_lost_at = now if lost_host else self._host_lost_at
         if (delay := self._policy.delay(max(self._row, 1))) is None:
             self.gave_up = True
             self.close(now)
@@ -284,4 +294,4 @@ class SupervisorMachine:
     def _stop(self, group: SupervisedGroup, abort: str | None = None) -> None:
         if group.stage or (abort and not group.aborted):
             group.stage, group.aborted = GroupStage.ENDING, abort is not None
-            self._out(c.StopGroup(group.id, abort))
+            self._out(c.StopGroup(group.id, abort, group.served))

@@ -17,6 +17,8 @@ from . import tensor_file
 #: The agent listens once the coordinator has told it to, which is on another connection.
 _CONNECT_LIMIT = 10.0
 _USUAL_WAIT = 2.0
+#: A group that serves waits no longer for another group's build, which may hang.
+_SERVING_WAIT = 10.0
 
 
 class KeepClient:
@@ -34,13 +36,16 @@ class KeepClient:
             closing.callback(hang_up, sock := kept.packet_socket())
             self._connect(sock, what)
             kept.send_packet(sock, (kept.LATE if self._started() else kept.EARLY) + name.encode())
-            answer, fds = self._answer(sock, what)
+            try:
+                answer, fds = self._answer(sock, what)
+            except TimeoutError:
+                return build()
             if answer == kept.BUILD:
                 closing.callback(os.close, fd := tensor_file.write(build, what))
                 kept.send_packet(sock, kept.FILE, fd)
                 answer, fds = kept.receive_packet(sock)
             if not fds:
-                raise RuntimeError(f"{what} got no answer from this host's agent")
+                raise RuntimeError(f"{what} got no answer: the agent may be out of open files")
             closing.callback(os.close, fds[0])
             return tensor_file.read(fds[0], what)
 
@@ -58,6 +63,7 @@ class KeepClient:
             return kept.receive_packet(sock)
         except TimeoutError:
             self._ctx.progress(f"{what} waits for a build that is under way")
+            sock.settimeout(_SERVING_WAIT - _USUAL_WAIT if self._started() else None)
+            return kept.receive_packet(sock)
         finally:
             sock.setblocking(True)
-        return kept.receive_packet(sock)

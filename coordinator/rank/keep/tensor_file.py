@@ -32,6 +32,8 @@ class _Stored(NamedTuple):
     strides: tuple[int, ...]
     requires_grad: bool
     is_parameter: bool
+    #: Equal for the mentions of one object.
+    identity: int
 
 
 class _TensorPickler(Pickler):
@@ -41,6 +43,8 @@ class _TensorPickler(Pickler):
         super().__init__(file, 5)
         self._what = what
         self._offsets: dict[object, int] = {}
+        #: Held, so that no other tensor gets the id of one that was made for pickling.
+        self._seen: list[torch.Tensor] = []
         self.tensors: deque[tuple[int, torch.Tensor]] = deque()
         self.size = 0
 
@@ -58,7 +62,8 @@ class _TensorPickler(Pickler):
             self.tensors.append((self.size, tensor))
             self.size += tensor.nbytes + _ALIGN - tensor.nbytes % _ALIGN
         place = self._offsets[same], tensor.dtype, shape, _strides(tensor)
-        return (*place, value.requires_grad, is_parameter)
+        self._seen.append(value)
+        return (*place, value.requires_grad, is_parameter, id(value), vars(value))
 
 
 class _TensorUnpickler(pickle.Unpickler):
@@ -69,12 +74,14 @@ class _TensorUnpickler(pickle.Unpickler):
         self._made: dict[_Stored, torch.Tensor] = {}
 
     def persistent_load(self, pid: Any) -> torch.Tensor:
-        if (stored := _Stored(*pid)) not in self._made:
+        *fields, attributes = pid
+        if (stored := _Stored(*fields)) not in self._made:
             self._made[stored] = self._make(stored)
+        vars(self._made[stored]).update(attributes)
         return self._made[stored]
 
     def _make(self, stored: _Stored) -> torch.Tensor:
-        offset, dtype, shape, strides, requires_grad, is_parameter = stored
+        offset, dtype, shape, strides, requires_grad, is_parameter, _ = stored
         if count := torch.Size(shape).numel():
             flat = torch.frombuffer(self._memory, dtype=dtype, count=count, offset=offset)
             tensor = flat.as_strided(shape, strides).detach()

@@ -116,6 +116,20 @@ async def test_a_stream_is_repeated_only_before_its_first_item(local, tmp_path):
             await anext(items)
 
 
+async def test_a_stream_is_not_lost_to_the_call_behind_it(local):
+    async with Supervisor(SPEC, launcher=local) as supervisor:
+        stream = supervisor.stream(lambda ctx: (yield ctx.rank))
+        answers = await asyncio.gather(anext(stream), supervisor.call(die), return_exceptions=True)
+        assert answers == [[0, 1], supervisor.last_error]
+
+
+async def test_a_call_that_has_run_is_never_said_to_have_found_no_group(local):
+    async with Supervisor(SPEC, launcher=local) as supervisor:
+        await supervisor.ready()
+        with pytest.raises(GroupError, match="in call 'die'"):
+            await supervisor.options(retries=1, wait=0).call(die)
+
+
 async def test_a_stream_that_is_empty_refused_or_left_ends_cleanly(local, tmp_path):
     def watched(ctx, gate):
         try:
@@ -130,6 +144,8 @@ async def test_a_stream_that_is_empty_refused_or_left_ends_cleanly(local, tmp_pa
         assert [item async for item in supervisor.stream("count", 0)] == []
         with pytest.raises(CallError, match="TypeError"):
             await anext(supervisor.options(recover=TypeError).stream("count", "many"))
+        with pytest.raises(CallError, match="missing 1 required"):
+            await anext(supervisor.options(recover=TypeError).stream("count"))
         first = asyncio.ensure_future(anext(supervisor.stream(watched, tmp_path / "gate")))
         await asyncio.to_thread(events.wait_for, "progress")
         first.cancel()

@@ -19,7 +19,7 @@ from tests.control.supervision.support import (
     noted,
     pids,
 )
-from tests.support import caller, run_caller, wait_until, wait_until_dead
+from tests.support import Events, caller, hang, run_caller, wait_until, wait_until_dead
 
 ALONE = GroupSpec(1, process_group="none")
 
@@ -30,7 +30,9 @@ def assorted():
     torch.manual_seed(0)
     whole = torch.randn(6, 8)
     tied = torch.nn.Parameter(torch.randn(4, 3))
+    tied.is_sharded = True
     return {
+        "empty": [torch.empty(0), torch.empty(0)],
         "layers": [{"rows": whole[2:4], "columns": whole[:, 1:3], "turned": whole.T}],
         "types": [whole.to(kind) for kind in (torch.bfloat16, torch.int8, torch.bool)],
         "odd": (
@@ -53,6 +55,8 @@ def compare_assorted(ctx):
     assert kept["tied"][0] is kept["tied"][1]
     assert isinstance(kept["tied"][0], torch.nn.Parameter)
     assert isinstance(kept["odd"], tuple)
+    assert kept["tied"][0].is_sharded
+    assert kept["empty"][0] is not kept["empty"][1]
 
 
 def keep_ones(ctx, key, log=None, size=4):
@@ -125,6 +129,23 @@ async def test_what_a_call_has_kept_is_there_for_the_next_group(local, tmp_path)
             assert await supervisor.call(keep_ones, "adapter", tmp_path / "log") == [4]
             await (await supervisor.ready(standby=True)).abort()
     assert noted(tmp_path / "log") == ["adapter"]
+
+
+async def test_a_call_does_not_hang_with_another_groups_build(local):
+    def stuck(ctx):
+        ctx.keep("key", lambda: ctx.progress("building") or hang())
+
+    def impatiently(ctx):
+        from coordinator.rank.keep import client
+
+        client._USUAL_WAIT, client._SERVING_WAIT = 0.1, 0.2
+        return keep_ones(ctx, "key")
+
+    async with Supervisor(ALONE, launcher=local, on_event=(events := Events())) as supervisor:
+        replacing = asyncio.ensure_future(supervisor.replace(worker=stuck))
+        await asyncio.to_thread(events.wait_for, "progress")
+        assert await supervisor.call(impatiently) == [4]
+        replacing.cancel()
 
 
 def test_it_all_goes_when_the_caller_is_killed(tmp_path):

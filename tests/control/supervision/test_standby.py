@@ -139,6 +139,30 @@ async def test_when_restarts_run_out_the_standby_goes_too(local):
     assert existing(pids(standby)) == []
 
 
+async def test_a_standby_that_was_already_failing_costs_no_second_restart(local):
+    async with Supervisor(SPEC, launcher=local, standby=1, max_restarts=1) as supervisor:
+        await supervisor.ready(standby=True)
+        current, (standby,) = supervisor.status(), supervisor.standbys
+        kill(current)
+        kill(standby)
+        wait_until(lambda: supervisor.status().error and supervisor.standbys[0].error)
+        assert set(await supervisor.call(pid)).isdisjoint(pids(current) + pids(standby))
+
+
+async def test_only_a_group_that_has_served_closes_its_worker(local, tmp_path):
+    class Saves:
+        def __init__(self, ctx):
+            pass
+
+        def close(self):
+            note(tmp_path / "log", os.getpid())
+
+    async with Supervisor(SPEC, worker=Saves, launcher=local, standby=1) as supervisor:
+        await supervisor.ready(standby=True)
+        served = await supervisor.call(pid)
+    assert sorted(map(int, noted(tmp_path / "log"))) == sorted(served)
+
+
 async def test_ps_and_inspect_show_the_standby(local):
     async with Supervisor(SPEC, launcher=local, standby=1) as supervisor:
         await supervisor.ready(standby=True)
