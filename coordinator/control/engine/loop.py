@@ -73,8 +73,6 @@ class CoordinatorLoop:
         self.on_parked: Callable[[], None] = lambda: None
         self.on_failure: Callable[[], None] = lambda: None
         self._standby = False
-        #: It stays so if it was already failing when it was to take over.
-        self.in_reserve = False
         self._cause: Cause | None = None
         self._finish = Finish((), ())
         self._failed, self._finished = asyncio.Event(), asyncio.Event()
@@ -131,15 +129,10 @@ class CoordinatorLoop:
 
     def stand_by(self, park_before: str | None = None) -> None:
         self._standby = self.plan.lease.standby = self._events.standby = True
-        self.in_reserve = True
         self._machine.park_before = park_before
 
     def take_over(self) -> None:
-        def leave_reserve(now: float) -> None:
-            self.in_reserve &= not self._machine.current.is_healthy
-
         self._standby = self.plan.lease.standby = self._events.standby = False
-        self._tell(leave_reserve)
 
     def retire(self) -> None:
         self.plan.lease.standby = self._events.standby = True

@@ -142,9 +142,7 @@ class SupervisorLoop:
         assert group.error
         self._errors[id], started = group.error, self.router.note_failure(group)
         lost_host, was_stopping = group.error.kind is FailureKind.UNREACHABLE, machine.stopping
-        machine.failed(
-            self.loop.time(), id, started, lost_host=lost_host, in_reserve=group.in_reserve
-        )
+        machine.failed(self.loop.time(), id, started, lost_host=lost_host)
         if group is self.latest and (machine.gave_up or (was_stopping and group in self._ready)):
             self.error = self.error or group.error
         self._change()

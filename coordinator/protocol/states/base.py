@@ -108,8 +108,6 @@ class SharedState:
 class MachineState:
     """Ignores every input, as a machine does once it has finished."""
 
-    is_healthy = False
-
     def __init__(self, group: SharedState) -> None:
         self.group = group
 

@@ -19,7 +19,6 @@ from .live import LiveState
 
 
 class HealthyState(LiveState):
-    is_healthy = True
     _close_by = math.inf
 
     @property

@@ -29,6 +29,8 @@ from .retention import Retention
 
 #: After a takeover the calls that have waited get the CPUs first, and then the next standby.
 _STANDBY_PAUSE = 0.2
+#: Deaths this close together, as by the OOM killer, are one failure.
+_SAME_FAULT = 0.2
 
 
 class GroupRole(enum.Enum):
@@ -78,7 +80,8 @@ class SupervisorMachine:
         self._ids = itertools.count()
         #: Failures in a row, of current groups and of standbys, and when the next may start.
         self._row = self._standby_row = 0
-        self._restart_at = self._standby_at = self._host_lost_at = -math.inf
+        self._restart_at = self._standby_at = self._failed_at = -math.inf
+        self._lost_host = False
         #: The worker for which `replace` has not been answered.
         self._replacing: int | None = None
 
@@ -148,27 +151,15 @@ class SupervisorMachine:
             self._settle(now)
 
     def failed(
-        self,
-        now: float,
-        id: int,
-        started: Collection[int] = (),
-        *,
-        lost_host: bool = False,
-        in_reserve: bool = False,
+        self, now: float, id: int, started: Collection[int] = (), *, lost_host: bool = False
     ) -> None:
-        """`started` has the calls that any of its ranks may have begun.
-
-        With `in_reserve`, it had begun to fail before it took over.
-        """
+        """`started` has the calls that any of its ranks may have begun."""
         group = self.groups[id]
         suspicion = self._calls.group_failed(now, id, started)
         was_wanted, group.stage, group.aborted = group.stage, GroupStage.ENDING, True
         if was_wanted and group is self.current:
             self.current = None
-            # A standby shares its hosts with the group that it took over from: that is one loss.
-            counts = not (in_reserve or (lost_host and group.started_at < self._host_lost_at))
-            self._host_lost_at = now if lost_host and counts else self._host_lost_at
-            self._count_failure(now, group, suspicion, counts)
+            self._count_failure(now, group, suspicion, lost_host)
         elif was_wanted and group.role is GroupRole.STANDBY:
             self._standby_row = self._policy.in_a_row(self._standby_row, now - group.since)
             self._standby_at = now + (self._standby_policy.delay(self._standby_row) or 0)
@@ -190,12 +181,15 @@ class SupervisorMachine:
     # Decisions
 
     def _count_failure(
-        self, now: float, group: SupervisedGroup, suspicion: Suspicion, counts: bool
+        self, now: float, group: SupervisedGroup, suspicion: Suspicion, lost_host: bool
     ) -> None:
         if suspicion.repeated:  # The call's fault, which uses up nobody else's restarts.
             self._row, self._restart_at = max(self._row - suspicion.newly, 0), now
             return
-        if counts:
+        # A standby shares its hosts with the group that it took over from, and may share its fate.
+        one_loss = now < self._failed_at + _SAME_FAULT or (lost_host and self._lost_host)
+        if not (one_loss and group.started_at < self._failed_at):
+            self._failed_at, self._lost_host = now, lost_host
             ready_for = now - group.since if group.served else 0
             self._row = self._policy.in_a_row(self._row, ready_for)
         if (delay := self._policy.delay(max(self._row, 1))) is None:

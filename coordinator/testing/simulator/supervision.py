@@ -28,7 +28,6 @@ class _SimGroup:
     calls: deque[SimCall] = field(default_factory=deque)
     alive: bool = True
     closing: bool = False
-    in_reserve: bool = True
 
 
 class SupervisionSimulation:
@@ -135,8 +134,7 @@ class SupervisionSimulation:
                 (group := self._groups[id]).calls.append(self.oracle.calls[call])
                 if len(group.calls) == 1 and group.alive:
                     self._begin_call(group)
-            case c.Promote(id, why):
-                self._groups[id].in_reserve = False
+            case c.Promote(_, why):
                 self.struck[why] += 1
 
     def _soon(self, mean: float, action: Callable[[_SimGroup], None], group: _SimGroup) -> None:
@@ -175,7 +173,7 @@ class SupervisionSimulation:
         if group.alive:
             group.alive, started = False, [call.id for call in group.calls][:1]
             self.struck["lost host" if lost_host else why] += 1
-            report = partial(self._input, lost_host=lost_host, in_reserve=group.in_reserve)
+            report = partial(self._input, lost_host=lost_host)
             group.link.send(report, self.machine.failed, group.id, started)
             ended = self._input, self.machine.ended, group.id
             self.clock.after(self._rng.choice([0.01, 0.05, 3]), group.link.send, *ended)
