@@ -9,7 +9,7 @@ import socket
 from typing import Any
 
 from ..diagnosis.evidence import HostFailed
-from ..protocol.messages import Kill, Launch
+from ..protocol.messages import Kill, Launch, Resume
 from ..system import log, processes
 from ..system.executors import on_loop_error
 from ..system.network import keep_alive
@@ -94,7 +94,7 @@ class Agent:
                     channel.on_message, channel.on_close = lambda _: kept.trim(), kept.close
                 case ("console", launch_fields):
                     self._node = NodeConsole(channel, launch_fields)
-                    channel.on_message = lambda _: self._abandon(channel)
+                    channel.on_message = lambda message: self._hear_node(channel, message)
                     channel.send("attached")
                 case (name, rank, pid):
                     self._attach(name, rank, pid, channel)
@@ -108,9 +108,12 @@ class Agent:
         parts = self._children, self._templates, self._early, self._node
         self._session = Session(group, channel, *parts)
 
-    def _abandon(self, console: Channel) -> None:
-        """Our node has lost the coordinator, perhaps before it dialled us."""
-        if self._session and not (self._session.sweeping and self._session.sweeping.done()):
+    def _hear_node(self, console: Channel, message: Resume | str) -> None:
+        """Any other message says that it has lost the coordinator, perhaps before it dialled us."""
+        if isinstance(message, Resume):
+            if self._session:
+                self._session.receive(message)
+        elif self._session and not (self._session.sweeping and self._session.sweeping.done()):
             self._session.abandon()
         else:
             console.send("unused")

@@ -17,6 +17,7 @@ from ..protocol.messages import (
     Debugging,
     Deferred,
     Depth,
+    FlushOutput,
     Hello,
     Inspect,
     Location,
@@ -100,6 +101,10 @@ class RankHandle:
             self._hello = message
             with log.ignoring("open a rank's operation log", OSError):
                 self._log = LogReader.attach(self.pid, message.log_fd)
+        elif isinstance(message, FlushOutput):
+            for pipe in self._pipes:
+                pipe.catch_up()
+            self._uplink.after_output(message)
         elif isinstance(message, Viewed):
             self._owes_a_view = False
             if (future := self._asked.get(message.id)) and not future.done():

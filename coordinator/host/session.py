@@ -65,7 +65,7 @@ class Session:
         self._attached = asyncio.Event()
         self._skip_grace = asyncio.Event()
         self._oom_kills: int | None = None
-        channel.on_message, channel.on_close = self._receive, self.abandon
+        channel.on_message, channel.on_close = self.receive, self.abandon
 
     def abandon(self) -> None:
         """The coordinator is gone for good. Where a node's command lives on, ranks get a grace."""
@@ -85,7 +85,7 @@ class Session:
                 handle.adopt(name, channel, pid)
                 self._attached.set()
 
-    def _receive(self, message: Any) -> None:
+    def receive(self, message: Any) -> None:
         if self.sweeping:
             if isinstance(message, m.Kill):
                 self._skip_grace.set()

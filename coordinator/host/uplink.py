@@ -4,20 +4,21 @@ import asyncio
 import time
 from typing import Literal
 
-from ..protocol.messages import AsTuple, Done, FromHost, Output, Query, Step, Swept
+from ..protocol.messages import AsTuple, Done, FlushOutput, FromHost, Output, Query, Step, Swept
 from ..wire.channel import Channel
 
 _BATCH_WAIT = 0.005
 _STEP = Done._fields.index("step")
 #: Output is not read while this much of it waits, so that it can't bury a report of a failure.
 _MAX_BACKLOG = 4 << 20
+_Message = FromHost | Output | FlushOutput | Query | AsTuple
 
 
 class Uplink:
     def __init__(self, channel: Channel, console: Channel | None = None) -> None:
         """With a `console`, output goes there and not to the coordinator."""
         self.channel, self._console = channel, console
-        self._batch: list[FromHost | Output | Query | AsTuple] = []
+        self._batch: list[_Message] = []
         self._owed: dict[int, int] = {}
         #: Those steps, less their payloads; and since when the oldest has been the oldest.
         self._unanswered: dict[int, tuple[int, str]] = {}
@@ -58,7 +59,7 @@ class Uplink:
             self._oldest_since = time.monotonic()
         return not owed
 
-    def send(self, message: FromHost | Output | Query | AsTuple) -> None:
+    def send(self, message: _Message) -> None:
         self._batch.append(message)
         self._flush()
 
@@ -71,6 +72,9 @@ class Uplink:
         before = self.channel.backlog
         self.send(Output(rank, stream, data))
         self._unsent_output += max(0, self.channel.backlog - before)
+
+    def after_output(self, message: FlushOutput) -> None:
+        (self._console or self).send(message)
 
     def is_congested(self) -> bool:
         """Whether the caller is not taking output, as when it is stopped."""

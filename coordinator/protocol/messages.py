@@ -134,7 +134,7 @@ class Setup(NamedTuple):
 
 
 class Resume(NamedTuple):
-    """Lets ranks go on after a recoverable error."""
+    """Lets ranks go on after a recoverable error, or after `FlushOutput`."""
 
     ranks: tuple[int, ...]
 
@@ -302,6 +302,12 @@ class Output(NamedTuple):
     stream: Literal["stdout", "stderr"]
     #: As it was written. It ends with a line, unless the writer has paused.
     data: bytes
+
+
+class FlushOutput(NamedTuple):
+    """Follows a rank's output to where that is printed, and is answered there with `Resume`."""
+
+    rank: int
 
 
 class Swept(NamedTuple):

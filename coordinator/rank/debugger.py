@@ -5,7 +5,7 @@ import fcntl
 import os
 import pdb
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..protocol.messages import Debugging, Notice
@@ -13,7 +13,7 @@ from ..system import log
 from .context import RankContext
 
 
-def install(ctx: RankContext) -> None:
+def install(ctx: RankContext, flush_output: Callable[[], None]) -> None:
     """For the rest of the process's life."""
     interact, pid, depth = pdb.Pdb.interaction, os.getpid(), 0
 
@@ -29,7 +29,7 @@ def install(ctx: RankContext) -> None:
             )
             ctx._send(Notice(ctx.rank, f"rank {ctx.rank} {text}"))
         try:
-            with _on_terminal() if os.isatty(0) else contextlib.nullcontext():
+            with _on_terminal(flush_output) if os.isatty(0) else contextlib.nullcontext():
                 debugger.prompt = f"[rank {ctx.rank}] {prompt}" if os.isatty(1) else prompt
                 return interact(debugger, *args, **kwargs)
         finally:
@@ -40,7 +40,7 @@ def install(ctx: RankContext) -> None:
 
 
 @contextlib.contextmanager
-def _on_terminal() -> Iterator[None]:
+def _on_terminal(flush_output: Callable[[], None]) -> Iterator[None]:
     """Standard output goes there too, past labels, filters and redirections."""
     with contextlib.ExitStack() as undo:
         # It fails if the terminal was opened only for reading. The prompt then goes the usual way.
@@ -48,6 +48,7 @@ def _on_terminal() -> Iterator[None]:
             fcntl.lockf(0, fcntl.LOCK_EX)
             undo.callback(fcntl.lockf, 0, fcntl.LOCK_UN)
             sys.stdout.flush()
+            flush_output()  # Or the rank's last lines would land in the middle of its prompt.
             undo.callback(os.close, piped := os.dup(1))
             undo.callback(os.dup2, piped, 1)
             undo.callback(sys.stdout.flush)

@@ -35,6 +35,8 @@ from .startup.groups import ProcessGroups
 from .startup.phases import Phases
 from .workloads import RankParts, ScriptWorkload, Startup, WorkerWorkload, Workload
 
+_FLUSH_LIMIT = 5.0
+
 
 def _exit_status(answer: Done | Failed | LateAnswer) -> int:
     if not isinstance(answer, Failed):
@@ -167,9 +169,13 @@ class Runtime:
             started = self._executor.past_worker_phase.is_set
             ctx._keep = KeepClient(ctx, settings, identity.host_index, started).keep
         self._hook = settings.hook and deserialize(settings.hook)
-        parts = RankParts(ctx, self._hosting, self._executor, phases, messenger)
+        parts = RankParts(ctx, self._hosting, self._executor, phases, messenger, self._flush_output)
         self._workloads = dict.fromkeys(Action, WorkerWorkload(parts))
         self._workloads |= {Action.PHASE: Startup(parts), Action.SCRIPT: ScriptWorkload(parts)}
+
+    def _flush_output(self) -> None:
+        self._send(m.FlushOutput(self.identity.rank))
+        self._resumed.acquire(timeout=_FLUSH_LIMIT)
 
     # On the side thread
 

@@ -3,6 +3,7 @@
 import abc
 import os
 import signal
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..diagnosis.evidence import Failed
@@ -25,11 +26,15 @@ class RankParts(NamedTuple):
     executor: StepExecutor
     phases: Phases
     messenger: Messenger
+    #: Returns when what the rank has written so far has been printed.
+    flush_output: Callable[[], None]
 
 
 class Workload(abc.ABC):
     def __init__(self, parts: RankParts) -> None:
-        self._ctx, self._hosting, self._executor, self._phases, self._messenger = parts
+        self._ctx, self._hosting, self._executor = parts.ctx, parts.hosting, parts.executor
+        self._phases, self._messenger = parts.phases, parts.messenger
+        self._flush_output = parts.flush_output
 
     @abc.abstractmethod
     def run(self, step: Step) -> Done | Failed | LateAnswer: ...
@@ -84,7 +89,7 @@ class ScriptWorkload(Workload):
     def run(self, step: Step) -> Done:
         os.environ[AGENT_STORE] = "True"  # As torchrun spells it.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-        debugger.install(self._ctx)
+        debugger.install(self._ctx, self._flush_output)
         try:
             self._executor.finish(deserialize(step.payload)(self._ctx))
         except SystemExit as error:

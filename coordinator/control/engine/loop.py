@@ -17,7 +17,7 @@ from ...model.errors import CoordinatorError, FailureKind, GroupError
 from ...model.status import EventKind, State, Status
 from ...protocol.commands import Emit, Fail, Finish, Parked, Resolve, Send
 from ...protocol.machine import Machine
-from ...protocol.messages import QUERY_LIMIT, Done, Output, Query
+from ...protocol.messages import QUERY_LIMIT, Done, FlushOutput, Output, Query, Resume
 from ...protocol.states.base import MachineState
 from ...system.executors import SerialExecutor, call_soon, in_thread, on_exit, on_loop_error, wake
 from ...system.limits import require_descriptors
@@ -310,6 +310,9 @@ class CoordinatorLoop:
                 receive(now, host, Done._make(message))
             elif type(message) is Output:
                 self.printer.show(message)
+            elif type(message) is FlushOutput:
+                resume = Send((host,), Resume((message.rank,)))
+                self.printer.after_printing(partial(call_soon, self._loop, self.hosts.send, resume))
             elif type(message) is Query:
                 self._queries.relay(host, message, self.hosts.send)
             else:

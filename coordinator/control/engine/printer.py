@@ -73,6 +73,14 @@ class _LogFile(Destination):
             raise OSError(f"can't write {self._path}: {error.strerror}") from None
 
 
+class _Callback(Destination):
+    def __init__(self, function: Callable[[], object]) -> None:
+        self._function, self.counts = function, LineCounts()
+
+    def write(self, data: bytes, progressed: Callable[[], None]) -> None:
+        self._function()
+
+
 def say(text: str, stream: TextIO | None = None, *, wait: bool = True) -> None:
     """Our own lines, by default on stderr. It waits for them only while the reader reads."""
     if (stream := stream or sys.stderr) is not None:
@@ -110,6 +118,10 @@ class OutputPrinter:
         if writer is None or writer.stream is not stream:
             writer = self._writers[key] = _Printed(stream, self.counts, self.label(output.rank))
         _output.put(writer, output.data)
+
+    def after_printing(self, function: Callable[[], object]) -> None:
+        """Calls it, on another thread, when the output so far has been written."""
+        _output.put(_Callback(function), b"")
 
     def save(self, output: Output, path: Path) -> None:
         _files.put(_LogFile(path, self.counts), output.data)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 from ...model.errors import FailureKind, GroupError, SpecError
 from ...model.text import printable
-from ...protocol.messages import Launch, Output, Swept
-from ...system.executors import in_thread
+from ...protocol.messages import FlushOutput, Launch, Output, Resume, Swept
+from ...system.executors import call_soon, in_thread
 from ...system.processes import FORWARDED_SIGNALS
 from ...wire.auth import dial
 from ...wire.channel import Channel
@@ -28,6 +28,8 @@ _AGENT_LIMIT = 120.0
 
 class _Printer(Protocol):
     def show(self, output: Output) -> None: ...
+
+    def after_printing(self, function: Callable[[], object]) -> None: ...
 
 
 class NodeDisplay(Protocol):
@@ -56,14 +58,17 @@ class _NodeAgent:
     salt: bytes
     #: Brings its ranks' output.
     console: Channel | None = None
-    show: Callable[[Output], None] = lambda _: None
+    printer: _Printer | None = None
 
     def __post_init__(self) -> None:
         self.answered = asyncio.Event()
 
     def hear(self, message: object) -> None:
-        if isinstance(message, Output):
-            self.show(message)
+        if isinstance(message, Output) and self.printer:
+            self.printer.show(message)
+        elif isinstance(message, FlushOutput) and self.printer and self.console:
+            resume = asyncio.get_running_loop(), self.console.send, Resume((message.rank,))
+            self.printer.after_printing(lambda: call_soon(*resume))
         elif message in ("attached", "unused") or isinstance(message, Swept):
             self.answered.set()
 
@@ -181,7 +186,7 @@ class NodeClient:
         try:
             agent = self._idle.pop() if self._idle else self._start_agent()
             self._leased[request.lease] = agent
-            agent.show = self._display.begin(request.attempt, request.ranks).show
+            agent.printer = self._display.begin(request.attempt, request.ranks)
             async with asyncio.timeout(_AGENT_LIMIT):
                 await self._attach(agent)
         except OSError as error:

@@ -4,9 +4,12 @@ import contextlib
 import json
 import os
 import select
+import socket
 import subprocess
 import termios
 from pathlib import Path
+
+import pytest
 
 from tests.service.harness import COMMAND, PATIENCE, coordinator
 
@@ -104,6 +107,33 @@ def test_a_terminal_gets_colours_and_prompts_and_deadlines_wait_for_them(write):
     assert b"1%\r[rank 1] 2%" in screen.seen
 
 
+@pytest.mark.parametrize("node", [0, 1])
+def test_a_prompt_comes_after_what_its_rank_has_printed(write, node, monkeypatch):
+    write(
+        "job.py",
+        f"""
+        import os
+
+        if os.environ["RANK"] == "{node}":
+            print("line\\n" * 5000 + "last", end="")
+            breakpoint()
+        pass
+        """,
+    )
+    monkeypatch.setenv("COORDINATOR_TOKEN", "shared by the two nodes")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = "--nnodes", "2", "--rdzv-endpoint", f"127.0.0.1:{free.getsockname()[1]}"
+    with (
+        on_terminal(*job, "--node-rank", "0", "job.py") as first,
+        on_terminal(*job, "--node-rank", "1", "job.py") as second,
+    ):
+        screen, _ = (first, second)[node]
+        screen.until(b"(Pdb)")
+        assert f"[rank {node}] last".encode() in screen.seen.partition(b"(Pdb)")[0]
+        screen.type(b"c\n")
+        assert [run.wait(PATIENCE) for _, run in (first, second)] == [0, 0]
+
+
 def test_ctrl_c_reaches_the_script_as_such_and_leaves_the_terminal_usable(write):
     write(
         "job.py",
@@ -113,7 +143,7 @@ def test_ctrl_c_reaches_the_script_as_such_and_leaves_the_terminal_usable(write)
         dist.init_process_group("gloo")
         try:
             dist.barrier()
-            breakpoint() if dist.get_rank() else print("training") or time.sleep(600)
+            breakpoint() if dist.get_rank() else time.sleep(600)
             pass
         except KeyboardInterrupt:
             print("saved")
@@ -121,8 +151,6 @@ def test_ctrl_c_reaches_the_script_as_such_and_leaves_the_terminal_usable(write)
     )
     with on_terminal("-n", "2", "--grace", "1h", "job.py") as (screen, run):
         screen.until(b"(Pdb)")
-        screen._read_to = 0
-        screen.until(b"training")
         screen.type(b"\x03")
         screen.until(b"[rank 0] saved")
         assert run.wait(PATIENCE) == 130
