@@ -48,6 +48,9 @@ class SupervisorLoop:
         #: What has ended the supervision.
         self.error: BaseException | None = None
         self.error_seen = False
+        #: How many standbys have failed, and why the last did.
+        self.standby_failures = 0
+        self.standby_error: BaseException | None = None
         self.changed, self.stopped = asyncio.Event(), asyncio.Event()
         #: By the machine's numbers. A worker's first group is made ahead, to find mistakes at once.
         self._workers: dict[int, Worker] = {0: worker}
@@ -140,7 +143,8 @@ class SupervisorLoop:
     def _on_failure(self, id: int) -> None:
         group, machine = self.groups[id], self.machine
         assert group.error
-        self._errors[id], started = group.error, self.router.note_failure(group)
+        self._note_error(id, group.error)
+        started = self.router.note_failure(group)
         lost_host, was_stopping = group.error.kind is FailureKind.UNREACHABLE, machine.stopping
         machine.failed(self.loop.time(), id, started, lost_host=lost_host)
         if group is self.latest and (machine.gave_up or (was_stopping and group in self._ready)):
@@ -155,12 +159,17 @@ class SupervisorLoop:
 
     def _unprepared(self, id: int, error: Exception) -> None:
         """The group could not even be made. Where it was to be current, nothing else can be."""
-        self._errors[id] = error
+        self._note_error(id, error)
         if self.machine.current is self.machine.groups[id]:
             self.error = error
             self.machine.close(self.loop.time())
         self._change(self.machine.failed, id)
         self._on_ended(id)
+
+    def _note_error(self, id: int, error: BaseException) -> None:
+        self._errors[id] = error
+        if self.machine.groups[id].role is GroupRole.STANDBY:
+            self.standby_failures, self.standby_error = self.standby_failures + 1, error
 
     # The machine
 

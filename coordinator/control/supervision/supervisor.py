@@ -111,14 +111,18 @@ class Supervisor(SupervisorCalls):
     async def ready(self, *, standby: bool = False) -> Group:
         """Wait for a ready group; with `standby`, also until every standby is ready or parked.
 
-        Raises the last `GroupError` if restarts run out first.
+        Raises the last `GroupError` if restarts run out first, and a standby's if more than
+        `max_restarts` of them fail meanwhile. The group serves on, and more are tried.
         """
         self._check_loop()
         runner = self._runner
+        most_failures = runner.standby_failures + runner.machine.max_restarts
         while not (group := self._ready_group()) or (standby and not runner.is_complete()):
             if runner.stopped.is_set():
                 await self.wait()
                 return self.group
+            if group and runner.standby_error and runner.standby_failures > most_failures:
+                raise runner.standby_error.with_traceback(None)
             await runner.changed.wait()
         return group
 

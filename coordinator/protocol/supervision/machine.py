@@ -85,6 +85,10 @@ class SupervisorMachine:
         #: The worker for which `replace` has not been answered.
         self._replacing: int | None = None
 
+    @property
+    def max_restarts(self) -> float:
+        return self._policy.max_restarts
+
     def with_role(self, role: GroupRole) -> list[SupervisedGroup]:
         """Those that are not ending, the furthest along first."""
         found = (each for each in self.groups.values() if each.role is role and each.stage)

@@ -86,6 +86,18 @@ async def test_standbys_that_fail_use_up_no_restarts_and_disturb_nothing(local, 
         assert (supervisor.restarts, supervisor.last_error) == (0, None)
 
 
+async def test_the_wait_for_a_standby_that_can_never_start_ends_with_its_error(local, tmp_path):
+    def worker(ctx):
+        (tmp_path / f"only one {ctx.rank}").touch(exist_ok=False)
+
+    options = {"standby": 1, "max_restarts": 1, "backoff": 0.01}
+    async with Supervisor(SPEC, worker=worker, launcher=local, **options) as supervisor:
+        with pytest.raises(GroupError, match="FileExistsError"):
+            await supervisor.ready(standby=True)
+        assert await supervisor.call(pid) == pids(supervisor.status())
+        assert (supervisor.restarts, supervisor.last_error) == (0, None)
+
+
 async def test_a_parked_standby_builds_its_worker_only_once_the_old_one_has_gone(local, tmp_path):
     worker = partial(note_who_lives, log=(log := tmp_path / "log"))
     options = {"standby": 1, "standby_before": "worker"}
