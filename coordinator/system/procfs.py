@@ -20,6 +20,15 @@ class ProcessStats(NamedTuple):
     cpu_seconds: float = 0.0
     memory: int = 0
 
+    @property
+    def is_stopped(self) -> bool:
+        """By a signal or a debugger."""
+        return self.state in ("T", "t")
+
+    @property
+    def is_gone(self) -> bool:
+        return self.state in ("X", "Z")
+
 
 def read(path: str) -> str:
     try:

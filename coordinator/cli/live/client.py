@@ -24,7 +24,7 @@ class QueryReply(NamedTuple):
 
 async def _ask(to: QuerySocket, form: str, *, local: bool, patience: float) -> QueryReply | None:
     """None if it has ended, or has given no sign of life within `patience`."""
-    if procfs.stats(to.pid).state in "Tt":
+    if procfs.stats(to.pid).is_stopped:
         return None
     with contextlib.suppress(OSError, asyncio.IncompleteReadError):  # Timeouts among them.
         reader, writer = await asyncio.open_unix_connection(to.path, limit=_LONGEST_LINE)

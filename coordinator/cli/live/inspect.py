@@ -36,12 +36,8 @@ async def _with_listing(problem: str, groups: Sequence[ListedGroup]) -> str:
     return "\n  ".join([problem, *listing]) if groups else problem
 
 
-def _is_running(pid: int) -> bool:
-    return procfs.stats(pid).state not in ("X", "Z")
-
-
 def _check_process(pid: int) -> None:
-    if not _is_running(pid):
+    if procfs.stats(pid).is_gone:
         raise CoordinatorError(f"there is no process {pid} on this host")
     if (uid := os.stat(f"/proc/{pid}").st_uid) != os.geteuid():
         name = next((user.pw_name for user in pwd.getpwall() if user.pw_uid == uid), uid)
@@ -89,7 +85,7 @@ def _why_silent(group: ListedGroup) -> CoordinatorError:
     if all(each.id != group.id for each in list_groups()):
         return CoordinatorError(f"group {group.id} has ended")
     pids = [group.pid, *(agent.pid for agent in group.agents)]
-    stopped = next((pid for pid in pids if procfs.stats(pid).state in "Tt"), None)
+    stopped = next((pid for pid in pids if procfs.stats(pid).is_stopped), None)
     if stopped not in (None, group.pid):
         return CoordinatorError(f"this host's agent of group {group.id}, pid {stopped}, is stopped")
     why = "is stopped" if stopped else "does not answer"
@@ -113,7 +109,7 @@ async def _render(groups: Sequence[ListedGroup], options: InspectOptions) -> str
 async def _watch(groups: Sequence[ListedGroup], options: InspectOptions) -> None:
     """Follows the command, through restarts of its group, until that ends."""
     pid, redraws = groups[0].pid, sys.stdout.isatty() and not options.as_json
-    while _is_running(pid) and (groups or options.group is None):
+    while not procfs.stats(pid).is_gone and (groups or options.group is None):
         try:
             text = await _render(groups, options) if groups else None
         except CoordinatorError as error:

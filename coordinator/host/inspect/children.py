@@ -16,10 +16,10 @@ _LOADER, _COMPILER = "pt_data_worker", re.compile(r"/torch/_inductor/compile_wor
 def list_children(pid: int) -> tuple[Child, ...]:
     found = []
     for child in procfs.children_of(pid)[:_MOST]:
-        state, name = procfs.stats(child).state, procfs.read(f"/proc/{child}/comm").strip()
-        if state not in ("Z", "X") and not cleans_up(child):
+        stats, name = procfs.stats(child), procfs.read(f"/proc/{child}/comm").strip()
+        if not stats.is_gone and not cleans_up(child):
             compiles = bool(_COMPILER.search(procfs.read(f"/proc/{child}/cmdline")))
-            found.append(Child(child, name, state, passive=compiles or name == _LOADER))
+            found.append(Child(child, name, stats.state, passive=compiles or name == _LOADER))
     return tuple(found)
 
 

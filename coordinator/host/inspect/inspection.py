@@ -74,10 +74,12 @@ def _may_signal(target: InspectionTarget, state: str, depth: Depth, cpu_before: 
     """
     if depth < Depth.LIVE or state in _CANNOT_ANSWER:
         return False
+    if depth == Depth.FULL:
+        return True
     thread = target.thread or target.pid
     computed = procfs.thread_cpu_seconds(target.pid, thread) - cpu_before
     native = state == "R" and computed > _NATIVE_CPU
-    return depth == Depth.FULL or native or procfs.goes_back_to_sleep(target.pid, thread)
+    return native or procfs.goes_back_to_sleep(target.pid, thread)
 
 
 def _result(answer: "asyncio.Future[RankView] | None") -> RankView | None:
@@ -118,18 +120,18 @@ def _totals(target: InspectionTarget) -> Evidence:
 
 async def _examine(target: InspectionTarget, request: Inspect) -> Evidence:
     depth, patience = request.depth, _BRISK if request.brisk else 1
-    stats = procfs.stats(target.pid, target.thread)
+    stats, thread = procfs.stats(target.pid, target.thread), target.thread or target.pid
     answer = None
     forced: Stack = ()
     try:
         if depth > Depth.PROCFS and target.ask and stats.state not in _CANNOT_ANSWER:
-            cpu = procfs.thread_cpu_seconds(target.pid, target.thread or target.pid)
+            cpu = procfs.thread_cpu_seconds(target.pid, thread) if depth == Depth.LIVE else 0.0
             answer = asyncio.ensure_future(target.ask(depth))
             await asyncio.wait([answer], timeout=_ANSWER_LIMIT * patience)
         if answer and not answer.done():
             stats = procfs.stats(target.pid, target.thread)
             if target.dump_fd is not None and _may_signal(target, stats.state, depth, cpu):
-                forced = await force_stack(target.pid, target.thread or target.pid, target.dump_fd)
+                forced = await force_stack(target.pid, thread, target.dump_fd)
         view = _result(answer)
     finally:
         if answer:

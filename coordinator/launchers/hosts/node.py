@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from ...model.errors import FailureKind, GroupError, SpecError
@@ -67,8 +68,8 @@ class _NodeAgent:
         if isinstance(message, Output) and self.printer:
             self.printer.show(message)
         elif isinstance(message, FlushOutput) and self.printer and self.console:
-            resume = asyncio.get_running_loop(), self.console.send, Resume((message.rank,))
-            self.printer.after_printing(lambda: call_soon(*resume))
+            loop, resume = asyncio.get_running_loop(), Resume((message.rank,))
+            self.printer.after_printing(partial(call_soon, loop, self.console.send, resume))
         elif message in ("attached", "unused") or isinstance(message, Swept):
             self.answered.set()
 
