@@ -1,8 +1,8 @@
 """A barrier between processes, made of POSIX semaphores in shared memory.
 
-Members never poll shared data. Whatever one member writes before a post, another reads only after
-the matching wait, and POSIX makes both calls synchronise memory, so weakly ordered processors such
-as Arm need no fence of ours.
+Whatever data one member writes before a post, another reads only after the matching wait, and POSIX
+makes both calls synchronise memory, so weakly ordered processors such as Arm need no fence of ours.
+The words that say where a member runs and whether it has left decide only how others wait.
 """
 
 import ctypes
@@ -13,18 +13,20 @@ import time
 from collections.abc import Callable
 
 from ..model.errors import PeerLost
-from .segment import ABANDONED, Layout
+from .segment import ABANDONED, WORD, Layout
 
 # Calls that cannot block keep the GIL: giving it up could cost a whole switch interval.
 _quick = ctypes.PyDLL(None, use_errno=True)
 _post, _try_wait, _init = _quick.sem_post, _quick.sem_trywait, _quick.sem_init
+_current_cpu = ctypes.PyDLL(None).sched_getcpu
 _timed_wait = ctypes.CDLL(None, use_errno=True).sem_timedwait
 
 #: About 50 microseconds: several times what sleeping and waking cost.
-_SPINS = 250
+_SPINS = range(250)
 #: `sem_timedwait` follows the wall clock, so the real deadline is checked between short naps.
 _NAP_NS = 200_000_000
 _Timespec = ctypes.c_long * 2
+_PID = 1
 
 
 def _semaphores(memory: mmap.mmap, layout: Layout) -> list[object]:
@@ -52,14 +54,21 @@ class Barrier:
         self._leads = member == 0
         self._direct = layout.direct
         self._interrupted = False
-        # With too few cores, the peer that we would spin for needs the core that we spin on.
-        self._spins = range(_SPINS if layout.members <= len(os.sched_getaffinity(0)) else 1)
+        self._member, self._cpu, self._arrivals = member, -1, 0
+        self._cpus = memoryview(memory)[layout.cpus].cast("q")
+        self._words = memoryview(memory).cast("q")
+        self._presences = [layout.presence(each) // WORD for each in range(layout.members)]
+        self._presence = self._presences[member]
+        self._words[self._presence + _PID] = os.getpid()
 
     def meet(self, action: Callable[[], object] | None = None) -> None:
         """Returns once every member has arrived.
 
         Where the layout is not direct, the leader runs `action` then, before anyone leaves.
         """
+        self._words[self._presence] = self._arrivals = self._arrivals + 1
+        if (cpu := _current_cpu()) != self._cpu:
+            self._cpus[self._member] = self._cpu = cpu
         if self._direct:
             # A quick peer's post for the next barrier may be taken in place of a slow peer's for
             # this one. That is sound: the quick peer has passed this one, so everyone has arrived.
@@ -79,11 +88,13 @@ class Barrier:
     def wait_for_peers(self, posts: int) -> None:
         own = self._own
         for _ in range(posts):
-            for _ in self._spins:
-                if not _try_wait(own):
-                    break
-            else:
-                self._sleep()
+            if _try_wait(own):
+                # A peer that was last on this CPU can't arrive for as long as we spin on it.
+                for _ in _SPINS if self._cpus.tolist().count(self._cpu) == 1 else ():
+                    if not _try_wait(own):
+                        break
+                else:
+                    self._sleep()
             # The post may have been a wake-up call rather than an arrival.
             if self._interrupted:
                 raise PeerLost("The all-reduce was interrupted")
@@ -101,8 +112,21 @@ class Barrier:
             code = ctypes.get_errno()
             if code not in (errno.ETIMEDOUT, errno.EINTR):
                 raise OSError(code, f"sem_timedwait: {os.strerror(code)}")
+            if any(map(self._will_never_arrive, self._presences)):
+                raise PeerLost("A peer has left the group without joining this all-reduce")
             left -= min(time.monotonic() - began, nap / 1e9)
         raise PeerLost(f"Timed out after {self.timeout:g} s waiting for peers in an all-reduce")
+
+    def _will_never_arrive(self, presence: int) -> bool:
+        if self._words[presence] >= self._arrivals:
+            return False
+        pid = self._words[presence + _PID]
+        gone = not pid or not os.path.exists(f"/proc/{pid}")
+        return gone and self._words[presence] < self._arrivals  # It may have arrived, then gone.
+
+    def leave(self) -> None:
+        """Ends the others' waits at the barriers that this member has not reached."""
+        self._words[self._presence + _PID] = 0
 
     def interrupt(self) -> None:
         """From any thread: ends this member's wait."""

@@ -15,12 +15,12 @@ from ..system.syscalls import memfd_create
 CELL = 128
 #: The first cell is the flag by which a member tells the others that it has given up.
 ABANDONED = 0
-SIGNATURE_BYTES = 8
+SIGNATURE_BYTES = WORD = 8
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A flag, a semaphore per member, two tables of signatures, then two sets of slots."""
+    """A flag, two cells per member, their CPUs, two tables of signatures, two sets of slots."""
 
     members: int
     #: The size of the whole team: a table has room for the members on other hosts too.
@@ -45,10 +45,20 @@ class Layout:
         return self.members if self.direct else self.members + 1
 
     def semaphore(self, member: int) -> int:
-        return CELL * (1 + member)
+        return CELL * (1 + 2 * member)
+
+    def presence(self, member: int) -> int:
+        """Two words: how many barriers it has reached, and its pid until it leaves."""
+        return self.semaphore(member) + CELL
+
+    @property
+    def cpus(self) -> slice:
+        """A word for each member: where it ran when it last reached a barrier."""
+        start = self.semaphore(self.members)
+        return slice(start, start + self.members * WORD)
 
     def table(self, turn: int) -> int:
-        return self.semaphore(self.members) + turn * _round_up(self.table_bytes, CELL)
+        return _round_up(self.cpus.stop, CELL) + turn * _round_up(self.table_bytes, CELL)
 
     @property
     def table_bytes(self) -> int:

@@ -8,11 +8,13 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 
+from coordinator.allreduce import barrier
 from coordinator.allreduce.negotiation import negotiate
 from coordinator.diagnosis.operations import Series
 from coordinator.model.errors import Diagnosis, FailureKind, PeerLost
@@ -125,6 +127,41 @@ def test_a_wait_ends_at_the_timeout_and_the_reducer_stays_broken(teams):
                 reducer.reduce(torch.ones(1))
 
     teams(2).run(body)
+
+
+@pytest.mark.parametrize(("size", "leaver"), [(2, 1), (4, 0), (4, 2)])
+def test_nobody_waits_on_for_a_member_that_has_left(teams, size, leaver):
+    def body(team):
+        reducer = negotiate(team, "auto").reducer
+        assert reducer.reduce(torch.ones(1)).item() == size  # Its last one is whole for all.
+        if team.rank == leaver:
+            return reducer.close()
+        with pytest.raises(PeerLost, match="has left the group"):
+            reducer.reduce(torch.ones(1))
+
+    teams(size).run(body, timeout=math.inf)
+
+
+def test_a_member_spins_only_while_no_peer_is_on_its_cpu(teams):
+    def tries_before_sleeping(team):
+        cpus = sorted(os.sched_getaffinity(0))
+        reducer, tries = negotiate(team, "auto").reducer, []
+        try:
+            for cpu in (cpus[0], cpus[-team.rank]):
+                os.sched_setaffinity(0, [cpu])
+                reducer.reduce(torch.ones(1))
+                with mock.patch.object(barrier, "_try_wait", return_value=-1) as try_wait:
+                    reducer.reduce(torch.ones(1))
+                tries.append(try_wait.call_count)
+                team.cpu_group.barrier().wait()
+        finally:
+            os.sched_setaffinity(0, cpus)
+        return tries
+
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two CPUs")
+    together, apart = teams(2).run(tries_before_sleeping)[0]
+    assert together < apart
 
 
 @pytest.mark.parametrize("timeout", [1e10, math.inf])
