@@ -124,6 +124,20 @@ class Arena:
         table = self._memory[self._signatures[self._turn]]
         return None if table == signature * self._members else table
 
+    def sum_on_leader(self, tensor: Tensor, signature: bytes) -> None:
+        """For members whose signatures are equal. The others' tensors are left undefined."""
+        if not self._direct:  # Among many, sharing the additions is quicker.
+            self.sum(tensor, signature)
+            return
+        for chunk in self._chunks(tensor):
+            self._turn ^= 1
+            views = self.plan(chunk)[self._turn]
+            if self._member != 0:
+                views.own.copy_(chunk)
+            self.barrier.meet()
+            for term in views.terms[1:] if self._member == 0 else ():
+                chunk.add_(term)
+
     def broadcast(self, tensor: Tensor) -> None:
         """Gives every member the leader's contiguous tensor."""
         for chunk in self._chunks(tensor):

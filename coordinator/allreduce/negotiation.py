@@ -16,7 +16,7 @@ from .selftest import SMALL, Factors, Round, SelfTest, refuse_if, shared_memory_
 from .team import Team
 from .vote import Unsupported, VoteLost, vote
 
-Mode = Literal["auto", "require", "off"]
+Mode = Literal["auto", "always", "require", "off"]
 
 #: Members begin the self-test together, so a wait this long means that wake-ups do not arrive.
 _SELF_TEST_TIMEOUT = 20.0

@@ -26,6 +26,7 @@ DTYPES = (
 )
 #: torch cannot add these, and in two's complement their signed twins have the same sums.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+SUMMED = frozenset({*DTYPES, *_SIGNED})
 #: A shape's plan, its signature and its description for the log.
 _Shape = tuple[SlotPlan, bytes, bytes]
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -114,6 +115,18 @@ class Reducer(abc.ABC):
             if numel:
                 reduce_by(self.team.cpu_group if tensor.is_cpu else self.team.group, tensor)
 
+    def decline(self, numel: int, dtype: torch.dtype) -> None:
+        """Takes a turn without data, which is a mismatch for any member that sums in it."""
+        if self._broken:
+            raise self._broken()
+        assert self._arena is not None
+        self._guarded(self._arena, None, signature.encode(numel, dtype, False))
+
+    def set_timeout(self, seconds: float) -> None:
+        """The limit on each later wait."""
+        if arena := self._arena:
+            arena.barrier.timeout = seconds
+
     def interrupt(self) -> None:
         """From any thread: the present wait and all later ones raise `PeerLost`."""
         self._broken = self._broken or partial(PeerLost, "The all-reduce was interrupted")
@@ -124,6 +137,8 @@ class Reducer(abc.ABC):
         """Lets go of the memory. A thread that is still inside keeps it mapped until it leaves."""
         self._broken = self._broken or partial(PeerLost, "The all-reduce is closed")
         self.interrupt()
+        if arena := self._arena:
+            arena.barrier.leave()
         self._arena = None
 
     def _reduce_dense(self, arena: Arena, tensor: Tensor, signed: bytes) -> None:
@@ -168,7 +183,7 @@ class Reducer(abc.ABC):
 
     def _takes(self, tensor: Tensor) -> bool:
         """Whether this path sums it. May depend on nothing but its size and dtype."""
-        return tensor.dtype in DTYPES or tensor.dtype in _SIGNED
+        return tensor.dtype in SUMMED
 
     def _compare(self, arena: Arena, signed: bytes) -> None:
         """Raises a `Diagnosis` unless every member has the same signature."""

@@ -10,7 +10,6 @@ import random
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .arena import HALVES, one_shot_bytes
@@ -63,7 +62,7 @@ class Factors:
             sums = own.new_zeros(team.size, *own.shape)
             sums[team.neighbours[0]] = own
             sums = sums.to(team.device)
-            dist.all_reduce(sums, group=team.group)
+            team.group.allreduce([sums]).wait()
             on_host, overall = sums[team.neighbours[0]], sums.sum(0)
         self.host: list[list[int]] = on_host.tolist()
         self.team: list[list[int]] = overall.tolist()

@@ -24,7 +24,7 @@ def encode(numel: int, dtype: torch.dtype, dense: bool) -> bytes:
 def _describe(signature: bytes) -> str:
     value = int.from_bytes(signature, "little")
     text = f"{value >> 8} elements of {NAMES[_DTYPES[value & (_DENSE - 1)]]}"
-    return text if value & _DENSE else f"{text} (not a plain dense tensor on the group's device)"
+    return text if value & _DENSE else f"{text} (not a sum of plain dense tensors on its device)"
 
 
 def mismatch(team: Team, members: Sequence[int], table: bytes) -> Diagnosis:

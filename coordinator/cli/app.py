@@ -91,7 +91,7 @@ def check(
     device: str = _option("KIND", "auto, cpu or cuda.", default="auto"),
     share_gpus: bool = _SHARE_GPUS,
     dtype: str | None = _option("NAME", "A dtype to try on it."),
-    custom_all_reduce: str = _option("MODE", "auto, require or off.", default="auto"),
+    custom_all_reduce: str = _option("MODE", "auto, always, require or off.", default="auto"),
     ray: str | None = _RAY,
     ranks_per_node: int | None = _option("N", "With --ray."),
     hosts: str | None = _HOSTS,
@@ -153,6 +153,7 @@ def run(
     stall: str = _option("TIME", "For ranks to wait while no operation completes.", default="inf"),
     report: Path | None = _option("FILE", "Save the JSON report of a failure or an interrupt."),
     no_record: bool = _flag("Keep no operation log.", "--no-record"),
+    all_reduce: str = _option("MODE", "always: sum CPU tensors in shared memory.", default="off"),
     grace: str = _option("TIME", "From a signal to SIGKILL, when ending ranks.", default="30s"),
     preload: list[str] | None = _option("MODULE", "Import it once for all ranks."),
 ) -> None:

@@ -159,6 +159,8 @@ class WaitTotals(NamedTuple):
     for_cpu: float = 0.0
     #: How many sends and receives it has issued, by the rank at the other end.
     transfers: Mapping[int, int] = {}
+    #: Where torch's all-reduces are rerouted: how many took the backend, and the fast path.
+    all_reduces: tuple[int, int] = (0, 0)
 
 
 def is_mutual(op: str, engine: bool) -> bool:

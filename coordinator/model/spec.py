@@ -25,6 +25,7 @@ MAX_RANKS = 65536
 _LONGEST_VARIABLE = 128 << 10
 _UNSET: Any = None  # Typed loosely because a built spec always has a number here.
 _DTYPES = ("float64", "float32", "float16", "bfloat16")
+_ALL_REDUCE_MODES = ("auto", "always", "require", "off")
 _DTYPE_ALIASES = {"double": "float64", "float": "float32", "half": "float16"}
 _OUR_VARIABLES = re.compile("(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
 
@@ -95,7 +96,8 @@ class GroupSpec:
     is seeded with `seed`, and gets `env`: a mapping, or a function of the rank.
 
     `process_group` "private" leaves torch's default group alone, and "none" makes no groups.
-    `custom_all_reduce` chooses the fast path, `interface` the network, and `timeouts` the limits.
+    `custom_all_reduce` chooses the fast path, which with "always" torch's own all-reduce takes too.
+    `interface` is the network to use, and `timeouts` has the limits.
     `driver_rank` lives in the caller. `share_gpus`, for development, allows more ranks than GPUs.
     `record=False` turns the operation log off, and with it deadlock verdicts and `recover=`.
     """
@@ -109,7 +111,7 @@ class GroupSpec:
     dtype: "str | torch.dtype | None" = None
     seed: int | None = None
     process_group: Literal["default", "private", "none"] = "default"
-    custom_all_reduce: Literal["auto", "require", "off"] = "auto"
+    custom_all_reduce: Literal["auto", "always", "require", "off"] = "auto"
     timeouts: Timeouts = field(default_factory=Timeouts)
     env: Mapping[str, str] | Callable[[int], Mapping[str, str]] | None = None
     interface: str | None = None
@@ -121,7 +123,7 @@ class GroupSpec:
         self._settle_sizes()
         check_choice("device", self.device, ("auto", "cpu", "cuda"))
         check_choice("process_group", self.process_group, ("default", "private", "none"))
-        check_choice("custom_all_reduce", self.custom_all_reduce, ("auto", "require", "off"))
+        check_choice("custom_all_reduce", self.custom_all_reduce, _ALL_REDUCE_MODES)
         if self.custom_all_reduce == "require" and self.process_group == "none":
             raise SpecError('custom_all_reduce="require" needs groups, but process_group is "none"')
         if self.dtype is not None:

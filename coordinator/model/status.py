@@ -70,7 +70,8 @@ class Status:
     `all_reduce` is the path behind `ctx.tp.all_reduce`, and `all_reduce_reason` why it is not the
     fast one. `dropped_lines` counts lines of the ranks' output that could not be written.
     `stragglers` has the share of the others' time that each straggler costs, by rank. A standby
-    that is `parked` waits ahead of `phase`.
+    that is `parked` waits ahead of `phase`. With `custom_all_reduce="always"`, `all_reduce_share`
+    is the share of torch's all-reduces that took the fast path, as of the last half second.
     """
 
     group: str
@@ -85,6 +86,7 @@ class Status:
     dropped_lines: int = 0
     stragglers: dict[int, float] = field(default_factory=dict)
     parked: bool = False
+    all_reduce_share: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The same as JSON-ready data."""

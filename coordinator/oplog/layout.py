@@ -14,7 +14,9 @@ WORD = 8
 
 #: The header's words.
 RECORDING, INCOMPLETE, MAIN_THREAD, ISSUED, COMPLETIONS, COUNTERS_USED, FAILED_AT = range(7)
-HEADER_WORDS = 8
+#: With `custom_all_reduce="always"`: torch's all-reduces that took the backend, and the fast path.
+ALL_REDUCES = 7
+HEADER_WORDS = 16
 
 #: Each is two words: the count, and where its description is in the text. Index 0 means none.
 COUNTERS = 4096

@@ -90,7 +90,8 @@ class LogReader:
     def totals(self) -> WaitTotals | None:
         """A wait that ends during the read may be missed until the next, and never counts twice."""
         header = self._words(0, layout.HEADER_WORDS)
-        if not header[layout.RECORDING]:
+        all_reduces = header[layout.ALL_REDUCES], header[layout.ALL_REDUCES + 1]
+        if not (header[layout.RECORDING] or any(all_reduces)):
             return None
         each, counts = layout.TOTALS, self._counts()
         data = os.pread(self._fd, len(self._series) * each * WORD, layout.TOTALS_AT)
@@ -112,7 +113,7 @@ class LogReader:
         for series, count in counts.items():
             if series.role in (SEND, RECV):
                 transfers[series.peer] += count
-        return WaitTotals(now, sum(seconds[::2]), mutual, transfers=dict(transfers))
+        return WaitTotals(now, sum(seconds[::2]), mutual, 0.0, dict(transfers), all_reduces)
 
     def _words(self, at: int, count: int) -> list[int]:
         return memoryview(os.pread(self._fd, count * WORD, at)).cast("q").tolist()

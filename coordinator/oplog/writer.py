@@ -119,6 +119,12 @@ class LogWriter:
         """On any thread."""
         return len(self._free) < layout.WAITS
 
+    def count_all_reduce(self, fast: bool) -> None:
+        self._words[layout.ALL_REDUCES + fast] += 1
+
+    def forget_all_reduces(self) -> None:
+        self._words[layout.ALL_REDUCES] = self._words[layout.ALL_REDUCES + 1] = 0
+
     def collectives(self, communicator: Communicator) -> SeriesCounter:
         return self.counter(Series(communicator.key), communicator)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..diagnosis.operations import WaitTotals
 from ..model.status import RankStatus
 
 
@@ -27,6 +28,7 @@ class Members:
         self.results: dict[str, Mapping[int, Any]] = {}
         self.seconds: dict[str, dict[int, float]] = {}
         self.waited: dict[int, float] = {}
+        self._all_reduces: dict[int, tuple[int, int]] = {}
 
     def place(self, now: float, hosts: Sequence[tuple[str, tuple[int, ...]]]) -> None:
         for index, (name, ranks) in enumerate(hosts):
@@ -39,6 +41,17 @@ class Members:
     def hear(self, now: float, host: int) -> None:
         if host in self.heard:
             self.heard[host] = now
+
+    def note(self, totals: Mapping[int, WaitTotals]) -> None:
+        for rank, each in totals.items():
+            self.waited[rank] = max(each.seconds, self.waited.get(rank, 0.0))
+            if any(each.all_reduces):
+                self._all_reduces[rank] = each.all_reduces
+
+    def all_reduce_share(self) -> float | None:
+        """Of torch's all-reduces, on the fast path. Safe from another thread."""
+        counts = list(self._all_reduces.values())
+        return sum(fast for _, fast in counts) / sum(map(sum, counts)) if counts else None
 
     def hosts_of(self, ranks: Iterable[int] | None = None) -> tuple[int, ...]:
         if ranks is None:

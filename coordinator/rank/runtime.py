@@ -29,6 +29,8 @@ from .peers.api import Peers
 from .peers.messages import LocalEnd
 from .peers.messenger import Messenger
 from .record.recorder import Recorder
+from .reroute.groups import Member
+from .reroute.hooks import Rerouter
 from .sender import Sender
 from .side_thread import SideThread
 from .startup.groups import ProcessGroups
@@ -150,9 +152,15 @@ class Runtime:
         teams = {"world": tuple(range(ctx.world_size)), **teams_of(ctx.rank, *sizes)}
         for name, ranks in teams.items():
             setattr(ctx, name, Communicators(name, ranks, ctx.rank))
+        rerouted = None
+        if spec.custom_all_reduce == "always":
+            member = Member(settings.group, ctx.rank, identity.host_index)
+            rerouter = Rerouter(member, self._recorder.log, ctx._notice)
+            rerouter.install(self.undo)
+            rerouted = rerouter.groups
         if spec.record:
             self._recorder.start(setup.store[1])
-        self.groups.configure(setup, identity.interface, self._recorder)
+        self.groups.configure(setup, identity.interface, self._recorder, rerouted)
 
         def listen() -> m.Address:
             return asyncio.run_coroutine_threadsafe(messenger.listen(), self._side.loop).result()

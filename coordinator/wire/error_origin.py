@@ -17,7 +17,7 @@ STORE_ERRORS = (STORE_TIMEOUT, "DistNetworkError")
 _LOST_PEER = re.compile(
     r"gloo/transport|Gloo connectFullMesh failed"
     r"|remote process exited|ncclRemoteError|NCCL communicator was aborted"
-    r"|failed to pass monitoredBarrier|^Operation timed out!"
+    r"|failed to pass monitoredBarrier|^Operation timed out!|the callback: PeerLost"
 )
 #: These come from the same code as a lost peer, but concern only this rank's own sockets.
 _LOCAL_TROUBLE = re.compile(r"server socket has failed|gloo/transport/\w+/device\.cc")

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coordinator.allreduce.arena import CACHED_SHAPES, HALVES, one_shot_bytes
-from coordinator.allreduce.hierarchical import RING_BYTES, SWAP_BYTES
+from coordinator.allreduce.hierarchical import PIECE_BYTES, SWAP_BYTES
 from coordinator.allreduce.negotiation import negotiate
 from coordinator.allreduce.reducer import DTYPES
 from coordinator.allreduce.segment import Layout
@@ -39,7 +39,7 @@ def limits(hosts):
     """The sizes in bytes at which the algorithm changes."""
     layout = Layout(hosts.count(hosts[-1]), len(hosts))
     local = [one_shot_bytes(layout), layout.slot_bytes, 2 * layout.slot_bytes]
-    return local + ([SWAP_BYTES, RING_BYTES] if len(set(hosts)) > 1 else [])
+    return local + ([SWAP_BYTES, PIECE_BYTES] if len(set(hosts)) > 1 else [])
 
 
 def noise(dtype, seed, numel):

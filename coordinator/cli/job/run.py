@@ -17,7 +17,7 @@ from ...launchers.hosts.launcher import Hosts
 from ...launchers.local import Local
 from ...launchers.ray.launchers import Ray
 from ...model.errors import SpecError
-from ...model.spec import GroupSpec, Timeouts, check_count, check_seconds
+from ...model.spec import GroupSpec, Timeouts, check_choice, check_count, check_seconds
 from ...model.text import printable
 from ...service.config.durations import option_seconds
 from ...service.modules import search_first
@@ -36,7 +36,7 @@ from .torchrun import TorchrunOptions
 #: These describe the group, and so can't differ between its nodes.
 _JOB_WIDE = (
     *("max_restarts", "timeout", "deadlock", "stall", "grace"),
-    *("device", "share_gpus", "interface", "no_record"),
+    *("device", "share_gpus", "interface", "no_record", "all_reduce"),
 )
 
 
@@ -63,6 +63,7 @@ class RunOptions:
     grace: str
     report: str | None
     no_record: bool
+    all_reduce: str
     preload: Sequence[str] | None
 
 
@@ -113,6 +114,7 @@ def _run(ours: RunOptions, theirs: TorchrunOptions) -> int:
 
 def _make_job(ours: RunOptions, theirs: TorchrunOptions, script: Script, ranks: int) -> Job:
     check_count("--max-restarts", ours.max_restarts, 0, 10**9)
+    check_choice("--all-reduce", ours.all_reduce, ("always", "auto", "off"))
     timeouts, env = _limits(ours), _read_variables(ours.env or ())
     if math.isfinite(timeouts.stall) and ours.no_record:
         raise SpecError("--stall needs the operation log, which --no-record turns off")
@@ -123,8 +125,9 @@ def _make_job(ours: RunOptions, theirs: TorchrunOptions, script: Script, ranks: 
         "interface": ours.interface,
         "timeouts": timeouts,
         "record": not ours.no_record,
+        "custom_all_reduce": ours.all_reduce,
     }
-    spec = partial(GroupSpec, process_group="none", custom_all_reduce="off", **shape)
+    spec = partial(GroupSpec, process_group="none", **shape)
     spec(world_size=ranks, env=env)  # A mistake shows now, on every node.
     signals = SignalRouter(read_signals(theirs.take("--signals-to-handle") or TORCHRUN_STOPS))
     logs = read_logs(theirs, script.run_id)

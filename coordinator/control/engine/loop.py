@@ -167,7 +167,7 @@ class CoordinatorLoop:
         ranks, timings = machine.members.statuses(), dict(machine.timings)
         group, state, dropped = plan.settings.group, self._state, self.printer.counts.dropped
         slow = {each.rank: each.share for each in machine.stragglers.found}
-        rest = path, reason, dropped, slow, machine.parked
+        rest = path, reason, dropped, slow, machine.parked, machine.members.all_reduce_share()
         return Status(group, state, machine.phase, self.error, ranks, phases, timings, *rest)
 
     async def inspect(self, whole_log: bool = False) -> Inspection:

@@ -31,6 +31,8 @@ class Activity(NamedTuple):
     #: A supervisor keeps it in reserve; and its start waits ahead of `phase`.
     standby: bool = False
     parked: bool = False
+    #: As in `Status`.
+    all_reduce_share: float | None = None
 
     @property
     def doing(self) -> str:

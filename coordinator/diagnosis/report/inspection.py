@@ -97,6 +97,7 @@ class Inspection:
             "waits": [each.to_dict() for each in self._shared_waits],
             "stragglers": list(self.stragglers),
             "straggler_costs": costs,
+            "all_reduce_share": activity.all_reduce_share,
             "ranks": list(map(self._row, range(activity.size))),
         }
 
@@ -147,7 +148,12 @@ class Inspection:
         head += [activity.note] if activity.note else []
         head += [each.describe() for each in self._shared_waits[:few]]
         head += [s.describe() for s in sorted(activity.stragglers, key=lambda s: -s.share)[:few]]
-        foot = [*self._unseen(), *self._memory(), *describe_notes(evidence)[:few]]
+        foot = [
+            *self._unseen(),
+            *self._memory(),
+            *self._fast_path(),
+            *describe_notes(evidence)[:few],
+        ]
         room = None if whole else _SCREEN - len(head) - len(foot)
         body = describe_live_stacks(self._waits, self._awaited or self.stragglers, room)
         return "\n  ".join(shorten(printable(line)) for line in (*head, *body, *foot))
@@ -158,6 +164,10 @@ class Inspection:
         if missing and activity.state != "failed":
             hosts = ", ".join(sorted({activity.hosts[rank] for rank in missing}))
             yield f"no answer from the agent of {name_ranks(missing)}, on {shorten(hosts, 60)}"
+
+    def _fast_path(self) -> Iterator[str]:
+        if (share := self._activity.all_reduce_share) is not None:
+            yield f"{share:.1%} of torch's all-reduces took the fast path"
 
     def _memory(self) -> Iterator[str]:
         sizes = {rank: seen.memory >> 20 for rank, seen in self._evidence.items() if seen.memory}

@@ -90,6 +90,7 @@ class SharedState:
             pids=dict(members.pids),
             waited=dict(members.waited),
             parked=self.parked,
+            all_reduce_share=members.all_reduce_share(),
         )
         if step is None or self.state == "failed":
             return known

@@ -26,7 +26,8 @@ class StragglerMonitor:
         self._detector = StragglerDetector(stages)
         size = len(self._members.everyone)
         self._interval = max(_INTERVAL, size / _RANKS_PER_SECOND)
-        self._next = 0.0 if spec.record and size > 1 else math.inf
+        counts = spec.record or spec.custom_all_reduce == "always"
+        self._next = 0.0 if counts and size > 1 else math.inf
         #: The count of steps at the last sample, if the group was idle then.
         self._idle_after: int | None = None
         self._last_named: dict[int, float] = {}
@@ -42,8 +43,7 @@ class StragglerMonitor:
     def _sampled(self, asked: float, now: float, round: Round) -> None:
         self._next = asked + self._interval
         totals = {rank: seen.totals for rank, seen in round.evidence.items() if seen.totals}
-        waited = self._members.waited
-        waited |= {rank: max(each.seconds, waited.get(rank, 0.0)) for rank, each in totals.items()}
+        self._members.note(totals)
         # A rank that has left waits for nobody, and is not late.
         if len(totals) < len(self._members.everyone) or self._members.left:
             return

@@ -18,6 +18,8 @@ from ...diagnosis.evidence import OnGpu
 from ...system import log
 
 _CAPTURE_MODE_RELAXED = 2
+#: By operator: our outermost kernel, and the library that it is registered in.
+_kernels: dict[Any, tuple[Callable[..., Any], Any]] = {}
 
 
 def _c10d() -> Any:
@@ -136,6 +138,31 @@ def storage_id(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def shares_storage(one: Any, other: Any) -> bool:
+    return bool(sys.modules["torch"]._C._is_alias_of(one, other))
+
+
+def is_fake(tensor: Any) -> bool:
+    """It has no data, as when `torch.compile` traces."""
+    return bool(tensor.is_meta or hasattr(tensor, "fake_mode"))
+
+
+def gloo_of(group: Any) -> tuple[Any, Any]:
+    """The group's backend for CPU tensors, and that backend's options."""
+    backend = group._get_backend(sys.modules["torch"].device("cpu"))
+    backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
+    return backend, backend.options
+
+
+def timeout_in(options: Any) -> float:
+    return float(options._timeout.total_seconds())
+
+
+def work_from(future: Any) -> Any:
+    """What a kernel returns as the handle of an operation that ends with `future`."""
+    return _native("_create_work_from_future")(future).boxed()
+
+
 def backward_number() -> int:
     """Negative outside a backward pass."""
     return int(sys.modules["torch"]._C._current_graph_task_id())
@@ -149,15 +176,28 @@ def redispatcher(operator: Any) -> tuple[Callable[..., Any], Any]:
     """What a kernel of `intercept` goes on with, and the dispatch keys that are left for that."""
     native = sys.modules["torch"]._C
     below = native._dispatch_keyset_full_after(native.DispatchKey.BackendSelect)
-    return operator._handle.redispatch_boxed, below
+    earlier = _kernels.get(operator)
+    return earlier[0] if earlier else operator._handle.redispatch_boxed, below
 
 
 def intercept(operator: Any, kernel: Callable[..., Any], undo: contextlib.ExitStack) -> None:
-    """`kernel(keys, *arguments)` runs in place of the operator's choice of a backend."""
-    library = sys.modules["torch"].library.Library(operator.namespace, "IMPL")
-    undo.callback(library._destroy)
+    """`kernel(keys, *arguments)` runs in place of the operator's choice of a backend.
+
+    The dispatcher has room for one. An earlier kernel of ours is reached through `redispatcher`.
+    """
+    earlier = _kernels.get(operator)
+    undo.callback(_register, operator, earlier and earlier[0])
     _never_compile(kernel)
-    library.impl(operator, kernel, "BackendSelect", with_keyset=True)
+    _register(operator, kernel)
+
+
+def _register(operator: Any, kernel: Callable[..., Any] | None) -> None:
+    if earlier := _kernels.pop(operator, None):
+        earlier[1]._destroy()
+    if kernel:
+        library = sys.modules["torch"].library.Library(operator.namespace, "IMPL")
+        _kernels[operator] = kernel, library
+        library.impl(operator, kernel, "BackendSelect", with_keyset=True)
 
 
 def run_while_tracing(function: Any) -> None:

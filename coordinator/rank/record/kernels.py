@@ -18,6 +18,7 @@ from ...diagnosis.operations import ANY, COLLECTIVE, RECV, SEND
 from ...oplog.layout import encode_detail
 from ...oplog.writer import Entry, LogWriter
 from ..observe import torch_private
+from ..observe.torch_private import is_fake
 from .cuda_graphs import GraphCounter
 from .groups import RecordedGroups
 from .handles import Handles
@@ -121,7 +122,7 @@ class DispatchKernels:
         def kernel(keys: Any, *args: Any) -> Any:
             data = args[data_at]
             tensors = data if type(data) is list else (data,)
-            if not tensors or (first := tensors[0]).is_meta or _is_fake(first):
+            if not tensors or is_fake(first := tensors[0]):
                 return redispatch(keys & below, *args)
             if (given := unbox(args[group_at])) is current.backend:
                 return redispatch(keys & below, *args)
@@ -166,8 +167,3 @@ class DispatchKernels:
             return result
 
         return kernel
-
-
-def _is_fake(tensor: Tensor) -> bool:
-    """As `torch.compile` traces with."""
-    return type(tensor) is not Tensor and hasattr(tensor, "fake_mode")

@@ -1,11 +1,13 @@
 """Makes and destroys a rank's process groups."""
 
+import contextlib
 from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
 
 import torch.distributed as dist
 
+from ...allreduce.team import Team
 from ...model.errors import Diagnosis, FailureKind
 from ...protocol.messages import Setup
 from ...system import log
@@ -13,6 +15,7 @@ from ..context import Communicators, RankContext
 from ..hosting_interface import Hosting
 from ..observe.torch_private import private_group, record_starts, set_group_timeout
 from ..record.recorder import Recorder
+from ..reroute.groups import ReroutedGroups
 
 #: torch has no "never", and overflows on much more than this.
 _LONGEST = 20 * 86400.0
@@ -28,13 +31,16 @@ class ProcessGroups:
     def __init__(self, ctx: RankContext, hosting: Hosting) -> None:
         self._ctx, self._hosting = ctx, hosting
         self.private = self._owns_default = self._meet_first = False
+        self._rerouted: ReroutedGroups | None = None
         self._timeout, self._name, self._interface = 0.0, "", ""
         self._made: list[dist.ProcessGroup] = []
         self._undestructed: list[dist.ProcessGroup] = []
         self._teams: dict[tuple[int, ...], Communicators] = {}
 
-    def configure(self, setup: Setup, interface: str, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def configure(
+        self, setup: Setup, interface: str, recorder: Recorder, rerouted: ReroutedGroups | None
+    ) -> None:
+        self.recorder, self._rerouted = recorder, rerouted
         spec, self._name = setup.settings.spec, setup.settings.group
         self.private, self._timeout = spec.process_group == "private", spec.timeouts.collective
         self._interface, self._meet_first = interface, setup.any_hosted
@@ -74,7 +80,11 @@ class ProcessGroups:
             if store.add("arrived", 1) == team.size:
                 store.set("met", "")
             store.wait(["met"])
-        with self._hosting.around_connect(backend, team.size), self.recorder.making_our_group():
+        with (
+            self._hosting.around_connect(backend, team.size),
+            self.recorder.making_our_group(),
+            self._rerouted.making_ours() if self._rerouted else contextlib.nullcontext(),
+        ):
             group = self._create(team, backend, label, store)
         assert isinstance(group, dist.ProcessGroup)
         self._made.append(group)
@@ -103,11 +113,20 @@ class ProcessGroups:
         self._owns_default = True
         return dist.group.WORLD
 
+    def reroute(self, team: Team) -> None:
+        """A collective. With "always", torch's all-reduce on this team may take the fast path."""
+        if self._rerouted:
+            on_gpu = team.device.type == "cuda"
+            for group in [team.cpu_group] if on_gpu else [team.group, team.cpu_group]:
+                self._rerouted.adopt(group, team.name, team.ranks, team.hosts)
+
     def interrupt(self, *, abort_nccl: bool) -> None:
         """Wake threads that wait in our all-reduce or in NCCL. gloo wakes only as sockets close."""
         for team in self.teams():
             if team._reducer:
                 team._reducer.interrupt()
+        if self._rerouted:
+            self._rerouted.interrupt()
         for group in list(self._made):
             if abort_nccl and group.name().startswith("nccl"):
                 with log.ignoring("abort a NCCL group", Exception):

@@ -136,7 +136,8 @@ class Phases:
         why = "there is one rank" if self._has_groups else 'process_group is "none"'
         outcome: tuple[str | None, str | None] = None, why
         for team in (team for team in self._groups.teams() if team.size > 1):
-            choice = negotiate(self._team(team), mode)
+            choice = negotiate(members := self._team(team), mode)
+            self._groups.reroute(members)
             if choice.reducer:
                 self._groups.recorder.record_all_reduces(choice.reducer)
             for alias in self._groups.aliases(team):
@@ -145,6 +146,7 @@ class Phases:
                 outcome = choice.path, choice.reason
             if choice.reason and team.rank == 0 and mode != "off":
                 ctx._notice(f"the all-reduce of {team.name} uses {choice.path}: {choice.reason}")
+        self._groups.recorder.log.forget_all_reduces()  # So far they were our own checks.
         return outcome
 
     def _team(self, team: Communicators) -> Team:

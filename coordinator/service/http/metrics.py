@@ -77,6 +77,9 @@ class Metrics(Collector):
             waits.add_metric([str(each.rank)], each.waited)
             costs.add_metric([str(each.rank)], status.stragglers.get(each.rank, 0.0))
         yield from (waits, costs)
+        if (share := status.all_reduce_share) is not None:
+            help = "The share of torch's all-reduces that took the fast path."
+            yield GaugeMetricFamily("coordinator_fast_all_reduce_ratio", help, share)
         yield GaugeMetricFamily("coordinator_ranks", "Ranks in the group.", len(status.ranks))
         yield GaugeMetricFamily("coordinator_calls_in_flight", "Queued or running.", in_flight)
         yield CounterMetricFamily("coordinator_restarts", "Restarts of the group.", restarts)

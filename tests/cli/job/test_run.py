@@ -339,3 +339,24 @@ def test_too_few_descriptors_are_named_without_a_traceback(arguments):
     done = subprocess.run(limited, capture_output=True, text=True, timeout=PATIENCE)
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 2)
     assert "ulimit -n) is 8" in done.stderr
+
+
+def test_with_all_reduce_always_a_scripts_own_groups_take_the_fast_path(write):
+    write(
+        "script.py",
+        """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        # gloo refuses this dtype. Rank 0 exits without waiting, and its peer still gets the sum.
+        total = torch.ones(500_000, dtype=torch.int16)
+        if dist.get_rank() == 0:
+            dist.all_reduce(total, async_op=True)
+        else:
+            dist.all_reduce(total)
+            print("sum", total.unique().tolist())
+        """,
+    )
+    done = coordinator("run", "-n", "2", "--all-reduce", "always", "script.py")
+    assert (done.returncode, "sum [2]" in done.stdout) == (0, True), done.stderr
+    refused = coordinator("run", "-n", "2", "--all-reduce", "alway", "script.py")
+    assert (refused.returncode, "--all-reduce" in refused.stderr) == (2, True)

@@ -1,0 +1,1 @@
+"""`custom_all_reduce="always"`: sends torch's own all-reduce down the fast path."""
