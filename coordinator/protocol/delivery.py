@@ -13,20 +13,20 @@ T = TypeVar("T")
 class Outbox(Generic[T]):
     def __init__(self) -> None:
         self.kept: deque[T] = deque()
-        self._acknowledged = 0
+        self.acknowledged = 0
 
     @property
     def next_number(self) -> int:
-        return self._acknowledged + len(self.kept) + 1
+        return self.acknowledged + len(self.kept) + 1
 
     def keep(self, message: T) -> None:
         """`message` carries `next_number`."""
         self.kept += (message,)  # No signal handler runs after this, as one may after a call.
 
     def acknowledge(self, received: int) -> None:
-        while self._acknowledged < received:
+        while self.acknowledged < received:
             self.kept.popleft()
-            self._acknowledged += 1
+            self.acknowledged += 1
 
 
 class Inbox:

@@ -12,6 +12,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _TGKILL = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250, "s390x": 241}
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _MAP_FIXED, _MADV_POPULATE_READ = 1, 2, 0x10, 22
+_MADV_HUGEPAGE = 14
 _F_ADD_SEALS, _ALL_SEALS = 1033, 0xF
 _PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
 
@@ -51,6 +52,14 @@ def map_privately(fd: int, size: int) -> mmap.mmap:
     with contextlib.suppress(OSError):  # Before Linux 5.14.
         memory.madvise(_MADV_POPULATE_READ)
     return memory
+
+
+def prefer_huge_pages(buffer: bytearray) -> None:
+    """For its pages that are not yet in use. A kernel without them refuses, which does no harm."""
+    start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    skipped = -start % mmap.PAGESIZE
+    whole_pages = ctypes.c_void_p(start + skipped), ctypes.c_size_t(len(buffer) - skipped)
+    _libc.madvise(*whole_pages, _MADV_HUGEPAGE)
 
 
 def return_free_memory() -> None:

@@ -7,8 +7,12 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from ..system.syscalls import prefer_huge_pages
+
 _HEAD = struct.Struct("<QI")
 _CHUNK = 1 << 16
+#: Faulting in small pages takes longer than filling them.
+_WORTH_HUGE_PAGES = 4 << 20
 _new_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
     ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
 )
@@ -29,6 +33,8 @@ def encode(message: object) -> list[Buffer]:
 def _allocate(size: int) -> bytearray:
     """Uninitialised: zeroing is a pass for nothing, under the GIL, that would stall the loop."""
     buffer: bytearray = _new_bytearray(None, size)
+    if size >= _WORTH_HUGE_PAGES:
+        prefer_huge_pages(buffer)
     return buffer
 
 

@@ -63,7 +63,9 @@ def _is_plain(torch: Any, tensor: Any) -> bool:
 
 def _is_atomic(value: Any) -> bool:
     if type(value) is tuple:
-        return len(value) < 16 and all(map(_is_atomic, value))
+        return len(value) < 16 and (
+            _ATOMS.issuperset(map(type, value)) or all(map(_is_atomic, value))
+        )
     return type(value) in _ATOMS or (type(value) is dict and not value)
 
 

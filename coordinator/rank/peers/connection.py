@@ -22,6 +22,21 @@ from .messages import LocalEnd, PeerMessage
 _TRIES = 3
 #: Lets the coordinator notice a silent host first: it knows better whom to blame.
 _MARGIN = 0.5
+#: A peer that reads nothing for this long is not waited for: its message is copied instead.
+_STALL = 0.003
+
+
+class BorrowedFrame:
+    """A message whose buffers are the user's, who has them back when the sending call returns."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Buffer] = []
+        self.number = 0
+        #: The connection's count of bytes once it is written; 0 if it is behind other messages.
+        self.end = 0
+        #: Released when the peer has it.
+        self.arrived = threading.Lock()
+        self.arrived.acquire()
 
 
 class PeerConnection:
@@ -37,6 +52,10 @@ class PeerConnection:
         self._lock = threading.Lock()
         self._outbox: Outbox[list[Buffer]] = Outbox()
         self._unsent: deque[Buffer] = deque()
+        #: Bytes written: of the first unsent piece, and in all.
+        self._offset = self._written = 0
+        #: The latest that was first in line.
+        self._borrowed: BorrowedFrame | None = None
         self._sock: socket.socket | None = None
         self._address: Address | None = None
         self._dialling = False
@@ -45,10 +64,14 @@ class PeerConnection:
         self._task: asyncio.Task[None] | None = None
         self._closed = False
 
-    def send(self, message: PeerMessage, kept: list[bool]) -> None:
+    def send(self, message: PeerMessage, kept: list[bool], borrowed: BorrowedFrame | None) -> None:
         """Sets `kept[0]` at the moment from which the message will arrive."""
         with self._lock:
-            frame = encode((self._outbox.next_number, message))
+            frame = encode((number := self._outbox.next_number, message))
+            if borrowed:
+                borrowed.pieces, borrowed.number = frame, number
+                if self._resumed and not self._unsent:
+                    borrowed.end, self._borrowed = self._written + sum(map(len, frame)), borrowed
             self._outbox.keep(frame)
             kept[0] = True
             if self._sock is None:
@@ -58,6 +81,22 @@ class PeerConnection:
                 self._unsent.extend(frame)
                 if idle and not self._write(self._sock):
                     call_soon(self._loop, self._flush)
+
+    def wait_while_reading(self, frame: BorrowedFrame) -> None:
+        """Until the peer has it, or pauses. Not behind other messages, which would take longer."""
+        written = None
+        while frame.end and written != (now := min(self._written, frame.end)):
+            written = now
+            if frame.arrived.acquire(timeout=_STALL):
+                return
+
+    def copy_if_kept(self, frame: BorrowedFrame) -> None:
+        if self._outbox.acknowledged >= frame.number:
+            return
+        copies: dict[int, Buffer] = {id(piece): bytearray(piece) for piece in frame.pieces}
+        with self._lock:
+            self._unsent = deque([copies.get(id(piece), piece) for piece in self._unsent])
+            frame.pieces[:] = copies.values()  # The outbox has this very list.
 
     def reconnect(self) -> None:
         """After a `send` that was cut short. A new connection starts with all that is kept."""
@@ -69,7 +108,7 @@ class PeerConnection:
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._closed, self._borrowed = True, None
             self._outbox.kept.clear()
             self._disconnect()
         if self._task is not None:
@@ -134,6 +173,9 @@ class PeerConnection:
             received, freed = acknowledgements[-1]
             with self._lock:
                 self._outbox.acknowledge(received)
+                if (borrowed := self._borrowed) and borrowed.number <= received:
+                    self._borrowed = None
+                    borrowed.arrived.release()
             self._credit.restore(freed)
             if not self._resumed:
                 self._resume()
@@ -151,7 +193,7 @@ class PeerConnection:
             self._loop.remove_reader(self._sock)
             self._loop.remove_writer(self._sock)
             hang_up(self._sock)
-            self._sock = None
+            self._sock, self._offset = None, 0
             self._unsent.clear()
 
     def _flush(self) -> None:
@@ -168,10 +210,13 @@ class PeerConnection:
         unsent = self._unsent
         try:
             while unsent:
-                count = sock.send(unsent[0], socket.MSG_NOSIGNAL)
-                if count < len(unsent[0]):
-                    unsent[0] = memoryview(unsent[0])[count:]
+                rest = memoryview(unsent[0])[self._offset :] if self._offset else unsent[0]
+                count = sock.send(rest, socket.MSG_NOSIGNAL)
+                self._written += count
+                if count < len(rest):
+                    self._offset += count
                     return False
+                self._offset = 0
                 unsent.popleft()
         except BlockingIOError:
             return False
@@ -185,4 +230,5 @@ class PeerConnection:
         """Nothing may follow half a frame. The reader sees the end, and dials again."""
         with contextlib.suppress(OSError):  # It is broken already.
             sock.shutdown(socket.SHUT_RDWR)
+        self._offset = 0
         self._unsent.clear()

@@ -8,6 +8,8 @@ OVERHEAD = 1 << 10
 WINDOW = 32 << 20
 #: The same, from which a handler's send is refused. Handlers never wait, or a cycle could deadlock.
 HARD_LIMIT = 4 << 30
+#: From this size on, a message is sent from the user's own memory while the peer keeps reading.
+UNCOPIED = 4 << 20
 
 #: Plain handlers that run at once on a rank, not counting those that wait for a reply.
 RUNNING = 64

@@ -79,7 +79,7 @@ def cost(body: Payload) -> int:
 
 
 def pack(value: object, what: str, name: str) -> Payload:
-    """A snapshot: the sender may change its tensors at once, and a resend must not see that."""
+    """Large buffers are still the user's own, until `snapshot`."""
     try:
         body = serialize(value, "borrow")
     except Exception as error:
@@ -91,6 +91,15 @@ def pack(value: object, what: str, name: str) -> Payload:
             f"the {what} of {name} would take {size} bytes, and the limit for a message between "
             f"ranks is {limits.MESSAGE} ({limits.MESSAGE / 2**30:g} GiB). Send it in parts."
         )
+    return body
+
+
+def borrowed_bytes(body: LargePayload) -> int:
+    return sum(map(len, body.parts[1:]))
+
+
+def snapshot(body: LargePayload) -> LargePayload:
+    """Once `send` or `call` has returned the user may change a tensor, and no peer may see that."""
     data, *borrowed = body.parts
     return LargePayload(data, *map(bytearray, borrowed))
 

@@ -16,11 +16,24 @@ from ...system import log
 from ...system.executors import call_soon
 from ...system.threads import daemon_thread
 from ...wire import auth
-from .connection import PeerConnection
+from . import limits
+from .connection import BorrowedFrame, PeerConnection
 from .credit import Credit
 from .handlers import Handlers
 from .jobs import current
-from .messages import CALL, ERROR, SEND, LocalEnd, PeerMessage, Target, cost, name_of, pack_request
+from .messages import (
+    CALL,
+    ERROR,
+    SEND,
+    LocalEnd,
+    PeerMessage,
+    Target,
+    borrowed_bytes,
+    cost,
+    name_of,
+    pack_request,
+    snapshot,
+)
 from .pool import HandlerPool
 from .reentry import reentry
 from .reply import Reply
@@ -130,9 +143,27 @@ class Messenger:
     # For `Handlers`
 
     def dispatch(self, receiver: int, message: PeerMessage, reply: Reply | None = None) -> None:
-        reentry.run(self._dispatch, receiver, message, reply)
+        """When it returns, the message no longer refers to the user's memory."""
+        if type(body := message[-1]) is bytes:
+            reentry.run(self._dispatch, receiver, message, reply, None)
+        elif borrowed_bytes(body) < limits.UNCOPIED or receiver == self.rank or reentry.inside:
+            reentry.run(self._dispatch, receiver, (*message[:-1], snapshot(body)), reply, None)
+        else:
+            borrowed = BorrowedFrame()
+            try:
+                reentry.run(self._dispatch, receiver, message, reply, borrowed)
+                self._connections[receiver].wait_while_reading(borrowed)
+            finally:
+                if connection := self._connections.get(receiver):
+                    reentry.run(connection.copy_if_kept, borrowed)
 
-    def _dispatch(self, receiver: int, message: PeerMessage, reply: Reply | None) -> None:
+    def _dispatch(
+        self,
+        receiver: int,
+        message: PeerMessage,
+        reply: Reply | None,
+        borrowed: BorrowedFrame | None,
+    ) -> None:
         """A signal handler may raise at any call in here. What was counted is then still sent."""
         amount, counted, kept = cost(message[-1]), False, [False]
         try:
@@ -151,12 +182,12 @@ class Messenger:
             if receiver == self.rank:
                 self._deliver(receiver, message)
             else:
-                self._connections[receiver].send(message, kept)
+                self._connections[receiver].send(message, kept, borrowed)
         except BaseException:
             if counted and (connection := self._connections.get(receiver)):
                 connection.reconnect()
                 if not kept[0]:
-                    connection.send(message, kept)
+                    connection.send(message, kept, borrowed)
             raise
 
     def free(self, sender: int, amount: int) -> None:

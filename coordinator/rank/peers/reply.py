@@ -92,7 +92,7 @@ class Reply(Future[Any]):
         return run if callbacks else None
 
     def _open(self, timeout: float | None) -> tuple[Any, BaseException | None]:
-        if not self.done():
+        if self._callbacks is not None or not self.done():  # The first test is the quicker.
             wait_for_reply(self._arrived, self._handlers, timeout)
         with self._opening:
             if self._outcome is None:

@@ -40,7 +40,9 @@ class _Inbound:
     def accept(self, number: int, message: PeerMessage) -> bool:
         if not self._inbox.accept(number):
             return False
-        self._charged += cost(message[-1])
+        self._charged += (amount := cost(message[-1]))
+        if amount >= limits.UNCOPIED:  # Its sender is waiting, to be spared a copy.
+            self.acknowledge()
         if self._timer is None:
             self._timer = self._loop.call_later(_ACK_DELAY, self._tick)
         return True

@@ -644,6 +644,33 @@ class Relay:
         await asyncio.gather(*self.tasks)
 
 
+@pytest.mark.parametrize("peer", ["reads", "pauses", "drops", "is the sender"])
+def test_a_large_tensor_may_be_changed_as_soon_as_it_is_sent(mesh, gate, peer):
+    relay, seen = Relay(mesh, 1, 20_000_000) if peer == "drops" else None, []
+    receiver, tensor = int(peer != "is the sender"), torch.zeros(3 * limits.UNCOPIED // 4)
+
+    @mesh.handler
+    def note(ctx, tensor):
+        seen.append(tensor.unique().tolist())
+
+    try:
+        mesh[0].call(receiver, echo, None).result(LIMIT)
+        if peer == "pauses":
+            mesh.loop.call_soon_threadsafe(gate.wait)
+        for _ in range(4):
+            mesh[0].send(receiver, "note", tensor)
+            tensor += 1
+        gate.set()
+        mesh.drain()
+    finally:
+        if relay:
+            for messenger in mesh.messengers:
+                messenger.close()
+            mesh.on_loop(relay.close())
+    assert sorted(seen) == [[0], [1], [2], [3]]
+    assert not relay or relay.cuts
+
+
 @pytest.mark.parametrize(("budget", "elements", "count"), [(4001, 0, 300), (700_001, 50_000, 12)])
 def test_messages_and_replies_cut_in_midframe_are_handled_once(mesh, budget, elements, count):
     relays, seen = [Relay(mesh, rank, budget) for rank in (0, 1)], []
