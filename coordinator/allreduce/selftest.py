@@ -6,7 +6,6 @@ differ by position, member and round, so data that is misplaced, missing or stal
 are integers whose sum does not depend on the order of the additions.
 """
 
-import random
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,7 +16,7 @@ from .reducer import DTYPES
 from .segment import Layout
 from .signature import NAMES
 from .team import Team
-from .vote import Unsupported, gather_everywhere
+from .vote import Unsupported
 
 Round = tuple[torch.dtype, int]
 #: Long enough for vector loops, with a remainder that no team size up to 64 divides.
@@ -36,27 +35,28 @@ def shared_memory_rounds(layout: Layout) -> list[Round]:
     return [(torch.int32, size) for size in sizes] + [(dtype, SMALL) for dtype in DTYPES]
 
 
-def draw_factors(member: int) -> list[list[int]]:
-    draw = random.Random(member)
+def draw_factors(members: int) -> Tensor:
+    """By member, by whether the dtype is floating, and by round. The same on every rank."""
+    shape, draw = (members, 2, _MOST_ROUNDS), torch.Generator("cpu").manual_seed(0)
+    factors = torch.randint(1 << 20, shape, generator=draw, device="cpu")
     # For integers: odd, so that no bit of the ramp is lost. For floats: small enough that the
     # terms of eight members add up exactly even in bfloat16.
-    return [
-        [draw.randrange(1, 1 << 20, 2) for _ in range(_MOST_ROUNDS)],
-        [draw.randint(1, 4) for _ in range(_MOST_ROUNDS)],
-    ]
+    factors[:, 0] |= 1
+    factors[:, 1] = factors[:, 1] % 4 + 1
+    return factors
 
 
 class Factors:
     """This member's factors for each round, and their sums over its host and its team.
 
-    Making one is a collective.
+    Making one is a collective. In a large team each member adds the factors up for itself.
     """
 
     def __init__(self, team: Team) -> None:
-        self.own = draw_factors(team.rank)
-        own = torch.tensor(self.own, dtype=torch.int64, device="cpu")
+        terms = draw_factors(team.size)
+        own = terms[team.rank]
+        self.own: list[list[int]] = own.tolist()
         if team.size > _LARGEST_RING:
-            terms = gather_everywhere(team, own)
             on_host, overall = terms[team.neighbours].sum(0), terms.sum(0)
         else:
             sums = own.new_zeros(team.size, *own.shape)

@@ -67,10 +67,13 @@ def _attempt(step: Callable[[], str | None]) -> _Ballot:
 
 def _collect(team: Team, ballot: _Ballot) -> list[_Ballot]:
     own = torch.frombuffer(bytearray(ballot.encode()), dtype=torch.uint8)
-    return [_Ballot(*json.loads(row.tobytes())) for row in gather_everywhere(team, own).numpy()]
+    data = _gather_everywhere(team, own).numpy().tobytes()
+    rows = [data[at : at + _BALLOT_BYTES] for at in range(0, len(data), _BALLOT_BYTES)]
+    ballots = {row: _Ballot(*json.loads(row)) for row in set(rows)}  # Most are alike.
+    return [ballots[row] for row in rows]
 
 
-def gather_everywhere(team: Team, own: torch.Tensor) -> torch.Tensor:
+def _gather_everywhere(team: Team, own: torch.Tensor) -> torch.Tensor:
     """Every member's tensor, stacked. Through member 0, as gloo's all_gather is a slow ring."""
     stack = own.new_empty(team.size, *own.shape)
     gather, broadcast = dist.GatherOptions(), dist.BroadcastOptions()

@@ -4,24 +4,22 @@ import asyncio
 import contextlib
 import math
 import os
-import pickle
 import socket
 from typing import Any
 
 from ..diagnosis.evidence import HostFailed
-from ..protocol.messages import Kill, Launch, Resume
+from ..protocol.messages import Kill, Resume
 from ..system import log, processes
 from ..system.executors import on_loop_error
 from ..system.network import keep_alive
 from ..system.syscalls import pidfd_open
 from ..wire.auth import AuthListener
 from ..wire.channel import Channel
-from . import environment
 from .children import Children
 from .kept import KeptFiles
 from .session import Arrivals, NodeConsole, Session, failure_of
-from .spawn.template import TemplateSpec
 from .spawn.template_pool import TemplatePool
+from .spawn.template_process import TemplateProcess
 
 
 def _enable_keepalive(sock: socket.socket, heartbeat: float) -> None:
@@ -36,19 +34,14 @@ def _enable_keepalive(sock: socket.socket, heartbeat: float) -> None:
 
 
 class Agent:
-    def __init__(self) -> None:
+    def __init__(self, early: TemplateProcess | None) -> None:
         self._children = Children()
-        self._templates = TemplatePool(self._children)
+        self._templates = TemplatePool(self._children, early)
         self._session: Session | None = None
         #: Hosted ranks may dial in before the `Launch` that announces them has been read.
         self._early: Arrivals = []
         self._node: NodeConsole | None = None
         self._loop = asyncio.get_running_loop()
-
-    def warm_up(self, launch: Launch) -> None:
-        with log.ignoring("start a template early", OSError, ValueError):  # A launch reports it.
-            spec = TemplateSpec(launch.cwd, launch.path, launch.preload)
-            self._templates.start_early(spec, environment.for_template(launch))
 
     async def run(self, listener: socket.socket, secret: bytes, keeper: int, owner: int) -> None:
         for number in processes.JOB_SIGNALS:
@@ -129,14 +122,13 @@ class Agent:
             self._session.adopt_arrivals()
 
 
-def serve(listener: int, secret: bytes, keeper: int, owner: int, expected: bytes) -> None:
+def serve(
+    listener: int, secret: bytes, keeper: int, owner: int, early: TemplateProcess | None
+) -> None:
     processes.set_name("coord-agent")
 
     async def main() -> None:
-        agent = Agent()
-        if expected:
-            agent.warm_up(pickle.loads(expected))
-        await agent.run(socket.socket(fileno=listener), secret, keeper, owner)
+        await Agent(early).run(socket.socket(fileno=listener), secret, keeper, owner)
 
     with contextlib.suppress(ProcessLookupError):  # The keeper or the owner is already gone.
         asyncio.new_event_loop().run_until_complete(main())

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import resource
 import select
 import signal
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from ..system import log, processes
 from ..system.syscalls import pidfd_open
 from ..system.threads import daemon_thread
+from .spawn.template_process import start_template
 
 _WATCHED = {signal.SIGCHLD, *processes.JOB_SIGNALS}
 SWEEP_LIMIT = processes.CLEANUP_LIMIT + 1
@@ -70,7 +72,7 @@ def _sweep() -> set[int]:
 def main(owner: str, listener: str, owner_socket: str, launch_file: str = "") -> None:
     """The socket brings the secret and takes back survivors. It closes when we are both gone.
 
-    The file has the `Launch` to expect, whose imports begin at once.
+    The file has the spec and the variables of a template, whose imports begin at once.
     """
     processes.set_name("coord-keeper")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -85,9 +87,12 @@ def main(owner: str, listener: str, owner_socket: str, launch_file: str = "") ->
             expected = file.read()
 
     def run_agent() -> None:
+        early = None
+        with log.ignoring("start a template early", OSError, ValueError):  # A launch reports it.
+            early = start_template(*pickle.loads(expected)) if expected else None
         from .agent import serve
 
-        serve(int(listener), secret, keeper, int(owner), expected)
+        serve(int(listener), secret, keeper, int(owner), early)
 
     # With the agent as the only listener, a dial is refused as soon as it has died.
     os.register_at_fork(after_in_parent=lambda: os.close(int(listener)))

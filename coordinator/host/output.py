@@ -22,14 +22,14 @@ def _for_tail(line: bytes) -> str:
 
 
 class OutputPipe:
-    """Owns a pipe's read end. Whoever makes the child closes `write_end`.
+    """Owns a pipe's read end.
 
     `emit` gets the bytes as written, cut at a newline or a carriage return, or where the writer
     has paused.
     """
 
-    def __init__(self, emit: Callable[[bytes], None]) -> None:
-        self._fd, self.write_end = os.pipe()
+    def __init__(self, fd: int, emit: Callable[[bytes], None]) -> None:
+        self._fd = fd
         os.set_blocking(self._fd, False)
         self.emit = emit
         self.is_congested: Callable[[], bool] = bool

@@ -162,10 +162,13 @@ class ChildRank(RankHandle):
         """The process's four descriptors. `closing` closes our copies of them."""
         fds = []
         for stream in ("stdout", "stderr"):
-            self._pipes.append(OutputPipe(partial(self._uplink.output, self.rank, stream)))
+            read_end, write_end = os.pipe()
+            closing.callback(os.close, write_end)
+            self._pipes.append(
+                OutputPipe(read_end, partial(self._uplink.output, self.rank, stream))
+            )
             self._pipes[-1].is_congested = self._uplink.is_congested
-            fds.append(self._pipes[-1].write_end)
-            closing.callback(os.close, fds[-1])
+            fds.append(write_end)
         for name in ("steps", "side"):
             ours, theirs = socket.socketpair()
             fds.append(closing.enter_context(theirs).fileno())

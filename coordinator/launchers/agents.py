@@ -10,8 +10,10 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+from ..host import environment
 from ..host.keeper import SWEEP_LIMIT
 from ..host.spawn.boot import command
+from ..host.spawn.template import TemplateSpec
 from ..model.spec import GroupSpec, env_for
 from ..protocol.messages import REAP_LIMIT, Launch, Location, RankSlot
 from ..system import log
@@ -46,7 +48,8 @@ class AgentProcess:
             given, fds = [listener.fileno(), theirs.fileno()], []
             if expected:
                 file = closing.enter_context(open(memfd_create("coordinator-launch"), "wb"))
-                pickle.dump(expected, file)
+                spec = TemplateSpec(expected.cwd, expected.path, expected.preload)
+                pickle.dump((spec, environment.for_template(expected)), file)
                 file.seek(0)
                 given.append(file.fileno())
             for fd in given:  # A caller may have closed descriptors 0 to 2.

@@ -40,7 +40,7 @@ class Local(Launcher):
             return None
 
     def _lease(self, spec: GroupSpec) -> Lease:
-        return _LocalLease(self, spec.world_size)
+        return _LocalLease(self, spec)
 
     def _close_idle(self) -> None:
         with self._lock:
@@ -48,12 +48,13 @@ class Local(Launcher):
         for agent in idle:
             agent.stop()
 
-    def _take(self) -> AnyAgent:
+    def _take(self, spec: GroupSpec | None = None) -> AnyAgent:
+        """A new agent begins the imports for `spec` at once."""
         while True:
             with self._lock:
                 agent = self._idle.pop() if self._idle else None
             if agent is None:
-                return AgentProcess(stdin=self._stdin)
+                return (spec and self._start_for(spec)) or AgentProcess(stdin=self._stdin)
             if agent.alive:
                 return agent
             agent.stop()
@@ -66,17 +67,19 @@ class Local(Launcher):
 
 
 class _LocalLease(Lease):
-    def __init__(self, launcher: Local, world_size: int) -> None:
+    def __init__(self, launcher: Local, spec: GroupSpec) -> None:
         self.local = is_dumpable()
-        self._launcher, self._ranks = launcher, tuple(range(world_size))
+        self._launcher, self._ranks = launcher, tuple(range(spec.world_size))
+        # Imports that begin early may be repeated, so none of the user's code must run for them.
+        self._expected = None if launcher.preload or callable(spec.env) else spec
         self._agent: AnyAgent | None = None
 
     def head_start(self) -> None:
         with contextlib.suppress(OSError):  # `acquire` meets it again, and can report it.
-            self._agent = self._launcher._take()
+            self._agent = self._launcher._take(self._expected)
 
     async def acquire(self, waiting: Callable[[str], None]) -> None:
-        self._agent = self._agent or self._launcher._take()
+        self._agent = self._agent or self._launcher._take(self._expected)
         self.hosts = [local_host(self._agent, self._ranks)]
 
     async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:

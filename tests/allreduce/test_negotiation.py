@@ -118,7 +118,7 @@ def test_the_users_defaults_neither_matter_nor_change(teams):
 
 @pytest.mark.parametrize("size", [64, 192])
 def test_right_sums_pass_the_self_test_however_many_ranks_share_a_host(size):
-    rounds, factors = shared_memory_rounds(Layout(size, size)), [*map(draw_factors, range(size))]
+    rounds, factors = shared_memory_rounds(Layout(size, size)), draw_factors(size).tolist()
     test, terms = SelfTest(rounds, torch.device("cpu")), []
     for own in factors:
         test.run(lambda tensor: terms.append(tensor.clone()), own, own)

@@ -16,6 +16,7 @@ from ..rank_handles import ChildRank
 from ..uplink import Uplink
 from .template import BATCH, SpawnOrder, TemplateSpec
 from .template_pool import HostError, Template, TemplatePool
+from .template_process import start_template
 
 
 class ProcessRequest(NamedTuple):
@@ -73,7 +74,7 @@ class Spawner:
             self._warm.output.emit, self._warm.output.is_congested = lambda _: None, bool
 
     def _start(self, env: Mapping[str, str]) -> Template:
-        return self._use(Template(self._children, self._spec, env))
+        return self._use(Template(self._children, start_template(self._spec, env)))
 
     def _use(self, template: Template) -> Template:
         template.output.emit = partial(self._uplink.output, None, "stderr")

@@ -135,6 +135,7 @@ def _make(control: socket.socket, order: SpawnOrder, fds: list[int], origin: _Fr
     """Fork each role, or become the only one. Returns only in the process that forked."""
     from ...rank.hosting import forking
 
+    importlib.invalidate_caches()  # Files may have appeared since the template listed a folder.
     if order.fork:
         forking.forget_resource_tracker()
     pids, rest = [], fds

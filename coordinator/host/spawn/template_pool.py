@@ -1,7 +1,6 @@
 """The agent's side of its templates, and the choice of one that fits an environment."""
 
 import asyncio
-import os
 import pickle
 import signal
 import socket
@@ -12,8 +11,8 @@ from ...diagnosis.evidence import HostFailed, RankError
 from ...model.text import describe_exit
 from ..children import Children
 from ..output import OutputPipe
-from .boot import command
-from .template import CONTROL_FD, DATAGRAM, SpawnOrder, TemplateReady, TemplateSpec
+from .template import DATAGRAM, SpawnOrder, TemplateReady, TemplateSpec
+from .template_process import TemplateProcess
 
 #: Native code reads these as it loads, where the template can't see it happen.
 _READ_NATIVELY = (
@@ -33,30 +32,15 @@ class HostError(Exception):
 class Template:
     """A template process, from its start until it has died or become a rank."""
 
-    def __init__(self, children: Children, spec: TemplateSpec, env: Mapping[str, str]) -> None:
-        self.spec, self.env = spec, env
+    def __init__(self, children: Children, process: TemplateProcess) -> None:
+        self.spec, self.env, self.pid, self._control, _ = process
         self.ready = TemplateReady(None, frozenset())
         self.death: HostFailed | None = None
         self.on_death: Callable[[HostFailed], None] = lambda _: None
         self._children = children
         self._replies: asyncio.Queue[Any] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
-        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.output = OutputPipe(lambda _: None)
-        try:
-            self._control.send(pickle.dumps(spec))
-            self._control.setblocking(False)
-            pipe = self.output.write_end
-            argv = command("coordinator.host.spawn.template", os.getpid())
-            moves = ((pipe, 1), (pipe, 2), (theirs.fileno(), CONTROL_FD))
-            actions = [(os.POSIX_SPAWN_DUP2, *move) for move in moves]
-            self.pid = os.posix_spawn(argv[0], argv, env, file_actions=actions)
-        except BaseException:
-            self.close()
-            raise
-        finally:
-            theirs.close()
-            os.close(self.output.write_end)
+        self.output = OutputPipe(process.output, lambda _: None)
         children.watch(self.pid, self._died)
         self._loop.add_reader(self._control, self._read)
 
@@ -127,18 +111,16 @@ class Template:
 class TemplatePool:
     """The templates kept warm, most recently used last."""
 
-    def __init__(self, children: Children) -> None:
+    def __init__(self, children: Children, early: TemplateProcess | None) -> None:
         self._children = children
         self._warm: list[Template] = []
         #: Started ahead of the first group, and perhaps still importing.
-        self._early: Template | None = None
+        self._early = early and Template(children, early)
+        children.reap()  # It may have died before there was a handler for that.
 
     @property
     def pids(self) -> set[int]:
         return {each.pid for each in (*self._warm, self._early) if each and not each.death}
-
-    def start_early(self, spec: TemplateSpec, env: Mapping[str, str]) -> None:
-        self._early = Template(self._children, spec, env)
 
     def take_early(self) -> Template | None:
         early, self._early = self._early, None

@@ -2,18 +2,18 @@
 
 import contextlib
 import faulthandler
-import importlib
 import os
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from typing import NoReturn
 
 import numpy.random
 import torch
 
 from ...protocol.messages import Identity, Setup
-from ...system.overrides import no_dns
+from ...system.overrides import no_dns, variables
 from ...system.syscalls import timer_slack
 from ...wire.exceptions import exit_status
 from ..hosting_interface import Hosting, Scope
@@ -28,6 +28,9 @@ _UNASKED_EXIT_LIMIT = 1.0
 _GLOO_SLACK = 0.09
 #: The most that the slack may delay a timeout, at which gloo closes its connections one by one.
 _MOST_DELAY = 2.0
+#: gloo then asks the store for its peers' addresses at once, not one by one. It waits under the
+#: store's timeout, which only for our own groups is also the group's.
+_IN_BATCHES = "GLOO_ENABLE_STORE_V2_API"
 
 
 class OwnProcess(Hosting):
@@ -45,18 +48,21 @@ class OwnProcess(Hosting):
         if identity.cwd:
             os.chdir(identity.cwd)
         sys.path[:] = identity.path
-        importlib.invalidate_caches()
 
     def around_store_connect(self) -> Scope:
         return no_dns()  # It makes torch warn, which only our own output pipes leave out.
 
-    def around_connect(self, backend: str, size: int) -> Scope:
+    @contextlib.contextmanager
+    def around_connect(self, backend: str, size: int) -> Iterator[None]:
         """gloo's thread wakes every 10 ms for nothing. With slack it wakes mostly for data.
 
         Closing a connection waits for one such wake-up, but we leave the closing to the kernel.
         """
-        slack = min(_GLOO_SLACK, _MOST_DELAY / size)
-        return timer_slack(slack) if backend == "gloo" else contextlib.nullcontext()
+        with contextlib.ExitStack() as stack:
+            if backend == "gloo":
+                stack.enter_context(timer_slack(min(_GLOO_SLACK, _MOST_DELAY / size)))
+                stack.enter_context(variables({_IN_BATCHES: os.environ.get(_IN_BATCHES, "1")}))
+            yield
 
     def synchronize(self, gpu: torch.device) -> None:
         torch.cuda.synchronize(gpu)

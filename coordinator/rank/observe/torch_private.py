@@ -207,9 +207,14 @@ def run_while_tracing(function: Any) -> None:
 
 def _never_compile(function: Any) -> None:
     with contextlib.suppress(AttributeError):  # Or torch.compile would try to trace it, and warn.
-        frames = sys.modules["torch"]._C._dynamo.eval_frame
-        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(function.__code__, skip)
+        _skip_frames(function.__code__)
+
+
+@functools.cache
+def _skip_frames(code: object) -> None:
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(code, skip)
 
 
 def require(owner: Any, *names: str) -> None:

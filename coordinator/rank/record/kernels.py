@@ -70,6 +70,10 @@ _OPERATORS = {
     "recv_any_source_": _Signature("recv", role=RECV),
 }
 
+# torch builds an operator at its first look-up. This is once for all ranks, before they are forked.
+for _name in _OPERATORS:
+    getattr(getattr(torch.ops.c10d, _name, None), "default", None)
+
 
 class DispatchKernels:
     def __init__(

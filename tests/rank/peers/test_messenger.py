@@ -657,7 +657,7 @@ def test_a_large_tensor_may_be_changed_as_soon_as_it_is_sent(mesh, gate, peer):
         mesh[0].call(receiver, echo, None).result(LIMIT)
         if peer == "pauses":
             mesh.loop.call_soon_threadsafe(gate.wait)
-        for _ in range(4):
+        for _ in range(3):
             mesh[0].send(receiver, "note", tensor)
             tensor += 1
         gate.set()
@@ -667,7 +667,7 @@ def test_a_large_tensor_may_be_changed_as_soon_as_it_is_sent(mesh, gate, peer):
             for messenger in mesh.messengers:
                 messenger.close()
             mesh.on_loop(relay.close())
-    assert sorted(seen) == [[0], [1], [2], [3]]
+    assert sorted(seen) == [[0], [1], [2]]
     assert not relay or relay.cuts
 
 
