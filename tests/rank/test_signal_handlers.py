@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 
 import pytest
 
@@ -13,6 +14,7 @@ from coordinator.control.engine.pending import PendingRequests
 from coordinator.rank.peers.connection import PeerConnection
 from coordinator.rank.sender import Sender
 from coordinator.wire.frames import Reader
+from tests.support import Events, wait_until
 
 
 def tick(ctx, handler, interval=0.001):
@@ -27,6 +29,22 @@ def test_progress_from_a_handler_damages_no_result(start_group):
 
     with start_group.blocking(GroupSpec(1)) as group:
         assert all(group.call(step) == [bytes(40 << 20)] for _ in range(3))
+
+
+def test_the_users_alarm_does_not_end_the_closes_wait_for_a_thread(start_group, tmp_path):
+    def last_work(main):
+        wait_until(lambda: not main.is_alive(), pause=0.001)  # The close is waiting for us.
+        os.kill(os.getpid(), signal.SIGALRM)
+        time.sleep(0.2)
+        (tmp_path / "done").touch()
+
+    def step(ctx):
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        threading.Thread(target=last_work, args=[threading.current_thread()]).start()
+
+    with start_group.blocking(GroupSpec(1), on_event=(events := Events())) as group:
+        group.call(step)
+    assert ((tmp_path / "done").exists(), events.of("notice")) == (True, [])
 
 
 def test_a_handler_that_raises_during_a_send_leaves_the_frame_whole():

@@ -111,10 +111,11 @@ def join_threads(limit: float | None) -> list[str]:
     vars(threading)["_shutdown"] = _joined_already
 
     def interrupt(number: int, frame: object) -> None:
-        sys.unraisablehook = lambda _: None  # Where Python 3.13 sends it.
-        raise _Overdue
+        if time.monotonic() - began >= (limit or 0):  # Or it is from a timer of the user's.
+            sys.unraisablehook = lambda _: None  # Where Python 3.13 sends it.
+            raise _Overdue
 
-    hook = sys.unraisablehook
+    hook, began = sys.unraisablehook, time.monotonic()
     with contextlib.suppress(_Overdue):  # The limit has passed.
         if limit is not None:
             signal.signal(signal.SIGALRM, interrupt)
