@@ -4,7 +4,8 @@ The leaders use the team's own gloo group, point to point, so no further group h
 the group's collectives keep their order whichever thread sums.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -24,12 +25,12 @@ _TAG = 0x636F6F72
 SWAP_BYTES = 128 << 10
 #: A tensor is summed this much at a time, which bounds the leader's buffer.
 PIECE_BYTES = 8 << 20
-#: Several messages of this size, all posted at once, measured a quarter faster than one large one.
-_MESSAGE_BYTES = 1 << 20
-#: As it is before a rank's hooks are put on it.
-_unrecorded_wait = dist.Work.wait
+#: Each of a piece's parts is sent, and later added, while it is in the cache.
+_PART_BYTES = 1 << 20
 #: gloo has no "never", and overflows on much more than this many seconds.
 _LONGEST = 20 * 86400.0
+#: As it is before a rank's hooks are put on it.
+_unrecorded_wait = dist.Work.wait
 
 
 class HierarchicalReducer(Reducer):
@@ -37,12 +38,13 @@ class HierarchicalReducer(Reducer):
         super().__init__(team, arena)
         self._leaders = team.leaders
         self._leads = team.rank in self._leaders
+        self._peers = [(i, peer) for i, peer in enumerate(self._leaders) if peer != team.rank]
         self._alone = len(team.neighbours) == 1
         self._timeout = _as_timeout(team.timeout)
-        # torch's rerouted all-reduces use the group's bare backend, perhaps while another reducer
-        # uses the group. Their transfers are not in the log, so their waits must not be either.
-        bare = not isinstance(team.cpu_group, dist.ProcessGroup)
-        self._tag, self._wait = _TAG + bare, _unrecorded_wait if bare else dist.Work.wait
+        # torch's rerouted all-reduces have only the backend, and may overlap those of `ctx` on it.
+        self._tag = _TAG + (team.cpu_group is team.gloo)
+        #: For the data. The signatures before it are recorded, which shows a broken network.
+        self._gloo = team.gloo or team.cpu_group
         #: Kept, since fresh pages cost as much as the additions.
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
         by_host = [
@@ -67,65 +69,105 @@ class HierarchicalReducer(Reducer):
         table = bytearray(sum(self._table_sizes))
         parts = torch.frombuffer(table, dtype=torch.uint8).split_with_sizes(self._table_sizes)
         parts[self._leaders.index(self.team.rank)].copy_(own)
-        self._exchange([own] * len(parts), parts)
+        self._exchange(self.team.cpu_group, [own] * len(parts), parts)
         return bytes(table)
 
     def _sum(self, arena: Arena, tensor: Tensor, signed: bytes) -> None:
         self._compare(arena, signed)
         # A host's partial sum must not be rounded to half precision.
         dtype = torch.float32 if tensor.dtype in HALVES else tensor.dtype
-        for piece in tensor.view(-1).split(PIECE_BYTES // dtype.itemsize):
+        for piece in _split(tensor.view(-1), PIECE_BYTES // dtype.itemsize):
             work = piece.to(dtype)
-            if not self._alone:
-                arena.sum_on_leader(work, signed)
-            if self._leads:
-                self._sum_between_hosts(work)
-                piece.copy_(work)  # Nothing to do where they are the same tensor.
-            if not self._alone:
-                arena.broadcast(piece)
+            whole = len(self._leaders) == 2 or work.nbytes <= SWAP_BYTES
+            length = _PART_BYTES // dtype.itemsize if whole else len(work)
+            parts = _split(work, length)
+            on_host = (self._sum_on_host(arena, part, signed) for part in parts)
+            if not self._leads:
+                totals: Iterator[Tensor] = iter(list(on_host))
+            elif whole:
+                totals = self._swap_and_add(on_host, work, length)
+            else:
+                totals = map(self._share_and_add, on_host)
+            for result, total in zip(_split(piece, length), totals, strict=True):
+                if self._leads and work is not piece:
+                    result.copy_(total)
+                if not self._alone:
+                    arena.broadcast(result)
 
-    def _sum_between_hosts(self, piece: Tensor) -> None:
-        count, index = len(self._leaders), self._leaders.index(self.team.rank)
-        whole = count == 2 or piece.nbytes <= SWAP_BYTES
-        shares = [piece] * count if whole else piece.tensor_split(count)
-        own = shares[index]
-        if self._buffer.nbytes < count * own.nbytes:
+    def _sum_on_host(self, arena: Arena, part: Tensor, signed: bytes) -> Tensor:
+        if not self._alone:
+            arena.sum_on_leader(part, signed)
+        return part
+
+    def _swap_and_add(
+        self, parts: Iterator[Tensor], piece: Tensor, length: int
+    ) -> Iterator[Tensor]:
+        """Every leader adds everything. `parts` makes those of `piece`, each `length` long."""
+        inboxes = list(zip(*(_split(row, length) for row in self._rows(piece)), strict=True))
+        # gloo sends only once it has heard of the receive, so all of those come first.
+        receives = [self._receive(self._gloo, inbox) for inbox in inboxes]
+        sends = [(part, self._send(self._gloo, [part] * len(self._leaders))) for part in parts]
+        for inbox, received, (part, sent) in zip(inboxes, receives, sends, strict=True):
+            self.wait_for_peers(self._gloo, received + sent)
+            yield self._add(part, inbox)
+
+    def _share_and_add(self, piece: Tensor) -> Tensor:
+        """Each leader adds a share, and sends that to the others."""
+        shares = piece.tensor_split(len(self._leaders))
+        own = shares[self._leaders.index(self.team.rank)]
+        self._exchange(self._gloo, shares, inbox := self._rows(own))
+        self._exchange(self._gloo, [self._add(own, inbox)] * len(shares), shares)
+        return piece
+
+    def _rows(self, like: Tensor) -> Sequence[Tensor]:
+        """Room for a tensor from each leader."""
+        needed = len(self._leaders) * like.nbytes
+        if self._buffer.nbytes < needed:
             with torch.inference_mode(False):
-                self._buffer = self._buffer.new_empty(count * own.nbytes)
-        terms = list(self._buffer[: count * own.nbytes].view(own.dtype).view(count, -1))
-        self._exchange(shares, terms)
+                self._buffer = self._buffer.new_empty(needed)
+        return self._buffer[:needed].view(like.dtype).view(len(self._leaders), -1).unbind()
+
+    def _add(self, own: Tensor, inbox: Sequence[Tensor]) -> Tensor:
+        terms, index = list(inbox), self._leaders.index(self.team.rank)
         # From the third term on, `own` would be overwritten before its turn to be added.
         terms[index] = own if index < 2 else terms[index].copy_(own)
         add_in_order(terms, own)
-        if not whole:
-            self._exchange([own] * count, shares)
+        return own
 
-    def _exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
+    def _exchange(
+        self, group: dist.ProcessGroup, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
+    ) -> None:
         """Sends each other leader its tensor, and receives one from each."""
-        group = self.team.cpu_group
-        peers = [(i, peer) for i, peer in enumerate(self._leaders) if peer != self.team.rank]
-        try:
-            works = [
-                transfer([message], peer, self._tag)
-                for transfer, tensors in ((group.recv, incoming), (group.send, outgoing))
-                for i, peer in peers
-                for message in _messages(tensors[i])
-            ]
-            self.wait_for_peers(works)
-        except RuntimeError as error:
-            what = "Timed out waiting for" if "Timed out" in str(error) else "Lost"
-            raise PeerLost(f"{what} another host in an all-reduce: {error}") from error
+        self.wait_for_peers(group, self._receive(group, incoming) + self._send(group, outgoing))
 
-    def wait_for_peers(self, works: Sequence[dist.Work]) -> None:
+    def _receive(self, group: dist.ProcessGroup, tensors: Sequence[Tensor]) -> list[dist.Work]:
+        with _losing_a_host():
+            return [group.recv([tensors[i]], peer, self._tag) for i, peer in self._peers]
+
+    def _send(self, group: dist.ProcessGroup, tensors: Sequence[Tensor]) -> list[dist.Work]:
+        with _losing_a_host():
+            return [group.send([tensors[i]], peer, self._tag) for i, peer in self._peers]
+
+    def wait_for_peers(self, group: dist.ProcessGroup, works: Sequence[dist.Work]) -> None:
         """gloo cannot be interrupted: this ends when the peer answers or dies, or at the limit."""
-        for work in works:
-            self._wait(work, self._timeout)
+        wait = _unrecorded_wait if group is self.team.gloo else dist.Work.wait
+        with _losing_a_host():
+            for work in works:
+                wait(work, self._timeout)
+
+
+@contextmanager
+def _losing_a_host() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        what = "Timed out waiting for" if "Timed out" in str(error) else "Lost"
+        raise PeerLost(f"{what} another host in an all-reduce: {error}") from error
 
 
 def _as_timeout(seconds: float) -> timedelta:
     return timedelta(seconds=min(max(seconds, 0.001), _LONGEST))
 
 
-def _messages(tensor: Tensor) -> Sequence[Tensor]:
-    whole = tensor.nbytes <= _MESSAGE_BYTES
-    return (tensor,) if whole else tensor.split(_MESSAGE_BYTES // tensor.itemsize)
+def _split(flat: Tensor, length: int) -> Sequence[Tensor]:
+    return (flat,) if len(flat) <= length else flat.split(length)

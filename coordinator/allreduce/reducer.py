@@ -38,6 +38,7 @@ def _disown() -> None:
     for reducer in _reducers:
         message = "all_reduce works only in the rank's own process, not in a forked child"
         reducer._broken = partial(RuntimeError, message)
+        reducer._arena = None  # Or its exit would tell the peers that the parent has left.
 
 
 os.register_at_fork(after_in_child=_disown)

@@ -22,6 +22,8 @@ class Team:
     device: torch.device
     #: Seconds that one wait may last; may be infinite.
     timeout: float
+    #: The backend of `cpu_group`, on which operations pass no dispatcher and are not recorded.
+    gloo: dist.ProcessGroup | None = None
 
     @property
     def size(self) -> int:

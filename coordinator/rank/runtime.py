@@ -29,7 +29,7 @@ from .peers.api import Peers
 from .peers.messages import LocalEnd
 from .peers.messenger import Messenger
 from .record.recorder import Recorder
-from .reroute.groups import Member
+from .reroute.groups import Introduction
 from .reroute.hooks import Rerouter
 from .sender import Sender
 from .side_thread import SideThread
@@ -154,8 +154,8 @@ class Runtime:
             setattr(ctx, name, Communicators(name, ranks, ctx.rank))
         rerouted = None
         if spec.custom_all_reduce == "always":
-            member = Member(settings.group, ctx.rank, identity.host_index)
-            rerouter = Rerouter(member, self._recorder.log, ctx._notice)
+            own = Introduction(settings.group, ctx.rank, identity.host_index)
+            rerouter = Rerouter(own, self._recorder.log, ctx._notice)
             rerouter.install(self.undo)
             rerouted = rerouter.groups
         if spec.record:

@@ -147,11 +147,10 @@ def is_fake(tensor: Any) -> bool:
     return bool(tensor.is_meta or hasattr(tensor, "fake_mode"))
 
 
-def gloo_of(group: Any) -> tuple[Any, Any]:
-    """The group's backend for CPU tensors, and that backend's options."""
+def gloo_of(group: Any) -> Any:
+    """The group's backend for CPU tensors."""
     backend = group._get_backend(sys.modules["torch"].device("cpu"))
-    backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
-    return backend, backend.options
+    return getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
 
 
 def timeout_in(options: Any) -> float:

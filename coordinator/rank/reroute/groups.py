@@ -20,7 +20,7 @@ Function = Callable[..., Any]
 _CPU = torch.device("cpu")
 
 
-class Member(NamedTuple):
+class Introduction(NamedTuple):
     """What a rank tells the others in a process group that the user's code makes."""
 
     #: The id of our group.
@@ -39,9 +39,9 @@ class Route(NamedTuple):
 
 class ReroutedGroups:
     def __init__(
-        self, member: Member, notice: Callable[[str], None], failed: Callable[[PendingSum], None]
+        self, own: Introduction, notice: Callable[[str], None], failed: Callable[[PendingSum], None]
     ) -> None:
-        self._member, self._notice, self._failed = member, notice, failed
+        self._own, self._notice, self._failed = own, notice, failed
         self.routes: dict[Any, Route] = {}
         self._closing: list[SumQueue] = []
         self._making_ours = False
@@ -94,16 +94,15 @@ class ReroutedGroups:
     def adopt(self, group: Any, name: str, ranks: tuple[int, ...], hosts: tuple[int, ...]) -> None:
         """A collective, for a group of two or more with gloo for its CPU tensors."""
         # The backend is below the dispatcher, so what we send on it is not counted as the user's.
-        gloo, options = torch_private.gloo_of(group)
-        timeout = torch_private.timeout_in(options)
-        choice = negotiate(
-            Team(name, group.rank(), ranks, hosts, gloo, gloo, _CPU, timeout), "auto"
-        )
+        gloo = torch_private.gloo_of(group)
+        timeout = torch_private.timeout_in(gloo.options)
+        team = Team(name, group.rank(), ranks, hosts, gloo, gloo, _CPU, timeout, gloo)
+        choice = negotiate(team, "auto")
         if choice.reducer:
             done: Any = torch.futures.Future()
             done.set_result([])
             sums = SumQueue(choice.reducer, self._failed)
-            self.routes[group] = Route(sums, options, torch_private.work_from(done))
+            self.routes[group] = Route(sums, gloo.options, torch_private.work_from(done))
         elif group.rank() == 0:
             self._notice(f"torch's all-reduce on {name} stays with gloo: {choice.reason}")
 
@@ -138,14 +137,14 @@ class ReroutedGroups:
         if self._making_ours or not (on_gloo and connects) or size < 2 or rank is None:
             return []
         keys = [f"coordinator/member/{given['group_name']}/{size}/{each}" for each in range(size)]
-        given["store"].set(keys[rank], json.dumps(self._member))
+        given["store"].set(keys[rank], json.dumps(self._own))
         return keys
 
     def _adopt_users(self, group: Any, given: dict[str, Any], keys: list[str]) -> None:
         store = given["store"]
         if not store.check(keys):
             return
-        members = [Member(*json.loads(each)) for each in store.multi_get(keys)]
+        members = [Introduction(*json.loads(each)) for each in store.multi_get(keys)]
         groups, ranks, hosts = zip(*members, strict=True)
         if len(set(groups)) == 1:
             name = given.get("group_desc") if given["global_ranks_in_group"] else "world"

@@ -21,7 +21,7 @@ from ...allreduce.reducer import SUMMED
 from ...model.errors import PeerLost
 from ...oplog.writer import LogWriter
 from ..observe import torch_private
-from .groups import Member, ReroutedGroups
+from .groups import Introduction, ReroutedGroups
 from .queue import PendingSum
 
 Function = Callable[..., Any]
@@ -34,14 +34,14 @@ class _Issued(threading.local):
 
 
 class Rerouter:
-    def __init__(self, member: Member, log: LogWriter, notice: Callable[[str], None]) -> None:
+    def __init__(self, own: Introduction, log: LogWriter, notice: Callable[[str], None]) -> None:
         self._log, self._issued = log, _Issued()
         #: Those whose error nobody has been given yet.
         self._failures: set[PendingSum] = set()
         #: By handle: the sum that its wait covers, and whether it is that sum's own handle.
         self._sums: weakref.WeakKeyDictionary[Any, tuple[PendingSum, bool]]
         self._sums = weakref.WeakKeyDictionary()
-        self.groups = ReroutedGroups(member, notice, self._failures.add)
+        self.groups = ReroutedGroups(own, notice, self._failures.add)
 
     def install(self, undo: contextlib.ExitStack) -> None:
         """Before the recorder, which then sees these all-reduces as it sees the backend's."""

@@ -18,6 +18,7 @@ from ...protocol.messages import Address, Identity, Setup
 from ...system.overrides import variables
 from ..context import Communicators, RankContext
 from ..hosting_interface import Hosting
+from ..observe.torch_private import gloo_of
 from . import compatibility, device, reachability
 from .groups import ProcessGroups, as_timeout
 
@@ -156,7 +157,8 @@ class Phases:
             hosts = tuple(map(int, self._ctx.store.multi_get(keys)))
         timeout = self._spec.timeouts.collective
         groups = team.group, team.cpu_group
-        return Team(team.name, team.rank, team.ranks, hosts, *groups, self._ctx.device, timeout)
+        members, gloo = (team.name, team.rank, team.ranks, hosts), gloo_of(team.cpu_group)
+        return Team(*members, *groups, self._ctx.device, timeout, gloo)
 
     def worker(self) -> None:
         """What comes before the worker is built."""

@@ -1,6 +1,8 @@
 """Failures, status and exits with `custom_all_reduce="always"`."""
 
+import atexit
 import contextlib
+import os
 import subprocess
 import sys
 import textwrap
@@ -96,6 +98,20 @@ def test_a_groups_timeout_can_be_caught_however_the_caller_waits(start_group):
         return world_sum(ctx)
 
     assert start_group.blocking(always(2)).call(program) == [2, 2]
+
+
+def test_a_forked_childs_exit_leaves_its_parents_sums_alone(start_group):
+    def program(ctx):
+        with_a_handle(torch.ones(1))
+        if ctx.rank == 0:
+            if (pid := os.fork()) == 0:
+                atexit._run_exitfuncs()
+                os._exit(0)
+            os.waitpid(pid, 0)
+        dist.barrier()
+        return [world_sum(ctx, value) for value in (1, 2, 3)]
+
+    assert start_group.blocking(always(2)).call(program) == [[2, 4, 6]] * 2
 
 
 def test_if_one_rank_cant_set_it_up_all_stay_with_gloo(start_group):
