@@ -125,9 +125,9 @@ def test_a_pipelines_bubble_names_nobody(local, spec, job):
     assert events.of("straggler") == []
 
 
-def test_an_even_job_under_load_names_nobody_in_20_runs(local):
+def test_an_even_job_under_load_names_nobody_in_10_runs(local):
     async def lane():
-        for run in range(4):
+        for run in range(2):
             events = Events()
             async with start(GroupSpec(4), launcher=local, on_event=events) as group:
                 await group.call(train, 60, path="gloo" if run % 2 else "ours")

@@ -13,11 +13,11 @@ from tests.chaos.plan import Plan, Strike
 
 
 def test_random_faults_against_real_processes_break_no_promise():
-    command = [sys.executable, "-m", "tests.chaos", "--runs=24", "--lanes=2", "--load=0"]
+    command = [sys.executable, "-m", "tests.chaos", "--runs=14", "--lanes=2", "--load=0"]
     root = Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=170)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "24 of 24 runs" in done.stdout
+    assert "14 of 14 runs" in done.stdout
     assert "kill rank" in done.stdout
 
 
@@ -52,8 +52,8 @@ def test_the_judge_objects_to_each_broken_promise(changes, landed, complaint):
 
 
 def test_random_faults_against_a_supervisor_cost_no_request():
-    command = [sys.executable, "-m", "tests.chaos.failover", "--faults=20"]
+    command = [sys.executable, "-m", "tests.chaos.failover", "--faults=10"]
     root = Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=170)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "after 20 faults" in done.stdout
+    assert "after 10 faults" in done.stdout

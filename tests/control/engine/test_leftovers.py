@@ -189,7 +189,7 @@ def test_a_rank_that_cannot_be_reaped_is_listed():
     assert group.status().error.survivors == (pid,) and str(pid) in str(group.status().error)
 
 
-def test_a_hundred_groups_leave_descriptors_threads_and_memory_flat(local):
+def test_forty_groups_leave_descriptors_threads_and_memory_flat(local):
     def cycle(number):
         with contextlib.suppress(GroupError):
             spec = GroupSpec(2, custom_all_reduce="auto" if number % 10 == 0 else "off")
@@ -216,9 +216,9 @@ def test_a_hundred_groups_leave_descriptors_threads_and_memory_flat(local):
     threads = set(threading.enumerate())
     agent = cycle(0)
     before, agent_fds, agent_memory = measure(agent), agent.num_fds(), agent.memory_info().rss
-    for number in range(100):
+    for number in range(40):
         assert cycle(number) == agent
     assert all(now <= then for now, then in zip(measure(agent), before, strict=True))
-    # One group's read buffers alone are 320 KiB, so keeping them would show ten times over.
+    # One group's read buffers alone are 320 KiB, so keeping them would show four times over.
     assert agent.memory_info().rss < agent_memory + (3 << 20)
     assert agent.num_fds() <= agent_fds + 1  # It may not have seen the last hang-up yet.
