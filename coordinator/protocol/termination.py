@@ -1,11 +1,22 @@
 """Decides when no message is left anywhere, from one snapshot of each rank's counters.
 
-The rules that the argument in docs/messages.md rests on:
+The ranks keep four rules:
 
 1. A message is counted as sent before it leaves.
 2. It is counted as handled once, when its handler has finished.
 3. Only unfinished work sends. A reply is a message, and a hold is a message to oneself.
 4. A snapshot is atomic on its rank. Different ranks may take theirs at any times.
+
+Quiet is never declared early. Suppose that every pair agrees, and call a message late if it was
+sent after its sender's snapshot. Take the first late one: B sent it, while handling M from A. M is
+not late, so A's snapshot counts it, and B's does not. As the pair agrees, B's counts a message from
+A that A's does not: a late one, handled before B's snapshot and so sent before the first. Hence
+none is late, and the snapshots count every message that will ever be sent.
+
+Quiet is never missed: after the last handler the counters stand still, and by 1 and 2 they agree.
+
+Barriers, local futures and totals over all pairs each end too early.
+tests/protocol/test_termination_search.py finds a counterexample to each, and none to this.
 """
 
 from collections import Counter

@@ -36,7 +36,9 @@ class Shard:
 def main(question="What is the capital of France?"):
     # The model has three key-value heads. transformers takes a whole GPU for each rank as soon as
     # it sees one, so they are hidden. With three or more, leave out `device` and `env`.
-    spec = coordinator.GroupSpec(tensor_parallel=3, device="cpu", env={"CUDA_VISIBLE_DEVICES": ""})
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    # With "always", the all-reduces that transformers gives to torch go through shared memory.
+    spec = coordinator.GroupSpec(3, device="cpu", env=hidden, custom_all_reduce="always")
     # Imported once, before the ranks are forked, rather than once by each.
     launcher = coordinator.Local(preload=["transformers.models.llama.modeling_llama"])
     with coordinator.start_blocking(spec, worker=Shard, launcher=launcher) as group:

@@ -29,7 +29,7 @@ def main():
         if not rows:
             print(f"{name}: skipped, since what it measures is not installed")
             continue
-        print(page.table(rows), flush=True)
+        print(page.section(name, rows), flush=True)
         if arguments.write or not arguments.names:
             page.write(name, rows)
 

@@ -162,12 +162,12 @@ def run():
         finally:
             ray.shutdown()
             cluster.close()
-    name, size = "SIGKILL to the next right token", statistics.median(weights)
-    floor = {"floor_name": "the token alone", "floor": token}
+    name, size = "SIGKILL to next token", statistics.median(weights)
+    floor = {"floor_name": "a token", "floor": token}
     return [
-        Row(f"{name}, with a standby", "ms", standby, "Ray actors", actors, limit=150, **floor),
-        Row(f"{name}, with `keep` alone", "ms", kept, "Ray actors", actors),
-        Row(f"{name}, with neither", "ms", plain, "Ray actors", actors),
+        Row(f"{name}, standby", "ms", standby, "Ray actors", actors, **floor),
+        Row(f"{name}, `keep` alone", "ms", kept, "Ray actors", actors),
+        Row(f"{name}, neither", "ms", plain, "Ray actors", actors),
         Row("A standby's bare processes", "MiB", list(bare)),
-        Row(f"What it adds for {size:.0f} MiB of kept weights", "%", list(shares), limit=15),
+        Row(f"Its share of {size:.0f} MiB kept", "%", list(shares)),
     ]

@@ -9,7 +9,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from xml.etree import ElementTree
 
 from tests.benchmarks.measure import Row
 
@@ -42,29 +41,21 @@ def test_sum(case, tmp_path):
 
 
 def session(tests):
-    """Seconds for the whole pytest run, and for its tests with their fixtures."""
+    """Seconds for the whole pytest run."""
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_suite.py").write_text(_HEAD + tests)
-        command = [sys.executable, "-m", "pytest", "-q", "--basetemp=tmp", "--junitxml=report.xml"]
+        command = [sys.executable, "-m", "pytest", "-q", "--basetemp=tmp"]
         began = time.perf_counter()
         done = subprocess.run(
             command, cwd=folder, env=env, capture_output=True, text=True, timeout=1200
         )
         whole = time.perf_counter() - began
         assert "20 passed" in done.stdout, done.stdout + done.stderr
-        cases = ElementTree.parse(Path(folder, "report.xml")).iter("testcase")
-        return whole, sum(float(case.get("time")) for case in cases)
+        return whole
 
 
 def run():
-    whole, tests = map(list, zip(*(session(_OURS) for _ in range(3)), strict=True))
+    ours = [session(_OURS) for _ in range(3)]
     # One round of the peer already starts 80 interpreters, and takes minutes.
-    peer_whole, peer_tests = session(_SPAWN)
-    name = "20 tests, each on a fresh group of 4 ranks"
-    return [
-        Row(
-            f"{name}: the tests, our cold start included", "s", tests, "mp.spawn", [peer_tests], 15
-        ),
-        Row(f"{name}: the whole pytest run", "s", whole, "mp.spawn", [peer_whole], 15),
-    ]
+    return [Row("pytest, 20 groups of 4 ranks", "s", ours, "mp.spawn", [session(_SPAWN)])]

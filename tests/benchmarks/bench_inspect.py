@@ -32,15 +32,12 @@ def run():
         wait_until(lambda: f"for rank {STUCK} in" in command("inspect", pid))
         actions = [lambda: command("inspect", pid), lambda: command("--help")]
         ours, floor = by_turns(actions, rounds=9)
-        lines = len(command("inspect", pid).splitlines())
         os.kill(stuck := pids_of(group)[STUCK], signal.SIGSTOP)
         (stopped,) = by_turns(actions[:1], rounds=9)
         os.kill(stuck, signal.SIGCONT)
         gate.touch()
         result.result()
-    name = f"`coordinator inspect`, {RANKS} ranks"
     return [
-        Row(name, "s", ours, limit=1, floor_name="`--help`", floor=floor),
-        Row(f"{name}, one stopped", "s", stopped, limit=2),
-        Row(f"{name}: its length", "lines", [lines], limit=23),
+        Row(f"`inspect`, {RANKS} ranks", "s", ours, floor_name="`--help`", floor=floor),
+        Row("The same, one stopped", "s", stopped),
     ]

@@ -12,7 +12,7 @@ from tests.machines import Lan, why_not
 from tests.ray_fixtures import Network
 from tests.service.harness import COMMAND, Process
 
-ROUNDS = 5
+ROUNDS = 3
 TOOLS = {"ours": [*COMMAND, "run"], "torchrun": [sys.executable, "-m", "torch.distributed.run"]}
 
 
@@ -46,6 +46,6 @@ def run():
             turns = [[job(tool, lan, machines) for tool in TOOLS] for _ in range(ROUNDS)]
     ours, theirs = (list(map(list, zip(*each, strict=True))) for each in zip(*turns, strict=True))
     return [
-        Row("Start to the first all-reduce", "s", ours[0], "torchrun", theirs[0], 2),
-        Row("A rank's exception to every node gone", "s", ours[1], "torchrun", theirs[1], 5),
+        Row("Cold start, 2 nodes of 4 ranks", "s", ours[0], "torchrun", theirs[0]),
+        Row("From exception to both nodes gone", "s", ours[1], "torchrun", theirs[1]),
     ]

@@ -9,10 +9,10 @@ import coordinator
 from coordinator import GroupSpec
 from tests.benchmarks.measure import Row, sample
 
-ROUNDS = 7
+ROUNDS = 15
 HOPS = 2000
 TENSOR_MIB = 16
-PEER = "torch.distributed.rpc"
+PEER = "torch rpc"
 SPEC = GroupSpec(
     2, process_group="none", env={"TP_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
 )
@@ -71,7 +71,7 @@ def _one_round(ctx, use_rpc):
     return (
         *sample(small, rounds=1, repeat=1000, scale=1e6),
         *sample(chain, rounds=1, scale=1e6 / HOPS),
-        *sample(large, rounds=1, repeat=3, scale=1e3),
+        *sample(large, rounds=1, repeat=10, scale=1e3),
     )
 
 
@@ -120,12 +120,12 @@ def run() -> list[Row]:
             ours.append(_measure(launcher, False, seconds))
             theirs.append(_measure(launcher, True, seconds))
     rows = [
-        ("peer call, round trip", "µs", 2.0),
-        (f"peer message, per hop of a chain of {HOPS:,}", "µs", 2.0),
-        (f"peer call, {TENSOR_MIB} MiB tensor there and back", "ms", None),
-        ("last handler's end to quiet noticed", "ms", 1.0),
+        ("Peer call, round trip", "µs"),
+        ("Peer message, per hop", "µs"),
+        (f"Peer call, {TENSOR_MIB} MiB echoed", "ms"),
+        ("Last handler to shutdown", "ms"),
     ]
     return [
-        Row(name, unit, [s[i] for s in ours], PEER, [s[i] for s in theirs], target)
-        for i, (name, unit, target) in enumerate(rows)
+        Row(name, unit, [s[i] for s in ours], PEER, [s[i] for s in theirs])
+        for i, (name, unit) in enumerate(rows)
     ]

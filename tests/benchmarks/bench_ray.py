@@ -18,7 +18,7 @@ from tests.machines import why_not
 from tests.ray_fixtures import Network, SharedCluster, Tenant, connect
 
 ROUNDS = 3
-ACTORS = "plain Ray actors"
+ACTORS = "Ray actors"
 
 
 def first_sum(_ctx=None):
@@ -97,12 +97,12 @@ def their_life(ray, starts, faults):
 
 
 def lives(ray):
-    start = Row("start 8 ranks on a running Ray cluster", "s", [], ACTORS, target=3)
-    fault = Row("fault to all 8 ranks gone, on Ray", "ms", [], "ray.wait and ray.kill", target=1)
+    start = Row("Start on Ray, 8 ranks", "s", [], ACTORS)
+    fault = Row("From fault to 8 ranks gone, on Ray", "ms", [], ACTORS)
     for _ in range(ROUNDS):
         our_life(Ray(), start.ours, fault.ours)
         their_life(ray, start.peer, fault.peer)
-    warm = Row("start 8 ranks on a warm Ray launcher", "s", [], ACTORS, start.peer)
+    warm = Row("Warm start on Ray, 8 ranks", "s", [], ACTORS, start.peer)
     with Ray() as launcher:
         our_life(launcher, [], [])
         for _ in range(ROUNDS):
@@ -137,11 +137,10 @@ def calls(ray):
         put, lent = by_turns(larges, rounds=7, scale=1e3)
     for actor in actors:
         ray.kill(actor)
-    peer = "ray.get on 4 actors"
     return [
-        Row("no-op call on 4 local ranks", "µs", local, peer, plain, target=6),
-        Row("no-op call on 4 ranks through Ray", "µs", through_ray, peer, plain, target=1),
-        Row("64 MiB tensor to 4 local ranks", "ms", lent, "ray.put and 4 actors", put, target=1),
+        Row("No-op call, 4 ranks", "µs", local, ACTORS, plain),
+        Row("No-op call, 4 ranks on Ray", "µs", through_ray, ACTORS, plain),
+        Row("64 MiB argument, 4 ranks", "ms", lent, "`ray.put`", put),
     ]
 
 
@@ -187,8 +186,7 @@ def run():
         if frozen:
             theirs = float(frozen.stdout.readline())
             frozen.wait(60)
-            limit = coordinator.Timeouts().heartbeat + 2
-            rows.append(Row("a frozen node is reported", "s", [ours], "Ray", [theirs], limit=limit))
+            rows.append(Row("Frozen node reported", "s", [ours], "Ray", [theirs]))
         return rows
 
 

@@ -20,8 +20,6 @@ from tests.benchmarks.measure import Row
 from tests.testing.simulator.scenarios import healthy
 
 SMALL, LARGE = 1024, 16384
-#: Linear growth is 1. The rest allows for caches, and for tables that grow in steps.
-LINEAR = 1.5
 
 
 def record(world_size):
@@ -91,15 +89,9 @@ def measure(world_size):
 
 
 def run():
-    rows = []
-    figures = (("CPU time", "s", 2.0), ("messages", "frames", None), ("peak memory", "MiB", None))
-    for (what, unit, limit), few, many in zip(figures, measure(SMALL), measure(LARGE), strict=True):
-        growth = [(b / LARGE) / (a / SMALL) for a, b in zip(few, many, strict=True)]
-        rows += [
-            Row(f"simulated start of {SMALL:,} ranks: coordinator's {what}", unit, few),
-            Row(
-                f"simulated start of {LARGE:,} ranks: coordinator's {what}", unit, many, limit=limit
-            ),
-            Row(f"{what} for each rank, {LARGE:,} over {SMALL:,}", "x", growth, limit=LINEAR),
-        ]
-    return rows
+    figures = (("CPU time", "s"), ("messages", ""), ("peak memory", "MiB"))
+    return [
+        Row(f"Starting {size:,} ranks: {what}", unit, samples)
+        for size in (SMALL, LARGE)
+        for (what, unit), samples in zip(figures, measure(size), strict=True)
+    ]

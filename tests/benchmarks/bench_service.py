@@ -84,13 +84,12 @@ def load_rows(service, seconds):
     before = megabytes(service)
     latencies, later = asyncio.run(load(service, seconds))
     growth = megabytes(service) - before
-    label = f"{CLIENTS} HTTP clients for {seconds:g} s"
+    assert not wrong + later, "some answers were wrong"
     slowest = statistics.quantiles(latencies, n=100)[-1]
     return [
-        Row(f"{label}: wrong answers", "calls", [len(wrong + later)], limit=0),
-        Row(f"{label}: memory growth, whole tree", "MiB", [growth], limit=5),
-        Row(f"{label}: calls that all-reduce", "calls/s", [len(latencies) / seconds], higher=True),
-        Row(f"{label}: 99th percentile latency", "ms", [slowest * 1000]),
+        Row(f"{CLIENTS} HTTP clients for {seconds:g} s", "calls/s", [len(latencies) / seconds]),
+        Row("Their 99th percentile", "ms", [slowest * 1000]),
+        Row("Growth meanwhile", "MiB", [growth]),
     ]
 
 
@@ -106,5 +105,4 @@ def run(seconds=60, rounds=3):
                 cold.append(time.perf_counter() - began)
                 again += [time_restart(service) for _ in range(3)]
                 rows = [] if left else load_rows(service, seconds)
-    name = "service answers again after a killed rank, 4 ranks"
-    return [Row(name, "s", again, "its own cold start", cold, target=5), *rows]
+    return [Row("Serving again after a kill", "s", again), Row("Cold start", "s", cold), *rows]

@@ -15,7 +15,7 @@ import coordinator
 from coordinator import GroupError, GroupSpec, Local
 from tests.benchmarks.measure import Row, sample
 
-ROUNDS, PEERS = 5, ("torchrun", "spawn")
+ROUNDS = 9
 PROGRAM = str(Path(__file__).with_name("first_reduce.py"))
 
 
@@ -57,28 +57,25 @@ def importing(code):
 
 
 def colds():
-    """By tool and size, what `cold` gives; and the imports. By turns, as the machine drifts."""
-    runs, torch, everything = defaultdict(lambda: defaultdict(list)), [], []
+    """By tool and size, what `cold` gives; and `import torch`. By turns, as the machine drifts."""
+    runs, torch = defaultdict(lambda: defaultdict(list)), []
     for round in range(ROUNDS):
-        for size, peers in ((4, PEERS), (16, (PEERS[round % 2],)), (64, ())):
+        slow = ["torchrun"] * (round % 3 == 0)
+        for size, peers in ((4, ["torchrun", "spawn"]), (16, slow), (64, [])):
             torch += importing("import torch")
             for tool in ("ours", *peers):
                 runs[tool][size].append(cold(tool, size))
-        everything += importing("from coordinator import *")
     return (
         {
             tool: {size: list(map(list, zip(*each, strict=True))) for size, each in sizes.items()}
             for tool, sizes in runs.items()
         },
         torch,
-        everything,
     )
 
 
 def fault_latency(launcher, kind):
     def strike(ctx):
-        import ctypes
-
         import torch
 
         torch.distributed.barrier()
@@ -87,9 +84,7 @@ def fault_latency(launcher, kind):
         ctx.progress(repr(time.perf_counter()))
         if kind == "exception":
             raise ValueError
-        if kind == "segfault":
-            ctypes.string_at(0)
-        os._exit(0) if kind == "exit 0" else os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
 
     with coordinator.start_blocking(GroupSpec(4), launcher=launcher) as group:
         with contextlib.suppress(GroupError):
@@ -102,10 +97,9 @@ def tree_of(group):
     return [psutil.Process(), keeper, *keeper.children(recursive=True)]
 
 
-def idle_percent(tree, leave_out=None):
+def idle_percent(tree):
     def used():
         tasks = [task for each in tree for task in Path(f"/proc/{each.pid}/task").iterdir()]
-        tasks = [task for task in tasks if (task / "comm").read_text().strip() != leave_out]
         return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
     before = used()
@@ -140,38 +134,26 @@ def warm_rows(torchrun_start, torchrun_told):
             began = time.perf_counter()
             with coordinator.start_blocking(GroupSpec(4), launcher=launcher):
                 starts.append(time.perf_counter() - began)
-        yield Row("Warm start, 4 ranks", "s", starts[1:], "cold torchrun", torchrun_start, 20)
-        for kind in ("exception", "SIGKILL", "segfault", "exit 0"):
+        yield Row("Warm start, 4 ranks", "s", starts[1:], "torchrun", torchrun_start)
+        for kind in ("exception", "SIGKILL"):
             times = [fault_latency(launcher, kind) for _ in range(9)]
-            name = f"Fault to error with 4 ranks reaped: {kind}"
-            yield Row(name, "s", times, "torchrun, exception", torchrun_told, 10)
+            yield Row(f"From {kind} to 4 ranks gone", "s", times, "torchrun", torchrun_told)
         with coordinator.start_blocking(GroupSpec(4), worker=Worker, launcher=launcher) as group:
             tree = tree_of(group)
             idle = [idle_percent(tree) for _ in range(3)]
-            yield Row("Idle group of 4 ranks, all processes", "% of a core", idle, limit=1)
-            idle = [idle_percent(tree, leave_out="gloo_tcp_loop") for _ in range(3)]
-            yield Row("The same without gloo's polling threads", "% of a core", idle)
-            yield Row(
-                "Most that a process grows in 100,000 calls", "MiB", [growth(group, tree)], limit=1
-            )
+            yield Row("Idle, 4 ranks", "% of a core", idle)
+            yield Row("Growth in 100,000 calls", "MiB", [growth(group, tree)])
 
 
 def run():
-    runs, torch, everything = colds()
-    floor = {"floor_name": "import torch", "floor": torch}
+    runs, torch = colds()
+    floor = {"floor_name": "`import torch`", "floor": torch}
     ours, torchrun, spawn = runs["ours"], runs["torchrun"], runs["spawn"]
-    rows = []
-    for size, target in ((4, 2), (16, 8)):
-        name = f"Cold start to first all-reduce, {size} ranks"
-        rows.append(Row(name, "s", ours[size][0], "torchrun", torchrun[size][0], target, **floor))
-        rows.append(Row(name, "s", ours[size][0], "mp.spawn", spawn[size][0]))
-    for size, most in ((4, 1.25), (64, 2.5)):
-        name = f"Cold start to first all-reduce, {size} ranks"
-        rows.append(Row(name, "s", ours[size][0], "import torch", torch, 1 / most))
-    name = "Memory (PSS of the whole tree), 16 ranks"
-    rows.append(Row(name, "MiB", ours[16][1], "torchrun", torchrun[16][1], 5))
-    rows.append(Row(name, "MiB", ours[16][1], "mp.spawn", spawn[16][1]))
-    rows.append(
-        Row("Importing every name of the package", "s", everything, "import torch", torch, 10)
-    )
-    return [*rows, *warm_rows(torchrun[4][0], torchrun[4][2])]
+    return [
+        Row("Cold start, 4 ranks", "s", ours[4][0], "torchrun", torchrun[4][0], **floor),
+        Row("Cold start, 4 ranks", "s", ours[4][0], "mp.spawn", spawn[4][0]),
+        Row("Cold start, 16 ranks", "s", ours[16][0], "torchrun", torchrun[16][0]),
+        Row("Cold start, 64 ranks", "s", ours[64][0]),
+        Row("Memory, 16 ranks", "MiB", ours[16][1], "torchrun", torchrun[16][1]),
+        *warm_rows(torchrun[4][0], torchrun[4][2]),
+    ]

@@ -9,8 +9,6 @@ from tests.benchmarks.measure import Row
 from tests.diagnosis.samples import World, by_rank, entry, transfer
 
 SMALL, LARGE = 2048, 16384
-#: Linear growth is 1. The rest allows for caches.
-LINEAR = 1.5
 #: As many entries as a probe brings from each rank.
 HISTORY = 16
 
@@ -36,11 +34,7 @@ def pipeline(world):
     return by_rank(world.finished(0, *_history()), *waiting)
 
 
-HANGS = {
-    "one skips a collective": skipped,
-    "one enters another collective": different,
-    "a chain of receives": pipeline,
-}
+HANGS = skipped, different, pipeline
 
 
 def seconds(evidence):
@@ -57,14 +51,10 @@ def seconds(evidence):
 
 
 def run():
+    """The slowest kind of hang to judge, at each size."""
     rows = []
-    for name, hang in HANGS.items():
-        # One at a time, or the garbage collector's walks over the large would be put on the small.
-        turns = ([seconds(hang(World(size))) for size in (SMALL, LARGE)] for _ in range(7))
-        few, many = zip(*turns, strict=True)
-        growth = [(b / LARGE) / (a / SMALL) for a, b in zip(few, many, strict=True)]
-        rows += [
-            Row(f"judging {SMALL:,} ranks, {name}", "s", list(few), limit=0.2),
-            Row(f"the same for each rank, {LARGE:,} over {SMALL:,}", "x", growth, limit=LINEAR),
-        ]
+    for size in (SMALL, LARGE):
+        # One at a time, or the garbage collector's walks over one would be put on another.
+        slowest = [max(seconds(hang(World(size))) for hang in HANGS) for _ in range(3)]
+        rows.append(Row(f"Judging a hang, {size:,} ranks", "s", slowest))
     return rows

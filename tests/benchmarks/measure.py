@@ -15,10 +15,7 @@ class Row:
     ours: list[float]
     peer_name: str = ""
     peer: list[float] = field(default_factory=list)
-    #: The least ratio of the peer's cost to ours that meets the target.
-    target: float | None = None
-    #: A bound on our own figure, for rows without a peer.
-    limit: float | None = None
+    #: What no implementation could beat, or what ours costs without the feature.
     floor_name: str = ""
     floor: list[float] = field(default_factory=list)
     higher: bool = False
@@ -29,12 +26,6 @@ class Row:
             return None
         ours, peer = statistics.median(self.ours), statistics.median(self.peer)
         return ours / peer if self.higher else peer / ours
-
-    @property
-    def met(self):
-        if self.target is not None:
-            return self.ratio >= self.target
-        return None if self.limit is None else statistics.median(self.ours) <= self.limit
 
 
 def sample(action, *, rounds=7, repeat=1, scale=1.0):

@@ -33,7 +33,7 @@ def commands(*pages):
     return list(dict.fromkeys(found))
 
 
-LINES = commands("command-line", "testing")
+LINES = commands("command-line")
 
 
 @pytest.mark.parametrize("line", [line for line in LINES if "--ray" not in line])
@@ -47,7 +47,9 @@ def test_a_command_for_one_host_runs(line, tmp_path):
     assert re.search(words, done.stdout + done.stderr)
 
 
-@pytest.mark.parametrize("line", [line for line in LINES if "--ray" in line] + commands("deploy"))
+@pytest.mark.parametrize(
+    "line", [line for line in LINES if "--ray" in line] + commands("deploy", "nodes")
+)
 def test_a_command_for_a_cluster_has_real_options(line):
     name, *words = shlex.split(line)
     with typer.main.get_command(app).commands[name].make_context(name, words) as parsed:

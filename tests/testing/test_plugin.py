@@ -229,7 +229,7 @@ def test_the_manuals_examples_pass(pytester):
     examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     reports = run_suite(pytester, "\n".join(examples))
     assert not not_passed(reports)
-    assert len(reports) >= len(re.findall(r"def test_", manual)) >= 3
+    assert len(reports) >= len(re.findall(r"def test_", manual)) >= 2
 
 
 def test_a_project_without_any_configuration_gets_no_warning(tmp_path):

@@ -53,4 +53,4 @@ def test_the_programs_in_the_manual_run(ray_cluster, monkeypatch):
         exec(block, names)
         for engine in names.get("engines", ()):
             ray.kill(engine)
-    assert printed == [([0, 1],), ([0, 1],), (2.0, [2.0]), (["engine", "engine"],)]
+    assert printed == [([0, 1],), (2.0, [2.0]), (["engine", "engine"],)]

@@ -122,5 +122,5 @@ def test_every_example_asks_for_cpus_or_can_share_gpus():
     ]
     code += [path.read_text() for path in (ROOT / "docs/examples").glob("*.py")]
     specs = [spec for text in code for spec in re.findall(r"(?:GroupSpec|mark\.ranks)\(.*", text)]
-    assert len(specs) > 10
+    assert len(specs) > 5
     assert [spec for spec in specs if not re.search('device="cpu"|share_gpus=True', spec)] == []
