@@ -42,6 +42,11 @@ def initialise(memory: mmap.mmap, layout: Layout) -> None:
             raise OSError(ctypes.get_errno(), "cannot share a semaphore between processes")
 
 
+def _exists(pid: int) -> bool:
+    """Not by /proc, which may hide a rank that has changed its user. 0 stands for none."""
+    return pid != 0 and (_quick.kill(pid, 0) == 0 or ctypes.get_errno() != errno.ESRCH)
+
+
 class Barrier:
     """Each member waits on its own semaphore only. Member 0 is the leader."""
 
@@ -120,8 +125,7 @@ class Barrier:
     def _will_never_arrive(self, presence: int) -> bool:
         if self._words[presence] >= self._arrivals:
             return False
-        pid = self._words[presence + _PID]
-        gone = not pid or not os.path.exists(f"/proc/{pid}")
+        gone = not _exists(self._words[presence + _PID])
         return gone and self._words[presence] < self._arrivals  # It may have arrived, then gone.
 
     def leave(self) -> None:

@@ -93,7 +93,7 @@ def draw(seed, cold_share=0.04, launcher="local"):
         driver_rank=None if driver in doomed else driver,
         tensor_parallel=2 if size == 4 else 1,
         pipeline_parallel=2 if size == 4 else 1,
-        custom_all_reduce=rng.choice(("auto", "off")),
+        custom_all_reduce=rng.choice(("auto", "always", "off")),
         timeouts=_timeouts(rng, faults, failures),
     )
     flips = rng.random() < 0.5, rng.random() < 0.3 and spec.driver_rank != 0

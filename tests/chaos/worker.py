@@ -17,7 +17,9 @@ class Worker:
             self.daemon = subprocess.Popen(["sleep", "1000"], start_new_session=True)
 
     def reduce(self):
+        work = self.ctx.world.group.allreduce([torch.ones(8)])
         self.ctx.tp.all_reduce(torch.ones(1024))
+        work.wait()
         return self.ctx.world.all_reduce(torch.ones(4))[0].item()
 
     def tokens(self):

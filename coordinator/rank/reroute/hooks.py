@@ -62,11 +62,8 @@ class Rerouter:
         async_at, timeout_at = at["async_op"], at["timeout"]
         coalesced = len(operator._schema.returns) == 1
         redispatch, below = torch_private.redispatcher(operator)
-        routes, unbox, count = (
-            self.groups.routes,
-            dist.ProcessGroup.unbox,
-            self._log.count_all_reduce,
-        )
+        routes, count = self.groups.routes, self._log.count_all_reduce
+        unbox = dist.ProcessGroup.unbox
 
         def kernel(keys: Any, *args: Any) -> Any:
             tensors, group, op = args[:3]

@@ -15,6 +15,7 @@ import torch.distributed._functional_collectives as functional
 
 from coordinator import GroupError, GroupSpec, Timeouts
 from tests.allreduce import faults
+from tests.service.harness import coordinator
 from tests.support import PATIENCE, Events, wait_until, world_sum
 
 
@@ -81,6 +82,16 @@ def test_a_rank_that_differs_is_named(start_group, odd, kind):
             lambda ctx: odd() if ctx.rank == 1 else blocking(torch.ones(8))
         )
     assert (caught.value.kind, caught.value.ranks) == (kind, (1,))
+
+
+def test_even_without_a_log_nobody_waits_for_a_script_that_has_exited(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import os, torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "dist.all_reduce(torch.ones(1)) if dist.get_rank() == 0 else os._exit(0)\n"
+    )
+    done = coordinator("run", "-n", "2", "--no-record", "--all-reduce", "always", str(script))
+    assert (done.returncode, "rank 1 on " in done.stderr) == (1, True), done.stderr
 
 
 def test_a_groups_timeout_can_be_caught_however_the_caller_waits(start_group):
