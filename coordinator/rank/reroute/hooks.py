@@ -22,7 +22,7 @@ from ...model.errors import PeerLost
 from ...oplog.writer import LogWriter
 from ..observe import torch_private
 from .groups import Introduction, ReroutedGroups
-from .queue import PendingSum
+from .queue import PendingSum, without_frames
 
 Function = Callable[..., Any]
 _SUM = dist.ReduceOp.SUM.value
@@ -153,7 +153,7 @@ class Rerouter:
             raise PeerLost(f"Operation timed out! The all-reduce has not ended in {limit:g} s")
         if pending.error:
             self._failures.discard(pending)
-            raise pending.error
+            raise without_frames(pending.error)
 
 
 def _are_dense(tensors: list[Tensor], coalesced: bool) -> bool:

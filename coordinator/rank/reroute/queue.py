@@ -3,10 +3,12 @@
 As on gloo, an asynchronous one never blocks its caller and goes on without being waited for.
 """
 
+import copy
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,14 +36,21 @@ class PendingSum:
     def end(self) -> None:
         """Runs the callbacks of the handle's future."""
         self.ended.set()
-        self._future.set_result(self.error or self.tensors)
+        # Not the error itself: once raised it leads here, in a cycle that the collector can't see.
+        kind = PeerLost if isinstance(self.error, PeerLost) else RuntimeError
+        self._future.set_result(partial(kind, str(self.error)) if self.error else self.tensors)
 
 
 def _result_or_raise(future: Any) -> object:
     """Only a callback's exception is one that native code sees."""
-    if isinstance(outcome := future.value(), BaseException):
-        raise outcome
+    if callable(outcome := future.value()):
+        raise outcome()
     return outcome
+
+
+def without_frames(error: BaseException) -> BaseException:
+    """A copy of one of ours. A traceback would keep the group's memory and connections open."""
+    return copy.copy(error) if isinstance(error, PeerLost | Diagnosis) else error
 
 
 class SumQueue:
@@ -149,7 +158,7 @@ class SumQueue:
         except BaseException as error:
             if not isinstance(error, Diagnosis):  # After a mismatch the ranks are still in step.
                 reducer.close()  # As gloo closes its connections, so that no peer waits in vain.
-            return error
+            return without_frames(error)
         return None
 
 

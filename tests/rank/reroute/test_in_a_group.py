@@ -2,7 +2,9 @@
 
 import atexit
 import contextlib
+import gc
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -91,7 +93,7 @@ def test_even_without_a_log_nobody_waits_for_a_script_that_has_exited(tmp_path):
         "dist.all_reduce(torch.ones(1)) if dist.get_rank() == 0 else os._exit(0)\n"
     )
     done = coordinator("run", "-n", "2", "--no-record", "--all-reduce", "always", str(script))
-    assert (done.returncode, "rank 1 on " in done.stderr) == (1, True), done.stderr
+    assert (done.returncode, "rank 1 exited with status 0" in done.stderr) == (1, True), done.stderr
 
 
 def test_a_groups_timeout_can_be_caught_however_the_caller_waits(start_group):
@@ -170,11 +172,17 @@ def test_the_callers_own_rank_is_freed_and_its_process_left_as_it_was(start_grou
             raise ValueError("no")
         work = dist.all_reduce(torch.ones(1), async_op=True)
         ctx.store.set("issued", "")
-        work.get_future().wait()
+        work.wait()
 
-    before = dist.Work.wait, dist.ProcessGroup.allreduce
+    def state():
+        with open("/proc/self/maps") as maps:
+            arenas = {line for line in maps if re.search("memfd:coordinator-[0-9a-f]{24}", line)}
+        return dist.Work.wait, dist.ProcessGroup.allreduce, arenas
+
+    gc.collect()
+    before = state()
     with pytest.raises(GroupError) as caught:
         start_group.blocking(always(2, driver_rank=0)).call(program)
     assert (caught.value.kind, caught.value.ranks) == ("exception", (1,))
-    wait_until(lambda: (dist.Work.wait, dist.ProcessGroup.allreduce) == before)
+    wait_until(lambda: state() == before)
     assert start_group.blocking(always(2, driver_rank=0)).call(world_sum) == [2, 2]

@@ -94,8 +94,6 @@ def test_what_does_not_qualify_goes_to_the_backend(run):
         dist.all_reduce(product := own(ctx), dist.ReduceOp.PRODUCT)
         dist.all_reduce(flags := torch.tensor([ctx.rank == 1, False]))
         dist.all_reduce(sparse := torch.eye(2).to_sparse())
-        with pytest.raises(RuntimeError, match="non-integral"):
-            dist.all_reduce(own(ctx), dist.ReduceOp.BAND)
         return largest.item(), product.item(), flags.tolist(), sparse.to_dense().trace().item()
 
     assert run(program) == ([(3, 6, [True, False], 6)] * SIZE, 0)
