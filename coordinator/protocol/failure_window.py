@@ -257,7 +257,7 @@ class FailureWindow:
         explained = explain(quiet | gone, unfinished, phase, failed=reports) if quiet else None
         if not (explained and explained.error):
             outsider = None if left else post_mortem.lost_outsider(evidence, reports)
-            if found := outsider or post_mortem.lost_in_own_wait(evidence, reports, left):
+            if found := outsider or post_mortem.lost_in_own_wait(evidence, reports, round.left):
                 return found
         return blame.from_victims(reports, explained, next(iter(left), None))
 

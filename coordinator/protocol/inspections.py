@@ -21,6 +21,8 @@ class Round:
     #: The hosts that have not answered.
     silent: set[int]
     then: Callable[[float, "Round"], None]
+    #: The ranks that had left when it began. Only their logs are sure to be final.
+    left: frozenset[int]
     #: The deadline once a host has answered.
     partial_deadline: float = math.inf
     evidence: dict[int, Evidence] = field(default_factory=dict)
@@ -44,9 +46,9 @@ class Inspector:
         """`then` runs later, never from inside this call."""
         hosts, number = self.members.hosts_of(), next(self._ids)
         deadline = now + _LIMITS[depth] if hosts else now
-        self._open[number] = Round(
-            deadline, set(hosts), then, now + _BRISK_LIMIT if brisk else deadline
-        )
+        partial_deadline = now + _BRISK_LIMIT if brisk else deadline
+        left = frozenset(self.members.left)
+        self._open[number] = Round(deadline, set(hosts), then, left, partial_deadline)
         self.out(Send(hosts, Inspect(number, depth, brisk, tail)))
 
     def receive(self, now: float, host: int, answer: Inspected) -> None:

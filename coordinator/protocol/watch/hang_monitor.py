@@ -123,7 +123,7 @@ class HangMonitor:
         self._last_probe, self._probed_at = (step.id, waits), now
         self._remind(now, step, lambda: who_is_awaited(waits, step.waiting)[1])
         self._reminders.observe(now, step, waits)
-        if verdict := self._judge(now, step, waits, running):
+        if verdict := self._judge(now, step, waits, running, round.left):
             self._found(now, step, verdict)
         elif self._reminders.stalled_for(now, step) >= self._stall:
             self._found(now, step, None)
@@ -132,17 +132,15 @@ class HangMonitor:
 
     def _waits(self, round: Round) -> Waits:
         """A rank that has left does nothing more, whatever its process is still busy with."""
-        left = self._members.left
-        gone = {
-            r: round.evidence[r]._replace(state="X", view=None) for r in left if r in round.evidence
-        }
+        left = round.left.intersection(round.evidence)
+        gone = {rank: round.evidence[rank]._replace(state="X", view=None) for rank in left}
         return Waits(round.evidence | gone)
 
     def _judge(
-        self, now: float, step: PendingStep, waits: Waits, running: _Running
+        self, now: float, step: PendingStep, waits: Waits, running: _Running, left: frozenset[int]
     ) -> Verdict | None:
         members = {id: self._ranks_in(id) for id in set(running.values()) if id is not None}
-        verdict = self._detector.observe(now, waits, running, members, self._members.left)
+        verdict = self._detector.observe(now, waits, running, members, left)
         busy = {rank for rank in self._members.everyone if running.get(rank, 0) is not None}
         went_on = step.tentative and any(waits.all_waiting([rank]) for rank in step.waiting)
         standing = step.errors and busy <= self._detector.standing(now)

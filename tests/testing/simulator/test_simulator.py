@@ -38,6 +38,13 @@ def test_a_victims_exit_during_the_last_inspection_does_not_take_the_blame():
     assert outcome.cause.ranks == (5,)
 
 
+@pytest.mark.parametrize("seed", [28044, 35011, 64428])
+def test_a_script_that_ends_during_a_probe_is_not_judged_by_its_older_log(seed):
+    outcome = simulate(seed)
+    assert {"slow", "loading"} & set(outcome.struck), "the seed no longer draws this race"
+    assert outcome.cause is None
+
+
 def test_a_seed_replays_the_same_run_in_another_process():
     seed = next(seed for seed in range(100) if len(simulate(seed).struck) > 1)
     lines = []
