@@ -49,7 +49,9 @@ def blame(waits: Waits, stuck: Collection[int], finished: Collection[int]) -> Bl
     if not (candidates := [rank for rank in few if not _cyclic(graph, without=rank)]):
         return _by_sides(waits, core or frozenset(stuck), finished)
     if len(candidates) == 1:
-        return Blame((candidates[0],), core)
+        # Against several that have finished, a lone waiter may only be the first of its side.
+        early = not core.isdisjoint(finished) and _at_work(waits, candidates, ranks)
+        return Blame((candidates[0],), core, provisional=bool(early))
     waiters = [rank for rank in candidates if rank not in finished]
     ahead = [x for x in waiters if any(_has_overtaken(waits, x, y) for y in waiters if y != x)]
     shifted = [rank for rank in waiters if has_shifted(waits.matcher.logs, rank)]

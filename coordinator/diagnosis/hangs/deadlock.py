@@ -60,6 +60,14 @@ def _position(seen: Evidence, step: int | None) -> object:
     return step, log.issued, log.completions, where, view.background
 
 
+def _with_company(waits: Waits, stuck: set[int]) -> tuple[Waits, set[int]]:
+    """Ranks that have only just come to a hopeless wait, or are stopped in it, are on its side."""
+    if stopped := {rank for rank, seen in waits.evidence.items() if seen.is_halted}:
+        waits = Waits(waits.evidence, failed=stopped)
+    hopeless = {wait.need for wait in map(waits.of, stuck) if wait} - {None, waits.matcher.store}
+    return waits, stuck | {rank for rank, wait in waits.blocked.items() if wait.need in hopeless}
+
+
 def deadlock_verdict(
     waits: Waits, stuck: Collection[int], finished: Collection[int], found: Blame
 ) -> Verdict:
@@ -138,6 +146,7 @@ class DeadlockDetector:
     def _judge(
         self, waits: Waits, stuck: set[int], finished: Collection[int], tired: set[int]
     ) -> Verdict | None:
+        waits, stuck = _with_company(waits, stuck)
         found = blame(waits, stuck, finished)
         if found.provisional and tired.isdisjoint(found.core & stuck):
             return None

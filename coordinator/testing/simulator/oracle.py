@@ -48,6 +48,9 @@ class Oracle:
         self.ended: Counter[int] = Counter()
         #: Ranks that a signal stops for a moment. A report may name them beside its culprit.
         self.paused: set[int] = set()
+        #: The ranks that have skipped a collective, and those that are in one.
+        self.skippers: set[int] = set()
+        self.waiters: set[int] = set()
         self.cause: Cause | None = None
 
     def expect(
@@ -70,6 +73,9 @@ class Oracle:
         self.cause = cause
         if not self.expected:
             raise Violation(SPARES_THE_HEALTHY, f"nothing was wrong, but: {cause.summary}")
+        outnumbered = 0 < len(self.waiters) < len(self.skippers)
+        if outnumbered and cause.kind == Kind.DEADLOCK and set(cause.ranks) == self.waiters:
+            return  # No evidence tells this from an extra collective of the few.
         fitting = [each for each in self.expected if _fits(each, cause)]
         guilty = self.paused.union(*(each.ranks for each in self.expected))
         # One fault can move another's effects to a later phase.

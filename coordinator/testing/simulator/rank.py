@@ -98,6 +98,7 @@ class SimRank:
                 what, kinds = f"rank {self.rank} leaves early", (Kind.EXIT, Kind.DEADLOCK)
                 if self._collective():
                     self.world.oracle.expect(what, kinds, {self.rank}, fatal=False)
+                    self.world.oracle.skippers.add(self.rank)
                 self._end(None)
             case "raise":
                 self._expect(Kind.EXCEPTION)
@@ -129,6 +130,7 @@ class SimRank:
                     {self.rank},
                     fatal=False,
                 )
+                self.world.oracle.skippers.add(self.rank)
                 self.collective_ended()
             case _:
                 self._communicate()
@@ -159,6 +161,7 @@ class SimRank:
         if self._collective():
             self.doing = "collective"
             self.issued += 1
+            self.world.oracle.waiters.add(self.rank)
             self.world.fabric.enter(self)
         else:
             self.collective_ended()
@@ -166,6 +169,7 @@ class SimRank:
     def collective_ended(self) -> None:
         assert self.step
         self.completed = self.issued
+        self.world.oracle.waiters.discard(self.rank)
         if self._fault in ("hold", "handler_raises"):
             self._send(self, 0, self._fault)
         if (hops := self._request().hops) and self.step.action != m.Action.LEAVE:

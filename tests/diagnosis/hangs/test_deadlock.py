@@ -65,6 +65,25 @@ def test_a_majority_is_not_declared_while_absent_members_could_overturn_it():
     assert watch(evidence)[0].ranks == (1, 2)
 
 
+@pytest.mark.parametrize(("size", "skippers"), [(3, (0,)), (5, (0, 1))])
+def test_ranks_that_are_stopped_in_a_collective_count_for_its_side(size, skippers):
+    world = World(size)
+    stopped = [world.waiting(rank, state="T")._replace(view=None) for rank in world.ranks[:-1]]
+    verdict, _ = watch(world.all_wait_but(*stopped, *map(world.finished, skippers)))
+    assert verdict.ranks == skippers
+
+
+@pytest.mark.parametrize("arrival", [2.5, 6.0])
+def test_a_lone_waiter_is_not_blamed_for_coming_before_its_side(arrival):
+    world = World(5)
+
+    def evidence(now):
+        late = world.waiting if now >= arrival else world.working
+        return world.all_wait_but(*map(world.finished, (0, 1)), *map(late, (3, 4)))
+
+    assert watch(evidence)[0].ranks == (0, 1)
+
+
 def test_unequal_sizes_that_hang_are_a_mismatch():
     verdict, _ = watch(FOUR.all_wait_but(FOUR.waiting(1, size=8)))
     assert (verdict.kind, verdict.ranks) == ("mismatch", (1,))
