@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Sequence
 
+from ..system.reentry import Reentry
 from ..system.threads import daemon_thread
 from ..wire.frames import Buffer, encode
 
@@ -16,15 +17,19 @@ class Sender:
     """For any thread, and for a signal handler that interrupts a send.
 
     Handlers run on the main thread, between any two system calls, and may send or raise. So that
-    thread writes only frames that take one call, and has another write the rest.
+    thread writes only frames that take one call, and has another write the rest. A handler's
+    message follows the one that it interrupts: if it waited, a timer's would nest without end.
     """
 
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
+        self._reentry = Reentry()
 
     def send(self, message: object) -> None:
-        pieces = encode(message)
+        self._reentry.run(self._send, encode(message))
+
+    def _send(self, pieces: Sequence[Buffer]) -> None:
         small = len(pieces) == 1 and len(pieces[0]) <= _ATOMIC
         if small or threading.current_thread() is not threading.main_thread():
             self._write(pieces)

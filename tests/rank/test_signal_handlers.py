@@ -31,6 +31,33 @@ def test_progress_from_a_handler_damages_no_result(start_group):
         assert all(group.call(step) == [bytes(40 << 20)] for _ in range(3))
 
 
+def test_handlers_do_not_wait_inside_each_other_for_a_large_send():
+    ours, theirs = socket.socketpair()
+    sender, reader, received, handled = Sender(ours), Reader(), [], threading.Semaphore(0)
+
+    def handler(*_):
+        sender.send("tick")
+        handled.release()
+
+    def interrupt():  # A signal that comes just before a wait does not end it, so there are more.
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return handled.acquire(timeout=0.5)
+
+    def interrupt_then_read():
+        theirs.recv(1, socket.MSG_PEEK)
+        received.append(any(interrupt() for _ in range(40)))
+        while len(received) < 3:
+            received.extend(reader.read(theirs.recv_into))
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    with ours, theirs:
+        (agent := threading.Thread(target=interrupt_then_read)).start()
+        sender.send(bytes(8 << 20))
+        agent.join()
+    signal.signal(signal.SIGUSR1, before)
+    assert received[:3] == [True, bytes(8 << 20), "tick"]
+
+
 def test_the_users_alarm_does_not_end_the_closes_wait_for_a_thread(start_group, tmp_path):
     def last_work(main):
         wait_until(lambda: not main.is_alive(), pause=0.001)  # The close is waiting for us.

@@ -11,10 +11,9 @@ from typing import Protocol
 from ...model.errors import CallError, PeerLost
 from ...wire.exceptions import capture
 from .async_loop import AsyncHandlerLoop
-from .jobs import HandlerJob, current, waiting
+from .jobs import HandlerJob, current, reentry, waiting
 from .messages import ERROR, RESULT, LocalEnd, PeerMessage, cost, pack, unpack_request
 from .pool import HandlerPool
-from .reentry import reentry
 
 #: Spares the commonest results a slow check.
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from ...protocol.messages import Payload
+from ...system.reentry import Reentry
 from .thread_progress import ThreadClock
 
 
@@ -30,6 +31,8 @@ class HandlerJob:
 
 #: The handler that this thread or task belongs to.
 current: ContextVar[HandlerJob | None] = ContextVar("coordinator_peer_job", default=None)
+#: Whether this thread is in the middle of sending to a peer.
+reentry = Reentry()
 
 
 @contextlib.contextmanager

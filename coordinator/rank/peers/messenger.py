@@ -20,7 +20,7 @@ from . import limits
 from .connection import BorrowedFrame, PeerConnection
 from .credit import Credit
 from .handlers import Handlers
-from .jobs import current
+from .jobs import current, reentry
 from .messages import (
     CALL,
     ERROR,
@@ -35,7 +35,6 @@ from .messages import (
     snapshot,
 )
 from .pool import HandlerPool
-from .reentry import reentry
 from .reply import Reply
 from .server import PeerServer
 

@@ -23,6 +23,3 @@ class Reentry(threading.local):
                     work(*args)
             finally:
                 self.inside = False
-
-
-reentry = Reentry()
