@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
+_SECTION = r"(?m)^\|\*\*({})\*\*\|\n((?:\|(?!\*\*).*\n)*)"
 
 
 def number(value):
@@ -43,8 +44,7 @@ def machine():
 
 def write(name, rows):
     text = re.sub(r"(?m)^Measured on .*", lambda _: machine(), PAGE.read_text())
-    old = rf"(?m)^\|\*\*{name}\*\*\|\n(\|(?!\*\*).*\n)*"
-    text, found = re.subn(old, lambda _: section(name, rows), text)
+    text, found = re.subn(_SECTION.format(name), lambda _: section(name, rows), text)
     assert found, f"the table has no section named {name}"
     PAGE.write_text(text)
     draw(text)
@@ -55,14 +55,18 @@ def draw(text):
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter
 
-    bars = re.findall(r"(?m)^\|([^|]+)\|[^|]+\|([^|]+): [^|]+\|([\d.,]+)x\|", text)
-    ratios = [float(ratio.replace(",", "")) for *_, ratio in bars]
+    with_peer = re.compile(r"(?m)^\|([^|]+)\|[^|]+\|([^|]+): [^|]+\|([\d.,]+)x\|")
+    bars = [
+        (f"{title}: {name}, vs {peer}".replace("`", ""), ratio)
+        for title, rows in re.findall(_SECTION.format(r"\w+"), text)
+        for name, peer, ratio in with_peer.findall(rows)
+    ]
+    ratios = [float(ratio.replace(",", "")) for _, ratio in bars]
     chart = Figure(figsize=(10, 0.24 * len(bars) + 0.8), layout="constrained")
     axes, places = chart.subplots(), range(len(bars))
     drawn = axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color="#2a7ab0")
-    axes.bar_label(drawn, [f"{ratio}x" for *_, ratio in bars], padding=3, fontsize=8)
-    labels = [f"{name}, vs {peer}".replace("`", "") for name, peer, _ in bars]
-    axes.set_yticks(places, labels, fontsize=8)
+    axes.bar_label(drawn, [f"{ratio}x" for _, ratio in bars], padding=3, fontsize=8)
+    axes.set_yticks(places, [label for label, _ in bars], fontsize=8)
     axes.set(xscale="log", xlabel="times better than the peer")
     axes.margins(x=0.1, y=0.01)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
