@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..model.errors import PeerLost
+from ..system.torch_timeout import as_timeout
 from . import signature
 from .arena import HALVES, Arena, add_in_order
 from .reducer import Reducer
@@ -27,8 +28,6 @@ SWAP_BYTES = 128 << 10
 PIECE_BYTES = 8 << 20
 #: Each of a piece's parts is sent, and later added, while it is in the cache.
 _PART_BYTES = 1 << 20
-#: gloo has no "never", and overflows on much more than this many seconds.
-_LONGEST = 20 * 86400.0
 #: As it is before a rank's hooks are put on it.
 _unrecorded_wait = dist.Work.wait
 
@@ -166,7 +165,7 @@ def _losing_a_host() -> Iterator[None]:
 
 
 def _as_timeout(seconds: float) -> timedelta:
-    return timedelta(seconds=min(max(seconds, 0.001), _LONGEST))
+    return as_timeout(max(seconds, 0.001))
 
 
 def _split(flat: Tensor, length: int) -> Sequence[Tensor]:

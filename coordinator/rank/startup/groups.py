@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from datetime import timedelta
 from functools import partial
 
 import torch.distributed as dist
@@ -11,18 +10,12 @@ from ...allreduce.team import Team
 from ...model.errors import Diagnosis, FailureKind
 from ...protocol.messages import Setup
 from ...system import log
+from ...system.torch_timeout import as_timeout
 from ..context import Communicators, RankContext
 from ..hosting_interface import Hosting
 from ..observe.torch_private import private_group, record_starts, set_group_timeout
 from ..record.recorder import Recorder
 from ..reroute.groups import ReroutedGroups
-
-#: torch has no "never", and overflows on much more than this.
-_LONGEST = 20 * 86400.0
-
-
-def as_timeout(seconds: float) -> timedelta:
-    return timedelta(seconds=min(seconds, _LONGEST))
 
 
 class ProcessGroups:

@@ -16,11 +16,12 @@ from ...allreduce.team import Team
 from ...model.errors import Diagnosis, FailureKind
 from ...protocol.messages import Address, Identity, Setup
 from ...system.overrides import variables
+from ...system.torch_timeout import as_timeout
 from ..context import Communicators, RankContext
 from ..hosting_interface import Hosting
 from ..observe.torch_private import gloo_of
 from . import compatibility, device, reachability
-from .groups import ProcessGroups, as_timeout
+from .groups import ProcessGroups
 
 
 class Phases:
