@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import torch.distributed as dist
 
     from ..allreduce.reducer import Reducer
+    from ..oplog.writer import LogWriter
     from .peers.api import Peers
 
 T = TypeVar("T")
@@ -79,6 +80,8 @@ class RankContext:
     _keep: Callable[[str, Callable[[], object]], object] | None = None
     #: Whether a thread waits in a recorded operation.
     _is_waiting: Callable[[], bool]
+    #: The operation log, once it records.
+    _log: "LogWriter | None" = None
     #: Its process ends after its exit hooks, without destructors, as multiprocessing's forks do.
     _skips_teardown = False
 

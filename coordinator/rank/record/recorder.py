@@ -68,6 +68,7 @@ class Recorder:
         self._groups = groups
         self._engine.record(log, graphs)
         self.summaries = LoggedSummaries(rank, world_size, log, handles.completed)
+        self._ctx._log = log
         log.start()
 
     def making_our_group(self) -> contextlib.AbstractContextManager[None]:
