@@ -14,14 +14,13 @@ from ..launchers.hosts.launcher import Hosts
 from ..launchers.hosts.node import NodeClient
 from ..model.errors import SpecError
 from ..model.text import signal_name
+from ..protocol.messages import SAME_SIGNAL_SECONDS
 from ..system.executors import call_soon
 from ..system.processes import FORWARDED_SIGNALS
 from .exiting import INTERRUPTED, complain, exit_now, heeded
 
 TORCHRUN_STOPS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 _NOT_FOR_US = ("SIGKILL", "SIGSTOP", "SIGCHLD")
-#: A scheduler signals every node, and they are heard within this time. The ranks get one signal.
-_SAME_SIGNAL_SECONDS = 5.0
 
 
 def read_signals(text: str) -> list[int]:
@@ -84,14 +83,14 @@ class SignalRouter:
         elif self._stopped_by is None and self._task.cancel():
             self._stopped_by = number
             if self.group:
-                self.group.stop_with(number)
+                self.group.stop(number)
             if self._hosts:
                 self._hosts._exit_status = 128 + number
             self._announce(f"{what}: stopping the ranks")
 
     def _pass_on(self, number: int, node: str | None, what: str) -> None:
         since, nodes = self._passed.get(number, (-math.inf, set()))
-        if node not in nodes and time.monotonic() - since < _SAME_SIGNAL_SECONDS:
+        if node not in nodes and time.monotonic() - since < SAME_SIGNAL_SECONDS:
             nodes.add(node)
         elif self.group and self.group.status().state == "ready":
             self._passed[number] = time.monotonic(), {node}

@@ -45,7 +45,7 @@ class Agent:
 
     async def run(self, listener: socket.socket, secret: bytes, keeper: int, owner: int) -> None:
         for number in processes.JOB_SIGNALS:
-            self._loop.add_signal_handler(number, lambda: None)  # See `keeper.keep`.
+            self._loop.add_signal_handler(number, self._signalled, number)  # See `keeper.keep`.
         on_loop_error(self._loop, self._failed)
         orphaned = asyncio.Event()
         pidfds = [pidfd_open(pid) for pid in (keeper, owner)]
@@ -66,6 +66,10 @@ class Agent:
             assert session.sweeping
             await session.sweeping
         await self._children.sweep()
+
+    def _signalled(self, number: int) -> None:
+        if self._session:
+            self._session.grace.note_own_signal(number)
 
     def _failed(self, error: BaseException) -> None:
         if self._session:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 from collections.abc import Callable, Collection, Iterator
 
@@ -36,10 +35,9 @@ class Children:
         else:
             self._watchers[pid] = on_exit
 
-    def signal(self, pid: int, number: int, *, whole_group: bool = False) -> None:
+    def signal(self, pid: int, number: int) -> None:
         if pid in self._watchers:
-            leads = whole_group and os.getpgid(pid) == pid  # Or it has moved to another's group.
-            processes.kill(-pid if leads else pid, number)
+            processes.kill(pid, number)
 
     def reap(self) -> None:
         for pid, status in processes.reap():
@@ -54,13 +52,6 @@ class Children:
         with contextlib.suppress(TimeoutError):  # Look again: an orphan comes without a signal.
             async with asyncio.timeout(0.05):
                 await self._death.wait()
-
-    async def terminate(self, pid: int, number: int, whole_group: bool) -> None:
-        """Send the signal, then wait for the exit. The caller sets the time limit."""
-        for each in (number, signal.SIGCONT):
-            self.signal(pid, each, whole_group=whole_group)
-        while pid in self._watchers:
-            await self._next_death()
 
     async def sweep(self, spare: Collection[int] = ()) -> tuple[int, ...]:
         """Kill and reap every descendant but `spare` and theirs. Returns what would not die."""

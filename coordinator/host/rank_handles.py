@@ -6,11 +6,11 @@ import itertools
 import os
 import signal
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from ..diagnosis.evidence import Failed, RankView
+from ..diagnosis.evidence import Evidence, Failed, RankView
 from ..oplog.reader import LogReader
 from ..protocol.messages import (
     REAP_LIMIT,
@@ -34,24 +34,36 @@ from .uplink import Uplink
 if TYPE_CHECKING:
     import psutil
 
-OnExit = Callable[["RankHandle", int | None], None]
+
+class RankListener(Protocol):
+    def rank_failed(self, failed: Failed) -> None: ...
+
+    def rank_exited(self, handle: "RankHandle") -> None: ...
 
 
 class RankHandle:
     stop_is_a_fault = True
+    #: Whether an abort ends its process.
+    may_be_signalled = False
 
-    def __init__(self, rank: int, uplink: Uplink, children: Children, on_exit: OnExit) -> None:
+    def __init__(
+        self, rank: int, uplink: Uplink, children: Children, listener: RankListener
+    ) -> None:
         self.rank = rank
         #: The variables that the process has before the rank applies those of its `Identity`.
         self.initial_env: Mapping[str, str] = {}
         self.pid = 0
         self.alive = False
+        self.ended = asyncio.Event()
+        #: Once it has ended. Negative for a signal; None where it is unknown.
+        self.status: int | None = None
+        self.last_seen: Evidence | None = None
         self.channels: dict[str, Channel] = {}
-        self._uplink, self._children, self._on_exit = uplink, children, on_exit
+        self._uplink, self._children, self._listener = uplink, children, listener
         self._pipes: list[OutputPipe] = []
         self._hello: Hello | None = None
         self._log: LogReader | None = None
-        self._owes_a_view = False
+        self.owes_a_view = False
         #: Resident bytes at the last look. Once the process is dead nothing can tell.
         self.memory = 0
         #: None until it has first been at a debugger's prompt.
@@ -64,11 +76,12 @@ class RankHandle:
         """A process has dialled in, saying that it is this rank."""
         channel.close()
 
-    def signal_group(self, number: int) -> None:
-        """Its process group, if the process is ours."""
+    def send_signal(self, number: int) -> None:
+        """To its process alone, if `may_be_signalled`."""
 
-    async def terminate(self, number: int, whole_group: bool) -> None:
-        """Send the signal, if we may, and wait for the exit. The caller sets the limit."""
+    def ask_to_stop(self, number: int) -> None:
+        """Sends the signal that begins its grace."""
+        self.send_signal(number)
 
     async def kill(self) -> tuple[int, ...]:
         """After a failure, what the sweep of our children does not cover. Returns survivors."""
@@ -76,9 +89,10 @@ class RankHandle:
 
     def exited(self, status: int | None) -> None:
         if self.alive:
-            self.alive = False
+            self.alive, self.status = False, status
             self.catch_up()
-            self._on_exit(self, status)
+            self.ended.set()
+            self._listener.rank_exited(self)
 
     def catch_up(self) -> None:
         """Pass on everything that the rank has said so far."""
@@ -106,13 +120,15 @@ class RankHandle:
                 pipe.catch_up()
             self._uplink.after_output(message)
         elif isinstance(message, Viewed):
-            self._owes_a_view = False
+            self.owes_a_view = False
             if (future := self._asked.get(message.id)) and not future.done():
                 future.set_result(message.view)
-        else:
-            if isinstance(message, Failed) and message.step is not None:
+        elif isinstance(message, Failed):
+            if message.step is not None:
                 self._uplink.settle(message.step)
-            elif isinstance(message, Debugging):
+            self._listener.rank_failed(message)
+        else:
+            if isinstance(message, Debugging):
                 self.at_prompt = message.at_prompt
             self._uplink.send(message)
 
@@ -120,7 +136,7 @@ class RankHandle:
         number = next(self._ids)
         self._asked[number] = self._loop.create_future()
         try:
-            self._owes_a_view = True
+            self.owes_a_view = True
             self.channels["side"].send(Inspect(number, depth))
             return await self._asked[number]
         finally:
@@ -135,7 +151,7 @@ class RankHandle:
             return InspectionTarget(self.rank, self.pid, self.pid, None, output, None, self._log)
         thread, dump_fd = self._hello.thread, self._hello.dump_fd
         # A rank that holds the GIL would slow every probe down, and its log says enough.
-        ask = None if self._owes_a_view and depth == Depth.PROBE else self._ask
+        ask = None if self.owes_a_view and depth == Depth.PROBE else self._ask
         return InspectionTarget(self.rank, self.pid, thread, dump_fd, output, ask, self._log)
 
     def is_stopped(self) -> bool:
@@ -158,6 +174,8 @@ class RankHandle:
 class ChildRank(RankHandle):
     """A process of ours."""
 
+    may_be_signalled = True
+
     def open_descriptors(self, closing: contextlib.ExitStack) -> list[int]:
         """The process's four descriptors. `closing` closes our copies of them."""
         fds = []
@@ -176,13 +194,12 @@ class ChildRank(RankHandle):
             self.channels[name] = Channel(ours, self._heard, lambda: None)
         return fds
 
-    def signal_group(self, number: int) -> None:
-        self._children.signal(self.pid, number, whole_group=True)
+    def send_signal(self, number: int) -> None:
+        self._children.signal(self.pid, number)
 
-    async def terminate(self, number: int, whole_group: bool) -> None:
+    def ask_to_stop(self, number: int) -> None:
         # A debugger would take SIGINT for a wish to clear its line.
-        number = signal.SIGTERM if self.at_prompt and number == signal.SIGINT else number
-        await self._children.terminate(self.pid, number, whole_group)
+        self.send_signal(signal.SIGTERM if self.at_prompt and number == signal.SIGINT else number)
 
 
 class AttachedRank(RankHandle):
@@ -226,39 +243,46 @@ class CallerRank(AttachedRank):
 class ActorRank(AttachedRank):
     """In an actor that an abort kills."""
 
+    may_be_signalled = True
     #: What the actor has started, noted while that can still be seen.
     _descendants: "frozenset[psutil.Process]" = frozenset()
 
-    async def terminate(self, number: int, whole_group: bool) -> None:
+    def send_signal(self, number: int) -> None:
+        if self._is_running:
+            with log.ignoring("signal an actor", OSError):
+                assert self._pidfd is not None
+                pidfd_send_signal(self._pidfd, number)
+
+    def ask_to_stop(self, number: int) -> None:
         self._note_descendants()
-        await self._signal(number)
+        self.send_signal(number)
 
     async def kill(self) -> tuple[int, ...]:
         """The actor's process, and what it started."""
         import psutil
 
         self._note_descendants()
-        with contextlib.suppress(TimeoutError):  # It is then reported as a survivor.
-            await asyncio.wait_for(self._signal(signal.SIGKILL), REAP_LIMIT)
+        if self._is_running:
+            self.send_signal(signal.SIGKILL)
+            with contextlib.suppress(TimeoutError):  # It is then reported as a survivor.
+                await asyncio.wait_for(self._gone.wait(), REAP_LIMIT)
         for process in self._descendants:
             with log.ignoring("kill a process of an actor's", psutil.Error):
                 if not processes.cleans_up(process.pid):
                     process.kill()
-        gone = self._pidfd is None or self._gone.is_set() or not psutil.pid_exists(self.pid)
-        return () if gone else (self.pid,)
+        return (self.pid,) if self._is_running and psutil.pid_exists(self.pid) else ()
+
+    @property
+    def _is_running(self) -> bool:
+        """The process, which outlives its rank if that has only hung up."""
+        return self._pidfd is not None and not self._gone.is_set()
 
     def _note_descendants(self) -> None:
         import psutil
 
-        if self._pidfd is not None and not self._gone.is_set():
+        if self._is_running:
             with log.ignoring("list an actor's processes", psutil.Error):
                 self._descendants |= set(psutil.Process(self.pid).children(recursive=True))
-
-    async def _signal(self, number: int) -> None:
-        if self._pidfd is not None and not self._gone.is_set():
-            with log.ignoring("signal an actor", OSError):
-                pidfd_send_signal(self._pidfd, number)
-                await self._gone.wait()
 
 
 def handle_class(location: Location, *, kill_actors: bool) -> type[RankHandle]:

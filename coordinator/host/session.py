@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import os
-import signal
 import socket
 import traceback
 from collections.abc import Coroutine, Iterable
 from typing import Any, NamedTuple
 
-from ..diagnosis.evidence import Exited, HostFailed, RankError
+from ..diagnosis.evidence import Exited, Failed, HostFailed, RankError
 from ..model.errors import Diagnosis
 from ..protocol import messages as m
 from ..system import cgroup, log, network
@@ -20,6 +19,7 @@ from ..wire.frames import encode
 from ..wire.queries import Role, serve_queries
 from . import environment
 from .children import Children
+from .grace import Grace
 from .inspect import inspection
 from .queries import QueryRelay
 from .rank_handles import ChildRank, RankHandle, handle_class
@@ -54,23 +54,24 @@ class Session:
         self.uplink = Uplink(channel, node and node.channel)
         self._local_fields = node.launch_fields if node else {}
         self._terminal = Terminal()
-        self._runs_script, self._grace = False, 0.0
+        self._grace_seconds = 0.0
         self._arrivals = early
         self.sweeping: asyncio.Task[None] | None = None
         self._children, self._templates = children, pool
         self._handles: dict[int, RankHandle] = {}
         self._queries, self._joined = QueryRelay(group, self.uplink, self._handles), bool(node)
+        self.grace = Grace(self._handles, self.uplink)
         self._spawner: Spawner | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._attached = asyncio.Event()
-        self._skip_grace = asyncio.Event()
+        self._beating: asyncio.Task[None] | None = None
         self._oom_kills: int | None = None
         channel.on_message, channel.on_close = self.receive, self.abandon
 
     def abandon(self) -> None:
         """The coordinator is gone for good. Where a node's command lives on, ranks get a grace."""
         self.uplink.channel.close()
-        self.end(m.Kill(self._grace if self._local_fields else 0, clean=False))
+        self.end(m.Kill(self._grace_seconds if self._local_fields else 0, clean=False))
 
     def end(self, kill: m.Kill) -> None:
         self.sweeping = self.sweeping or asyncio.create_task(self._sweep(kill))
@@ -88,17 +89,17 @@ class Session:
     def receive(self, message: Any) -> None:
         if self.sweeping:
             if isinstance(message, m.Kill):
-                self._skip_grace.set()
+                self.grace.cut_short()
             return
         if type(message) is tuple:
             self._fan_out(message)
             return
         match message:
             case m.Launch():
-                message, self._grace = message._replace(**self._local_fields), message.grace
+                message, self._grace_seconds = message._replace(**self._local_fields), message.grace
                 self._set_up(message)
                 self.adopt_arrivals()
-                self._run(self._heartbeats(min(message.heartbeat / 4, 1.0)))
+                self._beating = self._run(self._heartbeats(min(message.heartbeat / 4, 1.0)))
                 self._run(self._launch(message))
                 role: Role = "node" if self._joined else "agent"
                 self._run(serve_queries(role, self.group, self._queries.answer))
@@ -109,9 +110,11 @@ class Session:
                 self._run(self._inspect(message))
             case m.QueryAnswer():
                 self._queries.hear(message)
-            case m.Forward() if self._runs_script:
-                for handle in self._handles.values():
-                    handle.signal_group(message.signal)
+            case m.Forward() if self.grace.runs_script:
+                self._run(self.grace.forward(message.signal))
+            case m.Stop() if self.grace.runs_script:
+                self.grace.note_stop(message.signal)
+                self._run(self.grace.warn_of_stop(message.signal))
             case m.Kill():
                 self.end(message)
 
@@ -121,7 +124,7 @@ class Session:
         self._queries.world_size = launch.world_size
         for slot in launch.slots:
             make = handle_class(slot.location, kill_actors=launch.kill_actors)
-            self._handles[slot.rank] = make(slot.rank, self.uplink, self._children, self._exited)
+            self._handles[slot.rank] = make(slot.rank, self.uplink, self._children, self)
 
     def _among(self, ranks: Iterable[int] | None) -> list[RankHandle]:
         chosen = self._handles if ranks is None else ranks
@@ -129,7 +132,7 @@ class Session:
 
     def _fan_out(self, as_tuple: m.AsTuple) -> None:
         step = m.Step._make(as_tuple)
-        self._runs_script |= step.action == m.Action.SCRIPT
+        self.grace.runs_script |= step.action == m.Action.SCRIPT
         handles = self._among(step.ranks)
         self.uplink.expect(step, len(handles))
         frame = encode(as_tuple) if step.each is None else []
@@ -138,10 +141,11 @@ class Session:
                 frame = encode(tuple(step._replace(payload=step.each[handle.rank], each=None)))
             handle.channels["steps"].send_frame(frame)
 
-    def _run(self, work: Coroutine[None, None, None]) -> None:
+    def _run(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._finished)
+        return task
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
@@ -207,30 +211,43 @@ class Session:
 
     async def _inspect(self, request: m.Inspect) -> None:
         handles = [handle for handle in self._handles.values() if handle.pid]
-        targets = [handle.target(request.depth) for handle in handles]
+        targets = [
+            handle.target(request.depth)._replace(spared=self.grace.spares(handle))
+            for handle in handles
+        ]
         evidence = await inspection.examine(targets, request)
         if request.depth != m.Depth.TOTALS:
             # Whatever happened before this look must reach the coordinator ahead of it.
             self._children.reap()
             for handle, seen in zip(handles, evidence, strict=True):
                 handle.memory = seen.memory or handle.memory
+                handle.last_seen = seen if request.depth == m.Depth.FULL else handle.last_seen
                 handle.catch_up()
         self.uplink.send(m.Inspected(request.id, evidence))
 
-    def _exited(self, handle: RankHandle, status: int | None) -> None:
+    def rank_failed(self, failed: Failed) -> None:
+        self.grace.note_failure(failed)
+        self.uplink.send(failed)
+
+    def rank_exited(self, handle: RankHandle) -> None:
+        status = handle.status
         log.debug("rank exited", rank=handle.rank, status=status)
         if not self.sweeping:
             notes = inspection.exit_notes(status, self._oom_kills)
             self.uplink.send(Exited(handle.rank, status, handle.last_stderr, notes, handle.memory))
 
-    async def _sweep(self, kill: m.Kill) -> None:
-        for task in self._tasks:
+    async def _cancel_tasks(self, *, but: asyncio.Task[None] | None = None) -> None:
+        tasks = self._tasks - {but}
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _sweep(self, kill: m.Kill) -> None:
+        # Heartbeats go on to the end: a host that falls silent is taken for lost, and killed.
+        await self._cancel_tasks(but=self._beating)
         log.debug("killing", grace=kill.grace, clean=kill.clean)
         handles = self._handles.values()
-        if kill.grace:
-            await self._terminate(kill)
+        endings = await self.grace.run(kill) if kill.grace else ()
         if self._spawner:
             self._spawner.close()
         kills = [] if kill.clean else [handle.kill() for handle in handles]
@@ -239,19 +256,11 @@ class Session:
         log.debug("swept", survivors=survivors)
         if any(handle.at_prompt is not None for handle in handles):
             self._terminal.restore()
+        await self._cancel_tasks()
         for handle in handles:
             handle.close()
         self.adopt_arrivals()
-        self.uplink.swept(m.Swept(survivors))
-
-    async def _terminate(self, kill: m.Kill) -> None:
-        how = (kill.signal, True) if self._runs_script else (signal.SIGTERM, False)
-        ending = asyncio.gather(*(handle.terminate(*how) for handle in self._handles.values()))
-        waits: list[asyncio.Future[Any]] = [ending, asyncio.create_task(self._skip_grace.wait())]
-        await asyncio.wait(waits, timeout=kill.grace, return_when=asyncio.FIRST_COMPLETED)
-        for wait in waits:
-            wait.cancel()
-        await asyncio.gather(*waits, return_exceptions=True)
+        self.uplink.swept(m.Swept(survivors, endings))
 
 
 def failure_of(error: BaseException) -> HostFailed:

@@ -121,6 +121,14 @@ class Diagnosis(RuntimeError):
         self.ranks = tuple(ranks)
 
 
+class Eviction(Diagnosis):
+    """One node was told to stop by `signal`. The same may be about to reach all the others."""
+
+    def __init__(self, message: str, ranks: Sequence[int], signal: int) -> None:
+        super().__init__(message, FailureKind.UNREACHABLE, ranks)
+        self.signal = signal
+
+
 def unreachable(message: str, ranks: Sequence[int] = ()) -> Diagnosis:
     return Diagnosis(message, FailureKind.UNREACHABLE, ranks)
 

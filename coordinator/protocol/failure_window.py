@@ -13,11 +13,9 @@ from ..diagnosis import blame
 from ..diagnosis.blame import Cause, Report, Stage, Weight
 from ..diagnosis.evidence import AllEvidence, Failed, Verdict
 from ..diagnosis.hangs import post_mortem
-from ..diagnosis.hangs.explain import explain, who_is_awaited
+from ..diagnosis.hangs.explain import explain
 from ..diagnosis.hangs.mismatch import Mismatch
 from ..diagnosis.hangs.waits import Waits
-from ..diagnosis.hangs.wording import describe
-from ..diagnosis.report.text import describe_live_stacks, describe_notes
 from ..model.errors import FailureKind
 from ..model.spec import BUILT_IN_PHASES
 from ..model.text import name_ranks
@@ -73,6 +71,11 @@ class FailureWindow:
         self._judge: Callable[[Round], Verdict] | None = None
         self._unheard = {rank for rank in self._members.everyone if steps.busy_with(rank)}
 
+    @property
+    def has_only_victims(self) -> bool:
+        """Whether all that is known so far is that ranks have lost a peer."""
+        return self._judge is None and self._weight == Weight.VICTIM
+
     def stuck(self, now: float, judge: Callable[[Round], Verdict]) -> None:
         self._judge = judge
         self._ask(now, Depth.FULL, self._examined)
@@ -90,21 +93,6 @@ class FailureWindow:
             return found._replace(details=(*facts, *found.details), hints=(*found.hints, hint))
 
         self.stuck(now, judge)
-
-    def interrupted(self, now: float) -> None:
-        unfinished = frozenset(self._unheard)
-
-        def examined(now: float, round: Round) -> None:
-            waits = Waits(evidence := round.evidence)
-            stacks = [*describe_live_stacks(waits, (), None), *describe_notes(evidence)]
-            where = (
-                who_is_awaited(waits, unfinished)[1] if unfinished else describe(waits, evidence)
-            )
-            verdict = Verdict(FailureKind.ABORTED, (), where or "no host answered", tuple(stacks))
-            cause = blame.from_verdict(verdict, self.stage, self._members.hosts)
-            self._conclude(now, cause._replace(evidence=round.evidence))
-
-        self._ask(now, Depth.FULL, examined)
 
     def hear(self, now: float, report: Report, stage: Stage) -> None:
         # A rank's exit after its own report adds nothing, and a victim's must not outweigh it.

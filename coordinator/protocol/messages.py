@@ -10,6 +10,7 @@ import enum
 from signal import SIGTERM
 from typing import Any, Literal, NamedTuple
 
+from ..diagnosis.endings import Ending
 from ..diagnosis.evidence import (
     CommSummary,
     Counters,
@@ -32,6 +33,8 @@ REAP_LIMIT = 5.0
 INSPECTION_TAIL = 32
 #: For the coordinator to answer a `Query`, after which it gives what it knows without the ranks.
 QUERY_LIMIT = 5.0
+#: A scheduler signals many of a job's processes, and all of that is heard of within this time.
+SAME_SIGNAL_SECONDS = 5.0
 
 # Coordinator to agent
 
@@ -182,6 +185,14 @@ class Kill(NamedTuple):
     clean: bool
     #: What the ranks get at the start of the grace.
     signal: int = SIGTERM
+    #: After a deadlock: the ranks that wait. Their agents then keep sending `OnlyStuck`.
+    stuck: tuple[int, ...] = ()
+
+
+class Stop(NamedTuple):
+    """Begins the grace of a script's ranks ahead of the verdict, which `Kill` then follows."""
+
+    signal: int
 
 
 class Forward(NamedTuple):
@@ -190,7 +201,7 @@ class Forward(NamedTuple):
     signal: int
 
 
-ToHost = Launch | Step | Resume | Inspect | Count | Kill | Forward | QueryAnswer
+ToHost = Launch | Step | Resume | Inspect | Count | Stop | Kill | Forward | QueryAnswer
 
 # Agent to rank
 
@@ -310,9 +321,25 @@ class FlushOutput(NamedTuple):
     rank: int
 
 
+class HostSignalled(NamedTuple):
+    """A signal that stops jobs has come to the agent itself, and so most likely to its ranks."""
+
+    signal: int
+
+
+class OnlyStuck(NamedTuple):
+    """Whether each rank that is left on the host is still where `Kill.stuck` found it."""
+
+    holds: bool
+
+
 class Swept(NamedTuple):
     survivors: tuple[int, ...] = ()
+    #: Of the ranks that were given a grace.
+    endings: tuple[Ending, ...] = ()
 
 
-FromAgent = Launched | Exited | HostFailed | Heartbeat | Inspected | Swept
+FromAgent = (
+    Launched | Exited | HostFailed | Heartbeat | Inspected | HostSignalled | OnlyStuck | Swept
+)
 FromHost = FromAgent | Done | Deferred | Failed | Progress | Notice | Debugging | Counted

@@ -56,7 +56,7 @@ class Attempts:
             for attempt in range(self._job.max_restarts + 1):
                 with contextlib.suppress(GroupError):  # Its report has been shown.
                     await self._attempt(attempt)
-                    return 0
+                    return await self._succeed()
                 if not self._can_restart:
                     break
         return FAILED
@@ -64,6 +64,10 @@ class Attempts:
     async def _gather(self, attempt: int) -> list[NodeTask]:
         """By node."""
         return [self._job.task]
+
+    async def _succeed(self) -> int:
+        """The exit status, once the ranks have ended well."""
+        return 0
 
     def _announce(self, text: str) -> None:
         self._job.display.news(text)
@@ -77,7 +81,6 @@ class Attempts:
         plan.lease.master_port = self._master_port
         starting = Starting(plan)
         job.signals.group = loop = starting._coordinator
-        loop.explains_aborts = True
         loop.printer = job.display.begin(attempt, range(job.task.ranks))
         async with starting as group:
             await group._run_script(ScriptByNode(tuple(task.script for task in tasks)))
@@ -103,6 +106,17 @@ class AttemptsAcrossNodes(Attempts):
     def _announce(self, text: str) -> None:
         super()._announce(text)
         self._server.broadcast(m.News(text))
+
+    async def _succeed(self) -> int:
+        """Output that one node has lost fails the job on all, so that they share one status."""
+        server = self._server
+        own_is_whole, losers = await asyncio.gather(
+            self._job.display.write_output(), server.run(server.write_output())
+        )
+        if lost := ["node 0"] * (not own_is_whole) + [str(node) for node in losers]:
+            self._announce(f"the job failed, since output was lost on {', '.join(lost)}")
+        self._hosts._exit_status = FAILED if lost else 0
+        return self._hosts._exit_status
 
     async def _gather(self, attempt: int) -> list[NodeTask]:
         own, self._server.outlives_nodes = self._job.task, attempt < self._job.max_restarts

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...control.engine.printer import say
+from ...control.engine.printer import finish, say
 from ...diagnosis.report.data import traceback_in
 from ...model.errors import SpecError
 from ...model.text import printable
+from ...system.executors import in_thread
 from ..exiting import complain, report
 from .logs import AttemptPrinter, LogSettings
 
@@ -33,6 +34,10 @@ class JobDisplay:
 
     def news(self, message: str, details: tuple[str, ...] = ()) -> None:
         complain("\n  ".join(map(printable, [message, *details])))
+
+    async def write_output(self) -> bool:
+        """Waits until the ranks' output is written or given up. Returns whether it is whole."""
+        return await in_thread("output", finish)
 
     def failure(self, data: dict[str, Any]) -> None:
         if trace := traceback_in(data):

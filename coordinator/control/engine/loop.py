@@ -13,7 +13,7 @@ import anyio
 from ...diagnosis.blame import Cause
 from ...diagnosis.report.activity import Activity
 from ...diagnosis.report.inspection import Inspection
-from ...model.errors import CoordinatorError, FailureKind, GroupError
+from ...model.errors import CoordinatorError, Eviction, FailureKind, GroupError
 from ...model.status import EventKind, State, Status
 from ...protocol.commands import Emit, Fail, Finish, Parked, Resolve, Send
 from ...protocol.machine import Machine
@@ -42,9 +42,6 @@ _open: set["CoordinatorLoop"] = set()
 
 class CoordinatorLoop:
     """`request`, `status` and the public attributes are for any thread."""
-
-    #: An abort first finds out where every rank is, which may take a few seconds.
-    explains_aborts = False
 
     def __init__(self, plan: StartPlan) -> None:
         self.plan = plan
@@ -107,8 +104,6 @@ class CoordinatorLoop:
         return self.pending.add(on_answer, lambda id: call_soon(self._loop, self._feed, feed, id))
 
     def aborting(self, reason: str) -> Callable[[OnAnswer | None], int]:
-        if self.explains_aborts:
-            return partial(self.request, lambda state, now, _: state.interrupt(now, reason))
         return partial(self.request, lambda state, now, _: state.abort(now, reason))
 
     def forget(self, id: int | None) -> None:
@@ -120,9 +115,9 @@ class CoordinatorLoop:
     def skip_grace(self) -> None:
         call_soon(self._loop, self._step, lambda now: self._machine.current.skip_grace(now))
 
-    def stop_with(self, signal: int) -> None:
-        """Before an abort: the signal that its grace begins with."""
-        self._tell(lambda now: self._machine.current.stop_with(now, signal))
+    def stop(self, signal: int) -> None:
+        """Aborts for this signal, which the ranks get too. The error says where each one was."""
+        self._tell(lambda now: self._machine.current.stop(now, signal))
 
     def forward(self, signal: int) -> None:
         self._tell(lambda now: self._machine.current.forward(now, signal))
@@ -259,6 +254,8 @@ class CoordinatorLoop:
                 await self.hosts.host_rank(plan.spec.driver_rank)
             await lease.attach()
             await lease.watch()
+        except Eviction as eviction:
+            self._step(machine.current.stop, eviction.signal, verdict_on(eviction))
         except Exception as error:
             self._fail(error)
 
@@ -393,4 +390,4 @@ def _abort_open_groups() -> None:
     for coordinator in ours:
         coordinator.aborting("the caller is exiting")(None)
     for coordinator in ours:
-        coordinator.thread.join(10)
+        coordinator.thread.join(coordinator.plan.spec.timeouts.grace + 10)

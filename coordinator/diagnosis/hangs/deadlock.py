@@ -68,6 +68,18 @@ def _with_company(waits: Waits, stuck: set[int]) -> tuple[Waits, set[int]]:
     return waits, stuck | {rank for rank, wait in waits.blocked.items() if wait.need in hopeless}
 
 
+def held_up(waits: Waits) -> set[int]:
+    """The ranks that wait, with no limit, for one that has not come or came with something else."""
+    waiting = {rank: wait for rank in (*waits.blocked, *waits.bound) if (wait := waits.of(rank))}
+    mismatch = find_mismatch(waits, waiting)
+    at_odds = mismatch.waiting if mismatch and mismatch.fatal else ()
+    return {
+        rank
+        for rank, wait in waiting.items()
+        if not wait.operation.limit and (rank in at_odds or (wait.need and wait.need.awaited))
+    }
+
+
 def deadlock_verdict(
     waits: Waits, stuck: Collection[int], finished: Collection[int], found: Blame
 ) -> Verdict:

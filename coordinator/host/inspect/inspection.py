@@ -42,6 +42,8 @@ class InspectionTarget(NamedTuple):
     #: None until the rank can be asked.
     ask: Callable[[Depth], Awaitable[RankView]] | None
     log: LogReader | None = None
+    #: It may be saving its work, so even a full inspection must do it no harm.
+    spared: bool = False
 
 
 def is_stopped(pid: int) -> bool:
@@ -119,7 +121,8 @@ def _totals(target: InspectionTarget) -> Evidence:
 
 
 async def _examine(target: InspectionTarget, request: Inspect) -> Evidence:
-    depth, patience = request.depth, _BRISK if request.brisk else 1
+    depth = min(request.depth, Depth.LIVE) if target.spared else request.depth
+    patience = _BRISK if request.brisk else 1
     stats, thread = procfs.stats(target.pid, target.thread), target.thread or target.pid
     answer = None
     forced: Stack = ()

@@ -51,6 +51,13 @@ class Signalled(NamedTuple):
     number: int
 
 
+class OutputWritten(NamedTuple):
+    """Answers `WriteOutput`."""
+
+    #: None of it was lost.
+    whole: bool
+
+
 # Coordinator to node
 
 
@@ -83,6 +90,10 @@ class Failure(NamedTuple):
 
 class Refused(NamedTuple):
     reason: str
+
+
+class WriteOutput(NamedTuple):
+    """The ranks have succeeded. So has the job, if every node can write all of their output."""
 
 
 class JobEnded(NamedTuple):

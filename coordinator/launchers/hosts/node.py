@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+from ...diagnosis.endings import Ending, describe_endings
 from ...model.errors import FailureKind, GroupError, SpecError
 from ...model.text import printable
 from ...protocol.messages import FlushOutput, Launch, Output, Resume, Swept
@@ -41,6 +43,9 @@ class NodeDisplay(Protocol):
 
     def failure(self, data: dict[str, Any]) -> None: ...
 
+    async def write_output(self) -> bool:
+        """Waits until the ranks' output is written or given up. Returns whether it is whole."""
+
 
 class NodeSettings(NamedTuple):
     address: JoinAddress
@@ -60,6 +65,8 @@ class _NodeAgent:
     #: Brings its ranks' output.
     console: Channel | None = None
     printer: _Printer | None = None
+    #: Of its last group's ranks.
+    endings: tuple[Ending, ...] = ()
 
     def __post_init__(self) -> None:
         self.answered = asyncio.Event()
@@ -71,6 +78,7 @@ class _NodeAgent:
             loop, resume = asyncio.get_running_loop(), Resume((message.rank,))
             self.printer.after_printing(partial(call_soon, loop, self.console.send, resume))
         elif message in ("attached", "unused") or isinstance(message, Swept):
+            self.endings = message.endings if isinstance(message, Swept) else ()
             self.answered.set()
 
     async def abandon(self, grace: float) -> None:
@@ -94,7 +102,7 @@ class NodeClient:
         self._own_address = choose_address(settings.own_address, sock.getsockname()[0])
         self._coordinator = "node 0"
         #: What takes time, in order. Anything else is answered at once.
-        self._work = asyncio.Queue[m.Open | m.Release | m.JobEnded | Exception]()
+        self._work = asyncio.Queue[m.Open | m.Release | m.WriteOutput | m.JobEnded | Exception]()
         self._idle: list[_NodeAgent] = []
         self._leased: dict[int, _NodeAgent] = {}
         self._unheard: asyncio.TimerHandle | None = None
@@ -109,11 +117,17 @@ class NodeClient:
             while not isinstance(order := await self._work.get(), m.JobEnded):
                 if isinstance(order, Exception):
                     raise order
-                await (self._open(order) if isinstance(order, m.Open) else self._release(order))
+                if isinstance(order, m.WriteOutput):
+                    self._writing = asyncio.create_task(self._write_output())
+                else:
+                    await (self._open(order) if isinstance(order, m.Open) else self._release(order))
             return order.status
         except GroupError as error:
             self._display.failure(error.to_dict())
             await asyncio.gather(*(agent.abandon(self._grace) for agent in self._leased.values()))
+            endings = [ending for agent in self._leased.values() for ending in agent.endings]
+            if any(ending.may_have_lost_work for ending in endings):
+                self._display.news(describe_endings(endings, signal.SIGTERM, self._grace))
             return 1
         finally:
             self._link.close()
@@ -157,7 +171,7 @@ class NodeClient:
                 self._hang_up(SpecError(f"{where} turned this node away: {message.reason}"))
             case m.JobEnded():
                 self._hang_up(message)
-            case m.Open() | m.Release():
+            case m.Open() | m.Release() | m.WriteOutput():
                 self._work.put_nowait(message)
 
     def _hang_up(self, outcome: m.JobEnded | Exception) -> None:
@@ -178,6 +192,9 @@ class NodeClient:
         secret, stdin = settings.token.derive(salt), settings.join.task is not None
         process = AgentProcess(self._own_address, expected, secret=secret, stdin=stdin)
         return _NodeAgent(process, salt)
+
+    async def _write_output(self) -> None:
+        self._link.send(m.OutputWritten(await self._display.write_output()))
 
     async def _open(self, request: m.Open) -> None:
         self._silence, self._grace = request.silence, request.grace

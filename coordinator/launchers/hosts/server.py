@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from ...model.errors import unreachable
+from ...model.errors import Eviction, unreachable
 from ...model.text import signal_name
 from ...system.executors import call_soon
 from ...system.processes import FORWARDED_SIGNALS
@@ -29,6 +29,8 @@ T = TypeVar("T")
 #: The first word of a wait comes after this long. It is repeated when it changes, or is this old.
 _FIRST_WORD, _REPEAT = 2.0, 60.0
 _RELEASE_LIMIT = 15.0
+#: For a node that is writing its last output to answer a ping.
+_WRITER_LIMIT = 5.0
 _servers: "weakref.WeakSet[JoinServer]" = weakref.WeakSet()
 
 
@@ -45,6 +47,8 @@ class JoinedNode(RosterEntry):
     leaving: int | None = None
     #: It has been told that it waits for a restart.
     is_spare: bool = False
+    #: Whether it could write all of its ranks' output, once it has said.
+    wrote_output: bool | None = None
 
     def ping(self) -> None:
         self.unanswered += 1
@@ -151,6 +155,8 @@ class JoinServer:
         while not (node := next((each for each in requests if each.leaving), None)):
             await self._next_change()
         text = f"{node} was told to stop by {signal_name(node.leaving or 0)}"
+        if self._on_signal:
+            raise Eviction(text, requests[node].ranks, node.leaving or 0)
         raise unreachable(text, requests[node].ranks)
 
     async def release(self, lease: int, broken: Mapping[JoinedNode, bool]) -> list[int]:
@@ -167,6 +173,24 @@ class JoinServer:
         await self._wait_while(partial(awaited, patient=True), ANSWER_LIMIT)
         await self._wait_while(partial(awaited, patient=False), _RELEASE_LIMIT)
         return [pid for node in broken for pid in node.survivors.pop(lease, ())]
+
+    async def write_output(self) -> list[JoinedNode]:
+        """Returns the nodes that lost some. Each limits its own wait, if it answers at all."""
+        writing = nodes = [node for node in self.roster.members if node.seat]
+        for node in nodes:
+            node.channel.send(m.WriteOutput())
+
+        def unfinished() -> list[JoinedNode]:
+            return [
+                node for node in writing if node.wrote_output is None and not node.channel.closed
+            ]
+
+        while writing := unfinished():
+            for node in writing:
+                node.ping()
+            await self._wait_while(lambda: bool(unfinished()), _WRITER_LIMIT)
+            writing = [node for node in writing if not node.unanswered]
+        return [node for node in nodes if node.wrote_output is False]
 
     def _run(self, listener: socket.socket) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -237,6 +261,8 @@ class JoinServer:
             case m.Released():
                 node.leases.pop(message.lease, None)
                 node.survivors |= {message.lease: message.survivors} if message.survivors else {}
+            case m.OutputWritten():
+                node.wrote_output = message.whole
             case m.Signalled() if self._on_signal and self._is_for_all(message.number, node):
                 self._on_signal(message.number, str(node))
             case m.Signalled() if message.number not in FORWARDED_SIGNALS:

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from signal import SIGTERM
 
 from ...diagnosis.blame import Stage
 from ...diagnosis.evidence import RankError, Verdict
@@ -39,7 +38,10 @@ class SharedState:
         self.phase_name = "launch"
         self.timings: dict[str, float] = {}
         self.finished = False
-        self.grace, self.stop_signal = timeouts.grace, int(SIGTERM)
+        self.grace = timeouts.grace
+        #: The signal that has stopped the job, and when an agent last got such a signal itself.
+        self.stop_signal: int | None = None
+        self.host_signalled_at = -math.inf
         self.commands: deque[Command] = deque()
         self.out = out = self.commands.append
         #: For our own steps. A call's id is that of its request, from 0 up.
@@ -143,16 +145,15 @@ class MachineState:
     def abort(self, now: float, reason: str) -> None:
         """The caller asks for the kill."""
 
-    def interrupt(self, now: float, reason: str) -> None:
-        """The same, with a report of where every rank was."""
+    def stop(self, now: float, signal: int, eviction: Verdict | None = None) -> None:
+        """The same, for a signal that the ranks get too, with a report of where each one was.
+
+        `eviction` says which node was told to stop, where the others might go on without it.
+        """
 
     def skip_grace(self, now: float) -> None:
         """The caller will not wait for `Timeouts.grace`."""
         self.group.grace = 0.0
-
-    def stop_with(self, now: float, signal: int) -> None:
-        """The signal that is to begin the grace."""
-        self.group.stop_signal = signal
 
     def forward(self, now: float, signal: int) -> None:
         """The caller passes a signal on to a script's ranks."""

@@ -71,4 +71,4 @@ class ClosingState(HealthyState):
         if late:
             text = f"killing {name_ranks(late)}, still in destructors at Timeouts.drain"
             group.out(Emit("notice", "close", None, text))
-        KillingState(group).enter(now, clean=True)
+        KillingState(group).enter(now, None)

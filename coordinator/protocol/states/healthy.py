@@ -6,7 +6,7 @@ from ...diagnosis.blame import Cause, Stage
 from ...diagnosis.evidence import Verdict
 from ...diagnosis.report.inspection import Inspection
 from ...model.errors import FailureKind
-from ...model.text import shorten
+from ...model.text import shorten, signal_name
 from .. import messages as m
 from .. import recovery
 from ..commands import Emit, Resolve
@@ -15,10 +15,11 @@ from ..inspections import Round
 from ..step_tracker import PendingStep
 from .failing import FailingState
 from .killing import KillingState
-from .live import LiveState
+from .live import JudgingState
+from .stopping import StoppingState
 
 
-class HealthyState(LiveState):
+class HealthyState(JudgingState):
     _close_by = math.inf
 
     @property
@@ -55,13 +56,15 @@ class HealthyState(LiveState):
         self._fail_group(now, Cause(FailureKind.ABORTED, stage.phase, (), summary))
 
     def dismiss(self, now: float) -> None:
-        KillingState(self.group).enter(now, clean=True)
+        KillingState(self.group).enter(now, None)
 
-    def interrupt(self, now: float, reason: str) -> None:
+    def stop(self, now: float, signal: int, eviction: Verdict | None = None) -> None:
         if self.group.members.pids:
-            self._window(now, self.group.stage()).interrupted(now)
+            StoppingState(self.group).enter(now, self.group.stage(), signal, eviction)
+        elif eviction:
+            self.fail(now, eviction)
         else:
-            self.abort(now, reason)
+            self.abort(now, f"it was stopped by {signal_name(signal)}")
 
     def notice(self, now: float, message: str) -> None:
         self.group.out(Emit("notice", self.group.phase, None, message))

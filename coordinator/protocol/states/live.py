@@ -17,8 +17,12 @@ from .killing import KillingState
 
 class LiveState(MachineState, abc.ABC):
     @abc.abstractmethod
-    def _window(self, now: float, stage: Stage) -> FailureWindow:
-        """The failure window, which this opens if it is not open yet."""
+    def _report(self, now: float, report: Report) -> None:
+        """A rank has raised or exited."""
+
+    @abc.abstractmethod
+    def _give_up_recovery(self, now: float, step: PendingStep) -> None:
+        """Not every rank raises the call's tentative errors, so they are failures after all."""
 
     def _step_ended(self, now: float, step: PendingStep) -> None:
         """Every rank of the step has answered."""
@@ -72,6 +76,8 @@ class LiveState(MachineState, abc.ABC):
                 group.monitor.start_over()
             case m.Heartbeat():
                 group.stops.hear(now, host, message)
+            case m.HostSignalled():
+                group.host_signalled_at = now
             case m.Launched():
                 group.members.pids.update(message.pids)
             case m.Inspected():
@@ -121,6 +127,28 @@ class LiveState(MachineState, abc.ABC):
                 group.out(Resolve(step.id, step.values, step.errors, step.exhausted))
             self._step_ended(now, step)
 
+    def _warn_ranks(self, signal: int) -> None:
+        """A checkpoint needs all of its time, so the signal does not wait for the verdict."""
+        group = self.group
+        if group.stop_signal is None:
+            group.stop_signal = signal
+            if group.grace:
+                group.out(Send(group.members.hosts_of(), m.Stop(signal)))
+
+    def _fail_group(self, now: float, cause: Cause) -> None:
+        if isinstance(self.group.current, LiveState):
+            self.group.state, self.group.phase_name = "failed", cause.phase
+            self.group.out(Fail(cause))
+            KillingState(self.group).enter(now, cause)
+
+
+class JudgingState(LiveState):
+    """A state in which a rank's error or exit is evidence, for the failure window."""
+
+    @abc.abstractmethod
+    def _window(self, now: float, stage: Stage) -> FailureWindow:
+        """The failure window, which this opens if it is not open yet."""
+
     def _report(self, now: float, report: Report) -> None:
         steps, named = self.group.steps, report.step if isinstance(report, Failed) else None
         own = None if named is None else steps.pending.get(named)
@@ -128,14 +156,7 @@ class LiveState(MachineState, abc.ABC):
         self._window(now, stage).hear(now, report, stage)
 
     def _give_up_recovery(self, now: float, step: PendingStep) -> None:
-        """Not every rank raises the call's tentative errors, so they are failures after all."""
         stage = self.group.stage(step)
         window = self._window(now, stage)
         for rank in step.tentative:
             window.hear(now, Failed(rank, step.id, step.errors[rank]), stage)
-
-    def _fail_group(self, now: float, cause: Cause) -> None:
-        if isinstance(self.group.current, LiveState):
-            self.group.state, self.group.phase_name = "failed", cause.phase
-            self.group.out(Fail(cause))
-            KillingState(self.group).enter(now, clean=False)

@@ -13,7 +13,7 @@ import pytest
 
 from coordinator import GroupSpec
 from coordinator.cli.job.script import Script
-from tests.service.harness import COMMAND, PATIENCE, Process, coordinator, is_running
+from tests.service.harness import COMMAND, PATIENCE, Process, coordinator
 
 DDP = """
     import json, os, sys
@@ -255,38 +255,6 @@ def test_a_script_that_passes_its_deadline_is_shown_and_a_restart_can_succeed(wr
     done = coordinator("run", "-n", 2, "--timeout", "3s", "--max-restarts", 1, "slow.py")
     assert done.returncode == 0
     assert all(text in done.stderr for text in ("rank 1", "wait_for_lock", "--timeout"))
-
-
-@pytest.mark.parametrize(
-    ("number", "options"), [(signal.SIGHUP, []), (signal.SIGALRM, ["--signals-to-handle=SIGALRM"])]
-)
-def test_a_stop_reaches_the_scripts_process_group_and_leaves_nothing(write, number, options):
-    write(
-        "save.py",
-        """
-        import pathlib, signal, subprocess, sys, time
-
-        def save(number, _):
-            pathlib.Path("checkpoint").write_text(f"{number} {helper.wait()}")
-            sys.exit()
-
-        signal.signal(int(sys.argv[1]), save)
-        helper = subprocess.Popen(["sleep", "600"])
-        subprocess.Popen(["sleep", "600"], start_new_session=True)
-        print("training")
-        time.sleep(600)
-        """,
-    )
-    command = [*COMMAND, "run", *options, "save.py", int(number)]
-    with Process(["env", "--default-signal", *command]) as run:
-        run.line_with("training")
-        family = run.family()
-        run.popen.send_signal(number)
-        assert run.exit_status() == 128 + number
-    assert run.lines[1] == f"coordinator: {number.name}: stopping the ranks\n"
-    assert "rank 0 is in <module> (save.py:" in run.lines[2]
-    assert not any(map(is_running, family))
-    assert Path("checkpoint").read_text() == f"{number} {-number}"
 
 
 def test_a_stop_while_the_ranks_exit_starts_no_other_group(write):
