@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..model.errors import Diagnosis, FailureKind, PeerLost
-from ..oplog.writer import LogWriter, SeriesCounter
+from ..oplog.counters import SeriesCounter
+from ..oplog.writer import LogWriter
 from . import signature
 from .arena import CACHED_SHAPES, HALVES, Arena, SlotPlan
 from .team import Team

@@ -1,6 +1,7 @@
 """What a rank's operation log says. `oplog/` writes and reads it."""
 
 import enum
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -18,7 +19,13 @@ RENDEZVOUS, UNKNOWN_WAIT = "a rendezvous", "wait()"
 SYMMETRIC = frozenset({"all_reduce", "all_gather", "reduce_scatter", "barrier"})
 #: Nobody gets through these without the root, and the root not through those without everybody.
 FROM_ROOT, TO_ROOT = frozenset({"broadcast", "scatter"}), frozenset({"gather", "reduce"})
+#: A queue with this bit is a GPU's stream, and any other a thread.
+STREAM = 1 << 63
+#: The rest of such a queue's number is the GPU's index, above the stream's address.
+GPU_SHIFT = 56
 
+#: The pools for each group, peer and direction. It is prime, so that evenly spaced tags spread.
+_POOLS = 13
 _SPELLING = re.compile("_(into_tensor|tensor|single|coalesced)")
 _ONE_SIDED = re.compile("broadcast|bcast|send|recv|transfer|(?<!all)(?<!all_)gather")
 
@@ -60,8 +67,18 @@ class Series(NamedTuple):
     role: str = COLLECTIVE
     #: The global rank at the other end.
     peer: int = ANY
-    #: None for all the tags that have no count of their own.
-    tag: int | None = 0
+    tag: int = 0
+
+
+class TagPool(NamedTuple):
+    """The transfers with those tags of one pool that have no count of their own."""
+
+    issued: int
+    #: The sum of their tags' weights, modulo `WEIGHT_MODULUS`.
+    weight: int
+
+
+WEIGHT_MODULUS = 1 << 63
 
 
 #: Waits on the store that the group's ranks share.
@@ -85,7 +102,7 @@ class Operation(NamedTuple):
     number: int
     #: None where the other side is unknown, or may be outside the group.
     series: Series | None
-    #: Counts from 1 in the series.
+    #: Counts from 1 in the series, or in its pool if it has no count of its own.
     sequence: int
     op: str
     #: An index into the members.
@@ -106,9 +123,11 @@ class Operation(NamedTuple):
     #: On the host's monotonic clock.
     issued: float = 0.0
     outcome: int = Completion.PENDING
-    #: The queue's operations with a higher number than this run after it. 0 if none need to.
+    #: Operations of `bound_queue` with a higher number than this run after it.
     binds_after: int = 0
     completed: float = 0.0
+    #: The queue that was current when the rank waited for it. 0 stands for its own.
+    bound_queue: int = 0
 
 
 class OperationLog(NamedTuple):
@@ -131,6 +150,14 @@ class OperationLog(NamedTuple):
     complete: bool = True
     #: When it was read, on the host's monotonic clock.
     read_at: float = 0.0
+    #: By `pool_of`.
+    pools: Mapping[Series, TagPool] = {}
+    #: It has dropped groups that were destroyed long ago, so one that it lacks may be of those.
+    forgetful: bool = False
+
+    def is_pooled(self, series: Series) -> bool:
+        """Whether any operations of `series` are counted in a pool. Tag 0 never is."""
+        return bool(series.tag) and series not in self.counts and pool_of(series) in self.pools
 
     def communicator(self, operation: Operation) -> Communicator | None:
         return self.communicators.get(operation.series.group) if operation.series else None
@@ -182,6 +209,22 @@ def compact(members: Sequence[int]) -> Sequence[int]:
         return members if isinstance(members, range) else tuple(members)
     spaced = range(members[0], members[-1] + 1, members[1] - members[0])
     return spaced if tuple(spaced) == tuple(members) else tuple(members)
+
+
+def pool_of(series: Series) -> Series:
+    """Names the pool in which these transfers are counted, if they have no count of their own."""
+    return series._replace(tag=series.tag % _POOLS)
+
+
+@lru_cache(4096)
+def tag_weight(tag: int) -> int:
+    """A positive number that looks random, so that sums are equal only for the same tags."""
+    return 1 + int.from_bytes(hashlib.blake2s(b"%d" % tag, digest_size=7).digest())
+
+
+def is_side_stream(queue: int) -> bool:
+    """Whether it is a GPU's stream other than the default one, whose address is 0."""
+    return queue >= STREAM and queue % (1 << GPU_SHIFT) != 0
 
 
 def meeting(rank: int, operation: Operation) -> tuple[object, ...]:

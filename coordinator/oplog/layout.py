@@ -2,6 +2,8 @@
 
 An entry's first word is its number, and is stored last, on its own. So an entry that is half
 written, also by a rank that died there, has the wrong number or none.
+
+A page takes memory only once it is written, so room that a job does not use costs nothing.
 """
 
 import marshal
@@ -16,36 +18,43 @@ WORD = 8
 RECORDING, INCOMPLETE, MAIN_THREAD, ISSUED, COMPLETIONS, COUNTERS_USED, FAILED_AT = range(7)
 #: With `custom_all_reduce="always"`: torch's all-reduces that took the backend, and the fast path.
 ALL_REDUCES = 7
+WAITS_USED, FORGETFUL = 9, 10
 HEADER_WORDS = 16
 
-#: Each is two words: the count, and where its description is in the text. Index 0 means none.
-COUNTERS = 4096
+#: Slot 0 takes the stores of all that is not counted.
+COUNTERS = 16384
+#: A counter's words. Its id is stored last and cleared first, and is 0 in a free slot.
+COUNT, WEIGHT, DESCRIPTION, ID = range(4)
+COUNTER_WORDS = 4
+#: An entry names its counter by id. The entry of a pool has its own tag in the bits above that.
+TAG_SHIFT = 32
 #: For each counter, the seconds spent in its waits. An index is a wait's kind, plus 1 if it is not
 #: on the thread that runs steps. The kind is the first byte of the entry's detail.
 TOTALS, MUTUAL, ONE_SIDED = 4, 0, 2
 #: Threads that can be seen to wait at once. The slot before theirs has the last wait that failed.
-WAITS = 63
+WAITS = 4096
 RING = 1024
-TEXT_BYTES = 1 << 20
+DESCRIPTION_BYTES, SITE_BYTES = 8 << 20, 4 << 20
 
 DETAIL_BYTES = 176
 #: After the number: counter, site, sequence, thread, queue, limit, time and detail.
-BODY = struct.Struct(f"=IIqQQdd{DETAIL_BYTES}s")
-THREAD_WORD, TIME_WORD = 3, 6
-#: After that: outcome, the number that it binds after, and time.
-ENDING = struct.Struct("=qqd")
+BODY = struct.Struct(f"=qqqQQdd{DETAIL_BYTES}s")
+THREAD_WORD, TIME_WORD = 4, 7
+#: After that: outcome, the number that it binds after, time, and the queue that it binds.
+ENDING = struct.Struct("=qqdQ")
 ENDING_AT = WORD + BODY.size
 ENTRY = ENDING_AT + ENDING.size
 #: Before each piece of text.
 LENGTH = struct.Struct("=I")
 
 COUNTERS_AT = HEADER_WORDS * WORD
-TOTALS_AT = COUNTERS_AT + COUNTERS * 2 * WORD
+TOTALS_AT = COUNTERS_AT + COUNTERS * COUNTER_WORDS * WORD
 FAILED_WAIT_AT = TOTALS_AT + COUNTERS * TOTALS * WORD
 WAITS_AT = FAILED_WAIT_AT + ENTRY
 RING_AT = WAITS_AT + WAITS * ENTRY
-TEXT_AT = RING_AT + RING * ENTRY
-SIZE = TEXT_AT + TEXT_BYTES
+DESCRIPTIONS_AT = RING_AT + RING * ENTRY
+SITES_AT = DESCRIPTIONS_AT + DESCRIPTION_BYTES
+SIZE = SITES_AT + SITE_BYTES
 
 _LONGEST_NAME = 64
 

@@ -5,7 +5,7 @@ import os
 import time
 from collections import Counter
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ..diagnosis.operations import (
     COLLECTIVE,
@@ -19,13 +19,15 @@ from ..diagnosis.operations import (
     OperationLog,
     Series,
     Stack,
+    TagPool,
     WaitTotals,
 )
 from . import layout
-from .layout import BODY, ENDING, ENDING_AT, ENTRY, RING, RING_AT, WORD
+from .layout import BODY, COUNTER_WORDS, ENDING, ENDING_AT, ENTRY, RING, RING_AT, WORD
 
 #: The most entries that a read gives. The rest of the ring is room for the writer to go on in.
 LONGEST_TAIL = RING // 4
+_IDS = 1 << layout.TAG_SHIFT
 
 
 @lru_cache(1024)
@@ -33,14 +35,32 @@ def _decode_detail(detail: bytes) -> Any:
     return marshal.loads(detail[1:])
 
 
+class _Described(NamedTuple):
+    """What never changes about a counter."""
+
+    slot: int
+    series: Series
+    communicator: Communicator | None
+    is_pool: bool
+
+
+def _describe(slot: int, text: bytes) -> _Described:
+    series, fields, is_pool = marshal.loads(text)
+    used = None
+    if fields:
+        key, label, members, *rest = fields
+        members = range(*members) if isinstance(members, list) else members
+        used = Communicator(key, label, members, *rest)
+    return _Described(slot, Series(*series), used, is_pool)
+
+
 class LogReader:
     def __init__(self, fd: int) -> None:
         self._fd = fd
         #: The operations that had been issued at the last read.
         self.issued = 0
-        #: By counter. These never change once they are written.
-        self._series: list[Series | None] = [None]
-        self._communicators: dict[str, Communicator] = {}
+        #: By id: the counters that the log had at the last read.
+        self._counters: dict[int, _Described] = {}
         self._sites: dict[int, Stack] = {0: ()}
 
     @classmethod
@@ -63,9 +83,12 @@ class LogReader:
         self.issued = issued
         numbers = range(max(issued - min(tail, LONGEST_TAIL), 0) + 1, issued + 1)
         ring = self._entries(RING_AT, RING, numbers.start, len(numbers))
-        slots = self._entries(layout.FAILED_WAIT_AT, 1 + layout.WAITS, 0, 1 + layout.WAITS)
+        used = 1 + header[layout.WAITS_USED]
+        slots = self._entries(layout.FAILED_WAIT_AT, used, 0, used)
         # After the entries, so that every counter which they name is known.
-        counts = self._counts()
+        counts, pools = self._counts()
+        # After the counts, so that these explain whatever is missing there.
+        flags = self._words(0, layout.HEADER_WORDS)
         failed, *waits = map(self._decode, slots)
         recent = (
             entry
@@ -74,8 +97,9 @@ class LogReader:
         )
         ordered = sorted(filter(None, waits), key=lambda wait: wait.issued)
         main = header[layout.MAIN_THREAD]
+        communicators = (each.communicator for each in self._counters.values())
         return OperationLog(
-            dict(self._communicators),
+            {each.key: each for each in communicators if each},
             counts,
             tuple(recent),
             tuple(wait for wait in ordered if wait.thread == main),
@@ -83,8 +107,10 @@ class LogReader:
             failed if header[layout.FAILED_AT] == completions else None,
             issued,
             completions,
-            not header[layout.INCOMPLETE],
+            not flags[layout.INCOMPLETE],
             time.monotonic(),
+            pools,
+            bool(flags[layout.FORGETFUL]),
         )
 
     def totals(self) -> WaitTotals | None:
@@ -93,34 +119,37 @@ class LogReader:
         all_reduces = header[layout.ALL_REDUCES], header[layout.ALL_REDUCES + 1]
         if not (header[layout.RECORDING] or any(all_reduces)):
             return None
-        each, counts = layout.TOTALS, self._counts()
-        data = os.pread(self._fd, len(self._series) * each * WORD, layout.TOTALS_AT)
-        seconds = memoryview(data).cast("d").tolist()
-        slots = filter(None, self._entries(layout.WAITS_AT, layout.WAITS, 0, layout.WAITS))
+        each, (counts, pools) = layout.TOTALS, self._counts()
+        size = (1 + max((c.slot for c in self._counters.values()), default=0)) * each * WORD
+        seconds = memoryview(os.pread(self._fd, size, layout.TOTALS_AT)).cast("d").tolist()
+        used = header[layout.WAITS_USED]
+        slots = filter(None, self._entries(layout.WAITS_AT, layout.WAITS, 0, used))
         waits = sorted((BODY.unpack_from(slot, WORD) for slot in slots), key=lambda body: -body[6])
         outermost, now = {body[3]: body for body in waits}, time.monotonic()
         for thread, (counter, *_, began, detail) in outermost.items():
-            if counter < len(self._series):
-                elsewhere = thread != header[layout.MAIN_THREAD]
-                seconds[counter * each + detail[0] + elsewhere] += max(now - began, 0)
-        pairs = zip(seconds[layout.MUTUAL :: each], seconds[layout.MUTUAL + 1 :: each], strict=True)
-        mutual = {
-            series.group: MutualWaits(counts[series], *pair)
-            for series, pair in zip(self._series, pairs, strict=True)
-            if series and series.role == COLLECTIVE and any(pair)
-        }
+            known = self._counters.get(counter % _IDS)
+            elsewhere = thread != header[layout.MAIN_THREAD]
+            at = (known.slot if known else 0) * each + detail[0] + elsewhere
+            seconds[at] += max(now - began, 0)
+        mutual = {}
+        for slot, series, *_ in self._counters.values():
+            at = slot * each + layout.MUTUAL
+            if series.role == COLLECTIVE and any(pair := seconds[at : at + 2]):
+                mutual[series.group] = MutualWaits(counts[series], *pair)
         transfers: Counter[int] = Counter()
         for series, count in counts.items():
             if series.role in (SEND, RECV):
                 transfers[series.peer] += count
+        for series, pool in pools.items():
+            transfers[series.peer] += pool.issued
         return WaitTotals(now, sum(seconds[::2]), mutual, 0.0, dict(transfers), all_reduces)
 
     def _words(self, at: int, count: int) -> list[int]:
         return memoryview(os.pread(self._fd, count * WORD, at)).cast("q").tolist()
 
-    def _text(self, at: int) -> Any:
+    def _text(self, at: int) -> bytes:
         (length,) = layout.LENGTH.unpack(os.pread(self._fd, layout.LENGTH.size, at))
-        return marshal.loads(os.pread(self._fd, length, at + layout.LENGTH.size))
+        return os.pread(self._fd, min(length, layout.SIZE), at + layout.LENGTH.size)
 
     def _entries(self, base: int, size: int, first: int, count: int) -> list[bytes | None]:
         """None for an empty slot, and for one that changed between two reads."""
@@ -138,21 +167,44 @@ class LogReader:
             for at, entry in entries
         ]
 
-    def _counts(self) -> dict[Series, int]:
+    def _table(self) -> tuple[list[int], dict[int, int]]:
+        """The counters' words, and the slot of each id."""
         (used,) = self._words(layout.COUNTERS_USED * WORD, 1)
-        words = self._words(layout.COUNTERS_AT, 2 * (used + 1))
-        for at in words[2 * len(self._series) + 1 :: 2]:
-            series, described = self._text(at)
-            self._series.append(Series(*series))
-            if described:
-                key, label, members, *rest = described
-                members = range(*members) if isinstance(members, list) else members
-                self._communicators[key] = Communicator(key, label, members, *rest)
-        return {key: count for key, count in zip(self._series, words[::2], strict=True) if key}
+        words = self._words(layout.COUNTERS_AT, COUNTER_WORDS * (used + 1))
+        return words, {n: slot for slot, n in enumerate(words[layout.ID :: COUNTER_WORDS]) if n}
+
+    def _counts(self) -> tuple[dict[Series, int], dict[Series, TagPool]]:
+        """A slot may go to another counter at any moment, and its description with it.
+
+        So what is read of a new counter holds only if its id was there both before and after.
+        """
+        words, slots = self._table()
+        if new := [number for number in slots if number not in self._counters]:
+            words, slots = self._table()
+            places = {n: slots[n] * COUNTER_WORDS + layout.DESCRIPTION for n in new if n in slots}
+            texts = {number: self._text(words[at]) for number, at in places.items()}
+            words, slots = self._table()
+            self._counters |= {n: _describe(slots[n], texts[n]) for n in texts if n in slots}
+        for number in self._counters.keys() - slots.keys():
+            del self._counters[number]
+        counts, pools = {}, {}
+        for slot, series, _, is_pool in self._counters.values():
+            at = slot * COUNTER_WORDS
+            if is_pool:
+                pools[series] = TagPool(words[at + layout.COUNT], words[at + layout.WEIGHT])
+            else:
+                counts[series] = words[at + layout.COUNT]
+        return counts, pools
+
+    def _series(self, counter: int) -> Series | None:
+        tag, number = divmod(counter, _IDS)
+        if (known := self._counters.get(number)) is None:
+            return None
+        return known.series._replace(tag=tag) if known.is_pool else known.series
 
     def _site(self, at: int) -> Stack:
         if at not in self._sites:
-            self._sites[at] = tuple(Frame(*frame) for frame in self._text(at))
+            self._sites[at] = tuple(Frame(*frame) for frame in marshal.loads(self._text(at)))
         return self._sites[at]
 
     def _decode(self, entry: bytes | None) -> Operation | None:
@@ -160,5 +212,5 @@ class LogReader:
             return None
         (number,) = memoryview(entry)[:WORD].cast("q")
         counter, site, sequence, *rest, detail = BODY.unpack_from(entry, WORD)
-        what = number, self._series[counter], sequence, *_decode_detail(detail), self._site(site)
+        what = number, self._series(counter), sequence, *_decode_detail(detail), self._site(site)
         return Operation._make((*what, *rest, *ENDING.unpack_from(entry, ENDING_AT)))

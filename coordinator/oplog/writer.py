@@ -5,40 +5,37 @@ share is always stored from the newest value.
 """
 
 import contextlib
-import marshal
 import mmap
 import os
 import struct
-import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from threading import get_ident
 from time import monotonic
-from typing import Any
 
-from ..diagnosis.operations import COLLECTIVE, OUR_STORE, Communicator, Completion, Series
+from ..diagnosis.operations import OUR_STORE, STREAM, Communicator, Completion, Series
 from ..system.syscalls import memfd_create, remap
 from . import layout
+from .counters import CounterTable, SeriesCounter
 from .layout import BODY, COMPLETIONS, ENDING, ENDING_AT, ENTRY, ISSUED, RING, RING_AT, WORD
 from .sites import CallSites
+from .text import TextArea
 
 _pack_body, _pack_ending = BODY.pack, ENDING.pack_into
 _pack_unended = struct.Struct(f"{BODY.format}{ENDING.size}x").pack
-_THREAD, _TIME, _WAITS = layout.THREAD_WORD, layout.TIME_WORD, layout.WAITS
-_QUEUED, _DONE = int(Completion.QUEUED), int(Completion.DONE)
+_THREAD, _TIME, _ENTRY_WORDS = layout.THREAD_WORD, layout.TIME_WORD, ENTRY // WORD
+_DONE = int(Completion.DONE)
 #: The number of a wait that is no entry of the ring.
 _NO_ENTRY = -1
 _writers: "weakref.WeakSet[LogWriter]" = weakref.WeakSet()
 
 
-def _places(base: int, count: int) -> dict[int, tuple[int, slice]]:
-    """By the offset of each entry: the word that has its number, and the bytes after that."""
-    offsets = range(base, base + count * ENTRY, ENTRY)
-    return {at: (at // WORD, slice(at + WORD, at + ENTRY)) for at in offsets}
+def _place(at: int) -> tuple[int, slice]:
+    """For the entry at this offset: the word that has its number, and the bytes after that."""
+    return at // WORD, slice(at + WORD, at + ENTRY)
 
 
-_RING_PLACES = list(_places(RING_AT, RING).values())
-_WAIT_PLACES = _places(layout.WAITS_AT, layout.WAITS)
+_RING_PLACES = [_place(RING_AT + index * ENTRY) for index in range(RING)]
 
 
 def _disown() -> None:
@@ -51,20 +48,6 @@ def _disown() -> None:
 os.register_at_fork(after_in_child=_disown)
 
 
-class SeriesCounter:
-    """Numbers the operations of one series."""
-
-    __slots__ = ("communicator", "index", "issued", "outcome", "series", "totals", "word")
-
-    def __init__(self, index: int, series: Series | None, communicator: Communicator | None):
-        self.index, self.series, self.communicator = index, series, communicator
-        self.word = layout.COUNTERS_AT // WORD + 2 * index
-        self.totals = layout.TOTALS_AT // WORD + layout.TOTALS * index
-        self.issued = 0
-        #: What it means that a wait has returned.
-        self.outcome = _DONE if communicator is None or communicator.blocking else _QUEUED
-
-
 #: Its number, counter, site, sequence, queue, limit and detail; and the slot of a wait on it, or 0.
 Entry = tuple[int, SeriesCounter, int, int, int, float, bytes, int]
 
@@ -72,7 +55,16 @@ Entry = tuple[int, SeriesCounter, int, int, int, float, bytes, int]
 class LogWriter:
     """Made on the thread that runs steps. The agent opens `fd` through /proc."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        on_loss: Callable[[str], None] = lambda reason: None,
+        current_stream: Callable[[int], int] = lambda stream: stream,
+    ) -> None:
+        """`on_loss` is told why, once, if the log can no longer count all operations.
+
+        `current_stream` gives the stream that is now current on the GPU of the given one.
+        """
+        self._on_loss, self._current_stream = on_loss, current_stream
         self.fd = memfd_create(layout.NAME)
         try:
             os.ftruncate(self.fd, layout.SIZE)
@@ -85,17 +77,21 @@ class LogWriter:
         self._words = memoryview(self._memory).cast("q")
         self._seconds = memoryview(self._memory).cast("d")
         self._words[layout.MAIN_THREAD] = self.main_thread = get_ident()
-        self._free = [layout.WAITS_AT + slot * ENTRY for slot in reversed(range(layout.WAITS))]
-        self._adding = threading.RLock()
-        self._text_end = layout.TEXT_AT
+        #: The slots for waits that have ever been used, by offset, and those that are free now.
+        self._wait_places: dict[int, tuple[int, slice]] = {}
+        self._free: list[int] = []
+        self._unused_slots = iter(range(layout.WAITS_AT, RING_AT, ENTRY))
+        #: The thread in each slot, or 0.
+        self._waiters = self._words[layout.WAITS_AT // WORD + _THREAD :: _ENTRY_WORDS]
         #: Operations issued so far.
         self.issued = 0
-        self.sites = CallSites(self._store_text)
+        self.sites = CallSites(TextArea(self._memory, layout.SITES_AT, layout.SITE_BYTES).store)
         self._find_site = self.sites.find
-        #: For operations whose other side is unknown.
-        self.uncounted = SeriesCounter(0, None, None)
-        self.counters: dict[Series, SeriesCounter] = {}
-        self.our_store = self.counter(OUR_STORE)
+        self.counters = CounterTable(self._memory, self._out_of_counters)
+        self.uncounted = self.counters.uncounted
+        #: For operations that meet nobody.
+        self.alone = SeriesCounter()
+        self.our_store = self.counters.counter(OUR_STORE)
         _writers.add(self)
 
     def start(self) -> None:
@@ -111,13 +107,19 @@ class LogWriter:
     def complete(self) -> bool:
         return not self._words[layout.INCOMPLETE]
 
-    def mark_incomplete(self) -> None:
-        self._words[layout.INCOMPLETE] = 1
+    def mark_incomplete(self, reason: str) -> None:
+        """No further series is counted, and a count that is missing proves nothing."""
+        if self.complete:
+            self._words[layout.INCOMPLETE] = 1
+            self._on_loss(reason)
+
+    def _out_of_counters(self) -> None:
+        self.mark_incomplete("it has used up the log's counters")
 
     @property
     def is_waiting(self) -> bool:
         """On any thread."""
-        return len(self._free) < layout.WAITS
+        return len(self._free) < len(self._wait_places)
 
     def count_all_reduce(self, fast: bool) -> None:
         self._words[layout.ALL_REDUCES + fast] += 1
@@ -126,39 +128,27 @@ class LogWriter:
         self._words[layout.ALL_REDUCES] = self._words[layout.ALL_REDUCES + 1] = 0
 
     def collectives(self, communicator: Communicator) -> SeriesCounter:
-        return self.counter(Series(communicator.key), communicator)
-
-    def counter(self, series: Series, communicator: Communicator | None = None) -> SeriesCounter:
-        """The same one each time. Each tag has its own until half of them are taken."""
-        with self._adding:
-            index = len(self.counters) + 1
-            if series not in self.counters and series.tag and index > layout.COUNTERS // 2:
-                series = series._replace(tag=None)
-            if known := self.counters.get(series):
-                return known
-            described = _plain(communicator) if communicator and series.role == COLLECTIVE else None
-            at = index < layout.COUNTERS and self._store_text((tuple(series), described))
-            if not at:
-                self.mark_incomplete()
-                return self.uncounted
-            counter = self.counters[series] = SeriesCounter(index, series, communicator)
-            self._words[counter.word + 1] = at
-            self._words[layout.COUNTERS_USED] = index
-            return counter
+        return self.counters.counter(Series(communicator.key), communicator)
 
     def lose_count(self, counter: SeriesCounter) -> None:
         """Some of its operations will go unrecorded."""
         self._words[counter.word] = counter.issued = -(1 << 62)
 
-    def _store_text(self, value: Any) -> int:
-        data = marshal.dumps(value)
-        data = layout.LENGTH.pack(len(data)) + data
-        with self._adding:
-            at, end = self._text_end, self._text_end + len(data)
-            if end > layout.SIZE:
-                return 0
-            self._memory[at:end], self._text_end = data, end
-        return at
+    def lose_all_counts(self, reason: str) -> None:
+        """Operations of any series may go unrecorded from now on."""
+        self.mark_incomplete(reason)
+        for counter in (*self.counters.by_series.values(), *self.counters.pools.values()):
+            self.lose_count(counter)
+
+    def _new_slot(self) -> int:
+        """A slot for a wait. If there is none the log ends, as an unseen wait looks like work."""
+        if not (slot := next(self._unused_slots, 0)):
+            self._words[layout.RECORDING] = 0
+            self.mark_incomplete(f"it has more than {layout.WAITS:,} waits at once")
+            return 0
+        self._wait_places[slot] = _place(slot)
+        self._words[layout.WAITS_USED] = len(self._wait_places)
+        return slot
 
     def begin(
         self, counter: SeriesCounter, detail: bytes, queue: int = 0, limit: float = 0.0
@@ -169,14 +159,14 @@ class LogWriter:
         queue = queue or thread
         self.issued = number = self.issued + 1
         counter.issued = sequence = counter.issued + 1
-        body = _pack_unended(counter.index, site, sequence, thread, queue, limit, now, detail)
+        body = _pack_unended(counter.id, site, sequence, thread, queue, limit, now, detail)
         word, rest = _RING_PLACES[number % RING]
         memory[rest] = body
         words[word] = number
         words[counter.word] = counter.issued
         words[ISSUED] = self.issued
-        if slot := free.pop() if free else 0:
-            word, rest = _WAIT_PLACES[slot]
+        if slot := free.pop() if free else self._new_slot():
+            word, rest = self._wait_places[slot]
             memory[rest] = body
             words[word] = number
         return number, counter, site, sequence, queue, limit, detail, slot
@@ -186,12 +176,12 @@ class LogWriter:
         number, counter, site, sequence, queue, own_limit, detail, _ = entry
         limit = limit or own_limit
         body = _pack_body(
-            counter.index, site, sequence, get_ident(), queue, limit, monotonic(), detail
+            counter.id, site, sequence, get_ident(), queue, limit, monotonic(), detail
         )
-        if slot := self._free and self._free.pop():
+        if slot := self._free.pop() if self._free else self._new_slot():
             self._memory[slot + WORD : slot + ENDING_AT] = body
             self._words[slot // WORD] = number
-        return number, counter, site, sequence, queue, limit, detail, slot or 0
+        return number, counter, site, sequence, queue, limit, detail, slot
 
     def wait_in(self, detail: bytes, limit: float = 0.0, *, our_store: bool = False) -> Entry:
         """A wait that is no entry, so that polling can't push operations out of the ring."""
@@ -222,29 +212,22 @@ class LogWriter:
         if slot := entry[7]:
             word, words, seconds, free = slot // WORD, self._words, self._seconds, self._free
             thread, began = words[word + _THREAD], seconds[word + _TIME]
-            words[word] = 0
+            words[word] = words[word + _THREAD] = 0
             free.append(slot)
-            if len(free) == _WAITS or not self._is_in_a_wait(thread):  # That one covers this.
+            used = len(self._wait_places)
+            if len(free) == used or thread not in self._waiters[:used]:  # An outer wait covers it.
                 seconds[entry[1].totals + entry[6][0] + (thread != self.main_thread)] += now - began
 
-    def _is_in_a_wait(self, thread: int) -> bool:
-        unseen = _WAITS - len(self._free)
-        for word, _ in _WAIT_PLACES.values():  # The first few are the ones in use.
-            if self._words[word]:
-                if self._words[word + _THREAD] == thread:
-                    return True
-                if not (unseen := unseen - 1):
-                    break
-        return False
-
     def end(self, entry: Entry) -> None:
-        """The wait has returned, so what its queue gets from now on runs after it."""
+        """The wait has returned, so what the current queue gets from now on runs after it."""
         number, words = entry[0], self._words
         self._leave(entry, now := monotonic())
+        outcome, bound = entry[1].outcome, 0
+        if outcome != _DONE:
+            bound = self._current_stream(entry[4]) if entry[4] >= STREAM else get_ident()
         at = RING_AT + number % RING * ENTRY
         if words[at // WORD] == number:
-            ending = at + ENDING_AT
-            _pack_ending(self._memory, ending, entry[1].outcome, self.issued, now)
+            _pack_ending(self._memory, at + ENDING_AT, outcome, self.issued, now, bound)
         if number > 0 or get_ident() == self.main_thread:  # A thread's polling is no progress.
             words[COMPLETIONS] += 1
 
@@ -257,21 +240,14 @@ class LogWriter:
             self._memory[last + WORD : last + ENTRY] = self._memory[slot + WORD : slot + ENTRY]
             words[layout.FAILED_AT], words[last // WORD] = words[COMPLETIONS], number
         self.leave(entry)
-        if refused and counter.issued == sequence:
-            words[counter.word] = counter.issued = sequence - 1
+        if refused:
+            counter.take_back(sequence, words)
         at = RING_AT + number % RING * ENTRY
         if words[at // WORD] == number:
             outcome = Completion.REFUSED if refused else Completion.FAILED
-            _pack_ending(self._memory, at + ENDING_AT, outcome, 0, monotonic())
+            _pack_ending(self._memory, at + ENDING_AT, outcome, 0, monotonic(), 0)
 
 
 def without_wait(entry: Entry) -> Entry:
     """To end it once more, or after `leave`."""
     return *entry[:7], 0
-
-
-def _plain(communicator: Communicator) -> tuple[object, ...]:
-    key, label, members, *rest = communicator
-    # marshal has no range, so a list stands for one.
-    spaced = isinstance(members, range) and [members.start, members.stop, members.step]
-    return str(key), str(label), spaced or tuple(members), *rest

@@ -263,7 +263,7 @@ def unrecovered(step: PendingStep, stage: Stage, members: Members) -> Cause:
     cause = blame.from_reports(reports, stage, members.hosts)
     why = "the call could not be recovered: other ranks went on, and did not end it in step"
     if recovery.is_unproven(step):
-        why = "the call could not be recovered: without the operation log nothing proves it safe"
+        why = "the call could not be recovered: the operation log does not show all that it did"
         if step.deferred:
             why = "the call could not be recovered: nothing proves what its future left half done"
     return cause._replace(details=(*cause.details, why))

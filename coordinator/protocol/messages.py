@@ -280,6 +280,8 @@ class Notice(NamedTuple):
 
     rank: int | None
     message: str
+    #: Of the notices that share a topic, as several ranks may send, the user gets the first.
+    topic: str = ""
 
 
 class Debugging(NamedTuple):

@@ -46,7 +46,7 @@ def _collectives_differ(step: PendingStep) -> bool:
         for key, count in (step.comms[rank].collectives or {}).items():
             counts.setdefault(key, {})[rank] = count
     for by_rank in counts.values():
-        members = next(iter(by_rank.values())).members
+        members = next((each.members for each in by_rank.values() if each.members), ())
         unaware = [
             CollectiveCount(0, 0) for rank in members if rank in reporting and rank not in by_rank
         ]
@@ -64,14 +64,25 @@ def _transfers_differ(step: PendingStep) -> bool:
     """
     reports = {r: each.balances for r, each in step.comms.items() if each.balances is not None}
     routes = {route for balances in reports.values() for route in balances}
+    # A receive from anyone may have an outsider's message, so a call on some of the ranks looks at
+    # those only where it has a transfer between two of its own.
+    between_own = {
+        (group, receiver)
+        for balances in reports.values()
+        for (group, sender, receiver), (_, change) in balances.items()
+        if change and sender in reports
+    }
     totals: Counter[Route] = Counter()
     changes: Counter[Route] = Counter()
     for balances in reports.values():
         for (group, sender, receiver), (total, change) in balances.items():
-            pooled = (group, ANY, receiver) in routes
+            if (group, ANY, receiver) in routes:
+                route = group, ANY, receiver
+                judged = step.is_for_all or (group, receiver) in between_own
+            else:
+                route, judged = (group, sender, receiver), sender in reports
             # An end outside the call has not reported. The end inside it judges that transfer.
-            if receiver in reports and (step.is_for_all if pooled else sender in reports):
-                route = group, ANY if pooled else sender, receiver
+            if judged and receiver in reports:
                 totals[route] += total
                 changes[route] += change
     return any(change > 0 or (change and totals[route]) for route, change in changes.items())

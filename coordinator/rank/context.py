@@ -116,5 +116,5 @@ class RankContext:
             raise TypeError(f"keep() takes a string and a function, not {given}")
         return build() if self._keep is None else cast(T, self._keep(key, build))
 
-    def _notice(self, message: str) -> None:
-        self._send(Notice(self.rank, message))
+    def _notice(self, message: str, topic: str = "") -> None:
+        self._send(Notice(self.rank, message, topic))

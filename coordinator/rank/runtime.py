@@ -29,6 +29,7 @@ from .peers.api import Peers
 from .peers.messages import LocalEnd
 from .peers.messenger import Messenger
 from .record.recorder import Recorder
+from .record.stores import address_of
 from .reroute.groups import Introduction
 from .reroute.hooks import Rerouter
 from .sender import Sender
@@ -159,7 +160,7 @@ class Runtime:
             rerouter.install(self.undo)
             rerouted = rerouter.groups
         if spec.record:
-            self._recorder.start(setup.store[1])
+            self._recorder.start(lambda store: (address_of(store) or (0, 0))[1] == setup.store[1])
         self.groups.configure(setup, identity.interface, self._recorder, rerouted)
 
         def listen() -> m.Address:

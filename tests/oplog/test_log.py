@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from coordinator.diagnosis.operations import SEND, Communicator, Completion, Series
+from coordinator.diagnosis.operations import Communicator, Completion, Series
 from coordinator.oplog import layout
 from coordinator.oplog.layout import encode_detail
 from coordinator.oplog.reader import LONGEST_TAIL, LogReader
@@ -95,17 +95,6 @@ def test_a_refused_operation_gives_its_turn_back_and_a_failed_one_keeps_it(log):
     assert read(log).failed is None
 
 
-def test_too_many_tags_share_a_count_and_too_many_groups_mark_the_log_incomplete(log):
-    for tag in range(layout.COUNTERS):
-        log.end(log.begin(log.counter(Series("gloo:1", SEND, 1, tag), WORLD), SUM))
-    assert read(log).complete
-    assert read(log).counts[Series("gloo:1", SEND, 1, None)] > layout.COUNTERS / 2
-    for n in range(layout.COUNTERS):
-        log.end(log.begin(log.collectives(WORLD._replace(key=f"other:{n}")), SUM))
-    assert not read(log).complete
-    assert read(log).recent[-1].series is None
-
-
 @pytest.mark.parametrize("text", ["x" * 5000, "é\ud800" * 300], ids=["long", "odd"])
 def test_names_and_keys_of_any_length_fit_an_entry(log, text):
     log.begin(log.uncounted, encode_detail(text, 0, ((1,) * 60,) * 4, ("Float",) * 4, 1, (text,)))
@@ -113,12 +102,17 @@ def test_names_and_keys_of_any_length_fit_an_entry(log, text):
     assert entry.op[0] == entry.keys[0][0] == text[0]
 
 
-def test_more_waiting_threads_than_slots_do_no_harm(log):
-    entries = [log.begin(log.collectives(WORLD), SUM) for _ in range(2 * layout.WAITS)]
-    assert len(read(log).waits) == layout.WAITS
-    for entry in entries:
-        log.end(entry)
-    assert (read(log).waits, log.is_waiting) == ((), False)
+def test_every_wait_is_seen_up_to_the_limit_and_then_the_log_ends_and_says_so():
+    told = []
+    with contextlib.closing(LogWriter(told.append)) as log:
+        log.start()
+        entries = [log.begin(log.collectives(WORLD), SUM) for _ in range(layout.WAITS)]
+        assert (len(read(log).waits), told) == (layout.WAITS, [])
+        entries += [log.wait_in(SUM), log.begin(log.collectives(WORLD), SUM)]
+        assert (read(log), told) == (None, ["it has more than 4,096 waits at once"])
+        for entry in entries:
+            log.end(entry)
+        assert not log.is_waiting
 
 
 def test_no_torn_entry_is_read_while_threads_write_at_full_speed():

@@ -17,13 +17,17 @@ from ..operations import (
     STORE,
     SYMMETRIC,
     TO_ROOT,
+    WEIGHT_MODULUS,
     Communicator,
     Operation,
     OperationLog,
     Series,
+    TagPool,
     family,
     meeting,
     other_end,
+    pool_of,
+    tag_weight,
 )
 
 Logs = Mapping[int, OperationLog]
@@ -54,13 +58,48 @@ class Need:
 
 def count_in(log: OperationLog | None, series: Series, used: Communicator) -> int | None:
     """How many operations of `series` a member has issued. None where its log does not say."""
-    if log is None:
-        return None
-    if series.role != COLLECTIVE and (*series[:3], None) in log.counts:
+    if log is None or log.is_pooled(series):
         return None
     if (count := log.counts.get(series)) is not None:
         return count if count >= 0 else None
-    return 0 if log.complete and (used.certain or used.key in log.communicators) else None
+    if not log.complete:
+        return None
+    # A rank that has been through the making of a group keeps nobody waiting there.
+    may_be_forgotten = log.forgetful and used.backend not in (CREATION, ENGINE)
+    return 0 if used.key in log.communicators or (used.certain and not may_be_forgotten) else None
+
+
+def _pool_totals(log: OperationLog, series: Series, left_out: Collection[int]) -> TagPool:
+    """All transfers whose tags fall into the pool of `series`, also those with their own count."""
+    pool = pool_of(series)
+    issued, weight = log.pools.get(pool, TagPool(0, 0))
+    for each, count in log.counts.items():
+        if each[:3] == pool[:3] and pool_of(each) == pool and each.tag not in left_out:
+            issued, weight = issued + count, weight + count * tag_weight(each.tag)
+    return TagPool(issued, weight)
+
+
+def _is_unanswered(log: OperationLog, operation: Operation, rank: int, other: OperationLog) -> bool:
+    """Whether the other end surely lacks its part of a transfer that either end has pooled.
+
+    If the two ends' weights differ by exactly n times this tag's, then every other tag of the pool
+    is matched, and the last n transfers with this one are not.
+    """
+    ours = operation.series
+    assert ours
+    theirs = other_end(rank, ours)
+    counted_by_both = {
+        each.tag
+        for each in log.counts
+        if each[:3] == ours[:3] and theirs._replace(tag=each.tag) in other.counts
+    }
+    own = _pool_totals(log, ours, counted_by_both)
+    answered = _pool_totals(other, theirs, counted_by_both)
+    excess = own.issued - answered.issued
+    if (own.weight - answered.weight - excess * tag_weight(ours.tag)) % WEIGHT_MODULUS:
+        return not answered.issued
+    last = log.pools[pool_of(ours)].issued if log.is_pooled(ours) else log.counts[ours]
+    return last - operation.sequence < excess
 
 
 def needs_all(operation: Operation) -> bool:
@@ -83,9 +122,9 @@ def required(rank: int, operation: Operation, used: Communicator) -> Collection[
     if not 0 <= operation.root < len(used.members) or operation.nbytes == 0:
         return ()
     root = used.members[operation.root]
-    if operation.op in FROM_ROOT:
+    if family(operation.op) in FROM_ROOT:
         return () if rank == root else (root,)
-    return used.members if operation.op in TO_ROOT and rank == root else ()
+    return used.members if family(operation.op) in TO_ROOT and rank == root else ()
 
 
 def is_definite(need: Need, used: Communicator | None) -> bool:
@@ -117,8 +156,10 @@ class Matcher:
         series, used = operation.series, self.logs[rank].communicator(operation)
         if series and series.role == STORE:
             return self.store
-        if not series or not used or operation.sequence <= 0 or series.tag is None:
+        if not series or not used or operation.sequence <= 0:
             return None
+        if self.logs[rank].is_pooled(series) and not used.blocking:
+            return None  # Its number is not that of its other end, which queues are matched by.
         among, place = required(rank, operation, used), meeting(rank, operation)
         key = place, series.role, among if len(among) < len(used.members) else None
         if (need := self._needs.get(key)) is None:
@@ -151,18 +192,37 @@ class Matcher:
         series, used = operation.series, self.logs[rank].communicator(operation)
         assert series
         assert used
+        other = self.logs.get(series.peer)
+        if self.logs[rank].is_pooled(series) or (
+            other and other.is_pooled(other_end(rank, series))
+        ):
+            return self._absent_from_a_pool(rank, operation, used)
         if series.role == RECV and series.peer == ANY:
             return self._senders(rank, operation, used)
         theirs = other_end(rank, series)
         counts = {
-            other: count_in(self.logs.get(other), theirs, used)
-            for other in (used.members if series.role == COLLECTIVE else (series.peer,))
+            member: count_in(self.logs.get(member), theirs, used)
+            for member in (used.members if series.role == COLLECTIVE else (series.peer,))
         }
         if series.role == SEND and (count := counts[series.peer]) is not None:
             more = count_in(self.logs[series.peer], theirs._replace(peer=ANY), used)
             counts[series.peer] = None if more is None else count + more
         behind = (r for r, n in counts.items() if n is not None and n < operation.sequence)
         return frozenset(behind), None in counts.values()
+
+    def _absent_from_a_pool(
+        self, rank: int, operation: Operation, used: Communicator
+    ) -> tuple[frozenset[int], bool]:
+        series = operation.series
+        assert series
+        other, theirs = self.logs.get(series.peer), other_end(rank, series)
+        if other is None or count_in(other, Series(used.key), used) is None:
+            return _NOBODY, True
+        if series.role == SEND and count_in(other, theirs._replace(peer=ANY), used) != 0:
+            return _NOBODY, True
+        if _is_unanswered(self.logs[rank], operation, rank, other):
+            return frozenset({series.peer}), False
+        return _NOBODY, True
 
     def _senders(
         self, rank: int, operation: Operation, used: Communicator

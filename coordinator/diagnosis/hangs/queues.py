@@ -1,6 +1,7 @@
 """Finds where a device's queue stands, on backends such as NCCL whose operations return early.
 
-A rank that has waited for an operation has put it before all that it issues later on that stream.
+An operation starts once the stream that issued it gets there. A wait puts it before all that the
+rank issues later on the stream that is current at the wait, which may be another one.
 So the queues are played forward in the order issued, until none can move. What is older than the
 entries at hand is taken to have run.
 """
@@ -8,7 +9,7 @@ entries at hand is taken to have run.
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from ..operations import Completion, Operation, OperationLog, meeting
+from ..operations import Completion, Operation, OperationLog, is_side_stream, meeting
 from .needs import Matcher, required
 
 #: A rank and one of its queues.
@@ -36,8 +37,9 @@ def play(matcher: Matcher) -> tuple[dict[int, list[Operation]], set[int]]:
     for rank, log in matcher.logs.items():
         if not all(used.blocking for used in log.communicators.values()):
             for event in sorted(_events(log), key=lambda event: event[:2]):
-                queues[rank, event[2].queue].append(event)
-                late.setdefault(meeting(rank, event[2]), set()).add(rank)
+                _, waits, entry = event
+                queues[rank, (waits and entry.bound_queue) or entry.queue].append(event)
+                late.setdefault(meeting(rank, entry), set()).add(rank)
     #: By meeting, and the one rank that is awaited there, or None for all of them.
     sleeping: dict[tuple[object, int | None], list[_Queue]] = defaultdict(list)
 
@@ -66,4 +68,8 @@ def play(matcher: Matcher) -> tuple[dict[int, list[Operation]], set[int]]:
     for (rank, _), events in queues.items():
         if events:
             standing.setdefault(rank, []).append(events[0][2])
-    return standing, standing.keys() - {rank for (rank, _), events in queues.items() if not events}
+    # Every GPU has its default stream, even if none of the entries at hand is on it.
+    held = {
+        rank for (rank, queue), events in queues.items() if events and not is_side_stream(queue)
+    }
+    return standing, held - {rank for (rank, _), events in queues.items() if not events}

@@ -60,6 +60,9 @@ def _waiting(waits: Waits, rank: int, wait: Wait, where: str) -> str:
     if not (series and used and need and series.peer in need.absent):
         return f"waits in {name_operation(entry, used)}{where}"
     theirs, log = other_end(rank, series), waits.matcher.logs[series.peer]
+    if log.is_pooled(theirs) or waits.matcher.logs[rank].is_pooled(series):
+        what = "for a message from" if series.role == RECV else "to send a message to"
+        return f"waits{where} {what} rank {series.peer}, with tag {series.tag}"
     count = f"{count_in(log, theirs, used)}"
     if others := sum(
         n for each, n in log.counts.items() if each[:3] == theirs[:3] and each != theirs

@@ -52,6 +52,8 @@ class SharedState:
         #: The phase ahead of which the start waits for `resume`, and whether it does now.
         self.park_before: str | None = None
         self.parked = False
+        #: The topics of the notices that the user has had.
+        self.noticed: set[str] = set()
         self.inspector = Inspector(members, out)
         self.drain = Drain(members, steps, out)
         self.drain_requests: dict[int, Callable[[float], None]] = {}

@@ -69,7 +69,10 @@ class LiveState(MachineState, abc.ABC):
                 group.members.progress[message.rank] = message.message
                 group.steps.progressed(message.rank, now)
                 group.out(Emit("progress", group.phase, message.rank, message.message))
+            case m.Notice() if message.topic and message.topic in group.noticed:
+                pass
             case m.Notice():
+                group.noticed.add(message.topic)
                 group.out(Emit("notice", group.phase, message.rank, message.message))
             case m.Debugging():
                 group.debuggers.hear(now, message)

@@ -15,9 +15,12 @@ from datetime import timedelta
 from typing import Any
 
 from ...diagnosis.evidence import OnGpu
+from ...diagnosis.operations import GPU_SHIFT, STREAM
 from ...system import log
 
 _CAPTURE_MODE_RELAXED = 2
+#: The dispatch key of our kernels.
+_KEY = "BackendSelect"
 #: By operator: our outermost kernel, and the library that it is registered in.
 _kernels: dict[Any, tuple[Callable[..., Any], Any]] = {}
 
@@ -111,10 +114,38 @@ def _beside_captures() -> Iterator[None]:
 
 
 def record_starts(group: Any) -> None:
-    """Has NCCL's recorder note when the GPU reaches each collective, unless the user has chosen."""
+    """Has NCCL's recorder note when the GPU reaches each collective, unless the user has chosen.
+
+    Only the older backend can. The recorder of "nccl2" never learns of a start.
+    """
     if "TORCH_NCCL_ENABLE_TIMING" not in os.environ and "nccl" in backend_names(group).values():
         with log.ignoring("time NCCL's collectives", AttributeError, RuntimeError):
             group._enable_collectives_timing()
+
+
+def store_of(group: Any) -> Any:
+    """The store at which the members of a group in torch's registry met, or None."""
+    return _c10d()._world.pg_map.get(group, (None, None))[1]
+
+
+def estimating_backends() -> list[type]:
+    """The classes of backends that can simulate operations, to estimate their time."""
+    natives = vars(sys.modules["torch._C._distributed_c10d"]).values()
+    classes = dict.fromkeys(each for each in natives if isinstance(each, type))
+    return [each for each in classes if "_start_time_estimate" in vars(each)]
+
+
+def communicating_operators() -> dict[str, Any]:
+    """By name, the dispatcher's operators that take a process group."""
+    torch, found = sys.modules["torch"], {}
+    for qualified in torch._C._dispatch_get_all_op_names():
+        if qualified.startswith("c10d::"):
+            name = qualified.removeprefix("c10d::")
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(torch.ops.c10d, packet), overload or "default")
+            if any(str(each.type).endswith("ProcessGroup") for each in operator._schema.arguments):
+                found[name] = operator
+    return found
 
 
 def set_group_timeout(group: Any, timeout: timedelta) -> None:
@@ -131,7 +162,14 @@ def stream_of(device: Any) -> int:
         return 0
     native = sys.modules["torch"]._C
     index = native._cuda_getDevice() if device.index is None else device.index
-    return int(native._cuda_getCurrentRawStream(index)) + 1  # The default stream is 0.
+    return current_stream(STREAM | index << GPU_SHIFT)
+
+
+def current_stream(stream: int) -> int:
+    """The number of the stream that is now current on the GPU of `stream`."""
+    gpu = stream >> GPU_SHIFT << GPU_SHIFT
+    address = sys.modules["torch"]._C._cuda_getCurrentRawStream((gpu - STREAM) >> GPU_SHIFT)
+    return gpu | int(address)
 
 
 def storage_id(tensor: Any) -> int:
@@ -183,8 +221,11 @@ def intercept(operator: Any, kernel: Callable[..., Any], undo: contextlib.ExitSt
     """`kernel(keys, *arguments)` runs in place of the operator's choice of a backend.
 
     The dispatcher has room for one. An earlier kernel of ours is reached through `redispatcher`.
+    One of another tool's would be lost, so this raises `RuntimeError`.
     """
-    earlier = _kernels.get(operator)
+    earlier, native = _kernels.get(operator), sys.modules["torch"]._C
+    if not earlier and native._dispatch_has_kernel_for_dispatch_key(operator.name(), _KEY):
+        raise RuntimeError(f"another tool has a kernel for {operator.name()} at {_KEY}")
     undo.callback(_register, operator, earlier and earlier[0])
     _never_compile(kernel)
     _register(operator, kernel)
@@ -196,7 +237,24 @@ def _register(operator: Any, kernel: Callable[..., Any] | None) -> None:
     if kernel:
         library = sys.modules["torch"].library.Library(operator.namespace, "IMPL")
         _kernels[operator] = kernel, library
-        library.impl(operator, kernel, "BackendSelect", with_keyset=True)
+        library.impl(operator, kernel, _KEY, with_keyset=True)
+
+
+def on_replaced_kernel(tell: Callable[[str], None], undo: contextlib.ExitStack) -> None:
+    """`tell` gets the name of an operator for which another tool has displaced our kernel."""
+
+    def watching(register: Callable[..., Any]) -> Callable[..., Any]:
+        def impl(library: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = register(library, *args, **kwargs)
+            in_c10d = "c10d" in library.ns  # Importing torch's compiler registers thousands more.
+            for operator, (_, ours) in list(_kernels.items()) if in_c10d else ():
+                if library is not ours and ours._op_impls & library._op_impls:
+                    tell(operator.name())
+            return result
+
+        return impl
+
+    wrap(sys.modules["torch"].library.Library, "impl", watching, undo)
 
 
 def run_while_tracing(function: Any) -> None:

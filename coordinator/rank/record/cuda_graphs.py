@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ...oplog.writer import LogWriter, SeriesCounter
+from ...oplog.counters import SeriesCounter
+from ...oplog.writer import LogWriter
 from ..observe.torch_private import stream_of, wrap
 
 Function = Callable[..., Any]

@@ -9,8 +9,9 @@ from torch.compiler import is_dynamo_compiling
 
 from ...diagnosis.operations import ENGINE, Communicator, compact
 from ...model.text import ranges
+from ...oplog.counters import SeriesCounter
 from ...oplog.layout import encode_detail
-from ...oplog.writer import Entry, LogWriter, SeriesCounter
+from ...oplog.writer import Entry, LogWriter
 from ..observe.torch_private import run_while_tracing, stream_of
 from .cuda_graphs import GraphCounter
 from .groups import key_of
@@ -33,7 +34,11 @@ class _Block:
 
 class EngineCollectives:
     def __init__(
-        self, rank: int, world_size: int, device: Callable[[], torch.device | None]
+        self,
+        rank: int,
+        world_size: int,
+        device: Callable[[], torch.device | None],
+        on_compiled: Callable[[str], None],
     ) -> None:
         self._rank, self._world_size, self._device = rank, world_size, device
         self._recording: tuple[LogWriter, GraphCounter] | None = None
@@ -44,6 +49,7 @@ class EngineCollectives:
             members = self._members(name, ranks)
             if self._recording:
                 self._recording[0].lose_count(self._series(self._recording[0], name, members)[0])
+                on_compiled(name)
 
         run_while_tracing(traced)
         self._traced = traced

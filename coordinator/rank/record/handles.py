@@ -28,6 +28,7 @@ METHODS = {
         ),
         "all_gather_into_tensor",
     ),
+    **dict.fromkeys(("gather_single", "gather_into_tensor"), "gather_into_tensor"),
     "reduce_scatter": "reduce_scatter",
     **dict.fromkeys(
         (

@@ -6,7 +6,7 @@ had their turn, and just before the backend.
 
 import contextlib
 import enum
-import warnings
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from ...oplog.writer import Entry, LogWriter
 from ..observe import torch_private
 from ..observe.torch_private import is_fake
 from .cuda_graphs import GraphCounter
+from .estimates import Estimates
 from .groups import RecordedGroups
 from .handles import Handles
 from .native_waits import NativeWaits
@@ -60,6 +61,7 @@ _OPERATORS = {
     "_reduce_scatter_base_": _Signature("reduce_scatter_tensor"),
     "reduce_scatter_tensor_coalesced_": _Signature("reduce_scatter_tensor"),
     "gather_": _Signature("gather", 1, _Even.ON_CPU),
+    "gather_into_tensor_": _Signature("gather_into_tensor", 1),
     "scatter_": _Signature("scatter", 0, _Even.ON_CPU),
     "alltoall_": _Signature("all_to_all", 1, _Even.NOWHERE),
     "alltoall_base_": _Signature("all_to_all_single", 1, _Even.WITHOUT_SPLITS),
@@ -70,9 +72,10 @@ _OPERATORS = {
     "recv_any_source_": _Signature("recv", role=RECV),
 }
 
+#: torch has had these only since 2.14.
+_RECENT = {"gather_into_tensor_"}
 # torch builds an operator at its first look-up. This is once for all ranks, before they are forked.
-for _name in _OPERATORS:
-    getattr(getattr(torch.ops.c10d, _name, None), "default", None)
+_IN_TORCH = torch_private.communicating_operators()
 
 
 class DispatchKernels:
@@ -83,27 +86,72 @@ class DispatchKernels:
         handles: Handles,
         native: NativeWaits,
         graphs: GraphCounter,
+        on_unknown: Callable[[str], None],
     ) -> None:
+        """`on_unknown` gets the name of an operator that we don't know, when it is first used."""
         self._log, self._groups, self._handles = log, groups, handles
-        self._native, self._graphs = native, graphs
+        self._native, self._graphs, self._on_unknown = native, graphs, on_unknown
+        self._estimates = Estimates()
 
     def install(self, undo: contextlib.ExitStack) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")  # As when somebody else has a kernel at this key.
-            for name, signature in _OPERATORS.items():
-                operator = getattr(torch.ops.c10d, name).default
-                torch_private.intercept(operator, self._kernel(operator, signature), undo)
-            operator = torch.ops._c10d_functional.wait_tensor.default
-            torch_private.intercept(operator, self._waiting(operator), undo)
+        if missing := _OPERATORS.keys() - _IN_TORCH.keys() - _RECENT:
+            raise AttributeError(f"c10d has no operator {min(missing)}")
+        self._estimates.install(undo)
+        for name, operator in _IN_TORCH.items():
+            known = _OPERATORS.get(name)
+            kernel = self._kernel(operator, known) if known else self._unknown(operator, name)
+            torch_private.intercept(operator, kernel, undo)
+        functional = torch.ops._c10d_functional
+        operator = functional.wait_tensor.default
+        torch_private.intercept(operator, self._waiting(operator), undo)
+        if hasattr(functional, "wait_tensors"):  # From torch 2.15.
+            operator = functional.wait_tensors.default
+            torch_private.intercept(operator, self._waiting_for_several(operator), undo)
+        torch_private.on_replaced_kernel(self._replaced, undo)
+
+    def _replaced(self, operator: str) -> None:
+        self._log.lose_all_counts(f"another tool has replaced our kernel for {operator}")
 
     def _waiting(self, operator: Any) -> Function:
         redispatch, below = torch_private.redispatcher(operator)
+        native = self._native
 
         def wait_tensor(keys: Any, tensor: Tensor) -> Any:
-            with self._native.waiting_for(tensor):
+            with native.waiting_for(native.take_entry(tensor)):
                 return redispatch(keys & below, tensor)
 
         return wait_tensor
+
+    def _waiting_for_several(self, operator: Any) -> Function:
+        """Waits for one operation at a time, as torch does, so that the log shows for which."""
+        redispatch, below = torch_private.redispatcher(operator)
+        native = self._native
+
+        def wait_tensors(keys: Any, tensors: list[Tensor]) -> Any:
+            if not tensors:
+                return redispatch(keys & below, tensors)
+            results = []
+            for entry, part in itertools.groupby(tensors, native.take_entry):
+                with native.waiting_for(entry):
+                    results += redispatch(keys & below, list(part))
+            return results
+
+        return wait_tensors
+
+    def _unknown(self, operator: Any, name: str) -> Function:
+        """For an operator of a newer torch. No member counts it, so their counts stay in line."""
+        redispatch, below = torch_private.redispatcher(operator)
+        log, detail, told = self._log, encode_detail(name.strip("_")), False
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            nonlocal told
+            if not told:
+                told = True
+                self._on_unknown(name)
+            with log.waiting(log.begin(log.uncounted, detail)):
+                return redispatch(keys & below, *args, **kwargs)
+
+        return kernel
 
     def _kernel(self, operator: Any, signature: _Signature) -> Function:
         """One flat function, since it runs for every operation."""
@@ -116,6 +164,7 @@ class DispatchKernels:
         bare = encode_detail(op) if op.endswith("barrier") else b""
         redispatch, below = torch_private.redispatcher(operator)
         log, groups, graphs, native = self._log, self._groups, self._graphs, self._native
+        estimating, simulates = self._estimates.threads, self._estimates.simulates
         begin, leave, current, unbox = (
             log.begin,
             log.leave,
@@ -148,11 +197,14 @@ class DispatchKernels:
                     detail = describe_one(op, root, first.shape, first.dtype, even)
                 else:
                     detail = describe(op, root, tensors, even)
+            if estimating and simulates(counter):
+                return redispatch(keys & below, *args)
             if graphs.capturing and graphs.capture(counter, detail):
                 return redispatch(keys & below, *args)
             queue = 0 if on_cpu else torch_private.stream_of(first.device)
             limit = group.limits[on_cpu]
-            if len(args) > timeout_at and on_cpu:  # The dispatcher leaves out a default.
+            # The dispatcher leaves out a default.
+            if len(args) > timeout_at and group.raises_timeouts[on_cpu]:
                 limit = own_limit(args[timeout_at] / 1000) or limit
             entry: Entry = begin(counter, detail, queue, limit)
             try:

@@ -13,12 +13,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...diagnosis.operations import UNKNOWN_WAIT
+from ...oplog.layout import encode_detail
 from ...oplog.writer import Entry, LogWriter, without_wait
 from ..observe import torch_private
 from ..observe.torch_private import wrap
 
 Function = Callable[..., Any]
 _MOST_TENSORS = 1024
+_UNKNOWN = encode_detail(UNKNOWN_WAIT)
 
 
 class _Scope:
@@ -72,7 +75,7 @@ class NativeWaits:
         self._log, self._inside = log, _Inside()
         #: By the storage of each result, as torch itself files them.
         self._by_storage: dict[int, Entry] = {}
-        self._uses_ddp = False
+        self._has_dropped = self._uses_ddp = False
         #: The autograd engine's number for a backward pass, and what has been issued in that one.
         self._backward: tuple[int, list[Entry]] = -1, []
 
@@ -100,6 +103,7 @@ class NativeWaits:
                 self._by_storage[torch_private.storage_id(result)] = entry
         if len(self._by_storage) > _MOST_TENSORS:  # Not every result is waited on.
             self._by_storage = dict(list(self._by_storage.items())[-_MOST_TENSORS // 2 :])
+            self._has_dropped = True
         if op == "all_reduce":
             self.in_backward(entry)
 
@@ -112,10 +116,18 @@ class NativeWaits:
                 torch_private.after_backward(backward)
             self._backward[1].append(entry)
 
-    def waiting_for(self, tensor: Tensor) -> contextlib.AbstractContextManager[None]:
+    def take_entry(self, tensor: Tensor) -> Entry | None:
+        """The operation whose result `tensor` is, if that is known and has not been waited for."""
         plain = tensor.layout is torch.strided and not tensor.is_meta
-        entry = self._by_storage.pop(torch_private.storage_id(tensor), None) if plain else None
-        return self._log.waiting(self._log.wait(entry)) if entry else contextlib.nullcontext()
+        return self._by_storage.pop(torch_private.storage_id(tensor), None) if plain else None
+
+    def waiting_for(self, entry: Entry | None) -> contextlib.AbstractContextManager[None]:
+        """Without an entry it may be for one that was dropped, and the rank must not seem busy."""
+        if entry:
+            return self._log.waiting(self._log.wait(entry))
+        if self._has_dropped:
+            return self._log.waiting(self._log.wait_in(_UNKNOWN))
+        return contextlib.nullcontext()
 
     def _scoped(self, function: Function) -> Function:
         inside = self._inside

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from ...diagnosis.operations import ANY, FROM_ROOT, RECV, SEND, TO_ROOT
+from ...diagnosis.operations import ANY, FROM_ROOT, RECV, SEND, TO_ROOT, family
 from ...oplog.writer import LogWriter
 from ..observe.torch_private import stream_of, wrap
 from .groups import RecordedGroup
@@ -57,7 +57,7 @@ class PythonBackends:
                 peer = ANY if name == "recv_anysource" else given[1]
                 tag = given[-1] if len(given) > 2 or peer == ANY else 0
                 counter = recorded.transfers(on_cpu, op, peer, tag)
-            rooted = op in FROM_ROOT | TO_ROOT
+            rooted = family(op) in FROM_ROOT | TO_ROOT
             root = getattr(given[-1], "rootRank", ANY) if rooted else ANY
             queue = 0 if on_cpu else stream_of(tensors[0].device)
             detail = describe(op, root, tensors, op in _EVEN)

@@ -10,6 +10,7 @@ from ...allreduce.reducer import Reducer
 from ...diagnosis.operations import ANY, CUSTOM, Communicator, compact
 from ...oplog.writer import LogWriter
 from ..context import RankContext
+from ..observe.torch_private import current_stream
 from . import stores
 from .cuda_graphs import GraphCounter
 from .engine import EngineCollectives
@@ -30,41 +31,66 @@ _LOST = (
 class Recorder:
     def __init__(self, ctx: RankContext, undo: contextlib.ExitStack) -> None:
         self._ctx, self._undo = ctx, undo
-        self.log = LogWriter()
+        self.log = LogWriter(self._tell_of_loss, current_stream)
         undo.callback(self.log.close)
         self.summaries = CallSummaries(ctx.rank, ctx.world_size)
         self._groups: RecordedGroups | None = None
-        self._engine = EngineCollectives(ctx.rank, ctx.world_size, lambda: vars(ctx).get("device"))
+        self._engine = EngineCollectives(
+            ctx.rank, ctx.world_size, lambda: vars(ctx).get("device"), self._tell_of_compiled
+        )
         ctx._collective, ctx._is_waiting = self._engine, lambda: self.log.is_waiting
 
-    def start(self, our_port: int) -> None:
+    def start(self, is_our_store: Callable[[object], bool]) -> None:
         try:
             with contextlib.ExitStack() as undo:
-                self._install(our_port, undo)
+                self._install(is_our_store, undo)
                 self._undo.enter_context(undo.pop_all())
         except Exception as error:
-            if self._ctx.rank == 0:
-                reason = f"{type(error).__name__}: {error}"
-                self._ctx._notice(
-                    f"operations can't be recorded on torch {torch.__version__} ({reason}), {_LOST}"
-                )
+            reason = f"{type(error).__name__}: {error}"
+            self._tell(f"operations can't be recorded on torch {torch.__version__} ({reason})")
 
-    def _install(self, our_port: int, undo: contextlib.ExitStack) -> None:
+    def _tell_of_loss(self, reason: str) -> None:
+        self._tell(
+            f"a rank's operations are no longer all recorded, because {reason}",
+            "so a hang may show only as a timeout, and an error in a call ends the group even "
+            "with recover=",
+        )
+
+    def _tell_of_unknown(self, operator: str) -> None:
+        self._tell(
+            f"torch {torch.__version__} has an operator that we don't know, c10d::{operator}",
+            "so a hang in it shows only as a timeout, and an error in a call that has used it "
+            "ends the group even with recover=",
+        )
+
+    def _tell_of_compiled(self, name: str) -> None:
+        self._tell(
+            f"ctx.collective({name!r}) is inside code that torch.compile traces",
+            "so a hang in it shows only as a timeout, and from now on an error in a call ends the "
+            "group even with recover=; enter the block outside the compiled function",
+        )
+
+    def _tell(self, fact: str, consequence: str = _LOST) -> None:
+        """The user hears of each fact once, from the first rank that meets it."""
+        message = f"{fact}, {consequence} (first seen on rank {self._ctx.rank})"
+        self._ctx._notice(message, topic=fact)
+
+    def _install(self, is_our_store: Callable[[object], bool], undo: contextlib.ExitStack) -> None:
         log, rank, world_size = self.log, self._ctx.rank, self._ctx.world_size
         native, graphs = NativeWaits(log), GraphCounter(log)
         handles = Handles(log, native.in_backward)
         later = undo.enter_context(contextlib.ExitStack())
         backends = PythonBackends(log, lambda group: groups[group], handles, later)
-        groups: RecordedGroups = RecordedGroups(log, rank, world_size, our_port, backends.adopt)
+        groups: RecordedGroups = RecordedGroups(log, rank, world_size, is_our_store, backends.adopt)
         for part in (
             groups,
             handles,
             native,
             graphs,
-            DispatchKernels(log, groups, handles, native, graphs),
+            DispatchKernels(log, groups, handles, native, graphs, self._tell_of_unknown),
         ):
             part.install(undo)
-        stores.install(log, our_port, undo)
+        stores.install(log, is_our_store, undo)
         self._groups = groups
         self._engine.record(log, graphs)
         self.summaries = LoggedSummaries(rank, world_size, log, handles.completed)

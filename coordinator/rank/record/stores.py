@@ -1,6 +1,7 @@
 """Waits on a store, and in the constructors that meet others through one."""
 
 import contextlib
+import socket
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -17,13 +18,20 @@ Function = Callable[..., Any]
 #: torch's default limits. A wait that has one of these, or more, has none of its own.
 _STORE_DEFAULT, _GROUP_DEFAULT = 300.0, 1800.0
 _WAITS = ("wait", "get", "multi_get", "queue_pop", "barrier")
+#: These mean another machine on each host.
+_THIS_HOST = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 
 
 def address_of(store: object) -> object:
-    """A TCP store's port. Equal on the ranks that use one store, as far as that can be told."""
+    """A TCP store's host and port, or a file store's path. None for a store of another kind.
+
+    It is equal on ranks that reach one store by one name, and differs for different stores.
+    """
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return store.port if isinstance(store, dist.TCPStore) else getattr(store, "path", None)
+    if not isinstance(store, dist.TCPStore):
+        return getattr(store, "path", None)
+    return socket.gethostname() if store.host in _THIS_HOST else store.host, store.port
 
 
 def own_limit(seconds: float) -> float:
@@ -36,7 +44,7 @@ def limit_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
     return own_limit(next(given, timedelta()).total_seconds())
 
 
-def install(log: LogWriter, our_port: int, undo: contextlib.ExitStack) -> None:
+def install(log: LogWriter, is_ours: Callable[[object], bool], undo: contextlib.ExitStack) -> None:
     def waiting(name: str, wait: Function) -> Function:
         def wait_on_store(store: Any, /, *args: Any, **kwargs: Any) -> Any:
             first = next(iter((*args, *kwargs.values())), ())
@@ -44,7 +52,7 @@ def install(log: LogWriter, our_port: int, undo: contextlib.ExitStack) -> None:
             detail = encode_detail(f"store.{name}", keys=tuple(str(key)[:128] for key in given))
             standing = store.timeout.total_seconds()
             limit = limit_among(args, kwargs) or (standing if standing < _STORE_DEFAULT else 0.0)
-            with log.waiting(log.wait_in(detail, limit, our_store=address_of(store) == our_port)):
+            with log.waiting(log.wait_in(detail, limit, our_store=is_ours(store))):
                 return wait(store, *args, **kwargs)
 
         return wait_on_store

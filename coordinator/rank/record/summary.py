@@ -5,14 +5,25 @@ from collections import Counter
 from collections.abc import Callable, Collection
 
 from ...diagnosis.evidence import CollectiveCount, CommSummary, Route
-from ...diagnosis.operations import ANY, COLLECTIVE, SEND, Completion, Operation, OperationLog
+from ...diagnosis.operations import (
+    ANY,
+    COLLECTIVE,
+    SEND,
+    Communicator,
+    Completion,
+    Operation,
+    OperationLog,
+    Series,
+    tag_weight,
+)
+from ...oplog.counters import PoolCounter, SeriesCounter
 from ...oplog.reader import LONGEST_TAIL, LogReader
-from ...oplog.writer import LogWriter, SeriesCounter
+from ...oplog.writer import LogWriter
 from ..observe.torch_private import unfinished_on_gpu
 
 #: How long an operation that was not waited on may take to end.
 _LAG = 0.5
-#: The number of operations issued, and each series' count, at one moment.
+#: The number of operations issued, and each counter's count, or a pool's weight, at one moment.
 Counts = tuple[int, dict[SeriesCounter, int]]
 
 
@@ -52,7 +63,13 @@ class LoggedSummaries(CallSummaries):
     def counts(self) -> Counts:
         """The same object for as long as nothing happens."""
         if (issued := self._log.issued) != self._last[0]:
-            self._last = issued, {each: each.issued for each in list(self._log.counters.values())}
+            table = self._log.counters
+            counts = {each: each.issued for each in list(table.by_series.values())}
+            counts |= {pool: pool.weight for pool in list(table.pools.values())}
+            counts[table.uncounted] = table.uncounted.issued
+            self._last = issued, counts
+            if len(self._masks) > len(counts):  # It holds counters that the log has forgotten.
+                self._masks.clear()
         return self._last
 
     def since(self, before: Counts, *, counted: bool) -> CommSummary | None:
@@ -65,7 +82,19 @@ class LoggedSummaries(CallSummaries):
         for counter, count in now[1].items():
             if count != earlier.get(counter, 0) or count < 0:
                 partners |= self._mask(counter)
-        return self._counted(partners, now[1], earlier) if counted else CommSummary(partners)
+        if not counted:
+            return CommSummary(partners)
+        summary = self._counted(partners, now[1], earlier)
+        return summary._replace(unproven=self._may_have_missed(before, now))
+
+    def _may_have_missed(self, before: Counts, now: Counts) -> bool:
+        """Whether there may be operations between the two that no count shows."""
+        table = self._log.counters
+        return (
+            now[1].get(table.uncounted, 0) != before[1].get(table.uncounted, 0)
+            or table.forgotten_until > before[0]
+            or any(count < 0 for count in now[1].values())
+        )
 
     def only_steps_communicate(self) -> bool:
         return self._log.sites.threads <= {self._log.main_thread}
@@ -73,7 +102,8 @@ class LoggedSummaries(CallSummaries):
     def _mask(self, counter: SeriesCounter) -> int:
         if (mask := self._masks.get(counter)) is None:
             series, used = counter.series, counter.communicator
-            assert series
+            if series is None:
+                return 0
             ranks = (
                 used.members if used and series.role == COLLECTIVE else {self._rank, series.peer}
             )
@@ -96,13 +126,14 @@ class LoggedSummaries(CallSummaries):
             if not (series and used) or count < 0:
                 continue
             if series.role == COLLECTIVE:
-                members = used.members if used.certain else ()
+                # If it was used in this call, every member must show as much, whoever they are.
+                members = used.members if change else ()
                 collectives[used.key] = CollectiveCount(
                     count if used.exact else None, change, members
                 )
                 continue
             # Each tag has a weight of its own, so that only a send's own receive balances it.
-            weight = 1 + abs(hash((series.tag or 0,)))
+            weight = 1 if isinstance(counter, PoolCounter) else tag_weight(series.tag)
             sends = series.role == SEND
             route = (
                 (used.key, self._rank, series.peer)
@@ -115,22 +146,34 @@ class LoggedSummaries(CallSummaries):
         return CommSummary(partners, collectives, balances)
 
     def awaits_outsiders(self, before: Counts, ranks: Collection[int]) -> bool:
-        inside, reader = {*ranks, ANY}, LogReader(self._log.fd)
+        inside, reader = set(ranks), LogReader(self._log.fd)
+
+        def involves_outsiders(series: Series, used: Communicator) -> bool:
+            return not inside.issuperset(used.members if series.peer == ANY else (series.peer,))
 
         def is_open(log: OperationLog, entry: Operation) -> bool:
             used = log.communicator(entry)
             if not (used and entry.series) or entry.number <= before[0]:
                 return False
-            others = used.members if entry.series.role == COLLECTIVE else (entry.series.peer,)
-            if inside.issuperset(others) or entry.outcome == Completion.DONE:
+            if not involves_outsiders(entry.series, used) or entry.outcome == Completion.DONE:
                 return False
             if entry.outcome == Completion.QUEUED:
                 return not used.backend.startswith("nccl") or bool(unfinished_on_gpu())
             return entry.number not in self._completed()
+
+        def is_out_of_sight(log: OperationLog) -> bool:
+            """Whether the call began more operations with outsiders than the entries show."""
+            shown = Counter(each.series for each in log.recent if each.number > before[0])
+            return log.issued - before[0] > LONGEST_TAIL and any(
+                count - before[1].get(counter, 0) > shown[counter.series]
+                and involves_outsiders(counter.series, counter.communicator)
+                for counter, count in self.counts()[1].items()
+                if counter.series and counter.communicator
+            )
 
         deadline = time.monotonic() + _LAG
         while (log := reader.read(LONGEST_TAIL)) and any(is_open(log, e) for e in log.recent):
             if time.monotonic() > deadline:
                 return True
             time.sleep(0.01)
-        return False
+        return is_out_of_sight(log) if log else super().awaits_outsiders(before, ranks)

@@ -50,7 +50,7 @@ def tell_stores_apart(ours: Address, identity: Identity, undo: contextlib.ExitSt
         def create_group(*args: Any, **kwargs: Any) -> Any:
             call = signature.bind(*args, **kwargs)
             given = call.arguments
-            if address_of(given.get("store")) != our_port:
+            if (address_of(given.get("store")) or (0, 0))[1] != our_port:
                 return create(*args, **kwargs)
             if not given["global_ranks_in_group"]:
                 given["store"] = unused_keys(given["store"], given["group_size"])

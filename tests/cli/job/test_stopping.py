@@ -1,4 +1,4 @@
-"""Pre-emption: a signal reaches each rank once and at once, and a checkpoint has its whole grace."""
+"""Pre-emption: a signal reaches each rank at once and once, and a save has its whole grace."""
 
 import contextlib
 import json

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from coordinator import CallError, GroupError, GroupSpec
+from coordinator.oplog.counters import OWN_TAGS
 from tests.support import world_sum
 
 
@@ -48,6 +49,19 @@ def test_so_does_an_operation_left_open_with_a_rank_outside_the_call(start_group
     group = start_group.blocking(GroupSpec(2))
     with pytest.raises(GroupError, match="bad request"):
         group.options(recover=ValueError, ranks=[0]).call(rejecting(begin))
+
+
+def test_so_does_one_whose_tag_came_too_late_for_a_counter_of_its_own(start_group):
+    def pass_on(ctx, *tags):
+        for tag in tags:
+            keep(ctx, [dist.isend, dist.irecv][ctx.rank], 1 - ctx.rank, tag=tag)
+
+    group = start_group.blocking(GroupSpec(2))
+    calls = group.options(recover=ValueError)
+    with pytest.raises(CallError):
+        calls.call(rejecting(lambda ctx: pass_on(ctx, *range(OWN_TAGS + 50))))
+    with pytest.raises(GroupError, match="could not be recovered"):
+        calls.call(rejecting(lambda ctx: pass_on(ctx, 5000 + 13 * ctx.rank)))
 
 
 def test_so_does_a_send_into_a_receive_that_was_open_already(start_group):

@@ -5,7 +5,7 @@ import signal
 from coordinator.diagnosis import blame
 from coordinator.diagnosis.evidence import Exited, OnGpu
 from coordinator.diagnosis.hangs.explain import explain
-from coordinator.diagnosis.operations import Completion
+from coordinator.diagnosis.operations import STREAM, Completion
 from tests.diagnosis.samples import World, by_rank, entry, transfer, watch
 
 THREE = World(3, "nccl", other=(0, 1, 2))
@@ -35,6 +35,23 @@ def test_two_orders_deadlock_though_every_count_agrees():
     assert run() == (1,)
     assert run(queue=2) is None, "it is on another stream"
     assert run(binds_after=2) is None, "it was waited for only after the second was issued"
+
+
+def test_a_wait_on_a_side_stream_holds_only_that_stream():
+    def run(**first):
+        usual = [queued(queue=STREAM), queued(group="other", queue=STREAM)]
+        ahead = THREE.working(1, queued(group="other", queue=STREAM, **first), usual[0])
+        return culprits(ahead, *(THREE.working(rank, *usual) for rank in (0, 2)))
+
+    assert [run(bound_queue=STREAM), run(bound_queue=STREAM + 256)] == [(1,), None]
+
+
+def test_a_rank_whose_side_stream_is_held_may_still_issue_on_its_default_stream():
+    def run(stream):
+        usual = (THREE.working(rank, queued(), queued(group="other")) for rank in (0, 2))
+        return culprits(THREE.working(1, queued(group="other", queue=stream)), *usual)
+
+    assert [run(STREAM), run(STREAM + 256)] == [(1,), None]
 
 
 def test_a_rank_with_a_stuck_queue_may_still_do_its_part_on_the_host():

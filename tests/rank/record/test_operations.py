@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -12,6 +13,8 @@ import coordinator
 from coordinator import CallError, GroupSpec
 from coordinator.diagnosis.operations import Completion
 from tests.rank.record.support import ones, own_log, recorded
+
+FUNCTIONAL = torch.ops._c10d_functional
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +121,70 @@ def test_a_wait_says_whether_it_has_a_limit_of_its_own(group):
     assert (wait.op, wait.keys, wait.limit) == ("store.wait", ("never",), 0.05)
 
 
+def test_a_timeout_that_is_shortened_later_is_a_limit(group):
+    def program(ctx):
+        made = dist.new_group()
+        with warnings.catch_warnings(action="ignore"):  # Newer torch has a public name for it.
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=25), made)
+        with recorded() as entries:
+            dist.barrier(made)
+        return entries[0].limit
+
+    assert group.call(program) == [25, 25]
+
+
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="needs torch 2.14")
+def test_a_gather_into_one_tensor_is_recorded(group):
+    def program(ctx):
+        with recorded() as entries:
+            dist.gather_single(ones(), torch.ones(8) if ctx.rank else None, 1)
+        return [(e.op, e.root, e.nbytes, e.outcome) for e in entries]
+
+    assert group.call(program) == [[("gather_into_tensor", 1, 16, Completion.DONE)]] * 2
+
+
+@pytest.mark.skipif(not hasattr(FUNCTIONAL, "wait_tensors"), reason="needs torch 2.15")
+def test_a_wait_for_several_tensors_ends_each_of_their_operations(group):
+    def program(ctx):
+        name = dist.group.WORLD.group_name
+        with recorded() as entries:
+            both = FUNCTIONAL.all_reduce_coalesced([ones(), 2 * ones()], "sum", name)
+            third = FUNCTIONAL.all_reduce(3 * ones(), "sum", name)
+            results = FUNCTIONAL.wait_tensors([*both, ones(), third])
+        return [each[0].item() for each in results], [entry.outcome for entry in entries]
+
+    assert group.call(program)[0] == ([2, 4, 1, 6], [Completion.DONE] * 2)
+
+
+def test_a_wait_for_a_result_that_the_recorder_has_dropped_is_still_a_wait(group):
+    def program(ctx):
+        name = dist.group.WORLD.group_name
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("coordinator.rank.record.native_waits._MOST_TENSORS", 2)
+            results = [FUNCTIONAL.all_reduce(ones(), "sum", name) for _ in range(5)]
+        before = own_log().completions
+        for result in results:
+            FUNCTIONAL.wait_tensor(result)
+        return own_log().completions - before
+
+    assert group.call(program) == [5, 5]
+
+
+def test_destroyed_groups_give_their_counters_back(group):
+    def program(ctx):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("coordinator.oplog.counters.KEPT_GROUPS", 0)
+            sizes = []
+            for _ in range(3):
+                dist.barrier(made := dist.new_group())
+                dist.destroy_process_group(made)
+                del made
+                sizes.append(len(own_log().counts))
+        return len(set(sizes)), own_log().forgetful
+
+    assert group.call(program) == [(1, True)] * 2
+
+
 def ddp(model):
     return torch.nn.parallel.DistributedDataParallel(model)
 
@@ -175,30 +242,6 @@ def test_a_dispatch_mode_sees_each_operation_once_and_what_it_swallows_is_not_re
     assert group.call(program)[0] == (seen, ["all_reduce"], 2)
 
 
-def test_compiled_code_is_recorded_when_it_runs_and_neither_breaks_nor_warns(group):
-    def program(ctx):
-        import warnings
-
-        def layer(x):
-            dist.all_reduce(x := x * 2)
-            with ctx.collective("fused"):
-                return x + 1
-
-        def stage(x):
-            dist.recv(x, 0) if ctx.rank else dist.send(x + 1, 1)
-            return x * 2
-
-        compile = functools.partial(torch.compile, backend="aot_eager")
-        whole, broken = compile(layer, fullgraph=True), compile(stage)
-        with recorded() as entries, warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            results = [whole(ones())[0].item() for _ in range(3)] + [broken(ones())[0].item()]
-        ours = [str(w.message) for w in caught if "coordinator" in f"{w.message} {w.filename}"]
-        return results, [entry.op for entry in entries], ours
-
-    assert group.call(program)[1] == ([5, 5, 5, 4], ["all_reduce"] * 3 + ["recv"], [])
-
-
 def test_a_ddp_model_can_still_be_copied(group):
     def program(ctx):
         return copy.deepcopy(ddp(torch.nn.Linear(4, 1)))(ones()).shape
@@ -219,3 +262,27 @@ def test_a_bad_collective_of_an_engine_is_refused_and_the_group_goes_on(group, a
     with pytest.raises(CallError, match=error):
         group.options(recover=(Exception,)).call(lambda ctx: ctx.collective(*arguments))
     assert group.call(lambda ctx: ctx.rank) == [0, 1]
+
+
+def test_compiled_code_is_recorded_when_it_runs_and_neither_breaks_nor_warns(group):
+    """It comes last, since no error is recovered once an engine's block has been compiled."""
+
+    def program(ctx):
+        def layer(x):
+            dist.all_reduce(x := x * 2)
+            with ctx.collective("fused"):
+                return x + 1
+
+        def stage(x):
+            dist.recv(x, 0) if ctx.rank else dist.send(x + 1, 1)
+            return x * 2
+
+        compile = functools.partial(torch.compile, backend="aot_eager")
+        whole, broken = compile(layer, fullgraph=True), compile(stage)
+        with recorded() as entries, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            results = [whole(ones())[0].item() for _ in range(3)] + [broken(ones())[0].item()]
+        ours = [str(w.message) for w in caught if "coordinator" in f"{w.message} {w.filename}"]
+        return results, [entry.op for entry in entries], ours
+
+    assert group.call(program)[1] == ([5, 5, 5, 4], ["all_reduce"] * 3 + ["recv"], [])

@@ -66,6 +66,19 @@ def test_on_a_torch_where_it_cannot_be_installed_one_notice_says_what_is_lost(
     assert "a timeout that names no culprit" in notice.message
 
 
+def test_a_rank_other_than_the_first_says_that_its_hooks_do_not_fit():
+    out, _ = run_caller("""
+        import torch
+        library = torch.library.Library("c10d", "IMPL")
+        library.impl("alltoall_", lambda *args: None, "BackendSelect")
+        say = lambda event: event.kind == "notice" and print(event.rank, event.message)
+        with coordinator.start_blocking(coordinator.GroupSpec(2, driver_rank=1), on_event=say):
+            pass
+    """)
+    assert out.startswith("1 operations can't be recorded")
+    assert "another tool has a kernel for c10d::alltoall_" in out
+
+
 def test_a_hosted_rank_takes_its_hooks_out_and_a_second_group_is_recorded_again():
     out, _ = run_caller("""
         from tests.rank.record.test_without_a_log import hooks, own_log
