@@ -4,10 +4,14 @@
 #   docker run -p 8470:8470 -v "$PWD/token:/run/secrets/token:ro" --stop-timeout 100 rank-coordinator
 FROM python:3.11-slim
 
-# Triton compiles C, and torch.compile C++, while the model runs.
+# Triton compiles C, and torch.compile C++, while the model runs. Without the verbs library and its
+# drivers, NCCL leaves InfiniBand and RoCE unused and falls back to sockets.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc g++ libc6-dev \
+    && apt-get install -y --no-install-recommends gcc g++ libc6-dev libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
+
+# GKE mounts the GPU's driver and nvidia-smi here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 
 COPY pyproject.toml README.md /src/
 COPY coordinator /src/coordinator

@@ -135,6 +135,14 @@ class Reducer(abc.ABC):
         if arena := self._arena:
             arena.barrier.interrupt()
 
+    def give_up(self, error: BaseException) -> None:
+        """Leaves after `error`, as gloo closes its connections, so that no peer waits in vain.
+
+        Later all-reduces raise it again as this rank's own failure, unless it was a lost peer.
+        """
+        self._break(error)
+        self.close()
+
     def close(self) -> None:
         """Lets go of the memory. A thread that is still inside keeps it mapped until it leaves."""
         self._broken = self._broken or partial(PeerLost, "The all-reduce is closed")

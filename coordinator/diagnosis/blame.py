@@ -19,12 +19,14 @@ from .stacks import is_users
 Report = Failed | Exited
 #: The name of each rank's host, once it has one.
 HostNames = Mapping[int, str]
-#: torch aborts a rank that has waited too long in NCCL.
-_WATCHDOG = "Watchdog caught collective operation timeout"
+#: torch aborts a rank that has waited too long in NCCL: in ProcessGroupNCCL's words, and nccl2's.
+_WATCHDOG = re.compile(
+    r"Watchdog caught collective operation timeout|Aborting process on rank \d+ due to timeout"
+)
 #: Only as gloo and NCCL themselves say it: a program may log a lost connection of its own.
 _VICTIM_ABORT = re.compile(
     r"gloo::IoException|gloo/transport/.*Connection (closed|reset) by peer|ncclRemoteError"
-    f"|{_WATCHDOG}"
+    f"|remote process exited or there was a network error|{_WATCHDOG.pattern}"
 )
 _NOISE = re.compile(
     r'Extension modules|  File "(<string>", .*<module>|.*/coordinator/(cli|host|rank|system)/)'
@@ -197,7 +199,7 @@ def from_verdict(
 def _timed_out(report: Report) -> bool:
     if isinstance(report, Failed):
         return bool(_TIMED_OUT.search(report.error.message))
-    return any(_WATCHDOG in line for line in report.output)
+    return any(map(_WATCHDOG.search, report.output))
 
 
 def from_victims(

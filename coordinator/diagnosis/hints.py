@@ -21,6 +21,7 @@ _BY_MESSAGE = {
     r"(?i)peer (access|mapping)|cudaIpcOpenMemHandle|transport/p2p": _PEER_ACCESS,
     r"/dev/shm/nccl|insufficient shared memory|out of shared memory": _SHM,
     r"Duplicate GPU detected": "Two ranks use one GPU. Use ctx.device, not a fixed device index.",
+    r"NCCL operation failed": "NCCL's reason is in that rank's stderr. NCCL_DEBUG=WARN adds to it.",
     r"CUDA out of memory": "Check with nvidia-smi whether another process holds this GPU's memory.",
 }
 _LOCKING = re.compile(r"/filelock/|/file_baton\.py|/fasteners/|/portalocker/")

@@ -1,9 +1,16 @@
 """The variables that a rank starts with."""
 
+import os
+import pwd
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from ..protocol.messages import Launch, Location
+from ..system import log
 from ..system.cgroup import usable_cpus
+
+_NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
+_NCCL_SITE_FILE = Path("/etc/nccl.conf")
 
 
 def for_process(launch: Launch) -> dict[str, str]:
@@ -15,15 +22,38 @@ def for_process(launch: Launch) -> dict[str, str]:
 
 def for_rank(launch: Launch, interface: str, local_rank: int) -> dict[str, str]:
     """What the group adds, wherever the rank lives."""
-    network = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    # A group of one host is on loopback, where its ranks' own groups with other hosts can't be.
-    defaults = {} if launch.address is None else network
-    inherited = {**defaults, **{n: launch.environ[n] for n in network if n in launch.environ}}
     slot = launch.slots[local_rank]
-    chosen = network if launch.interface else inherited
     role = {"ROLE_NAME": "default", "ROLE_RANK": str(slot.rank)}
     role["ROLE_WORLD_SIZE"] = str(launch.world_size)
-    return {**chosen, **role, **slot.env, **_place(launch, slot.rank, local_rank)}
+    network = _network(launch, interface, launch.environ | slot.env)
+    return {**network, **role, **slot.env, **_place(launch, slot.rank, local_rank)}
+
+
+def _network(launch: Launch, interface: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """The backends' interfaces: the spec's, else what the user or the site chose, else ours."""
+    ours = {"GLOO_SOCKET_IFNAME": interface, _NCCL_INTERFACE: f"={interface}"}
+    if launch.interface:
+        return ours
+    inherited = {name: launch.environ[name] for name in ours if name in launch.environ}
+    if launch.address is None:  # Ours is loopback, where a rank's groups with other hosts can't be.
+        return inherited
+    if _nccl_files_choose(environ, launch.cwd):  # NCCL lets any variable overrule its files.
+        del ours[_NCCL_INTERFACE]
+    return ours | inherited
+
+
+def _nccl_files_choose(environ: Mapping[str, str], cwd: str | None) -> bool:
+    """Whether a configuration file that NCCL will read on this host names an interface."""
+    files, lines = [_NCCL_SITE_FILE], []
+    if named := environ.get("NCCL_CONF_FILE"):
+        files.append(Path(cwd or "", named))
+    else:
+        with log.ignoring("find the user's home", KeyError):  # NCCL does not read HOME.
+            files.append(Path(pwd.getpwuid(os.getuid()).pw_dir, ".nccl.conf"))
+    for file in files:
+        with log.ignoring(f"read {file}", OSError):
+            lines += file.read_text(errors="replace").splitlines()
+    return any(line.startswith(f"{_NCCL_INTERFACE}=") for line in lines)
 
 
 def in_common(envs: Iterable[Mapping[str, str]]) -> dict[str, str]:

@@ -185,7 +185,7 @@ class Session:
             names = (name for name in {*env, *had} if env.get(name) != had.get(name))
             place = handle.rank, local_rank, launch.world_size, launch.host_index, host
             process = {name: env.get(name) for name in names}, launch.cwd, launch.path
-            extras = launch.slots[local_rank].gpu, launch.master_port
+            extras = launch.slots[local_rank].gpu, launch.master_port, launch.master_hosts
             handle.channels["steps"].send(m.Identity(*place, address, interface, *process, *extras))
         self.uplink.send(m.Launched(host, {handle.rank: handle.pid for handle in handles}, store))
 

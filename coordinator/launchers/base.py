@@ -68,8 +68,9 @@ class Lease(abc.ABC):
     local = False
     #: Which of the GPUs that the caller sees is the driver rank's. By default, its local rank.
     driver_gpu: int | None = None
-    #: The port at which the user expects the store.
+    #: The port at which the user expects the store, and the names and addresses of its host.
     master_port: int | None = None
+    master_hosts: tuple[str, ...] = ()
     #: Under a supervisor: its scope, and whether this group is other than its current one.
     scope: SupervisorScope | None = None
     standby = False

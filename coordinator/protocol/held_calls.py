@@ -32,6 +32,11 @@ class HeldCalls:
         self._sent: list[PendingStep] = []
         self._refused: dict[int, dict[int, RankError]] = {}
 
+    @property
+    def has_calls(self) -> bool:
+        """Whether `release` has work. Until it has run, a call that ended keeps its results."""
+        return bool(self.queue or self._sent)
+
     def add(self, step: Step, limit: float) -> None:
         self.queue.append((step, limit))
         self._wanted.update(step.ranks or self._everyone)

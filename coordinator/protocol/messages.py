@@ -78,6 +78,8 @@ class Launch(NamedTuple):
     #: The port at which the user expects the store.
     master_port: int | None = None
     grace: float = 0.0
+    #: The names and addresses of the host at which the user expects `master_port`.
+    master_hosts: tuple[str, ...] = ()
 
 
 class Action(enum.IntEnum):
@@ -220,6 +222,7 @@ class Identity(NamedTuple):
     path: tuple[str, ...]
     gpu: int | None = None
     master_port: int | None = None
+    master_hosts: tuple[str, ...] = ()
 
 
 # Rank to agent

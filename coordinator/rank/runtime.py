@@ -29,12 +29,12 @@ from .peers.api import Peers
 from .peers.messages import LocalEnd
 from .peers.messenger import Messenger
 from .record.recorder import Recorder
-from .record.stores import address_of
 from .reroute.groups import Introduction
 from .reroute.hooks import Rerouter
 from .sender import Sender
 from .side_thread import SideThread
 from .startup.groups import ProcessGroups
+from .startup.our_store import OurStore
 from .startup.phases import Phases
 from .workloads import RankParts, ScriptWorkload, Startup, WorkerWorkload, Workload
 
@@ -77,6 +77,10 @@ class Runtime:
         self.exit_status = 0
         self.undo.callback(hang_up, steps)
         self.undo.callback(self._side.stop)
+
+    @property
+    def is_in_a_step(self) -> bool:
+        return self._step is not None
 
     def run(self) -> None:
         """Returns after the last step, or when the agent hangs up."""
@@ -160,7 +164,7 @@ class Runtime:
             rerouter.install(self.undo)
             rerouted = rerouter.groups
         if spec.record:
-            self._recorder.start(lambda store: (address_of(store) or (0, 0))[1] == setup.store[1])
+            self._recorder.start(OurStore(setup.store, identity).serves)
         self.groups.configure(setup, identity.interface, self._recorder, rerouted)
 
         def listen() -> m.Address:

@@ -17,6 +17,11 @@ STORE_ERRORS = (STORE_TIMEOUT, "DistNetworkError")
 _LOST_PEER = re.compile(
     r"gloo/transport|Gloo connectFullMesh failed"
     r"|remote process exited|ncclRemoteError|NCCL communicator was aborted"
+    # Waits that ran out, in the words of ProcessGroupNCCL and of nccl2.
+    r"|Watchdog caught collective operation timeout|NCCL operation timed out"
+    r"|Work timed out during finalize|NCCL timeout (in:|when waiting)"
+    # All that nccl2 tells a waiting thread of a broken connection. The logs then show who left.
+    r"|NCCL operation failed"
     r"|failed to pass monitoredBarrier|^Operation timed out!|the callback: PeerLost"
 )
 #: These come from the same code as a lost peer, but concern only this rank's own sockets.

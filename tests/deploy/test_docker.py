@@ -22,6 +22,16 @@ def test_the_image_has_the_compilers_that_triton_and_torch_compile_call():
     assert {"gcc", "g++", "libc6-dev"} <= set(install)
 
 
+def test_the_image_has_the_libraries_through_which_nccl_uses_infiniband():
+    (install,) = (rest.split() for name, rest in STEPS if "apt-get install" in rest)
+    assert {"libibverbs1", "ibverbs-providers"} <= set(install)
+
+
+def test_the_loader_looks_where_gke_mounts_the_driver():
+    variables = dict(each.split("=") for each in LAST["ENV"].split())
+    assert variables["LD_LIBRARY_PATH"].split(":") == ["/usr/local/nvidia/lib64"]
+
+
 def test_everything_that_is_copied_exists_and_is_not_ignored():
     kept = (DEPLOY / "Dockerfile.dockerignore").read_text().split()
     sources = [path for name, rest in STEPS if name == "COPY" for path in rest.split()[:-1]]

@@ -48,6 +48,7 @@ class StartPlan:
             host.node,
             lease.master_port,
             spec.timeouts.grace,
+            master_hosts=lease.master_hosts,
         )
 
     def _slot(self, rank: int) -> RankSlot:

@@ -72,6 +72,10 @@ class SupervisorCalls:
         """As on a `Group`: calls go to the ranks as they come, and none outlives its group."""
         return SupervisorCalls(self._runner, replace(self._options, in_turn=False), 0, 0)
 
+    async def _ask(self, question: Target) -> Any:
+        """`call` for a function of ours, whose answer does not show that the worker is sound."""
+        return await self._call(self._fresh_options().request(question, (), {}), by_worker=False)
+
     def _fresh_options(self) -> CallOptions:
         if self._options.coordinator is not self._runner.latest:
             self._options = replace(self._options, coordinator=self._runner.latest)
@@ -83,13 +87,13 @@ class SupervisorCalls:
         if asyncio.get_running_loop() is not self._runner.loop:
             raise SpecError("use a Supervisor from the event loop that entered it")
 
-    def _submit(self, request: CallRequest) -> RoutedCall:
+    def _submit(self, request: CallRequest, *, by_worker: bool = True) -> RoutedCall:
         self._check_loop()
         patience = self._options.timeout if self._wait is None else self._wait
-        return self._runner.router.submit(request, self._retries, patience)
+        return self._runner.router.submit(request, self._retries, patience, by_worker=by_worker)
 
-    async def _call(self, request: CallRequest) -> Any:
-        call = self._submit(request)
+    async def _call(self, request: CallRequest, *, by_worker: bool = True) -> Any:
+        call = self._submit(request, by_worker=by_worker)
         try:
             outcome = await call.outcome
         except asyncio.CancelledError:

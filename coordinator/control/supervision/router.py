@@ -23,6 +23,8 @@ class RoutedCall:
     #: Bound to the group that it was last sent to.
     request: CallRequest
     patience: float
+    #: False for a question of our own, which a worker that fails every call still answers.
+    by_worker: bool
     #: The answer, or else the error; None once it is withdrawn.
     outcome: asyncio.Future[Resolve | BaseException | None]
     #: Its id in that group, and whether a stream has been opened there.
@@ -41,8 +43,10 @@ class CallRouter:
         #: Until the machine is done with them, also if their caller has left.
         self.calls: dict[int, RoutedCall] = {}
 
-    def submit(self, request: CallRequest, retries: float, patience: float) -> RoutedCall:
-        call = RoutedCall(next(self._ids), request, patience, self._loop.create_future())
+    def submit(
+        self, request: CallRequest, retries: float, patience: float, *, by_worker: bool
+    ) -> RoutedCall:
+        call = RoutedCall(next(self._ids), request, patience, by_worker, self._loop.create_future())
         self.calls[call.id] = call
         self._step(self._machine.submit, call.id, retries, patience)
         return call
@@ -82,7 +86,8 @@ class CallRouter:
             del self.calls[call.id]
             _settle(call, answer)
             streams = call.request.action == Action.OPEN
-            self._step(partial(self._machine.answered, streams=streams), call.id)
+            answered = partial(self._machine.answered, streams=streams, by_worker=call.by_worker)
+            self._step(answered, call.id)
 
 
 def _note_opening(call: RoutedCall, answer: Resolve | None) -> None:

@@ -36,7 +36,9 @@ class Supervisor(SupervisorCalls):
 
     The first restart is immediate. The next waits `backoff` seconds, and each further one twice as
     long, up to `max_backoff`. After `max_restarts` of them in a row (`math.inf`: never) it gives
-    up. A group that stays ready for `reset_after` seconds ends the row.
+    up. A group that stays ready for `reset_after` seconds ends the row. A retried call that fails
+    group after group uses up none of them, but it also gives up when more than `max_restarts` calls
+    have done so and none has been answered between them.
 
     `standby` more groups are kept started, or parked ahead of the phase `standby_before`. One takes
     over at once, which counts as a restart.

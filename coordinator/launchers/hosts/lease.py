@@ -12,11 +12,12 @@ from ...model.errors import Diagnosis, GroupError, SpecError, unplaceable, unrea
 from ...model.spec import GroupSpec
 from ...protocol.commands import Emit
 from ...system.executors import call_soon
+from ...system.network import own_addresses
 from ..agents import AnyAgent, local_host
 from ..base import Host, Lease
 from ..local import Local
 from . import messages as m
-from .addresses import is_loopback
+from .addresses import JoinAddress, is_loopback
 from .server import JoinedNode, JoinServer
 
 _ids = itertools.count()
@@ -32,6 +33,7 @@ class Seating(NamedTuple):
 class NodeSource(AbstractContextManager[object], Protocol):
     """What a lease needs of `Hosts`. It has a server while it is held."""
 
+    _address: JoinAddress
     _server: JoinServer | None
     _seating: Seating | None
     _local: Local
@@ -87,6 +89,8 @@ class HostsLease(Lease):
         self._server = server = launcher._server
         assert server
         self._agent, self.master_port = launcher._local._take(), server.port
+        outward = (each for each in own_addresses() if not is_loopback(each))
+        self.master_hosts = (launcher._address.host, *outward)
         if self._seating is None:
             joined = await server.run(server.gather(partial(call_soon, loop, waiting)))
             self._seating = Seating(joined or ())

@@ -90,7 +90,7 @@ class LiveState(MachineState, abc.ABC):
             case HostFailed():
                 name = group.members.host_names[host]
                 self._fail_group(now, blame.from_host(message, name, group.stage()))
-        if group.held.queue and group.current is self:
+        if group.held.has_calls and group.current is self:
             self._release_held(now)
 
     def _release_held(self, now: float) -> None:

@@ -53,6 +53,10 @@ class CallQueue:
     def streaming_on(self, group: int) -> bool:
         return group in self._streams.values()
 
+    def unsuspected(self) -> set[int]:
+        """The waiting calls that are not taken for the cause of a failure."""
+        return {call.id for call in self._waiting.values() if call.failures < 2}
+
     def add(self, now: float, id: int, retries: float, patience: float) -> None:
         self._waiting[id] = _TrackedCall(id, retries, patience, now + patience)
         self.wake_at = min(self.wake_at, now + patience)

@@ -9,6 +9,8 @@ Invariants:
 - Nothing that happens to a standby, or to a replacement that is starting, stops the current group.
 - A ready standby takes over at once. Any other start waits until failed groups have been reaped,
   since it needs their memory, their devices or their warm agent.
+- It gives up after `max_restarts` failures in a row. The failures that one repeated call causes
+  count as one, in a row of their own that any answer ends.
 - `Stopped` comes exactly once, after every group has ended. By then every call has its answer.
 
 Whoever runs the machine reports for each group `failed` at most once, then `ended`; reports a
@@ -25,6 +27,7 @@ from dataclasses import dataclass, replace
 from ..restarts import RestartPolicy
 from . import commands as c
 from .calls import CallQueue, Suspicion
+from .fatal_calls import FatalCalls
 from .retention import Retention
 
 #: After a takeover the calls that have waited get the CPUs first, and then the next standby.
@@ -80,6 +83,7 @@ class SupervisorMachine:
         self._ids = itertools.count()
         #: Failures in a row, of current groups and of standbys, and when the next may start.
         self._row = self._standby_row = 0
+        self._fatal_calls = FatalCalls(self._calls, self._policy.max_restarts)
         self._restart_at = self._standby_at = self._failed_at = -math.inf
         self._lost_host = False
         #: The worker for which `replace` has not been answered.
@@ -148,9 +152,16 @@ class SupervisorMachine:
                 self._switch_to(now, group)
             self._settle(now)
 
-    def answered(self, now: float, call: int, *, streams: bool = False) -> None:
-        """With `streams`, this was the first item of a stream that stays open until `withdraw`."""
+    def answered(
+        self, now: float, call: int, *, streams: bool = False, by_worker: bool = True
+    ) -> None:
+        """With `streams`, this was the first item of a stream that stays open until `withdraw`.
+
+        Without `by_worker` it was a question of our own, which says nothing of the worker's health.
+        """
         self._calls.answered(call, streams=streams)
+        if by_worker:
+            self._fatal_calls.clear()
         if self.with_role(GroupRole.RETIRED):
             self._settle(now)
 
@@ -187,20 +198,33 @@ class SupervisorMachine:
     def _count_failure(
         self, now: float, group: SupervisedGroup, suspicion: Suspicion, lost_host: bool
     ) -> None:
-        if suspicion.repeated:  # The call's fault, which uses up nobody else's restarts.
-            self._row, self._restart_at = max(self._row - suspicion.newly, 0), now
+        if suspicion.repeated:
+            self._blame_the_call(now, suspicion)
             return
+        ready_for = now - group.since if group.served else 0
+        if ready_for >= self._policy.reset_after:
+            self._fatal_calls.clear()
         # A standby shares its hosts with the group that it took over from, and may share its fate.
         one_loss = now < self._failed_at + _SAME_FAULT or (lost_host and self._lost_host)
         if not (one_loss and group.started_at < self._failed_at):
             self._failed_at, self._lost_host = now, lost_host
-            ready_for = now - group.since if group.served else 0
             self._row = self._policy.in_a_row(self._row, ready_for)
         if (delay := self._policy.delay(max(self._row, 1))) is None:
-            self.gave_up = True
-            self.close(now)
+            self._give_up(now)
         else:
             self._restart_at = now + delay
+
+    def _blame_the_call(self, now: float, suspicion: Suspicion) -> None:
+        """It uses up nobody else's restarts. But if call after call does so, the worker is bad."""
+        self._row, self._restart_at = max(self._row - suspicion.newly, 0), now
+        if suspicion.newly:
+            self._fatal_calls.add()
+        if self._fatal_calls.show_no_hope():
+            self._give_up(now)
+
+    def _give_up(self, now: float) -> None:
+        self.gave_up = True
+        self.close(now)
 
     def _switch_to(self, now: float, new: SupervisedGroup) -> None:
         if old := self._serving():
@@ -208,6 +232,7 @@ class SupervisorMachine:
         for group in (*self.with_role(GroupRole.CURRENT), *self.with_role(GroupRole.STANDBY)):
             self._stop(group)
         self.worker, self._row = new.worker, 0
+        self._fatal_calls.clear()
         self._promote(now, new, "replacement")
 
     def _settle(self, now: float) -> None:

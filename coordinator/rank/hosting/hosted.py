@@ -32,6 +32,7 @@ from ..observe.torch_private import group_count, set_group_count
 from ..runtime import Runtime
 from ..startup import environment
 from .gloo_sockets import GlooSockets
+from .inline_nccl import InlineNccl
 
 _DIAL_LIMIT = 10.0
 #: How long an aborted rank's thread has to unwind before it is interrupted, and then abandoned.
@@ -64,6 +65,7 @@ class HostedRank(Hosting):
         self._ending, self._released = threading.Event(), threading.Event()
         self._thread = daemon_thread("rank", self._run)
         self._leaving = False
+        self._inline_nccl: InlineNccl | None = None
         #: The size of the gloo group that is connecting, or 0.
         self._connecting = 0
 
@@ -99,6 +101,7 @@ class HostedRank(Hosting):
 
     def apply_environment(self, identity: Identity, setup: Setup) -> None:
         self._gloo_sockets.store = setup.store
+        self._timeout = setup.settings.spec.timeouts.collective
         private = setup.settings.spec.process_group == "private"
         environment.apply(identity, setup, self.runtime.undo, private=private)
 
@@ -111,6 +114,15 @@ class HostedRank(Hosting):
             yield
         if self.runtime.groups.teams():
             before.unowned = False
+        self._guard_inline_nccl()
+
+    def _guard_inline_nccl(self) -> None:
+        if not (groups := self.runtime.groups.on_nccl()):
+            return
+        if self._inline_nccl is None:
+            self._inline_nccl = InlineNccl(self._thread, self.runtime.ctx.device, self._timeout)
+            self._inline_nccl.install(self.runtime.undo)
+        self._inline_nccl.guard(groups)
 
     @contextlib.contextmanager
     def around_connect(self, backend: str, size: int) -> Iterator[None]:
@@ -155,7 +167,7 @@ class HostedRank(Hosting):
     def _free(self) -> None:
         """Wake whoever waits on the group: the rank's thread, or the owner's in an inline call."""
         began = time.monotonic()
-        self.runtime.groups.interrupt(abort_nccl=not self._leaving)
+        self._interrupt()
         if self._leaving:  # After a clean close there is usually nothing to free.
             self._thread.join(_INTERRUPT_AFTER)
             if not self._thread.is_alive():
@@ -171,6 +183,16 @@ class HostedRank(Hosting):
                 self._gloo_sockets.dial_as_peers(size)
             if time.monotonic() - began > _ABANDON_AFTER:
                 return
+
+    def _interrupt(self) -> None:
+        """A thread that NCCL's abort wakes sees no error, so each is given one beforehand."""
+        if self._leaving or self._inline_nccl is None:
+            self.runtime.groups.interrupt(abort_nccl=not self._leaving)
+            return
+        if self.runtime.is_in_a_step and self._thread.is_alive():
+            _throw(self._thread, GroupEnded)
+        with self._inline_nccl.aborting():
+            self.runtime.groups.interrupt(abort_nccl=True)
 
 
 class CallerThread(HostedRank):

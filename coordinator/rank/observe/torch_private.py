@@ -148,6 +148,13 @@ def communicating_operators() -> dict[str, Any]:
     return found
 
 
+def functional_waits() -> list[Any]:
+    """The operators that wait for functional collectives. torch 2.15 added the second."""
+    operators = sys.modules["torch"].ops._c10d_functional
+    found = (getattr(operators, name, None) for name in ("wait_tensor", "wait_tensors"))
+    return [each.default for each in found if each is not None]
+
+
 def set_group_timeout(group: Any, timeout: timedelta) -> None:
     """The limit on this group's later collectives."""
     if hasattr(group, "set_timeout"):

@@ -23,7 +23,7 @@ from .stores import address_of
 
 Function = Callable[..., Any]
 #: Their operations meet nobody.
-_PRETENDING = ("fake", "threaded")
+PRETENDING = ("fake", "threaded")
 #: A program may count on a group's timeout to end a wait, and catch the error. That is assumed of
 #: any timeout under the first of these, and up to the second if the default group's is longer.
 _SHORT_TIMEOUT, _SHORTENED_TIMEOUT = 30.0, 300.0
@@ -180,7 +180,7 @@ class RecordedGroups:
         from that. Trainers also call torch's helper themselves, to meet an inference engine. Such
         a group has no list of ranks, as the default group has none, but anybody may be in it.
         """
-        if given["backend"] in _PRETENDING:
+        if given["backend"] in PRETENDING:
             return False
         if given["global_ranks_in_group"]:
             return self._is_part_of_our_world(given["store"])
@@ -200,7 +200,7 @@ class RecordedGroups:
         return self._address(store) == self._address(theirs)
 
     def _unrecorded(self, group: Any, *backends: str) -> RecordedGroup:
-        meets_nobody = group.size() == 1 or any(name in _PRETENDING for name in backends)
+        meets_nobody = group.size() == 1 or any(name in PRETENDING for name in backends)
         return self._alone if meets_nobody else self._foreign
 
     def _set_timeout(self, group: Any, timeout: timedelta) -> None:

@@ -18,8 +18,14 @@ Function = Callable[..., Any]
 #: torch's default limits. A wait that has one of these, or more, has none of its own.
 _STORE_DEFAULT, _GROUP_DEFAULT = 300.0, 1800.0
 _WAITS = ("wait", "get", "multi_get", "queue_pop", "barrier")
-#: These mean another machine on each host.
-_THIS_HOST = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+#: A connection to one of these stays on the host that makes it.
+THIS_HOST = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+
+
+def without_prefixes(store: object) -> object:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def address_of(store: object) -> object:
@@ -27,11 +33,10 @@ def address_of(store: object) -> object:
 
     It is equal on ranks that reach one store by one name, and differs for different stores.
     """
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
+    store = without_prefixes(store)
     if not isinstance(store, dist.TCPStore):
         return getattr(store, "path", None)
-    return socket.gethostname() if store.host in _THIS_HOST else store.host, store.port
+    return socket.gethostname() if store.host in THIS_HOST else store.host, store.port
 
 
 def own_limit(seconds: float) -> float:

@@ -33,8 +33,6 @@ class Route(NamedTuple):
     sums: SumQueue
     #: gloo's own, which follow `set_timeout`.
     options: Any
-    #: The handle for an all-reduce that ended before it returned.
-    finished: Any
 
 
 class ReroutedGroups:
@@ -99,10 +97,8 @@ class ReroutedGroups:
         team = Team(name, group.rank(), ranks, hosts, gloo, gloo, _CPU, timeout, gloo)
         choice = negotiate(team, "auto")
         if choice.reducer:
-            done: Any = torch.futures.Future()
-            done.set_result([])
             sums = SumQueue(choice.reducer, self._failed)
-            self.routes[group] = Route(sums, gloo.options, torch_private.work_from(done))
+            self.routes[group] = Route(sums, gloo.options)
         elif group.rank() == 0:
             self._notice(f"torch's all-reduce on {name} stays with gloo: {choice.reason}")
 

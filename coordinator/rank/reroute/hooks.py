@@ -7,6 +7,7 @@ so that ranks which disagree get an error and not a hang.
 
 import atexit
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from ...model.errors import PeerLost
 from ...oplog.writer import LogWriter
 from ..observe import torch_private
 from .groups import Introduction, ReroutedGroups
-from .queue import PendingSum, without_frames
+from .queue import PendingSum, finished_work, without_frames
 
 Function = Callable[..., Any]
 _SUM = dist.ReduceOp.SUM.value
@@ -52,8 +53,8 @@ class Rerouter:
             operator = getattr(torch.ops.c10d, f"{name}_").default
             torch_private.intercept(operator, self._kernel(operator), undo)
             torch_private.wrap(dist.ProcessGroup, name, self._issuing, undo)
-        operator = torch.ops._c10d_functional.wait_tensor.default
-        torch_private.intercept(operator, self._waiting_for_a_tensor(operator), undo)
+        for operator in torch_private.functional_waits():
+            torch_private.intercept(operator, self._waiting_for_tensors(operator), undo)
         torch_private.wrap(dist.ProcessGroup, "barrier", self._following_earlier_sums, undo)
         torch_private.wrap(dist.Work, "wait", self._waiting, undo)
 
@@ -87,7 +88,7 @@ class Rerouter:
                 pending = route.sums.submit(PendingSum(tensors, timeout, takes_fast_path=True))
             if pending and self._issued.sums is not None:
                 self._issued.sums.append(pending)
-            work = pending.work if pending else route.finished
+            work = pending.work if pending else finished_work(tensors)
             return work if coalesced else (tensors, work)
 
         return kernel
@@ -135,17 +136,20 @@ class Rerouter:
 
         return wait_for_handle
 
-    def _waiting_for_a_tensor(self, operator: Any) -> Function:
+    def _waiting_for_tensors(self, operator: Any) -> Function:
+        """These wait on the handles in native code, which drops a failed sum's error."""
         redispatch, below = torch_private.redispatcher(operator)
 
-        def wait_tensor(keys: Any, tensor: Tensor) -> Any:
-            result = redispatch(keys & below, tensor)
+        def wait_for_tensors(keys: Any, awaited: Tensor | list[Tensor]) -> Any:
+            result = redispatch(keys & below, awaited)
             for failed in self._failures.copy() if self._failures else ():
-                if any(torch_private.shares_storage(each, tensor) for each in failed.tensors):
+                tensors = awaited if isinstance(awaited, list) else [awaited]
+                pairs = itertools.product(failed.tensors, tensors)
+                if any(itertools.starmap(torch_private.shares_storage, pairs)):
                     self._wait_for_sum(failed, 0)
             return result
 
-        return wait_tensor
+        return wait_for_tensors
 
     def _wait_for_sum(self, pending: PendingSum, limit: float) -> None:
         """A limit of 0 is none."""

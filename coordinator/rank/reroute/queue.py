@@ -41,6 +41,13 @@ class PendingSum:
         self._future.set_result(partial(kind, str(self.error)) if self.error else self.tensors)
 
 
+def finished_work(tensors: list[Tensor]) -> Any:
+    """The handle for an all-reduce that ended before it returned."""
+    future: Any = torch.futures.Future()
+    future.set_result(tensors)
+    return torch_private.work_from(future)
+
+
 def _result_or_raise(future: Any) -> object:
     """Only a callback's exception is one that native code sees."""
     if callable(outcome := future.value()):
@@ -157,7 +164,7 @@ class SumQueue:
             action(reducer, tensors)
         except BaseException as error:
             if not isinstance(error, Diagnosis):  # After a mismatch the ranks are still in step.
-                reducer.close()  # As gloo closes its connections, so that no peer waits in vain.
+                reducer.give_up(error)
             return without_frames(error)
         return None
 

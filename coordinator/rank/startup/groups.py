@@ -1,8 +1,10 @@
 """Makes and destroys a rank's process groups."""
 
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch.distributed as dist
 
@@ -13,7 +15,7 @@ from ...system import log
 from ...system.torch_timeout import as_timeout
 from ..context import Communicators, RankContext
 from ..hosting_interface import Hosting
-from ..observe.torch_private import private_group, record_starts, set_group_timeout
+from ..observe.torch_private import private_group, record_starts, set_group_timeout, wrap
 from ..record.recorder import Recorder
 from ..reroute.groups import ReroutedGroups
 
@@ -28,6 +30,7 @@ class ProcessGroups:
         self._timeout, self._name, self._interface = 0.0, "", ""
         self._made: list[dist.ProcessGroup] = []
         self._undestructed: list[dist.ProcessGroup] = []
+        self._patches = contextlib.ExitStack()
         self._teams: dict[tuple[int, ...], Communicators] = {}
 
     def configure(
@@ -41,6 +44,9 @@ class ProcessGroups:
     def teams(self) -> list[Communicators]:
         """One for each distinct set of ranks."""
         return list(self._teams.values())
+
+    def on_nccl(self) -> list[dist.ProcessGroup]:
+        return [group for group in list(self._made) if group.name().startswith("nccl")]
 
     def aliases(self, team: Communicators) -> Iterator[Communicators]:
         ctx = self._ctx
@@ -104,6 +110,7 @@ class ProcessGroups:
             backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=gpu
         )
         self._owns_default = True
+        _never_split_unasked(self._patches)
         return dist.group.WORLD
 
     def reroute(self, team: Team) -> None:
@@ -120,10 +127,9 @@ class ProcessGroups:
                 team._reducer.interrupt()
         if self._rerouted:
             self._rerouted.interrupt()
-        for group in list(self._made):
-            if abort_nccl and group.name().startswith("nccl"):
-                with log.ignoring("abort a NCCL group", Exception):
-                    group.abort()
+        for group in self.on_nccl() if abort_nccl else ():
+            with log.ignoring("abort a NCCL group", Exception):
+                group.abort()
 
     def destroy(self, *, exiting: bool = False) -> None:
         """Subgroups first, in the same order on every rank."""
@@ -138,6 +144,7 @@ class ProcessGroups:
                 vars(alias).pop("group", None)
                 vars(alias).pop("cpu_group", None)
         made, self._made = self._made, []
+        self._patches.close()
         if self.private:
             for group in reversed(made):
                 group.shutdown()
@@ -148,3 +155,21 @@ class ProcessGroups:
     def destruct(self) -> None:
         """What `exiting` put off. It waits for unfinished operations, up to their timeout."""
         self._undestructed = []
+
+
+def _never_split_unasked(undo: contextlib.ExitStack) -> None:
+    """Has later groups connect by themselves, as they do when the world is bound to no GPU.
+
+    torch would split them from a bound world, which takes every rank of it: a group that only its
+    members make would hang, and so would one with outsiders. The binding itself must stay, since
+    without it nccl2 takes the GPU at `LOCAL_RANK`, which need not be the rank's.
+    """
+    world = weakref.ref(dist.group.WORLD)
+
+    def sparing_our_world(find: Callable[..., Any]) -> Callable[..., Any]:
+        def find_source(group: Any, *args: Any, **kwargs: Any) -> Any:
+            return None if group is world() else find(group, *args, **kwargs)
+
+        return find_source
+
+    wrap(dist.distributed_c10d, "_get_split_source", sparing_our_world, undo)

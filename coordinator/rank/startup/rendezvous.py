@@ -14,10 +14,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ...protocol.messages import Address, Identity
+from ...protocol.messages import Identity, Setup
 from ...system.overrides import variables
 from ..observe.torch_private import wrap
-from ..record.stores import address_of
+from .numbering import NumberClaims
+from .our_store import OurStore
 
 #: "True" tells torch that the store is running already, so that rank 0 does not host one.
 AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
@@ -26,20 +27,20 @@ _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 Function = Callable[..., Any]
 
 
-def tell_stores_apart(ours: Address, identity: Identity, undo: contextlib.ExitStack) -> None:
-    """Rank 0 hosts any store but ours, and only groups that meet at ours are put on our interface.
-
-    The port that the user gave for the store leads to ours, wherever that listens.
-    """
-    our_port = ours[1]
+def tell_stores_apart(setup: Setup, identity: Identity, undo: contextlib.ExitStack) -> None:
+    """Rank 0 hosts any store but ours, and only groups that meet at ours use our interface."""
+    ours, numbers = OurStore(setup.store, identity), NumberClaims(setup.settings.group, identity)
     #: By size: the default groups that have met at our store.
     worlds: Counter[int] = Counter()
 
     def choosing_the_host(create: Function) -> Function:
         def create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
-            if port == identity.master_port:
-                hostname, port = ours
-            with variables({AGENT_STORE: str(port == our_port)}):
+            changes = {AGENT_STORE: "False"}
+            if ours.is_meant_by(hostname, port):
+                hostname, port = ours.address
+                # From 2.15 torch also compares the address with these two, which a script may set.
+                changes = {AGENT_STORE: "True", "MASTER_ADDR": hostname, "MASTER_PORT": str(port)}
+            with variables(changes):
                 return create(hostname, port, *args, **kwargs)
 
         return create_store
@@ -50,13 +51,14 @@ def tell_stores_apart(ours: Address, identity: Identity, undo: contextlib.ExitSt
         def create_group(*args: Any, **kwargs: Any) -> Any:
             call = signature.bind(*args, **kwargs)
             given = call.arguments
-            if (address_of(given.get("store")) or (0, 0))[1] != our_port:
-                return create(*args, **kwargs)
-            if not given["global_ranks_in_group"]:
-                given["store"] = unused_keys(given["store"], given["group_size"])
-            with variables(
-                {_GLOO_INTERFACE: os.environ.get(_GLOO_INTERFACE) or identity.interface}
-            ):
+            is_world, changes = not given["global_ranks_in_group"], {}
+            if ours.serves(given["store"]):
+                changes[_GLOO_INTERFACE] = os.environ.get(_GLOO_INTERFACE) or identity.interface
+                if is_world:
+                    given["store"] = unused_keys(given["store"], given["group_size"])
+            if is_world:
+                numbers.claim(given)
+            with variables(changes):
                 return create(*call.args, **call.kwargs)
 
         return create_group

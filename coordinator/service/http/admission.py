@@ -155,7 +155,7 @@ class Admission:
 
     async def _list_methods(self) -> dict[str, Method]:
         spares = self.settings.config.restart.standby
-        first, *others = await self._view.options(retries=spares).call(list_methods)
+        first, *others = await self._view.options(retries=spares)._ask(list_methods)
         return {name: first[name] for name in first if all(name in other for other in others)}
 
 

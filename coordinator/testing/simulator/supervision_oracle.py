@@ -48,6 +48,8 @@ class SupervisionOracle:
         self._keeping: set[int] = set()
         self._last_sent: dict[int, int] = {}
         self._worker = self._charged = self._stops = 0
+        #: The calls that have begun in two failures each, since the last answer.
+        self._fatal: set[int] = set()
         self._stopping = self._switching = False
 
     def hear(self, name: str, *args: Any) -> None:
@@ -63,6 +65,7 @@ class SupervisionOracle:
             self.calls[args[0]].since = self._clock.now
         elif name == "answered":
             self._end(self.calls[args[0]])
+            self._fatal.clear()
         elif name == "withdraw":
             self.calls[args[0]].withdrawn = True
         elif name in ("replace", "cancel_replace"):
@@ -72,7 +75,8 @@ class SupervisionOracle:
     def gave_up(self, has: bool) -> None:
         if has and not self._stopping:
             how = f"it gave up after {self._charged} failures that no call had repeated"
-            _require(self._charged > self._max_restarts, SPARES_THE_HEALTHY, how)
+            worst = max(self._charged, len(self._fatal))
+            _require(worst > self._max_restarts, SPARES_THE_HEALTHY, how)
             self._stopping = True
 
     def check_run(self, call: SimCall) -> None:
@@ -136,6 +140,7 @@ class SupervisionOracle:
         if id == self._current:
             self._current = None
             self._charged += all(self.calls[call].runs < 2 for call in started)
+            self._fatal.update(call for call in started if self.calls[call].runs >= 2)
         for call in self.calls:
             if call.group == id and not call.ended:
                 call.overtaken |= self._workers[id] != self._worker

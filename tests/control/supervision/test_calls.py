@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from coordinator import CallError, GroupError, SpecError, Supervisor
+from coordinator.wire.large_payloads import LargePayload, SharedPayload
 from tests.control.supervision.support import (
     SPEC,
     Model,
@@ -18,7 +19,7 @@ from tests.control.supervision.support import (
     pid,
     wait_for_file,
 )
-from tests.support import Events, rank_of
+from tests.support import Events, rank_of, wait_until
 
 
 def logged(ctx, log, name, gate=None):
@@ -81,6 +82,36 @@ async def test_a_call_that_kills_every_group_uses_up_nobody_elses_restarts(local
         await (await supervisor.ready()).abort()  # The one restart is still there.
         assert await supervisor.call(rank_of) == [0, 1]
         assert supervisor.restarts == 6
+
+
+async def test_a_worker_that_fails_every_retried_call_is_given_up_on(local):
+    async with Supervisor(SPEC, launcher=local, max_restarts=1) as supervisor:
+        for _ in range(2):
+            assert await supervisor._ask(rank_of) == [0, 1]  # As the service asks for the methods.
+            with pytest.raises(GroupError, match="in call 'die'"):
+                await supervisor.options(retries=1).call(die)
+        with pytest.raises(GroupError, match="in call 'die'"):
+            await supervisor.ready()
+    assert supervisor.restarts == 3
+
+
+async def test_nothing_holds_the_arguments_or_results_of_a_call_that_has_ended(local):
+    def payloads():
+        return sum(type(each) in (LargePayload, SharedPayload) for each in gc.get_objects())
+
+    def items(ctx, data):
+        yield data
+
+    data = bytes(2 << 20)
+    async with Supervisor(SPEC, launcher=local) as supervisor:
+        group = await supervisor.ready()
+        gc.collect()
+        before = payloads()
+        for calls in (supervisor, supervisor._pipelined(), group):
+            await calls.call(lambda ctx, data: data, data)
+            await asyncio.to_thread(wait_until, lambda: payloads() == before)
+            assert [len(each) async for each in calls.stream(items, data)] == [2]
+            await asyncio.to_thread(wait_until, lambda: payloads() == before)
 
 
 async def test_a_call_waits_for_a_group_only_so_long(local, tmp_path):

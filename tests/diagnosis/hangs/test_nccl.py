@@ -2,10 +2,14 @@
 
 import signal
 
+import pytest
+from torch.distributed import DistBackendError
+
 from coordinator.diagnosis import blame
-from coordinator.diagnosis.evidence import Exited, OnGpu
+from coordinator.diagnosis.evidence import Exited, Failed, OnGpu
 from coordinator.diagnosis.hangs.explain import explain
 from coordinator.diagnosis.operations import STREAM, Completion
+from coordinator.wire.exceptions import capture
 from tests.diagnosis.samples import World, by_rank, entry, transfer, watch
 
 THREE = World(3, "nccl", other=(0, 1, 2))
@@ -86,8 +90,64 @@ def test_a_gpu_that_has_not_reached_the_collective_is_named_only_if_anothers_has
     assert [blamed(0, 2), blamed(), blamed(0, 1, 2)] == [(1,), (), ()]
 
 
-def test_a_rank_that_the_watchdog_aborted_is_a_victim_of_a_timeout():
-    line = "what(): [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2"
-    aborted = Exited(0, -signal.SIGABRT, (line,))
-    assert blame.weigh(aborted) == blame.Weight.VICTIM
-    assert blame.from_victims({0: aborted}, None, None).kind == "timeout"
+#: How nccl2 begins the last line before its abort.
+ABORTING = "[E ProcessGroupNCCL.cpp:702] [TC][rank=0][name=0] Aborting process on rank 0 due to "
+REMOTE = "remote process exited or there was a network error"
+
+
+def aborted(line):
+    return Exited(0, -signal.SIGABRT, (line, "Fatal Python error: Aborted"))
+
+
+def raised(message, kind=DistBackendError):
+    return Failed(0, 1, capture(kind(message)))
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        aborted("what(): [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2"),
+        aborted(f"{ABORTING}timeout - timeout watchdog detected operation timeout"),
+        aborted(f"{ABORTING}timeout - collective operation timed out"),
+        raised(
+            "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2, "
+            "OpType=ALLREDUCE, Timeout(ms)=5000) ran for 5001 milliseconds before timing out."
+        ),
+        raised("Watchdog caught collective operation timeout: NCCL operation timed out"),
+        raised("NCCL operation timed out"),
+        raised("Work timed out during finalize"),
+        raised("NCCL timeout in: NCCLUtils.cpp:170"),
+    ],
+)
+def test_a_rank_whose_wait_ran_out_is_a_victim_of_the_rank_that_never_came(report):
+    assert blame.weigh(report) == blame.Weight.VICTIM
+    evidence = by_rank(THREE.working(1), *(THREE.working(rank, queued()) for rank in (0, 2)))
+    verdict = blame.from_victims({0: report}, explain(evidence, [1, 2], "call", failed=[0]), None)
+    assert (verdict.kind, verdict.ranks) == ("timeout", (1,))
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        aborted(f"{ABORTING}error - nccl hit async error: {REMOTE}"),
+        aborted(f"{ABORTING}error - NCCL Async Error: {REMOTE} "),
+        raised("NCCL operation failed"),
+    ],
+)
+def test_a_rank_whose_connection_broke_is_not_blamed(report):
+    assert blame.weigh(report) == blame.Weight.VICTIM
+    verdict = blame.from_victims({0: report}, None, None)
+    assert (verdict.kind, verdict.ranks) == ("unreachable", ())
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        aborted(f"{ABORTING}error - timeout watchdog detected operation error"),
+        aborted(f"{ABORTING}error - nccl hit async error: unhandled cuda error"),
+        raised("NCCL error in: NCCLUtils.cpp:94, invalid usage"),
+        raised("NCCL operation timed out", ValueError),
+    ],
+)
+def test_a_ranks_own_trouble_with_nccl_is_still_a_cause(report):
+    assert blame.weigh(report) > blame.Weight.VICTIM

@@ -41,7 +41,18 @@ def as_a_function(tensor, group=None):
     functional.all_reduce(tensor, "sum", group or dist.group.WORLD).wait()
 
 
-WAYS = [blocking, with_a_handle, with_a_future, as_a_function]
+def as_one_of_several(tensor, group=None):
+    """As compiled code waits for coalesced collectives."""
+    summed = torch.ops._c10d_functional.all_reduce_coalesced(
+        [tensor, tensor], "sum", (group or dist.group.WORLD).group_name
+    )
+    if hasattr(torch.ops._c10d_functional, "wait_tensors"):  # From torch 2.15.
+        torch.ops._c10d_functional.wait_tensors([torch.ones(1), *summed])
+    else:
+        torch.ops._c10d_functional.wait_tensor(summed[1])
+
+
+WAYS = [blocking, with_a_handle, with_a_future, as_a_function, as_one_of_several]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +95,22 @@ def test_a_rank_that_differs_is_named(start_group, odd, kind):
             lambda ctx: odd() if ctx.rank == 1 else blocking(torch.ones(8))
         )
     assert (caught.value.kind, caught.value.ranks) == (kind, (1,))
+
+
+@pytest.mark.parametrize("when", ["before its turn", "after its turn"])
+def test_a_rank_whose_own_sum_failed_is_named_although_it_caught_the_error(start_group, when):
+    def program(ctx):
+        tensor = torch.ones(2)
+        if ctx.rank == 1:
+            # It can't be copied to contiguous memory, or the sum can't be copied back.
+            tensor = torch.ones(1).expand(1 << 60 if when == "before its turn" else 2)
+        with contextlib.suppress(RuntimeError):
+            blocking(tensor)
+        blocking(torch.ones(2))
+
+    with pytest.raises(GroupError, match="cut short by RuntimeError") as caught:
+        start_group.blocking(always()).call(program)
+    assert (caught.value.kind, caught.value.ranks) == ("exception", (1,))
 
 
 def test_even_without_a_log_nobody_waits_for_a_script_that_has_exited(tmp_path):

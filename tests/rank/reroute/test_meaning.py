@@ -121,6 +121,16 @@ def test_an_asynchronous_one_neither_blocks_nor_needs_a_wait_to_go_on(run):
     assert run(program) == ([True] * SIZE, 3)
 
 
+def test_the_handle_of_a_blocking_one_has_its_own_tensors(run):
+    def program(ctx):
+        options = dist.AllreduceOptions()
+        options.asyncOp = False
+        works = [ctx.world.group.allreduce([own(ctx) * scale], options) for scale in (1, 10)]
+        return [[each.item() for each in work.get_future().wait()] for work in works]
+
+    assert run(program) == ([[[6], [60]]] * SIZE, 2)
+
+
 def test_they_keep_their_order_and_a_barrier_ends_after_them(run):
     def program(ctx):
         tensor, others = own(ctx, 600_000), [own(ctx) for _ in range(4)]

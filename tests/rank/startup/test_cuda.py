@@ -3,10 +3,12 @@
 import re
 import shutil
 import subprocess
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import coordinator
 from coordinator import GroupError, GroupSpec
@@ -113,6 +115,21 @@ def test_ranks_that_share_a_gpu_are_on_different_hosts_to_nccl(monkeypatch, gpus
     assert len(set(places)) == 5
     assert places[:gpus] == [(index,) for index in range(min(gpus, 5))]
     assert all(place[0] < gpus for place in places)
+
+
+def test_a_group_is_not_split_from_a_world_that_is_bound_to_a_gpu(start_group):
+    """gloo stands in for NCCL. It too can be split, and serves the device "cuda"."""
+
+    def program(ctx):
+        c10d, world = dist.distributed_c10d, ctx.world.group
+        world.bound_device_id = torch.device("cuda", ctx.rank)
+        # A split takes the other ranks too, by a method that gloo lacks.
+        outcome = c10d._new_process_group_helper(
+            1, None, [1 - ctx.rank], "gloo", ctx.store, "theirs", timeout=timedelta(seconds=60)
+        )
+        return outcome[0] == dist.GroupMember.NON_GROUP_MEMBER
+
+    assert start_group.blocking(GroupSpec(2)).call(program) == [True, True]
 
 
 def test_every_example_asks_for_cpus_or_can_share_gpus():

@@ -1,17 +1,21 @@
 """What we arrange for the group's own rendezvous does not reach a rank's others."""
 
+import dataclasses
 import os
 import socket
 import struct
 import subprocess
 import sys
 from datetime import timedelta
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 
-from coordinator import GroupSpec, Timeouts
+from coordinator import GroupError, GroupSpec, Timeouts
+from coordinator.rank.startup.our_store import OurStore
 from tests.support import run_caller
 
 SPEC = GroupSpec(2, process_group="none", timeouts=Timeouts(call=60))
@@ -53,6 +57,67 @@ def test_so_do_a_workers_child_processes(start_group, own_store):
 
     with start_group.blocking(SPEC) as group:
         assert group.call(join, own_store) == group.call(join, "env://") == ["2.0", "2.0"]
+
+
+def test_a_store_at_another_address_is_not_ours_although_it_has_our_port(start_group):
+    def find(ctx):
+        port, found = int(os.environ["MASTER_PORT"]), {}
+        ctx.store.set("who", "ours")
+        fd = socket.create_server(("127.0.0.2", port)).detach()
+        other = dist.TCPStore("127.0.0.2", port, is_master=True, master_listen_fd=fd)
+        other.set("who", "the other")
+        for host in ("127.0.0.2", "127.0.0.1", "localhost", socket.gethostname()):
+            store, *_ = next(dist.rendezvous(f"tcp://{host}:{port}", rank=1, world_size=2))
+            found[host] = store.get("who").decode()
+        return found
+
+    with start_group.blocking(SPEC) as group:
+        found = group.options(ranks=[0], reply_from=0).call(find)
+    assert found.pop("127.0.0.2") == "the other"
+    assert set(found.values()) == {"ours"}
+
+
+@pytest.mark.parametrize(
+    ("host", "port", "is_ours"),
+    [
+        ("192.0.2.1", 40000, True),
+        ("192.0.2.1", 29500, True),
+        ("198.51.100.1", 29500, True),
+        ("198.51.100.1", 40000, False),
+        ("192.0.2.1", 29501, False),
+        ("192.0.2.2", 29500, False),
+        ("127.0.0.1", 29500, False),
+    ],
+)
+def test_on_another_node_the_users_port_means_ours_only_at_the_first_node(host, port, is_ours):
+    identity = SimpleNamespace(master_port=29500, master_hosts=("198.51.100.1",))
+    assert OurStore(("192.0.2.1", 40000), identity).is_meant_by(host, port) == is_ours
+
+
+def join_as(ctx, numbers, size, methods):
+    dist.init_process_group("gloo", methods[ctx.rank], rank=numbers[ctx.rank], world_size=size)
+    dist.all_reduce(total := torch.tensor([10**ctx.rank]))
+    dist.barrier()
+    dist.destroy_process_group()
+    return total.item()
+
+
+@pytest.mark.parametrize("store", ["ours", "a file"])
+def test_ranks_may_number_themselves_in_any_way_but_alike(start_group, tmp_path, store):
+    def at(*names):
+        return [f"file://{tmp_path}/{name}" for name in names]
+
+    def together(name):
+        return ["env://"] * 4 if store == "ours" else at(name) * 4
+
+    group = start_group.blocking(dataclasses.replace(SPEC, world_size=4))
+    assert group.call(join_as, [3, 2, 1, 0], 4, together("a")) == [1111] * 4
+    assert group.call(join_as, [0, 1, 2, 3], 4, together("b")) == [1111] * 4
+    assert group.call(join_as, [0, 1, 0, 1], 2, at("c", "c", "d", "d")) == [11, 11, 1100, 1100]
+    assert group.call(join_as, [0] * 4, 1, ["env://"] * 4) == [1, 10, 100, 1000]
+    with pytest.raises(GroupError, match="ranks 1,2 both gave init_process_group rank=1") as caught:
+        group.call(join_as, [0, 1, 1, 3], 4, together("e"))
+    assert (caught.value.kind, caught.value.ranks) == ("mismatch", (2,))
 
 
 def test_only_groups_that_meet_at_our_store_are_kept_on_loopback(ray_network):
