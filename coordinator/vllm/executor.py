@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from vllm.model_executor.models.registry import ModelRegistry
@@ -20,9 +21,10 @@ from ..launchers.local import Local
 from ..model.errors import GroupError
 from ..model.spec import Phase, check_seconds
 from ..model.text import printable, shorten
-from . import frontend
+from . import encoder_cache, frontend, start_method
 from .futures import RpcFuture
 from .handover import frontend_pid
+from .release import OutputGate
 from .reporting import Reporter
 from .script import script_phases
 from .settings import EngineSettings
@@ -53,6 +55,8 @@ class Executor(abstract.Executor):  # type: ignore[misc]
         self._limits, launcher = settings.spec.timeouts, settings.launcher()
         if isinstance(launcher, Local):
             frontend.borrow_agent(launcher, config.instance_id)
+        if config.ec_transfer_config:
+            encoder_cache.expect_all_reports(Executor)
         known, wanted = ModelRegistry.models, self.model_config.architectures
         models = {name: known[name] for name in wanted if name in known}  # Perhaps the user's own.
         limit, on_ray = self._limits.phase, settings.on_ray
@@ -66,6 +70,7 @@ class Executor(abstract.Executor):  # type: ignore[misc]
             on_event=self._reporter,
             owner=frontend_pid(),
         )
+        self._gate = OutputGate(self._group)
         self._finalizer = weakref.finalize(self, _close, self._group)
         atexit.register(self._finalizer)  # Ahead of the abort of groups that are still open.
         self._serving = False
@@ -99,18 +104,21 @@ class Executor(abstract.Executor):  # type: ignore[misc]
             limit = max(timeout, self._limits.call)
         recover = Exception if self._serving else None
         calls = self._group.options(name=name, timeout=limit, recover=recover)
-        future = RpcFuture(calls.submit("run", method, args, kwargs or {}), name, timeout)
+        call = calls.submit("call", method, args, kwargs or {})
+        future = RpcFuture(call, name, partial(self._gate.release, name, None), timeout)
         return future if non_block else future.result()
 
     def execute_model(self, scheduler_output: Any, non_block: bool = False) -> Any:
         # With one batch at a time the engine would wait, only to ask for `sample_tokens(None)`.
         alone = self.vllm_config.max_concurrent_batches == 1
-        via = (
-            "run_and_sample"
-            if alone and not scheduler_output.has_structured_output_requests
-            else "run"
+        and_sample = alone and not scheduler_output.has_structured_output_requests
+        future = self._step(
+            "execute_model",
+            scheduler_output,
+            aggregate=True,
+            and_sample=and_sample,
+            empty=not scheduler_output.total_num_scheduled_tokens,
         )
-        future = self._step("execute_model", scheduler_output, aggregate=True, via=via)
         return future if non_block else future.result()
 
     def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
@@ -123,12 +131,21 @@ class Executor(abstract.Executor):  # type: ignore[misc]
     def take_draft_token_ids(self) -> Any:
         return self._step("take_draft_token_ids").result()
 
-    def _step(self, name: str, *args: Any, aggregate: bool = False, via: str = "run") -> RpcFuture:
+    def _step(
+        self,
+        name: str,
+        *args: Any,
+        aggregate: bool = False,
+        and_sample: bool = False,
+        empty: bool = False,
+    ) -> RpcFuture:
         """Any error in one ends the group."""
         gather = aggregate and bool(self.kv_output_aggregator or self.ec_output_aggregator)
         rank = None if gather else self._output_rank
-        call = self._group.options(name=name, reply_from=rank).submit(via, name, args, {}, rank)
-        return RpcFuture(call, name, combine=self._aggregate if gather else None)
+        call = self._group.options(name=name).submit("step", name, args, rank, and_sample)
+        release = partial(self._gate.release, name, (name, and_sample, empty))
+        combine = self._aggregate if gather else itemgetter(self._output_rank)
+        return RpcFuture(call, name, release, combine=combine)
 
     def _aggregate(self, outputs: list[Any]) -> Any:
         """Each connector's aggregator merges its part into the output rank's result."""
@@ -146,3 +163,4 @@ class Executor(abstract.Executor):  # type: ignore[misc]
 
 
 frontend.install(Executor)
+start_method.hand_down()

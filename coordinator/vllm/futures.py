@@ -16,13 +16,18 @@ class RpcFuture(Future[Any]):
         self,
         call: Future[Any],
         name: str,
+        release: Callable[[Any], Any],
         timeout: float | None = None,
         combine: Callable[[Any], Any] | None = None,
     ) -> None:
-        """`combine` runs once, when the result is first read: on the engine's thread, in order."""
+        """`release` turns the ranks' replies into the result, or raises `GroupError`.
+
+        It runs as soon as they have come, since the engine never reads some results. `combine`
+        runs once, when the result is first read: on the engine's thread, in order.
+        """
         super().__init__()
         self.set_running_or_notify_cancel()
-        self._name, self._combine = name, combine
+        self._name, self._release, self._combine = name, release, combine
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._combined: list[Any] = []
         self._pending = threading.Lock()
@@ -30,10 +35,12 @@ class RpcFuture(Future[Any]):
         call.add_done_callback(self._complete)
 
     def _complete(self, call: Future[Any]) -> None:
-        if error := call.exception():
+        try:
+            value = self._release(call.result())
+        except Exception as error:
             self.set_exception(error)
         else:
-            self.set_result(call.result())
+            self.set_result(value)
         self._pending.release()
 
     def poll(self) -> bool:

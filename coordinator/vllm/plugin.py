@@ -1,17 +1,20 @@
 """Lets the executor be named by its path with pipeline parallelism, as a command line must.
 
 vLLM looks for `supports_pp` on the argument as it was given. It loads this plugin wherever the
-package is installed, so with another executor this does nothing.
+package is installed, so with another executor this changes nothing.
 """
 
 import functools
 import importlib
 from typing import Any
 
+from .start_method import is_spawn_asked
+
 PATH = "coordinator.vllm.Executor"
 
 
 def register() -> None:
+    is_spawn_asked()  # While the variable is still as the user left it.
     arguments = importlib.import_module("vllm.engine.arg_utils").EngineArgs
     if (check := getattr(arguments, "_check_feature_supported", None)) is None:
         return

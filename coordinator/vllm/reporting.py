@@ -6,15 +6,21 @@ from collections.abc import Callable
 
 from ..control.engine.events import is_reminder
 from ..diagnosis.report.data import traceback_in
-from ..model.errors import GroupError
+from ..model.errors import FailureKind, GroupError
 from ..model.spec import BUILT_IN_PHASES
 from ..model.status import Event
-from ..model.text import printable
+from ..model.text import name_ranks, printable
 from .handover import SharedRecord
 
 #: Under vLLM's logger, so that its level, format and handlers apply.
 logger = logging.getLogger("vllm.coordinator")
 _LONGEST_PAUSE = 60.0
+_MORE_TIME = "To allow more time, raise VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS."
+
+
+def _is_slow_close(error: GroupError) -> bool:
+    """vLLM allows a shutdown only seconds, which freeing a large GPU may well exceed."""
+    return error.kind == FailureKind.TIMEOUT and error.phase in ("drain", "close")
 
 
 class Reporter:
@@ -36,7 +42,10 @@ class Reporter:
 
     def __call__(self, event: Event) -> None:
         message = printable(event.message)
-        if event.error:
+        if event.error and _is_slow_close(event.error):
+            late = name_ranks(event.error.ranks) if event.error.ranks else "the ranks"
+            logger.warning("Ended %s at the limit on a shutdown. %s", late, _MORE_TIME)
+        elif event.error:
             self._fail(event.error)
         elif is_reminder(event):
             logger.warning("%s", "\n  ".join([message, *map(printable, event.details)]))

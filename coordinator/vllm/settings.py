@@ -16,6 +16,7 @@ from ..model.errors import SpecError
 from ..model.spec import GroupSpec
 from . import on_ray
 from .options import ExecutorOptions
+from .start_method import is_spawn_asked
 
 _PRELOAD = f"{__package__}.worker.preload"
 _UNSUPPORTED = {
@@ -67,8 +68,10 @@ class EngineSettings:
 
     def _launch_options(self) -> dict[str, Any]:
         method = self._options.start_method
-        if method == "auto" and any(env != self._envs[0] for env in self._envs):
-            method = "spawn"  # OpenMP binds threads as it loads, so a template would be in vain.
+        # OpenMP binds threads as it loads, so a template would be in vain where ranks differ.
+        differ = any(env != self._envs[0] for env in self._envs)
+        if method == "auto" and (differ or is_spawn_asked()):
+            method = "spawn"
         worker = str(self._parallel.worker_cls).rpartition(".")[0]
         preload = [_PRELOAD, *filter(None, [worker]), *self._options.preload]
         return {"preload": preload, "start_method": method}

@@ -24,7 +24,7 @@ from coordinator.vllm.handover import SharedRecord, frontend_pid
 from coordinator.vllm.options import ExecutorOptions
 from coordinator.vllm.reporting import Reporter
 from coordinator.vllm.worker.activity import ActivityWatch
-from tests.support import PATIENCE, existing, family, hang, pids_of, run_caller, world_sum
+from tests.support import PATIENCE, ROOT, existing, family, hang, pids_of, run_caller, world_sum
 
 VLLMS = {"phase": 600, "call": 300, "drain": 5}
 
@@ -58,7 +58,7 @@ def test_a_bad_setting_is_named(given, words):
 
 def test_a_future_lets_the_engine_take_requests_and_combines_its_result_once():
     call, seen = Future(), []
-    future = RpcFuture(call, "step", combine=lambda outputs: seen.append(outputs) or outputs[0])
+    future = RpcFuture(call, "step", list, combine=lambda all: seen.append(all) or all[0])
     future.wait_briefly(["a request"], time.monotonic() + 1e6)
     future.wait_briefly([], time.monotonic() + 0.01)
     assert not future.poll()
@@ -71,7 +71,7 @@ def test_a_future_lets_the_engine_take_requests_and_combines_its_result_once():
 
 def test_a_future_times_out_by_its_calls_limit_and_passes_errors_on():
     call = Future()
-    future = RpcFuture(call, "sleep", timeout=0.01)
+    future = RpcFuture(call, "sleep", list, timeout=0.01)
     with pytest.raises(TimeoutError, match="RPC call to sleep timed out"):
         future.result()
     call.set_exception(GroupError("rank 1 died"))
@@ -102,6 +102,53 @@ def test_a_failure_is_logged_whole_and_reaches_a_callback_that_comes_late(local,
     assert text.startswith(str(caught.value))
     assert "Traceback (most recent call last)" in text
     assert "\x1b" not in text
+
+
+class SlowToClose:
+    def __init__(self, ctx):
+        self._rank = ctx.rank
+
+    def close(self):
+        if self._rank:
+            hang()
+
+
+def test_a_close_that_outlasts_its_limit_ends_with_a_warning(local, caplog):
+    reporter, called = Reporter("engine"), []
+    reporter.on_failure(lambda: called.append(True))
+    spec = GroupSpec(2, process_group="none", timeouts=Timeouts(drain=0.3))
+    group = coordinator.start_blocking(spec, worker=SlowToClose, launcher=local, on_event=reporter)
+    with pytest.raises(GroupError):  # The executor drops this.
+        group.close()
+    (record,) = (each for each in caplog.records if each.name == "vllm.coordinator")
+    assert (record.levelname, called) == ("WARNING", [])
+    assert "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS" in record.getMessage()
+
+
+@pytest.mark.parametrize(
+    ("inherited", "before", "asked"),
+    [
+        pytest.param({}, "", False, id="set by vLLM's platform"),
+        pytest.param({}, "command(); choose()", False, id="set by vLLM's command"),
+        pytest.param({}, "choose()", True, id="set by the script"),
+        pytest.param({"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}, "command()", True, id="inherited"),
+    ],
+)
+def test_an_engine_knows_whether_it_was_the_user_who_asked_for_spawning(inherited, before, asked):
+    read = "from coordinator.vllm.start_method import *; print(is_spawn_asked())"
+    frontend = f"""if True:
+        import os, sys
+        choose = lambda: os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="spawn")
+        command = lambda: sys.modules.update({{"vllm.entrypoints.cli.main": sys}})
+        {before}
+        {read}
+        choose()
+        hand_down()
+        os.execv(sys.executable, [sys.executable, "-c", {read!r}])
+    """
+    command = [sys.executable, "-u", "-c", frontend]
+    out = subprocess.check_output(command, env=os.environ | inherited, cwd=ROOT, text=True)
+    assert out.split() == [str(asked)] * 2
 
 
 def computing(ctx):

@@ -58,6 +58,17 @@ def record(ctx: RankContext) -> None:
         torch_private.intercept(operator, _kernel(ctx, operator, op, shared), _installed)
 
 
+def torch_groups(worker: Any) -> list[Any]:
+    """The groups of torch's that carry a step's own data, and so no other thread's."""
+    tensor, pipeline = parallel_state.get_tp_group(), parallel_state.get_pp_group()
+    groups = [pipeline.device_group]
+    if not (tensor.use_custom_op_call or tensor.use_cpu_custom_send_recv):
+        groups.append(tensor.device_group)
+    sampled = getattr(getattr(worker, "model_runner", None), "pp_handler", None)
+    groups.append(getattr(sampled, "broadcast_group", None))
+    return [group for group in groups if hasattr(group, "group_name")]
+
+
 def _wrap_methods(ctx: RankContext, communicator: Any, members: _VllmGroup) -> None:
     """Compiled code reaches these through `torch.ops.vllm`."""
 

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+from vllm.distributed import destroy_distributed_environment, destroy_model_parallel, get_pp_group
 from vllm.envs import enable_envs_cache
 from vllm.logger import configure_logging
 from vllm.model_executor.models.registry import ModelRegistry
@@ -27,8 +28,11 @@ from ...rank.context import RankContext
 from ...system.executors import SerialExecutor
 from ...wire.exceptions import capture
 from ..reporting import logger
+from ..tallies import TalliedOutput, Tally
 from . import collectives, numa, shared_memory
 from .activity import ActivityWatch
+from .operations import OperationCounter
+from .passes import PassCounter
 
 
 def init_device(ctx: RankContext) -> None:
@@ -49,6 +53,8 @@ class WorkerRunner:
         ctx._skips_teardown = True  # It would take seconds, and `close` has released everything.
         self._activity = ActivityWatch(ctx, limit)
         self._outputs: SerialExecutor | None = None
+        self._passes: PassCounter | None = None
+        self._operations: OperationCounter | None = None
         self._idle = contextlib.ExitStack()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._poll: asyncio.TimerHandle | None = None
@@ -81,7 +87,16 @@ class WorkerRunner:
         experts = self._config.parallel_config.enable_expert_parallel
         WorkerProc.setup_proc_title_and_log_prefix(enable_ep=experts)
 
+    def _device_index(self) -> int:
+        """The one that vLLM's worker will take. Data-parallel engines share a host's devices."""
+        index: int = self._config.parallel_config.get_local_gpu_index(self._ctx.local_rank)
+        if current_platform.is_cuda_alike():
+            index = current_platform.logical_device_id_to_visible_device_id(index)
+        return index
+
     def init_device(self) -> None:
+        # From torch 2.15 on, a NCCL group that is given no device binds the one that this names.
+        os.environ["LOCAL_RANK"] = str(self._device_index())
         with shared_memory.unnamed():
             self._worker.init_device()
         self._set_title()
@@ -103,38 +118,73 @@ class WorkerRunner:
         """The rank's loop runs between calls, on the thread that runs them."""
         self._loop = asyncio.get_running_loop()
 
-    def run(
+    def call(
         self,
         method: str | bytes | Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        replying: int | None = None,
+    ) -> TalliedOutput | Future[TalliedOutput]:
+        """A `collective_rpc`."""
+        output = self._run(method, args, kwargs)
+        if method == "compile_or_warm_up_model":
+            self._begin_serving()
+        return self._reply(output, self._tally(0, across_stages=False))
+
+    def step(
+        self, method: str, args: tuple[Any, ...], replying: int | None, and_sample: bool
+    ) -> TalliedOutput | Future[TalliedOutput]:
+        """One of the engine's steps. Only `replying` gives its output, or every rank if it is None.
+
+        `and_sample` saves a round trip where the step leaves its sampling to a second call.
+        """
+        output, passes = self._run_step(method, args)
+        if and_sample and output is None:
+            output, _ = self._run_step("sample_tokens", (None,))
+        wanted = replying in (None, self._ctx.rank)
+        return self._reply(output if wanted else None, self._tally(passes, across_stages=True))
+
+    def _begin_serving(self) -> None:
+        """Counting begins only now, since stages differ in how they warm up."""
+        self._activity.stop()
+        if self._ctx.world_size > 1 and self._passes is None:
+            worker = self._worker.worker
+            stage_size = self._ctx.world_size // self._config.parallel_config.pipeline_parallel_size
+            groups = collectives.torch_groups(worker)
+            self._operations = OperationCounter(self._ctx, groups, stage_size)
+            self._passes = PassCounter(self._ctx, worker, get_pp_group())
+
+    def _run_step(self, method: str, args: tuple[Any, ...]) -> tuple[Any, int]:
+        run = partial(self._run, method, args, {})
+        if self._passes is None:
+            return run(), 0
+        scheduled = method == "execute_model" and args[0].total_num_scheduled_tokens > 0
+        return self._passes.count(method, run, has_tokens=scheduled or method == "sample_tokens")
+
+    def _run(
+        self,
+        method: str | bytes | Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
         self._idle.close()
         get_watch_dog().feed()
         try:
-            output = run_method(self._worker, method, args, kwargs)
+            return run_method(self._worker, method, args, kwargs)
         finally:
             self._idle.enter_context(get_watch_dog().disable())
             self._schedule_poll()
-        if method == "compile_or_warm_up_model":
-            self._activity.stop()
-        if replying not in (None, self._ctx.rank):
+
+    def _tally(self, passes: int, *, across_stages: bool) -> Tally | None:
+        if self._operations is None:
             return None
+        return Tally(passes, self._operations.take(across_stages=across_stages))
+
+    def _reply(self, output: Any, tally: Tally | None) -> TalliedOutput | Future[TalliedOutput]:
         if not isinstance(output, AsyncModelRunnerOutput):
-            return output
-        return self._outputs.submit(output.get_output) if self._outputs else output.get_output()
-
-    def run_and_sample(
-        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], replying: int | None
-    ) -> Any:
-        """Saves a round trip where the step leaves its sampling to a second call."""
-
-        def both(worker: Any) -> Any:
-            output = run_method(worker, method, args, kwargs)
-            return worker.sample_tokens(None) if output is None else output
-
-        return self.run(both, (), {}, replying)
+            return output, tally
+        if self._outputs is None:
+            return output.get_output(), tally
+        return self._outputs.submit(lambda: (output.get_output(), tally))
 
     def _schedule_poll(self) -> None:
         if self._poll:

@@ -36,6 +36,25 @@ def generate(tokens=24, prompts=PROMPTS):
     return [each.outputs[0].token_ids for each in llm.generate(prompts, greedy, use_tqdm=False)]
 
 
+#: By request: its prompt's index, and the tokens that `keep_busy` has been given for it.
+served = {}
+
+
+def keep_busy(steps):
+    """Steady traffic: a new request follows each that ends, and they end at different steps."""
+    from vllm import SamplingParams
+
+    engine = llm.llm_engine
+    for _ in range(steps):
+        while engine.get_num_unfinished_requests() < 4:
+            name, at = str(len(served)), len(served) % len(PROMPTS)
+            greedy = SamplingParams(temperature=0, max_tokens=24 - 5 * at, ignore_eos=True)
+            served[name] = at, []
+            engine.add_request(name, PROMPTS[at], greedy)
+        for output in engine.step():
+            served[output.request_id][1][:] = output.outputs[0].token_ids
+
+
 def choose(choices):
     from vllm import SamplingParams
     from vllm.sampling_params import StructuredOutputsParams
@@ -50,19 +69,25 @@ def tokens_per_second(streams, tokens):
     return streams * tokens / (time.perf_counter() - began)
 
 
+def keep_async_scheduling():
+    """vLLM turns it off on CPUs, where it gains nothing."""
+    from vllm.platforms import current_platform
+
+    adjust = current_platform.check_and_update_config
+
+    def keep_async(config):
+        adjust(config)
+        config.scheduler_config.async_scheduling = True
+
+    current_platform.check_and_update_config = keep_async
+
+
 def build(options):
     global llm
     from vllm import LLM
-    from vllm.platforms import current_platform
 
-    if options.get("async_scheduling"):  # vLLM turns it off on CPUs, where it gains nothing.
-        adjust = current_platform.check_and_update_config
-
-        def keep_async(config):
-            adjust(config)
-            config.scheduler_config.async_scheduling = True
-
-        current_platform.check_and_update_config = keep_async
+    if options.get("async_scheduling"):
+        keep_async_scheduling()
     if version := options.pop("version", None):
         sys.modules["vllm"].__version__ = version
     if options.pop("own_model", False):

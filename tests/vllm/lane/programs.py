@@ -139,7 +139,9 @@ class Server(Program):
         for name, value in options.items():
             text = json.dumps(value) if isinstance(value, dict) else str(value)
             flags += [f"--{name.replace('_', '-')}", *([] if value is True else [text])]
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+        is_async = options.get("async_scheduling")
+        module = "tests.vllm.lane.async_cli" if is_async else "vllm.entrypoints.cli.main"
+        command = [sys.executable, "-m", module, "serve", model, *flags]
         self.began = time.monotonic()
         super().__init__([*command, "--host", "127.0.0.1", "--port", str(port)], env, log)
         url = f"http://127.0.0.1:{port}"

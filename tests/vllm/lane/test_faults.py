@@ -30,7 +30,7 @@ def test_a_fault_in_init_device(sandbox, fault, env, raised):
     [
         ("raise", "exception", "ValueError: a planted fault in execute_model"),
         ("kill", "exit", "was killed by SIGKILL in call 'execute_model'"),
-        ("skip", "deadlock", "rank 1 has finished while rank 0 waits in tp.all_reduce"),
+        ("skip", "deadlock", "rank 1 skipped the step"),
     ],
 )
 def test_a_fault_in_a_step(sandbox, fault, kind, words):
@@ -82,6 +82,15 @@ def test_a_load_or_compile_that_computes_for_longer_than_the_limit_lives(sandbox
     with sandbox.llm(env, worker_cls=FAULTY, **settings) as llm:
         assert llm.ask("generate(2)")
     assert sandbox.fault_time()
+
+
+def test_a_slow_shutdown_ends_with_a_warning(sandbox):
+    env = {**IN_PROCESS, "FAULT": "shutdown:hang", "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": "2"}
+    with sandbox.llm(env, worker_cls=FAULTY) as llm:
+        llm.started()
+    assert "WARNING" in llm.logged("at the limit on a shutdown")
+    assert "ERROR" not in llm.log
+    assert llm.process.returncode == 0
 
 
 def test_a_bad_setting_is_refused_before_the_engine_starts(sandbox):

@@ -1,6 +1,7 @@
 """`vllm serve`, with the one flag."""
 
 import json
+import re
 
 import psutil
 import pytest
@@ -36,6 +37,7 @@ def test_it_answers_streams_and_stops_cleanly(sandbox, expected, sizes):
         assert "".join(json.loads(each)["choices"][0]["text"] for each in chunks) == whole["text"]
         assert len(chunks) > 1
         assert end == "[DONE]"
+        assert "coord-template" in {process.name() for process in server.family()}
     assert server.process.returncode == 0
 
 
@@ -93,10 +95,17 @@ def test_nothing_outlives_a_killed_engine(sandbox):
         wait_until(lambda: not ours(), PATIENCE)
 
 
-def test_two_data_parallel_engines_each_have_a_group(sandbox, expected):
+def test_two_data_parallel_engines_each_have_a_group_and_devices_of_their_own(sandbox, expected):
     env = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}  # Or each engine would need a NUMA node.
-    with sandbox.serve(
-        env, tensor_parallel_size=1, data_parallel_size=2, api_server_count=1
-    ) as server:
+    sizes = {"data_parallel_size": 2, "api_server_count": 1}
+    with sandbox.serve(env, worker_cls="tests.vllm.lane.workers.SaysLocalRank", **sizes) as server:
         assert complete(server.ready())["token_ids"] == expected[0][:16]
         assert sum(process.name() == "coord-agent" for process in server.family()) == 2
+    found = sorted(re.findall(r"engine (\d) has LOCAL_RANK=(\d)", server.log))
+    assert found == [("0", "0"), ("0", "1"), ("1", "2"), ("1", "3")]
+
+
+def test_ranks_are_spawned_if_the_user_asks_vllm_to_spawn(sandbox, expected):
+    with sandbox.serve({"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}) as server:
+        assert complete(server.ready())["token_ids"] == expected[0][:16]
+        assert "coord-template" not in {process.name() for process in server.family()}

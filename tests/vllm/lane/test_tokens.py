@@ -64,7 +64,7 @@ def test_a_compiled_model_gives_the_same_tokens_and_its_collectives_are_judged(
     with sandbox.llm(env, enforce_eager=False, worker_cls=f"{WORKERS}.{worker}") as llm:
         assert llm.ask("generate()") == expected
         assert llm.ask("llm.llm_engine.vllm_config.compilation_config.backend") == "inductor"
-        llm.ask("llm.collective_rpc('arm', args=('execute_model:skip',))")
+        llm.ask("llm.collective_rpc('arm', args=('forward:skip',))")
         with pytest.raises(Raised, match=r"rank 0 waits in tp\.all_reduce") as caught:
             llm.ask("generate()")
     assert (caught.value.kind, caught.value.ranks) == ("deadlock", [1])
@@ -83,6 +83,17 @@ def test_a_kv_connector_gets_every_ranks_output_and_is_polled_between_calls(sand
         llm.ask("llm.collective_rpc('arm', args=('poll_kv_transfers:raise',))")
         llm.ask("llm.collective_rpc('want_polls', args=(1,))")
         assert "rank 1 on " in llm.logged("a planted fault in poll_kv_transfers")
+
+
+def test_the_cpu_encoder_cache_awaits_every_ranks_report_of_a_load(sandbox):
+    connector = {
+        "ec_connector": "ECCPUConnector",
+        "ec_role": "ec_both",
+        "ec_connector_extra_config": {"ec_cpu_bytes": 1 << 20},
+    }
+    with sandbox.llm(IN_PROCESS, ec_transfer_config=connector) as llm:
+        scheduler = "llm.llm_engine.engine_core.engine_core.scheduler"
+        assert llm.ask(f"{scheduler}.ec_connector.connector_scheduler._expected_load_reports") == 2
 
 
 def test_ranks_import_the_script_where_vllms_own_workers_would(sandbox):

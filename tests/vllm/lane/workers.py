@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, with faults on rank 1 and stand-ins for what only its GPU worker does."""
+"""vLLM's CPU worker, with faults on one rank and stand-ins for what only its GPU worker does."""
 
 import os
 import signal
@@ -6,6 +6,7 @@ import threading
 import time
 from pathlib import Path
 
+import torch
 from vllm.distributed import get_tp_group
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -16,16 +17,17 @@ from coordinator.vllm.worker.shared_memory import HostLock
 class Faulty(CPUWorker):
     """The variable FAULT, or a call of `arm`, gives the fault as "method:kind"."""
 
-    fault = os.environ.get("FAULT", "")
+    fault, faulty_rank = os.environ.get("FAULT", ""), 1
+    only_decoding = False
 
-    def arm(self, fault):
-        self.fault = fault
+    def arm(self, fault, rank=1):
+        self.fault, self.faulty_rank = fault, int(rank)
 
     def _strike(self, method):
-        """Whether to skip the method."""
+        """The kind of a fault that is left to the method, if there is one."""
         at, _, kind = self.fault.partition(":")
-        if self.rank != 1 or at != method:
-            return False
+        if self.rank != self.faulty_rank or at != method:
+            return None
         self.fault = ""
         Path(os.environ["FAULT_TIME"]).write_text(str(time.time()))
         if kind == "raise":
@@ -38,13 +40,11 @@ class Faulty(CPUWorker):
             end = time.monotonic() + float(os.environ["FAULT_SECONDS"])
             while time.monotonic() < end:
                 pass
-        return kind == "skip"
+        return kind if kind in ("skip", "repeat", "dummy") else None
 
     def init_device(self):
         self._strike("init_device")
         if self.fault.startswith("join_shm"):  # Each rank has made its segment by then.
-            import torch
-
             join = torch.ops._C.join_shm_manager
             torch.ops._C.join_shm_manager = lambda *a: self._strike("join_shm") or join(*a)
         super().init_device()
@@ -58,8 +58,30 @@ class Faulty(CPUWorker):
         return super().compile_or_warm_up_model()
 
     def execute_model(self, scheduler_output):
-        if not (scheduler_output.total_num_scheduled_tokens and self._strike("execute_model")):
+        has_tokens = scheduler_output.total_num_scheduled_tokens
+        if self.only_decoding and scheduler_output.scheduled_new_reqs:
             return super().execute_model(scheduler_output)
+        kind = self._strike("execute_model" if has_tokens else "empty_step")
+        if kind == "repeat":
+            super().execute_model(scheduler_output)
+        if kind == "dummy":
+            self.model_runner._dummy_run(has_tokens)
+        if has_tokens and self._strike("forward"):
+            self._skip_next_forward()
+        return None if kind == "skip" else super().execute_model(scheduler_output)
+
+    def _skip_next_forward(self):
+        """Inside the model runner, where only the collectives that are left out show it."""
+        model = self.model_runner.model
+
+        def forward(positions, **_):
+            del model.forward
+            return torch.zeros(len(positions), self.model_config.get_hidden_size())
+
+        model.forward = forward
+
+    def sample_tokens(self, grammar_output):
+        return None if self._strike("sample_tokens") else super().sample_tokens(grammar_output)
 
     def fail_on(self, rank):
         if self.rank == rank:
@@ -76,6 +98,25 @@ class Faulty(CPUWorker):
 
     def facts(self):
         return {"pid": os.getpid(), "cpus": sorted(os.sched_getaffinity(0))}
+
+    def shutdown(self):
+        self._strike("shutdown")
+        super().shutdown()
+
+
+class SaysLocalRank(Faulty):
+    """Logs the variable as torch would find it, when vLLM makes its groups."""
+
+    def init_device(self):
+        engine = self.parallel_config.data_parallel_index
+        print(f"engine {engine} has LOCAL_RANK={os.environ['LOCAL_RANK']}")
+        super().init_device()
+
+
+class Silent(Faulty):
+    """Its faults spare the steps that add a request, without which a rank soon raises KeyError."""
+
+    only_decoding = True
 
 
 class ThroughCustomOps(Faulty):
