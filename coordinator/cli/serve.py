@@ -22,12 +22,13 @@ from ..service.http.admission import Admission
 from ..service.http.live import LiveView
 from ..service.http.routes import build_app
 from ..service.logs import configure_logs, log
-from ..service.modules import refuse_imports, search_first
+from ..service.modules import refuse_imports
 from ..service.reload import Reloader
 from ..service.systemd import Notifier
 from ..service.worker import PHASES, Misconfigured
 from ..system.executors import call_soon
 from ..system.network import family_of
+from ..system.overrides import search_first
 from ..system.processes import FORWARDED_SIGNALS
 from .exiting import FAILED, INTERRUPTED, MISUSED, exit_now
 

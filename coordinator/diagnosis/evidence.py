@@ -36,6 +36,11 @@ class RankError(NamedTuple):
     #: All that it lost is its connection to a store, which may be one of the user's own.
     lost_store: bool = False
 
+    @property
+    def exit_status(self) -> int:
+        """Of a Python that it ends."""
+        return 1 if self.exit_code is None else self.exit_code
+
 
 class CollectiveCount(NamedTuple):
     """A rank's collectives on one communicator."""
@@ -133,7 +138,7 @@ class RankView(NamedTuple):
     threads: dict[str, Stack]
     #: Something besides the main thread may still enter a collective or bring more work.
     background: bool
-    #: The exception that the main thread is unwinding from, as in a slow `finally`.
+    #: The exception that the main thread has in flight, as in a slow `finally`.
     unwinding: RankError | None = None
     #: Bytes that its TCP connections have carried. Counted only while it waits.
     traffic: int = 0
@@ -145,6 +150,15 @@ class RankView(NamedTuple):
     exiting: bool = False
     #: The main thread is between steps, and `step` is the oldest call whose future is not done.
     deferred: bool = False
+    #: `unwinding` is in an `except` block that may go on, and so is no failure of the rank's.
+    is_handled: bool = False
+    #: It has sent or handled a peer message before.
+    uses_messages: bool = False
+
+    @property
+    def failure(self) -> RankError | None:
+        """The exception that will end its step, or has ended its part in the group."""
+        return None if self.is_handled else self.unwinding
 
 
 class Evidence(NamedTuple):

@@ -16,7 +16,7 @@ _OURS = re.compile(
     "/coordinator/(?:(?:allreduce|cli|control|diagnosis|host|launchers|model|oplog|protocol|rank"
     "|service|system|vllm|wire)/|testing/rank_body)"
 )
-_RUNTIME = "/coordinator/rank/runtime.py"
+_RUNTIME = ("/coordinator/rank/runtime.py", "/coordinator/rank/script/step.py")
 _STANDARD = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!site-packages/|dist-packages/)")
 _TORCH = re.compile(r"-packages/torch/|/torch/(distributed|autograd)/")
 _DECORATORS = ("/c10d_logger.py", "/typing_extensions.py")
@@ -51,6 +51,10 @@ def is_users(frame: Frame) -> bool:
 
 def is_c10d(frame: Frame) -> bool:
     return frame.file.endswith("/torch/distributed/distributed_c10d.py")
+
+
+def is_leaving(stack: Stack) -> bool:
+    return any(frame.function == "destroy_process_group" for frame in stack)
 
 
 def _plumbing(frame: Frame) -> bool:

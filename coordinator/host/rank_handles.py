@@ -112,7 +112,8 @@ class RankHandle:
         elif isinstance(message, Deferred):
             self._uplink.send_soon(message)
         elif isinstance(message, Hello):
-            self._hello = message
+            self._close_log()  # A script's rank says it again in each new interpreter.
+            self._hello, self.owes_a_view = message, False
             with log.ignoring("open a rank's operation log", OSError):
                 self._log = LogReader.attach(self.pid, message.log_fd)
         elif isinstance(message, FlushOutput):
@@ -166,6 +167,9 @@ class RankHandle:
             channel.close()
         for pipe in self._pipes:
             pipe.close()
+        self._close_log()
+
+    def _close_log(self) -> None:
         if self._log:
             self._log.close()
             self._log = None

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from ..host import environment
 from ..host.keeper import SWEEP_LIMIT
-from ..host.spawn.boot import command
 from ..host.spawn.template import TemplateSpec
 from ..model.spec import GroupSpec, env_for
 from ..protocol.messages import REAP_LIMIT, Launch, Location, RankSlot
 from ..system import log
+from ..system.boot import command
 from ..system.processes import is_dumpable
 from ..system.syscalls import memfd_create
 from ..wire.auth import Endpoint, is_listening, listen

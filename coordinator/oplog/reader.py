@@ -72,11 +72,13 @@ class LogReader:
         return cls(os.open(path, os.O_RDONLY))
 
     def close(self) -> None:
+        """An inspection that still holds it then finds no log."""
         os.close(self._fd)
+        self._fd = -1
 
     def read(self, tail: int) -> OperationLog | None:
         """With the last `tail` entries. None if the rank does not record."""
-        header = self._words(0, layout.HEADER_WORDS)
+        header = self._header()
         if not header[layout.RECORDING]:
             return None
         issued, completions = header[layout.ISSUED], header[layout.COMPLETIONS]
@@ -115,7 +117,7 @@ class LogReader:
 
     def totals(self) -> WaitTotals | None:
         """A wait that ends during the read may be missed until the next, and never counts twice."""
-        header = self._words(0, layout.HEADER_WORDS)
+        header = self._header()
         all_reduces = header[layout.ALL_REDUCES], header[layout.ALL_REDUCES + 1]
         if not (header[layout.RECORDING] or any(all_reduces)):
             return None
@@ -143,6 +145,9 @@ class LogReader:
         for series, pool in pools.items():
             transfers[series.peer] += pool.issued
         return WaitTotals(now, sum(seconds[::2]), mutual, 0.0, dict(transfers), all_reduces)
+
+    def _header(self) -> list[int]:
+        return self._words(0, layout.HEADER_WORDS) if self._fd >= 0 else [0] * layout.HEADER_WORDS
 
     def _words(self, at: int, count: int) -> list[int]:
         return memoryview(os.pread(self._fd, count * WORD, at)).cast("q").tolist()

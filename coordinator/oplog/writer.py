@@ -98,6 +98,10 @@ class LogWriter:
         """Until this, the agent takes the log for absent."""
         self._words[layout.RECORDING] = 1
 
+    def stop(self) -> None:
+        """The agent takes it for absent again."""
+        self._words[layout.RECORDING] = 0
+
     def close(self) -> None:
         _writers.discard(self)
         remap(self._memory, None)
@@ -143,7 +147,7 @@ class LogWriter:
     def _new_slot(self) -> int:
         """A slot for a wait. If there is none the log ends, as an unseen wait looks like work."""
         if not (slot := next(self._unused_slots, 0)):
-            self._words[layout.RECORDING] = 0
+            self.stop()
             self.mark_incomplete(f"it has more than {layout.WAITS:,} waits at once")
             return 0
         self._wait_places[slot] = _place(slot)

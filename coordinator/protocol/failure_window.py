@@ -140,7 +140,8 @@ class FailureWindow:
         for rank in self._unheard & round.evidence.keys():
             seen = round.evidence[rank]
             used = seen.cpu_seconds - self._cpu.setdefault(rank, seen.cpu_seconds)
-            unwinding = seen.view and seen.view.unwinding and not seen.view.unwinding.lost_peer
+            failure = seen.view and seen.view.failure
+            unwinding = failure and not failure.lost_peer
             if unwinding or seen.state in "ZX" or (seen.state in "RD" and used < _CPU_TO_FAIL):
                 self.wake_at = now + 0.005
                 return
@@ -221,7 +222,7 @@ class FailureWindow:
         reports, ours = self._reports.values(), self.stage.phase in BUILT_IN_PHASES[:-1]
         stores = all(isinstance(each, Failed) and each.error.lost_store for each in reports)
         others = (seen for rank, seen in round.evidence.items() if rank not in self._reports)
-        unwinding = any(seen.view and seen.view.unwinding for seen in others)
+        unwinding = any(seen.view and seen.view.failure for seen in others)
         return bool(reports) and stores and not (ours or self._members.left or unwinding)
 
     def _silence(self, round: Round) -> Cause | None:

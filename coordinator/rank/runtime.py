@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import os
 import socket
-import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from ..diagnosis.evidence import Failed
+from ..diagnosis.evidence import Counters, Failed, RankView
 from ..model.layout import teams_of
 from ..protocol import messages as m
 from ..protocol.messages import Action, Done, Step
@@ -19,32 +19,28 @@ from ..wire import frames
 from ..wire.channel import hang_up
 from ..wire.exceptions import capture
 from ..wire.serialization import deserialize
+from . import torch_hooks
 from .context import Communicators, RankContext
 from .deferred import DeferredCalls, LateAnswer
 from .executor import StepExecutor
 from .hosting_interface import Hosting
 from .keep.client import KeepClient
+from .link import AgentLink
 from .observe.observer import Observer
 from .peers.api import Peers
 from .peers.messages import LocalEnd
 from .peers.messenger import Messenger
-from .record.recorder import Recorder
-from .reroute.groups import Introduction
-from .reroute.hooks import Rerouter
-from .sender import Sender
-from .side_thread import SideThread
+from .record.notices import open_log
+from .script.exec_calls import RankState
+from .script.step import run_script
 from .startup.groups import ProcessGroups
-from .startup.our_store import OurStore
 from .startup.phases import Phases
-from .workloads import RankParts, ScriptWorkload, Startup, WorkerWorkload, Workload
-
-_FLUSH_LIMIT = 5.0
+from .startup.rendezvous import AGENT_STORE
+from .workloads import RankParts, Startup, WorkerWorkload, Workload
 
 
 def _exit_status(answer: Done | Failed | LateAnswer) -> int:
-    if not isinstance(answer, Failed):
-        return 0
-    return 1 if answer.error.exit_code is None else answer.error.exit_code
+    return answer.error.exit_status if isinstance(answer, Failed) else 0
 
 
 class Runtime:
@@ -54,25 +50,22 @@ class Runtime:
         self, steps: socket.socket, side: socket.socket, hosting: Hosting, worker: object = None
     ) -> None:
         self._hosting = hosting
-        self._send = Sender(steps).send
+        self._link = link = AgentLink(steps, side, hosting.agent_lost, self._counters)
+        self._send = link.send
         self.ctx = RankContext(self._send, worker)
         self.groups = ProcessGroups(self.ctx, hosting)
         #: Puts back what the rank changed in its process. For whoever hosts the rank to close.
         self.undo = contextlib.ExitStack()
         self._pid = os.getpid()
         self._steps = steps
-        steps.setblocking(True)  # Whatever default timeout an import has set.
         self._reader, self._inbox = frames.Reader(), deque[Any]()
-        self._side = SideThread(side, self._answer, self._lost)
+        self._side = link.side
         on_loop_error(self._side.loop, self._fail)
         self._executor = StepExecutor(self.ctx, lambda: self._recorder.summaries)
         self._deferred = DeferredCalls(self._send)
-        self._resumed = threading.Semaphore(0)
         self._workloads: dict[int, Workload] = {}
-        self._step: int | None = None
         self._messenger: Messenger | None = None
         self._hook: Callable[[RankContext, Step], None] | None = None
-        self._cut_off = False
         #: What a process of ours exits with, once `run` has returned.
         self.exit_status = 0
         self.undo.callback(hang_up, steps)
@@ -80,7 +73,7 @@ class Runtime:
 
     @property
     def is_in_a_step(self) -> bool:
-        return self._step is not None
+        return self._link.step is not None
 
     def run(self) -> None:
         """Returns after the last step, or when the agent hangs up."""
@@ -103,10 +96,10 @@ class Runtime:
     def _start_observing(self) -> None:
         ctx, identity, hosting = self.ctx, self.identity, self._hosting
         ctx.rank, ctx.local_rank, ctx.world_size = identity[:3]
-        self._recorder = Recorder(ctx, self.undo)
-        log, loop = self._recorder.log, self._executor.current_loop
-        self._observer = Observer(log, self._busy, hosting.other_threads(), loop)
-        self._side.start(m.Hello(hosting.enable_stack_dump(), threading.get_native_id(), log.fd))
+        self._log = open_log(ctx, self.undo)
+        loop = self._executor.current_loop
+        self._observer = Observer(self._log, self._busy, hosting.other_threads(), loop)
+        self._link.start(ctx.rank, self._view, hosting.enable_stack_dump(), self._log)
 
     def _receive(self) -> Any:
         while not self._inbox:
@@ -119,21 +112,24 @@ class Runtime:
 
     def _run_step(self, step: Step) -> bool:
         """Whether more may follow."""
-        if self._cut_off:
+        link = self._link
+        if link.is_lost:
             return False
-        self._step, workload = step.id, self._workloads.get(step.action)
+        link.step, workload = step.id, self._workloads.get(step.action)
+        if step.action == Action.SCRIPT:
+            state = RankState(self.identity, self._setup, step.id)
+            self.exit_status = run_script(partial(self._run_script, step), self.ctx, link, state)
+            return False
         try:
             if step.action == Action.SETUP:
                 self._set_up(step.payload)
-            log.debug("step began", step=step.id, name=step.name)
-            if self._hook:
-                self._hook(self.ctx, step)
+            self._begin(step)
             answer = workload.run(step) if workload else Done(self.ctx.rank, step.id)
         except BaseException as error:
             answer = Failed(self.ctx.rank, step.id, capture(error))
         if os.getpid() != self._pid:  # The user's code forked, and the child ran on to here.
             os._exit(_exit_status(answer))
-        self._step = None
+        link.step = None
         if isinstance(answer, Done):
             self._send(tuple(answer))
             return step.action not in m.LAST_ACTIONS
@@ -141,30 +137,31 @@ class Runtime:
             self._deferred.add(self.ctx.rank, step.id, answer)
             return True
         log.debug("step failed", step=step.id, error=answer.error.type)
-        if workload is None:
-            self._send(answer)
-        elif workload.report_failure(answer):
-            self.exit_status = _exit_status(answer)
-            return False
+        self._send(answer)
         # After a fatal error this lasts until the kill. Exiting would only make victims.
-        self._resumed.acquire()
+        link.wait_until_resumed()
         return True
+
+    def _begin(self, step: Step) -> None:
+        log.debug("step began", step=step.id, name=step.name)
+        if self._hook:
+            self._hook(self.ctx, step)
+
+    def _run_script(self, step: Step) -> None:
+        self._begin(step)
+        os.environ[AGENT_STORE] = "True"  # As torchrun spells it.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        self._executor.finish(deserialize(step.payload)(self.ctx))
 
     def _set_up(self, setup: m.Setup) -> None:
         ctx, identity, settings, spec = self.ctx, self.identity, setup.settings, setup.settings.spec
+        self._setup = setup
         self._hosting.apply_environment(identity, setup)
         sizes = spec.tensor_parallel, spec.pipeline_parallel, spec.data_parallel
         teams = {"world": tuple(range(ctx.world_size)), **teams_of(ctx.rank, *sizes)}
         for name, ranks in teams.items():
             setattr(ctx, name, Communicators(name, ranks, ctx.rank))
-        rerouted = None
-        if spec.custom_all_reduce == "always":
-            own = Introduction(settings.group, ctx.rank, identity.host_index)
-            rerouter = Rerouter(own, self._recorder.log, ctx._notice)
-            rerouter.install(self.undo)
-            rerouted = rerouter.groups
-        if spec.record:
-            self._recorder.start(OurStore(setup.store, identity).serves)
+        self._recorder, rerouted = torch_hooks.install(ctx, identity, setup, self._log, self.undo)
         self.groups.configure(setup, identity.interface, self._recorder, rerouted)
 
         def listen() -> m.Address:
@@ -182,30 +179,18 @@ class Runtime:
             started = self._executor.past_worker_phase.is_set
             ctx._keep = KeepClient(ctx, settings, identity.host_index, started).keep
         self._hook = settings.hook and deserialize(settings.hook)
-        parts = RankParts(ctx, self._hosting, self._executor, phases, messenger, self._flush_output)
+        parts = RankParts(ctx, self._hosting, self._executor, phases, messenger)
         self._workloads = dict.fromkeys(Action, WorkerWorkload(parts))
-        self._workloads |= {Action.PHASE: Startup(parts), Action.SCRIPT: ScriptWorkload(parts)}
-
-    def _flush_output(self) -> None:
-        self._send(m.FlushOutput(self.identity.rank))
-        self._resumed.acquire(timeout=_FLUSH_LIMIT)
+        self._workloads[Action.PHASE] = Startup(parts)
 
     # On the side thread
 
     def _busy(self) -> bool:
         return bool(self._messenger and self._messenger.busy())
 
-    def _answer(self, message: m.Inspect | m.Count | m.Resume) -> object:
-        if isinstance(message, m.Inspect):
-            view = self._observer.view(self._step, message.depth, self._deferred.oldest())
-            return m.Viewed(message.id, view)
-        if isinstance(message, m.Count):
-            assert self._messenger
-            return m.Counted(self.ctx.rank, message.id, self._messenger.counters())
-        self._resumed.release()
-        return None
+    def _counters(self) -> Counters:
+        return self._messenger.counters() if self._messenger else Counters({}, {})
 
-    def _lost(self) -> None:
-        self._cut_off = True
-        self._resumed.release()
-        self._hosting.agent_lost()
+    def _view(self, step: int | None, depth: m.Depth) -> RankView:
+        view = self._observer.view(step, depth, self._deferred.oldest())
+        return view._replace(uses_messages=bool(self._messenger and self._messenger.was_used()))

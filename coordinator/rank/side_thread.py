@@ -1,13 +1,17 @@
 """A rank's side thread, which answers the agent while the main thread is busy."""
 
 import asyncio
+import contextlib
 import socket
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..system.executors import call_soon
 from ..system.threads import daemon_thread
 from ..wire.channel import Channel
+
+_PAUSE_LIMIT = 5.0
 
 
 class SideThread:
@@ -19,12 +23,32 @@ class SideThread:
         self.loop = asyncio.SelectorEventLoop()
         self._sock, self._answer, self._on_lost = sock, answer, on_lost
         self._stopping = asyncio.Event()
+        self._channel: Channel | None = None
 
     def start(self, hello: object) -> None:
         daemon_thread("side", self._run, hello).start()
 
     def stop(self) -> None:
         call_soon(self.loop, self._stopping.set)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Holds the thread at a moment when none of its messages is half sent."""
+        held, released = threading.Event(), threading.Event()
+
+        def hold() -> None:
+            if self._channel is None or self._channel.backlog:
+                self.loop.call_later(0.001, hold)
+            else:
+                held.set()
+                released.wait()
+
+        try:
+            call_soon(self.loop, hold)
+            held.wait(_PAUSE_LIMIT)
+            yield
+        finally:
+            released.set()
 
     def _run(self, hello: object) -> None:
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
@@ -35,7 +59,7 @@ class SideThread:
             if (reply := self._answer(message)) is not None:
                 channel.send(reply)
 
-        channel = Channel(self._sock, heard, self._on_lost)
+        self._channel = channel = Channel(self._sock, heard, self._on_lost)
         channel.send(hello)
         try:
             await self._stopping.wait()

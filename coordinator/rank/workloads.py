@@ -1,23 +1,17 @@
-"""What a rank runs: first its start-up phases, then either a worker's calls or one script."""
+"""What a rank runs: first its start-up phases, then a worker's calls. `script/` runs a script."""
 
 import abc
-import os
-import signal
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ..diagnosis.evidence import Failed
 from ..model.spec import BUILT_IN_PHASES
 from ..protocol.messages import Action, Done, Step
-from ..wire.serialization import deserialize
-from . import debugger
 from .context import RankContext
 from .deferred import LateAnswer
 from .executor import StepExecutor
 from .hosting_interface import Hosting
 from .peers.messenger import Messenger
 from .startup.phases import Phases
-from .startup.rendezvous import AGENT_STORE
 
 
 class RankParts(NamedTuple):
@@ -26,23 +20,15 @@ class RankParts(NamedTuple):
     executor: StepExecutor
     phases: Phases
     messenger: Messenger
-    #: Returns when what the rank has written so far has been printed.
-    flush_output: Callable[[], None]
 
 
 class Workload(abc.ABC):
     def __init__(self, parts: RankParts) -> None:
         self._ctx, self._hosting, self._executor = parts.ctx, parts.hosting, parts.executor
         self._phases, self._messenger = parts.phases, parts.messenger
-        self._flush_output = parts.flush_output
 
     @abc.abstractmethod
     def run(self, step: Step) -> Done | Failed | LateAnswer: ...
-
-    def report_failure(self, failed: Failed) -> bool:
-        """Returns whether the rank exits now, rather than wait to be resumed or killed."""
-        self._ctx._send(failed)
-        return False
 
 
 class Startup(Workload):
@@ -81,30 +67,3 @@ class WorkerWorkload(Workload):
                 f"rank {self._ctx.rank} exits without its thread {', '.join(threads[:3])}, which "
                 "outlasted Timeouts.drain. End it in the worker's close(), or make it a daemon"
             )
-
-
-class ScriptWorkload(Workload):
-    """One step, after which the process ends as under `python`, whether or not it failed."""
-
-    def run(self, step: Step) -> Done:
-        os.environ[AGENT_STORE] = "True"  # As torchrun spells it.
-        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-        debugger.install(self._ctx, self._flush_output)
-        try:
-            self._executor.finish(deserialize(step.payload)(self._ctx))
-        except SystemExit as error:
-            if error.code not in (None, 0):
-                raise
-        self._end()
-        return Done(self._ctx.rank, step.id)
-
-    def report_failure(self, failed: Failed) -> bool:
-        # The abort's SIGTERM is for scripts that still run. This one's handler must not see it.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        self._ctx._send(failed)
-        self._end()
-        return True
-
-    def _end(self) -> None:
-        self._hosting.join_threads(None)
-        self._hosting.run_exit_hooks()

@@ -18,10 +18,6 @@ from ..model.text import nearest
 _DYNAMIC = (b"import *", b"__getattr__", b"globals(", b"exec(", b"sys.modules")
 
 
-def search_first(folders: Sequence[str]) -> None:
-    sys.path[:] = dict.fromkeys([*folders, *sys.path])
-
-
 def find_module(name: str, folders: Sequence[str]) -> ModuleSpec:
     """Where `import name` would look, with `folders` first on the path. Raises `SpecError`."""
     top, *rest = parts = name.split(".")

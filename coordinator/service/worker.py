@@ -15,7 +15,7 @@ from ..model.errors import SpecError, Unanimous
 from ..model.spec import Phase
 from ..model.text import nearest
 from ..rank.context import RankContext
-from .modules import search_first
+from ..system.overrides import search_first
 from .targets import RECOVER, SERVED, Rejected
 
 _SCALARS: dict[str, Callable[[str], object]] = {

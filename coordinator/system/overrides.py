@@ -1,10 +1,11 @@
-"""Temporary changes to the state of the process, or of a thread."""
+"""Changes to the state of the process, or of a thread."""
 
 import contextlib
 import ctypes
 import gc
 import os
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 
 #: The index of `retry`, the number of attempts, in `struct __res_state` of <resolv.h>.
 _ATTEMPTS = 1
@@ -20,6 +21,10 @@ def no_collection() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def search_first(folders: Sequence[str]) -> None:
+    sys.path[:] = dict.fromkeys([*folders, *sys.path])
 
 
 def _apply(changes: Mapping[str, str | None]) -> None:

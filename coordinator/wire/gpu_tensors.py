@@ -4,8 +4,14 @@ torch's own pickle would start CUDA in the reader, on the GPU that has the write
 goes to the reader's current GPU if the reader has started CUDA, and otherwise stays on the CPU.
 """
 
+import contextlib
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
+
+#: The GPU of the thread that the reader acts for, or None for the CPU.
+_gpu: ContextVar[int | None] = ContextVar("gpu")
 
 
 def _started_cuda() -> bool:
@@ -13,8 +19,27 @@ def _started_cuda() -> bool:
     return bool(getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)())
 
 
+def current_gpu() -> int | None:
+    """This thread's. None if CUDA has not been started."""
+    return sys.modules["torch"].cuda.current_device() if _started_cuda() else None
+
+
+@contextlib.contextmanager
+def arriving_on(gpu: int | None) -> Iterator[None]:
+    """For a thread that reads on another's behalf. Its own current GPU is always the first."""
+    token = _gpu.set(gpu)
+    try:
+        yield
+    finally:
+        _gpu.reset(token)
+
+
 def _arrive(tensor: Any, requires_grad: bool) -> Any:
-    return (tensor.cuda() if _started_cuda() else tensor).requires_grad_(requires_grad)
+    try:
+        gpu = _gpu.get()
+    except LookupError:
+        gpu = current_gpu()
+    return (tensor if gpu is None else tensor.cuda(gpu)).requires_grad_(requires_grad)
 
 
 def _as_storage(data: Any, dtype: Any) -> Any:

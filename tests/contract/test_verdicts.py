@@ -1,10 +1,15 @@
 """Verdicts that only the operation log can give, on real ranks."""
 
+import asyncio
+import concurrent.futures
+import contextlib
 import copy
 import os
 import queue
 import re
 import signal
+import subprocess
+import sys
 import threading
 import time
 import types
@@ -46,6 +51,84 @@ def test_calls_on_other_ranks_do_not_hide_a_deadlock(start_group):
             group.options(ranks=[2]).call(lambda ctx: None)
     assert (caught.value.kind, caught.value.ranks) == ("deadlock", (0, 1))
     assert "it is a tie" in str(crossed.exception())
+
+
+@pytest.mark.parametrize("kind", ["deadlock", "timeout"])
+def test_a_call_beside_a_long_one_is_watched_and_named(start_group, kind):
+    def long(ctx):
+        while True:
+            time.sleep(0.1)
+            ctx.progress("working")
+
+    def stuck(ctx):
+        if ctx.rank == 1:
+            dist.recv(torch.ones(1), 2)
+        elif kind == "timeout":
+            hang()
+
+    group = start_group.blocking(GroupSpec(3, timeouts=Timeouts(deadlock=0.3, stall=2)))
+    group.options(ranks=[0]).submit(long)
+    with pytest.raises(GroupError, match=f"{kind} in call 'stuck'") as caught:
+        group.options(ranks=[1, 2]).call(stuck)
+    assert caught.value.ranks == (2,)
+
+
+def listen(ctx):
+    if ctx.rank == 0:
+        dist.recv(torch.ones(1), 1)
+    return ctx.rank
+
+
+async def test_a_later_call_may_complete_one_that_nobody_waits_for(start_group):
+    group = await start_group(GroupSpec(2, timeouts=QUICK))
+    heard = group.submit(listen)
+    await asyncio.sleep(2.5)  # Several times what a verdict takes.
+    await group.options(ranks=[1]).call(lambda ctx: dist.send(torch.ones(1), 0))
+    assert await heard == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        pytest.param(lambda _, future: future.exception(), id="reading"),
+        pytest.param(lambda _, future: concurrent.futures.wait([future]), id="wait"),
+        pytest.param(lambda group, f: f.add_done_callback(id) or group.wait(), id="callback"),
+        pytest.param(lambda group, _: group.options(ranks=[0]).call(id), id="a call behind it"),
+        pytest.param(lambda group, _: group.close(), id="close"),
+    ],
+)
+def test_it_is_a_deadlock_once_the_caller_waits_for_it(start_group, wait):
+    group = start_group.blocking(GroupSpec(2, timeouts=QUICK))
+    heard = group.submit(listen)
+    with contextlib.suppress(GroupError):
+        wait(group, heard)
+    assert (heard.exception().kind, heard.exception().ranks) == ("deadlock", (1,))
+
+
+@pytest.mark.parametrize("way", ["returns", "raises again"])
+def test_an_exception_in_flight_is_the_cause_only_if_it_is_not_being_handled(failure, way):
+    def work(ctx):
+        dist.init_process_group("gloo")
+        reduce()
+        if ctx.rank == 2:
+            dist.destroy_process_group()
+        reduce() if ctx.rank == 1 else hang()
+
+    def program(ctx):
+        if ctx.rank:
+            work(ctx)
+        elif way == "returns":
+            try:
+                raise FileNotFoundError("no checkpoint yet")
+            except FileNotFoundError:
+                work(ctx)
+        else:
+            try:
+                raise FileNotFoundError("no checkpoint yet")
+            finally:
+                work(ctx)
+
+    assert (failure(program, process_group="none").kind == "exception") == (way == "raises again")
 
 
 def test_a_store_wait_is_known_whatever_the_variable_is_called(failure):
@@ -331,6 +414,27 @@ def gives_its_barrier_a_timeout(ctx):
     dist.barrier()
 
 
+def waits_for_a_key_from_outside(ctx):
+    """The process that sets it is no rank's child, once `setsid` has ended."""
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    if ctx.rank == 0:
+        dist.TCPStore(*address).wait(["data ready"])
+    if ctx.rank == 1:
+        late = "import sys, time, torch.distributed as d; time.sleep(2)"
+        setting = f"{late}; d.TCPStore(*{address}).set('data ready', '')"
+        subprocess.run(["setsid", "--fork", sys.executable, "-c", setting], check=True)
+    dist.barrier()
+
+
+def gets_its_part_from_a_handler(ctx):
+    ctx.peers.call((ctx.rank + 1) % 3, lambda ctx: None)
+    if ctx.rank == 0:
+        dist.recv(torch.ones(1), 1)
+    if ctx.rank == 2:
+        time.sleep(3)
+        ctx.peers.send(1, lambda ctx: dist.send(torch.ones(1), 0))
+
+
 def enters_from_other_lines(ctx):
     if ctx.rank == 0:
         reduce()
@@ -347,6 +451,8 @@ def enters_from_other_lines(ctx):
         gives_its_group_a_short_timeout,
         makes_a_group_with_a_short_timeout,
         gives_its_barrier_a_timeout,
+        waits_for_a_key_from_outside,
+        gets_its_part_from_a_handler,
         enters_from_other_lines,
     ],
 )

@@ -82,7 +82,8 @@ async def embed(actors: list[Any]) -> None:
         assert_type(group_of_one(launcher), coordinator.Starting)
         assert_type(starting.status().ranks[0], RankStatus)
         async with starting as group:
-            assert_type(group.submit("generate", "Hello"), Future[Any])
+            submitted: Future[Any] = group.submit("generate", "Hello")
+            assert_type(submitted.result(), Any)
             assert_type(await group.inspect(), Inspection)
             await group.options(reply_from=0, recover=(ValueError,)).call_each(count, [(1,), (2,)])
             async with group.stream(count, 3) as items:

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,12 @@ from ...model.errors import SpecError
 from ...model.spec import GroupSpec, Timeouts, check_choice, check_count, check_seconds
 from ...model.text import printable
 from ...service.config.durations import option_seconds
-from ...service.modules import search_first
+from ...system import log
+from ...system.overrides import search_first
 from ..exiting import complain
 from ..signals import TORCHRUN_STOPS, SignalRouter, read_signals
 from .attempts import Attempts, AttemptsAcrossNodes, Job
+from .before_torch import prepares_for_torch
 from .display import JobDisplay
 from .join import Participant
 from .logs import read_logs
@@ -93,13 +95,15 @@ def _run(ours: RunOptions, theirs: TorchrunOptions) -> int:
         theirs.values |= {"--token-file": ours.token_file} if ours.token_file else {}
     master_port = None if rendezvous else read_master_port(theirs)
     script = Script.find(ours.script, ours.args or (), module=ours.module, run_id=run_id)
+    if _needs_new_interpreter(script, preload, theirs):
+        script, preload = replace(script, fresh=True), ()
     ranks, on_each = count_ranks(ours.ranks, ours.nproc_per_node, ours.nnodes, on_ray=on_ray)
     job = _make_job(ours, theirs, script, ranks)
     theirs.take("--run-path")  # It is how every script runs here.
     if unused := theirs.unused():
         complain(f"{', '.join(unused)} {'have' if unused[1:] else 'has'} no effect here")
     if preload:
-        search_first([script.folder])
+        search_first([script.program.folder])
     if rendezvous:
         return _run_across_nodes(job, rendezvous, preload)
     if on_ray:
@@ -110,6 +114,21 @@ def _run(ours: RunOptions, theirs: TorchrunOptions) -> int:
         local = Local(preload=preload)
         local._stdin, attempts = True, Attempts(job, local, master_port)
     return job.signals.run(attempts.run())
+
+
+def _needs_new_interpreter(script: Script, preload: Sequence[str], theirs: TorchrunOptions) -> bool:
+    method = theirs.take("--start-method") or "fork"
+    check_choice("--start-method", method, ("fork", "forkserver", "spawn"))
+    if method == "spawn":
+        reason = "--start-method is spawn"
+    elif place := prepares_for_torch(script.program, preload):
+        reason = f"the script may set variables ahead of its imports ({printable(place)})"
+    else:
+        return False
+    log.debug("each rank starts a new interpreter", reason=reason)
+    if preload:
+        complain(f"--preload has no effect, since {reason}")
+    return True
 
 
 def _make_job(ours: RunOptions, theirs: TorchrunOptions, script: Script, ranks: int) -> Job:

@@ -51,7 +51,7 @@ class ScriptByNode:
 
     @property
     def __name__(self) -> str:
-        return self.scripts[0].name
+        return self.scripts[0].__name__
 
     def __call__(self, ctx: RankContext) -> None:
         self.scripts[int(os.environ["GROUP_RANK"]) if self.scripts[1:] else 0](ctx)

@@ -11,6 +11,7 @@ from ...model.text import printable
 _REFUSED = {
     "--no-python": "the script must be Python",
     "--virtual-local-rank": "each rank sees all the group's GPUs on its host",
+    "--print-completion": "it completes torchrun's own command line",
 }
 _SWITCHES = ("--standalone", "--run-path", "--module", *_REFUSED)
 _WITH_VALUE = (
@@ -25,7 +26,10 @@ _WITH_VALUE = (
 _RENAMED = {"-r": "--redirects", "-t": "--tee", "--shutdown-timeout": "--grace"}
 _THEIRS = {name: name not in _SWITCHES for name in (*_SWITCHES, *_WITH_VALUE, *_RENAMED)}
 #: They give way where a short form fits another option too, which it has meant before.
-_NEWER = ("--log-line-prefix-template", "--exit-barrier-timeout", "--token-file")
+_NEWER = (
+    *("--log-line-prefix-template", "--exit-barrier-timeout", "--token-file"),
+    "--print-completion",
+)
 #: In order of precedence.
 _VARIABLES = {
     **{f"PET_{name[2:].upper().replace('-', '_')}": name for name in (*_SWITCHES, *_WITH_VALUE)},

@@ -1,7 +1,6 @@
 """A started group, for code with an event loop and for code without one."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
 
@@ -16,7 +15,16 @@ from ...wire.exceptions import capture
 from ...wire.serialization import serialize
 from ..engine.loop import CoordinatorLoop
 from ..engine.pending import OnAnswer
-from .requests import ArgsByRank, CallOptions, CallRequest, Recover, Target, name_of, raise_ended
+from .requests import (
+    ArgsByRank,
+    CallFuture,
+    CallOptions,
+    CallRequest,
+    Recover,
+    Target,
+    name_of,
+    raise_ended,
+)
 from .streams import BlockingStream, Stream
 from .waiting import Ask, answer, answer_blocking, despite_cancellation, despite_interruption
 
@@ -25,7 +33,7 @@ class _CallsBase:
     def __init__(self, options: CallOptions) -> None:
         self._options, self._coordinator = options, options.coordinator
 
-    def submit(self, target: Target, /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def submit(self, target: Target, /, *args: Any, **kwargs: Any) -> CallFuture:
         """`call`, as a future. From any thread."""
         return self._options.request(target, args, kwargs).submit()
 

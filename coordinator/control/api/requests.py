@@ -3,8 +3,9 @@
 Both happen on the caller's threads, because pickling runs the user's code.
 """
 
+import asyncio
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +18,7 @@ from ...protocol.commands import Resolve
 from ...protocol.messages import Action, Payload, Step
 from ...protocol.states.base import MachineState
 from ...wire.exceptions import rebuild
+from ...wire.gpu_tensors import arriving_on, current_gpu
 from ...wire.serialization import deserialize, serialize
 from ..engine.loop import CoordinatorLoop
 from ..engine.pending import OnAnswer
@@ -192,9 +194,9 @@ class CallRequest:
         error.__cause__ = errors[min(errors)]
         return error
 
-    def submit(self) -> Future[Any]:
+    def submit(self) -> "CallFuture":
         coordinator = self.options.coordinator
-        future = _CallFuture(coordinator)
+        future, gpu = CallFuture(coordinator), current_gpu()
 
         def complete(answer: Resolve | None) -> None:
             if future.set_running_or_notify_cancel():
@@ -202,7 +204,9 @@ class CallRequest:
                     if answer is None:
                         future.set_exception(ended(coordinator))
                     else:
-                        future.set_result(self.open(answer))
+                        with arriving_on(gpu):
+                            results = self.open(answer)
+                        future.set_result(results)
                 except CallError as error:
                     future.set_exception(error)
 
@@ -212,7 +216,7 @@ class CallRequest:
             else:
                 complete(answer)
 
-        self.send(on_answer)
+        coordinator.pending.ask_if_awaited(self.send(on_answer), future._is_awaited)
         return future
 
 
@@ -220,15 +224,31 @@ def _deserialized(payload: Payload) -> Any:
     return None if payload is None else deserialize(payload)
 
 
-class _CallFuture(Future[Any]):
-    """A failure counts as seen only when somebody reads it. Unread futures are the classic hang."""
+class CallFuture(Future[Any]):
+    """A `concurrent.futures.Future` that can also be awaited.
+
+    A failure counts as seen only when somebody reads it. Unread futures are the classic hang.
+    """
 
     def __init__(self, coordinator: CoordinatorLoop) -> None:
         super().__init__()
         self._coordinator = coordinator
+        #: An item for each thread that is blocked on it.
+        self._readers: list[None] = []
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return asyncio.wrap_future(self).__await__()
+
+    def _is_awaited(self) -> bool:
+        """`concurrent.futures.wait` adds a waiter, and an `await` a callback."""
+        return bool(self._readers or vars(self)["_waiters"] or vars(self)["_done_callbacks"])
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
+        self._readers.append(None)
+        try:
+            error = super().exception(timeout)
+        finally:
+            self._readers.pop()
         if error is not None and error is self._coordinator.error:
             self._coordinator.seen = True
         return error

@@ -58,6 +58,7 @@ class CoordinatorLoop:
         self.printer = OutputPrinter()
         self._clock = AwakeClock()
         self.pending, self.memfd_cache = PendingRequests(), MemfdCache()
+        self._machine.is_awaited = self.pending.is_awaited
         self.hosts = AgentConnections(plan, self._clock, self._receive, self._lost)
         #: A request is kept until it is answered, since its arguments may be shared with the ranks.
         self._inputs: dict[int, MachineInput] = {}

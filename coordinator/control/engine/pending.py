@@ -18,6 +18,8 @@ class PendingRequests:
     def __init__(self) -> None:
         self._request_ids = itertools.count()
         self._callbacks: dict[int, OnAnswer] = {}
+        #: For the requests whose caller has a future, and so may not be waiting yet.
+        self._is_awaited: dict[int, Callable[[], bool]] = {}
         self._stopped = self._ended = False
 
     def add(self, callback: OnAnswer | None, forward: Callable[[int], object] | None = None) -> int:
@@ -29,6 +31,15 @@ class PendingRequests:
         if self._ended:
             self.answer(request_id, None)
         return request_id
+
+    def ask_if_awaited(self, request_id: int, is_awaited: Callable[[], bool]) -> None:
+        self._is_awaited[request_id] = is_awaited
+        if request_id not in self._callbacks:  # It has been answered already.
+            self._is_awaited.pop(request_id, None)
+
+    def is_awaited(self, request_id: int) -> bool:
+        is_awaited = self._is_awaited.get(request_id)
+        return is_awaited() if is_awaited else request_id in self._callbacks
 
     def forget(self, request_id: int) -> None:
         self._callbacks.pop(request_id, None)
@@ -43,5 +54,7 @@ class PendingRequests:
             self.answer(request_id, None)
 
     def answer(self, request_id: int, answer: Resolve | None) -> None:
-        if callback := self._callbacks.pop(request_id, None):
+        callback = self._callbacks.pop(request_id, None)
+        self._is_awaited.pop(request_id, None)
+        if callback:
             callback(answer)

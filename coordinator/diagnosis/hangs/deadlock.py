@@ -16,7 +16,7 @@ from ..operations import RECV, SEND
 from .culprits import Blame, blame
 from .mismatch import find_collision, find_mismatch
 from .needs import is_definite
-from .proof import may_act, never_end
+from .proof import may_act, never_end, uses_messages
 from .waits import Waits
 from .wording import contrast, describe, describe_handling, describe_needs, doing
 
@@ -118,13 +118,13 @@ class DeadlockDetector:
         """Takes one probe of every rank.
 
         `running` has each rank's current step, and leaves out those whose step has just changed.
-        `members` has the ranks of each such step, and `left` those of a script that have exited.
+        `members` has the ranks of each such step that the caller waits for, and `left` those of a
+        script that have exited.
         """
         if math.isinf(self._grace):
             return None
         self._track(now, waits, running)
-        settled = self._still_for(min(_SETTLE, self._grace), now)
-        if not (settled := {rank for rank in settled if running[rank] is not None}):
+        if not (settled := {rank for rank in self.settled(now) if running[rank] is not None}):
             return None
         patient = self.standing(now)
         tired = self._still_for(_PATIENCE * self._grace, now)
@@ -139,8 +139,9 @@ class DeadlockDetector:
             or ((wait := waits.of(rank)) and wait.need and is_definite(wait.need, wait.used))
         }
         helpers = {rank for rank, seen in waits.evidence.items() if may_act(seen)}.difference(left)
+        at_work = {rank for rank in waits.evidence if running.get(rank, 0) is not None} | helpers
         if stuck := never_end(waits, standing, (), helpers):
-            return self._judge(waits, stuck, (), tired)
+            return self._judge(waits, stuck, (), tired, at_work)
         standing &= patient
         finished = {rank for rank in patient - helpers if running[rank] is None}.union(left)
         for step, ranks in members.items():
@@ -148,17 +149,28 @@ class DeadlockDetector:
             if standing and (absent := finished.intersection(ranks)):
                 stuck = never_end(waits, standing, absent, helpers)
                 if absent & waits.awaited(rank for rank in stuck if running[rank] == step):
-                    return self._judge(waits, stuck, absent, tired)
+                    return self._judge(waits, stuck, absent, tired, at_work)
         return find_collision(waits, standing)
+
+    def settled(self, now: float) -> set[int]:
+        """The ranks that have stood still for long enough to believe a proof about them."""
+        return self._still_for(min(_SETTLE, self._grace), now)
 
     def standing(self, now: float) -> set[int]:
         """The ranks that have stood still for the whole grace period."""
         return self._still_for(self._grace, now)
 
     def _judge(
-        self, waits: Waits, stuck: set[int], finished: Collection[int], tired: set[int]
+        self,
+        waits: Waits,
+        stuck: set[int],
+        finished: Collection[int],
+        tired: set[int],
+        at_work: set[int],
     ) -> Verdict | None:
         waits, stuck = _with_company(waits, stuck)
+        if at_work - stuck and uses_messages(waits):
+            return None  # A rank that is at work may send one, whose handler does the missing part.
         found = blame(waits, stuck, finished)
         if found.provisional and tired.isdisjoint(found.core & stuck):
             return None

@@ -106,13 +106,13 @@ def describe_doubt(waits: Waits) -> list[str]:
 def _unwinding(evidence: AllEvidence, overdue: bool) -> dict[int, RankError]:
     """The ranks that have failed, but can't say so because their clean-up is slow or stuck.
 
-    With no victim to show that something broke, a rank may just be retrying in an `except` block.
+    With no victim to show that something broke, a caller further out may yet handle the error.
     Then only one that is stuck tearing down counts.
     """
     found = {}
     for rank, seen in sorted(evidence.items()):
-        error = seen.view.unwinding if seen.view else None
-        leaving = any(frame.function == "destroy_process_group" for frame in seen.stack)
+        error = seen.view.failure if seen.view else None
+        leaving = stacks.is_leaving(seen.stack)
         if error and not error.lost_peer and error.exit_code != 0 and (leaving or not overdue):
             found[rank] = error
     return found

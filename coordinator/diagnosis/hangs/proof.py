@@ -22,6 +22,11 @@ def is_weak_doubt(seen: Evidence) -> bool:
     return bool(seen.view and seen.view.weak_doubt and seen.log and not seen.log.other_waits)
 
 
+def uses_messages(waits: Waits) -> bool:
+    """Whether any rank has used peer messages, whose handlers run even while a rank waits."""
+    return any(seen.view and seen.view.uses_messages for seen in waits.evidence.values())
+
+
 def never_end(
     waits: Waits, standing: Collection[int], finished: Collection[int], helpers: Collection[int]
 ) -> set[int]:

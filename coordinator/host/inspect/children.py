@@ -1,5 +1,6 @@
 """The processes that a rank has started, such as a loader's workers."""
 
+import asyncio
 import re
 
 from ...diagnosis.evidence import Child
@@ -9,6 +10,7 @@ from ...system.processes import cleans_up
 from .stackdump import force_stack
 
 _MOST = 16
+_ATTEMPTS, _PAUSE = 8, 0.013
 #: torch's workers that load data or compile.
 _LOADER, _COMPILER = "pt_data_worker", re.compile(r"/torch/_inductor/compile_worker/")
 
@@ -25,9 +27,13 @@ def list_children(pid: int) -> tuple[Child, ...]:
 
 async def add_stacks(children: list[Child], dump_fd: int, *, harmless: bool) -> None:
     """A forked child has its rank's handler and file, so they are asked one at a time."""
-    for index, child in enumerate(children):
-        # A dump can crash a thread that is running Python, and nothing shows that a child is not.
-        safe = procfs.goes_back_to_sleep(child.pid, child.pid)
-        if child.state in ("R", "S") and (safe or not harmless):
-            stack = await force_stack(child.pid, child.pid, dump_fd)
-            children[index] = child._replace(stack=own_part(stack))
+    unasked = [index for index, child in enumerate(children) if child.state in ("R", "S")]
+    for attempt in range(_ATTEMPTS):
+        await asyncio.sleep(_PAUSE if attempt and unasked else 0)
+        for index in unasked.copy():
+            child = children[index]
+            # A dump can crash a thread that is running Python. One that polls is soon asleep again.
+            if not harmless or procfs.goes_back_to_sleep(child.pid, child.pid):
+                unasked.remove(index)
+                stack = await force_stack(child.pid, child.pid, dump_fd)
+                children[index] = child._replace(stack=own_part(stack))

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from ...system import processes
 
 if TYPE_CHECKING:
-    from ...rank.hosting.exiting import TemplateState
+    from ...rank.exiting import TemplateState
 
 CONTROL_FD = 3
 DATAGRAM = 1 << 18
@@ -99,11 +99,13 @@ def _load(spec: TemplateSpec) -> tuple[TemplateReady, "TemplateState"]:
     sys.argv[:] = [""]
     gc.disable()  # Imports make much and free little.
     with _noting_reads() as read:
-        from ...rank.hosting import exiting, forking, own_process  # noqa: F401
+        from ...rank import exiting
+        from ...rank.hosting import forking, own_process, seeds  # noqa: F401
 
         inherited = exiting.TemplateState(spec.preload)
-        for module in spec.preload:
-            importlib.import_module(module)
+        with seeds.noting_seeds():
+            for module in spec.preload:
+                importlib.import_module(module)
     inherited.freeze()
     gc.enable()
     return TemplateReady(forking.fork_hazard(), frozenset(read)), inherited

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .boot import command
+from ...system.boot import command
 from .template import CONTROL_FD, TemplateSpec
 
 

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...host.keeper import SWEEP_LIMIT, keep
-from ...host.spawn.boot import command
 from ...model.errors import unplaceable
 from ...model.text import printable, shorten
 from ...system import log
+from ...system.boot import command
 
 #: Ray's sockets lie some 70 bytes below its folder, and a socket's path may have 107.
 _LONGEST_TEMP = 16

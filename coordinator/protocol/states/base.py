@@ -59,8 +59,14 @@ class SharedState:
         self.drain_requests: dict[int, Callable[[float], None]] = {}
         self.stops = StopTracker(members, timeouts.heartbeat)
         self.debuggers = DebuggerPause(steps)
+        #: Whether the caller waits for the answer to this request. Whoever runs the machine knows.
+        self.is_awaited: Callable[[int], bool] = lambda request_id: True
         self.monitor = HangMonitor(
-            timeouts, steps, self.inspector, lambda *found: self.current.deadlocked(*found)
+            timeouts,
+            steps,
+            self.inspector,
+            lambda *found: self.current.deadlocked(*found),
+            self._holds_up_caller,
         )
         self.stragglers = StragglerMonitor(settings.spec, steps, self.inspector)
 
@@ -69,6 +75,17 @@ class SharedState:
         if self.phase_name != "idle":
             return self.phase_name
         return "drain" if self.drain.active else "call" if self.steps.pending else "idle"
+
+    def _holds_up_caller(self, step: PendingStep) -> bool:
+        """Whether the caller waits for it, or for something that can only come after it."""
+        if not step.is_call or self.state == "draining" or self.drain.active or self.held.queue:
+            return True
+        behind = (
+            each
+            for each in self.steps.pending.values()
+            if each.id >= step.id and not each.waiting.isdisjoint(step.waiting)
+        )
+        return any(self.is_awaited(each.id) for each in behind)
 
     def stage(self, step: PendingStep | None = None) -> Stage:
         if self.state == "starting":

@@ -17,7 +17,7 @@ from ..commands import Emit
 from ..inspections import Inspector, Round
 from ..messages import Action, Depth
 from ..step_tracker import PendingStep, StepTracker
-from .reminders import Reminders
+from .reminders import Reminders, UsualPauses
 
 #: The id of the step that each rank is busy with.
 _Running = dict[int, int | None]
@@ -45,10 +45,24 @@ def _needs_paused_ranks(step: PendingStep, waits: Waits, busy: set[int]) -> bool
     return awaited <= {*step.ranks, *busy} and all(each and not each.background for each in others)
 
 
+def _with_hints_for(step: PendingStep, verdict: Verdict) -> Verdict:
+    if verdict.kind == FailureKind.DEADLOCK and step.action == Action.NEXT:
+        return verdict._replace(hints=(_IN_STEP, *verdict.hints))
+    if step.action == Action.SCRIPT:
+        return verdict._replace(hints=tuple(h.removesuffix(LATER_CALL) for h in verdict.hints))
+    return verdict
+
+
 class HangMonitor:
     def __init__(
-        self, timeouts: Timeouts, steps: StepTracker, inspector: Inspector, found: _Found
+        self,
+        timeouts: Timeouts,
+        steps: StepTracker,
+        inspector: Inspector,
+        found: _Found,
+        holds_up_caller: Callable[[PendingStep], bool],
     ) -> None:
+        self._holds_up_caller = holds_up_caller
         self._deadlock, self._stall = timeouts.deadlock, timeouts.stall
         self.start_over()
         self._members, self._steps, self._inspector = inspector.members, steps, inspector
@@ -64,7 +78,12 @@ class HangMonitor:
 
     def start_over(self) -> None:
         """Forget the waits that were seen, and any probe that is on its way."""
-        self._detector, self._reminders = DeadlockDetector(self._deadlock), Reminders()
+        self._detector = DeadlockDetector(self._deadlock)
+        self._usual: UsualPauses = {}
+        #: By step.
+        self._reminders: dict[int, Reminders] = {}
+        #: By step: when the caller was last seen not to wait for it.
+        self._unawaited_at: dict[int, float] = {}
         self._outdated = True
         self._last_probe: tuple[int, Waits] | None = None
 
@@ -72,7 +91,7 @@ class HangMonitor:
         """What the step has been waiting for, by the last probe. Empty while it makes progress."""
         if self.note or self._last_probe is None or self._last_probe[0] != step.id:
             return self.note
-        if self._reminders.stalled_for(self._probed_at, step) < _SLOW:
+        if self._reminders[step.id].stalled_for(self._probed_at, step) < _SLOW:
             return ""
         holdups, _ = who_is_awaited(self._last_probe[1], step.waiting)
         return f"waiting for {name_ranks(holdups)}" if holdups else ""
@@ -122,13 +141,46 @@ class HangMonitor:
         waits = self._waits(round)
         self._last_probe, self._probed_at = (step.id, waits), now
         self._remind(now, step, lambda: who_is_awaited(waits, step.waiting)[1])
-        self._reminders.observe(now, step, waits)
-        if verdict := self._judge(now, step, waits, running, round.left):
-            self._found(now, step, verdict)
-        elif self._reminders.stalled_for(now, step) >= self._stall:
-            self._found(now, step, None)
-        elif step.is_call and (quiet := self._reminders.due(now)):
-            self._inspector.ask(now, Depth.LIVE, partial(self._remind_of_call, step, quiet))
+        slow = self._slow_steps(now, step)
+        self._observe(now, slow, waits)
+        verdict = self._judge(now, waits, running, round.left)
+        for each in slow:
+            if self._waits_for_failed_ranks(now, each, waits, running):
+                why = "ranks wait for a failed one"
+                self._found(now, each, Verdict(FailureKind.DEADLOCK, tuple(each.errors), why))
+                return
+        if verdict:
+            stuck = self._stuck_step(now, slow, waits, verdict)
+            self._found(now, stuck, _with_hints_for(stuck, verdict))
+        else:
+            self._check_stalls(now, slow)
+
+    def _slow_steps(self, now: float, oldest: PendingStep) -> list[PendingStep]:
+        """The oldest, and the calls that have been running for a while on other ranks."""
+        beside = (
+            step
+            for step in self._steps.running.values()
+            if step is not oldest and now - step.began >= _SLOW and step.waiting - step.deferred
+        )
+        return [oldest, *beside]
+
+    def _observe(self, now: float, slow: list[PendingStep], waits: Waits) -> None:
+        earlier, self._reminders = self._reminders, {}
+        for step in slow:
+            is_known = step.id in earlier
+            self._reminders[step.id] = earlier.pop(step.id) if is_known else Reminders(self._usual)
+            self._reminders[step.id].observe(now, step, waits)
+        for ended in earlier.values():
+            ended.learn()
+
+    def _check_stalls(self, now: float, slow: list[PendingStep]) -> None:
+        for step in slow:
+            reminders = self._reminders[step.id]
+            if reminders.stalled_for(now, step) >= self._stall:
+                self._found(now, step, None)
+                return
+            if step.is_call and (quiet := reminders.due(now)):
+                self._inspector.ask(now, Depth.LIVE, partial(self._remind_of_call, step, quiet))
 
     def _waits(self, round: Round) -> Waits:
         """A rank that has left does nothing more, whatever its process is still busy with."""
@@ -137,23 +189,46 @@ class HangMonitor:
         return Waits(round.evidence | gone)
 
     def _judge(
-        self, now: float, step: PendingStep, waits: Waits, running: _Running, left: frozenset[int]
+        self, now: float, waits: Waits, running: _Running, left: frozenset[int]
     ) -> Verdict | None:
-        members = {id: self._ranks_in(id) for id in set(running.values()) if id is not None}
-        verdict = self._detector.observe(now, waits, running, members, left)
+        """A caller that does not wait for a call may yet make the one that completes it."""
+        steps = [self._steps.pending[id] for id in set(running.values()) if id is not None]
+        self._unawaited_at = {
+            step.id: self._unawaited_at.get(step.id, -math.inf)
+            if self._holds_up_caller(step)
+            else now
+            for step in steps
+        }
+        members = {
+            id: self._ranks_in(id)
+            for id, at in self._unawaited_at.items()
+            if now - at >= self._deadlock
+        }
+        return self._detector.observe(now, waits, running, members, left)
+
+    def _waits_for_failed_ranks(
+        self, now: float, step: PendingStep, waits: Waits, running: _Running
+    ) -> bool:
+        if not step.errors:
+            return False
+        if step.tentative and any(waits.all_waiting([rank]) for rank in step.waiting):
+            return True
         busy = {rank for rank in self._members.everyone if running.get(rank, 0) is not None}
-        went_on = step.tentative and any(waits.all_waiting([rank]) for rank in step.waiting)
-        standing = step.errors and busy <= self._detector.standing(now)
-        if went_on or (standing and _needs_paused_ranks(step, waits, busy)):
-            return Verdict(FailureKind.DEADLOCK, tuple(step.errors), "ranks wait for a failed one")
-        if verdict and verdict.kind == FailureKind.DEADLOCK and step.action == Action.NEXT:
-            return verdict._replace(hints=(_IN_STEP, *verdict.hints))
-        if verdict and step.action == Action.SCRIPT:
-            return verdict._replace(hints=tuple(h.removesuffix(LATER_CALL) for h in verdict.hints))
-        return verdict
+        return busy <= self._detector.standing(now) and _needs_paused_ranks(step, waits, busy)
+
+    def _stuck_step(
+        self, now: float, slow: list[PendingStep], waits: Waits, verdict: Verdict
+    ) -> PendingStep:
+        """The one that the verdict is about. An older one may be at work on other ranks."""
+        waiting = {rank for rank in self._detector.settled(now) if waits.of(rank)}
+        culprits = set(verdict.ranks)
+        return min(
+            slow,
+            key=lambda step: (waiting.isdisjoint(step.waiting), culprits.isdisjoint(step.ranks)),
+        )
 
     def _remind_of_call(self, step: PendingStep, quiet: float, now: float, round: Round) -> None:
-        if step is self._steps.oldest() and step.waiting:
+        if step.id in self._steps.running and step.waiting:
             waits = self._waits(round)
             awaited, line = who_is_awaited(waits, step.waiting)
             call = "" if step.action == Action.SCRIPT else f" in call {shorten(step.name, 60)!r}"

@@ -28,19 +28,24 @@ class _Quiet(NamedTuple):
     reminded_after: float = 0.0
 
 
+#: By place: the longest time without progress that has ended well.
+UsualPauses = dict[object, float]
+
+
 class Reminders:
-    def __init__(self) -> None:
+    """For one step."""
+
+    def __init__(self, usual: UsualPauses) -> None:
         self._completions: object = None
         self._completed_at = 0.0
         #: By rank: its wait, and when that was first seen.
         self._waits: dict[int, tuple[object, float]] = {}
         self._quiet, self._busy = _Quiet(), False
-        #: By place: the longest time without progress that has ended well.
-        self._usual: dict[object, float] = {}
+        self._usual = usual
 
     def observe(self, now: float, step: PendingStep, waits: Waits) -> None:
         seen = [waits.evidence[rank] for rank in step.ranks if rank in waits.evidence]
-        completions = step.id, sum(each.log.completions for each in seen if each.log)
+        completions = sum(each.log.completions for each in seen if each.log)
         if completions != self._completions:
             self._completions, self._completed_at = completions, now
         earlier, self._waits, site = self._waits, {}, None
@@ -52,7 +57,7 @@ class Reminders:
                 site = site or (wait and wait.operation.site)
         since = max(step.progressed, min(self._completed_at, self._oldest_wait(now) + _LONG_WAIT))
         if since != self._quiet.since:
-            self._learn()
+            self.learn()
             self._quiet = _Quiet(since, cpu_seconds=sum(each.cpu_seconds for each in seen))
         cpu = sum(each.cpu_seconds for each in seen) - self._quiet.cpu_seconds
         alike = not self._waits and len(step.waiting) == len(step.ranks)
@@ -75,7 +80,8 @@ class Reminders:
     def _oldest_wait(self, now: float) -> float:
         return min((since for _, since in self._waits.values()), default=now)
 
-    def _learn(self) -> None:
+    def learn(self) -> None:
+        """The latest time without progress has ended well."""
         since, until, _, place, _ = self._quiet
         if place is not None and 2 * (until - since) > FIRST:
             self._usual[place] = max(until - since, self._usual.pop(place, 0.0))

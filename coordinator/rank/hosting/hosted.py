@@ -8,6 +8,7 @@ one to clean up, and no exception is ever thrown into it.
 import asyncio
 import contextlib
 import ctypes
+import gc
 import os
 import socket
 import sys
@@ -137,6 +138,10 @@ class HostedRank(Hosting):
 
     def leave(self) -> None:
         self._leaving = True
+        if self.runtime.groups.on_nccl():  # NCCL waits for the CUDA graphs that these may hold.
+            self.runtime.ctx.worker = None
+            self.runtime.ctx.state.clear()
+            gc.collect()
         self.runtime.groups.destroy()
 
     def _start(self, runtime: Runtime) -> None:

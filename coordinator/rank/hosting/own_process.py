@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import signal
 import socket
@@ -9,20 +10,19 @@ import sys
 from collections.abc import Iterator
 from typing import NoReturn
 
-import numpy.random
 import torch
 
 from ...protocol.messages import Identity, Setup
 from ...system.overrides import no_dns, variables
 from ...system.syscalls import timer_slack
 from ...wire.exceptions import exit_status
+from .. import exiting
 from ..hosting_interface import Hosting, Scope
 from ..observe.frames import enable_stack_dump
 from ..runtime import Runtime
 from ..startup import environment
-from . import exiting
+from . import seeds
 
-_SEED_AT_IMPORT = torch.initial_seed()
 #: For the threads of a rank that exits between steps. Its group fails, and is waiting to hear.
 _UNASKED_EXIT_LIMIT = 1.0
 _GLOO_SLACK = 0.09
@@ -74,6 +74,12 @@ class OwnProcess(Hosting):
         return exiting.join_threads(limit)
 
     def leave(self) -> None:
+        if self.runtime.groups.on_nccl():
+            # NCCL destroys no communicator while a graph that has captured it is left. A worker
+            # or a module may hold one, and their destructors must come after the exit hooks.
+            for each in gc.get_objects():
+                if issubclass(type(each), torch.cuda.CUDAGraph):
+                    each.reset()
         self.runtime.groups.destroy(exiting=True)
 
     def run_exit_hooks(self) -> None:
@@ -81,10 +87,7 @@ class OwnProcess(Hosting):
 
 
 def serve_rank(steps: int, side: int, inherited: exiting.TemplateState) -> NoReturn:
-    # A fork copies the generators' state; Python's own reseeds itself.
-    numpy.random.seed()
-    if torch.initial_seed() == _SEED_AT_IMPORT:
-        torch.default_generator.seed()
+    seeds.reseed()
     faulthandler.enable(all_threads=False)
     hosting = OwnProcess()
     runtime = Runtime(socket.socket(fileno=steps), socket.socket(fileno=side), hosting)

@@ -13,17 +13,19 @@ from ...protocol.messages import Depth
 from ...system.network import tcp_bytes
 from ...system.overrides import no_collection
 from ...wire.exceptions import capture
-from . import frames, torch_private
+from . import frames, in_flight, torch_private
 from .tasks import suspended
 
 _EXITING = ("join_threads", "run_exit_hooks", "finalize")
 
 
-def _unwinding(ident: int) -> RankError | None:
-    with no_collection():
-        current: object = sys._current_exceptions().get(ident)
-    error = current[1] if isinstance(current, tuple) else current
-    return capture(error) if isinstance(error, BaseException) else None
+def _in_flight(thread: int, stack: Stack, depth: Depth) -> tuple[RankError | None, bool]:
+    """Its exception, and whether that is being handled. Only one that ends the group is pickled."""
+    if (error := in_flight.exception_of(thread)) is None:
+        return None, False
+    handled = in_flight.is_handled(error) and not stacks.is_leaving(stack)
+    describe = capture if depth == Depth.FULL and not handled else in_flight.glimpse
+    return describe(error), handled
 
 
 class Observer:
@@ -39,13 +41,14 @@ class Observer:
     def view(self, step: int | None, depth: Depth, deferred: int | None = None) -> RankView:
         """Never raises: it reads what the main thread is changing, and must not fail the rank."""
         try:
-            view = self._view(step, depth >= Depth.LIVE)
+            view = self._view(step, depth)
         except Exception:
             view = RankView(step, (), {}, background=True)
         between = step is None and deferred is not None
         return view._replace(step=deferred, deferred=True) if between else view
 
-    def _view(self, step: int | None, deep: bool) -> RankView:
+    def _view(self, step: int | None, depth: Depth) -> RankView:
+        deep = depth >= Depth.LIVE
         # Before the threads are listed: work that ends in between may have started one.
         busy, tasks = self._busy(), suspended(self._loop(), sources=deep)
         with no_collection():
@@ -59,12 +62,16 @@ class Observer:
             threads[f"{name}-{ident}" if name in threads else name] = theirs
         # No task runs while a step blocks the loop's thread.
         busy = busy or (tasks.alive and not (step is not None and waits))
+        error, handled = (
+            _in_flight(main, stack, depth) if deep or step is not None else (None, False)
+        )
         return RankView(
             step,
             stack + tasks.step,
             threads | dict(tasks.others),
             background=busy or bool(found),
-            unwinding=_unwinding(main) if deep or step is not None else None,
+            unwinding=error,
+            is_handled=handled,
             traffic=tcp_bytes() if waits else 0,
             weak_doubt=bool(found) and not busy and self._log.sites.threads.isdisjoint(found),
             on_gpu=next(iter(torch_private.unfinished_on_gpu()), None) if deep else None,

@@ -73,8 +73,7 @@ def backend_names(group: Any) -> dict[str, str]:
 
 def unfinished_on_gpu() -> list[OnGpu]:
     """From NCCL's flight recorder, oldest first. Takes milliseconds."""
-    cuda = sys.modules.get("torch.cuda")
-    if not (cuda and cuda.is_initialized()):
+    if not getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)():
         return []
     entries = []
     names = {name for group in registered_groups() for name in backend_names(group).values()}

@@ -80,6 +80,11 @@ class Messenger:
             (waiting if job.waits else running).append(f"{job.name} from rank {job.sender}")
         return counters._replace(running=summarize(running), waiting=summarize(waiting))
 
+    def was_used(self) -> bool:
+        with self._lock:
+            counters = self._counter.snapshot()
+        return bool(counters.sent or counters.handled)
+
     def busy(self) -> bool:
         with self._lock:
             unanswered = self._pending or any(credit.owed for credit in self._credits.values())

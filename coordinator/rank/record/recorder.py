@@ -10,7 +10,6 @@ from ...allreduce.reducer import Reducer
 from ...diagnosis.operations import ANY, CUSTOM, Communicator, compact
 from ...oplog.writer import LogWriter
 from ..context import RankContext
-from ..observe.torch_private import current_stream
 from . import stores
 from .cuda_graphs import GraphCounter
 from .engine import EngineCollectives
@@ -18,6 +17,7 @@ from .groups import RecordedGroups, key_of
 from .handles import Handles
 from .kernels import DispatchKernels
 from .native_waits import NativeWaits
+from .notices import tell
 from .python_backends import PythonBackends
 from .summary import CallSummaries, LoggedSummaries
 from .tensors import describe_one
@@ -29,10 +29,8 @@ _LOST = (
 
 
 class Recorder:
-    def __init__(self, ctx: RankContext, undo: contextlib.ExitStack) -> None:
-        self._ctx, self._undo = ctx, undo
-        self.log = LogWriter(self._tell_of_loss, current_stream)
-        undo.callback(self.log.close)
+    def __init__(self, ctx: RankContext, log: LogWriter, undo: contextlib.ExitStack) -> None:
+        self._ctx, self.log, self._undo = ctx, log, undo
         self.summaries = CallSummaries(ctx.rank, ctx.world_size)
         self._groups: RecordedGroups | None = None
         self._engine = EngineCollectives(
@@ -47,33 +45,25 @@ class Recorder:
                 self._undo.enter_context(undo.pop_all())
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
-            self._tell(f"operations can't be recorded on torch {torch.__version__} ({reason})")
-
-    def _tell_of_loss(self, reason: str) -> None:
-        self._tell(
-            f"a rank's operations are no longer all recorded, because {reason}",
-            "so a hang may show only as a timeout, and an error in a call ends the group even "
-            "with recover=",
-        )
+            self.log.stop()
+            fact = f"operations can't be recorded on torch {torch.__version__} ({reason})"
+            tell(self._ctx, fact, _LOST)
 
     def _tell_of_unknown(self, operator: str) -> None:
-        self._tell(
+        tell(
+            self._ctx,
             f"torch {torch.__version__} has an operator that we don't know, c10d::{operator}",
             "so a hang in it shows only as a timeout, and an error in a call that has used it "
             "ends the group even with recover=",
         )
 
     def _tell_of_compiled(self, name: str) -> None:
-        self._tell(
+        tell(
+            self._ctx,
             f"ctx.collective({name!r}) is inside code that torch.compile traces",
             "so a hang in it shows only as a timeout, and from now on an error in a call ends the "
             "group even with recover=; enter the block outside the compiled function",
         )
-
-    def _tell(self, fact: str, consequence: str = _LOST) -> None:
-        """The user hears of each fact once, from the first rank that meets it."""
-        message = f"{fact}, {consequence} (first seen on rank {self._ctx.rank})"
-        self._ctx._notice(message, topic=fact)
 
     def _install(self, is_our_store: Callable[[object], bool], undo: contextlib.ExitStack) -> None:
         log, rank, world_size = self.log, self._ctx.rank, self._ctx.world_size
@@ -90,7 +80,7 @@ class Recorder:
             DispatchKernels(log, groups, handles, native, graphs, self._tell_of_unknown),
         ):
             part.install(undo)
-        stores.install(log, is_our_store, undo)
+        stores.install(log, is_our_store, lambda: vars(self._ctx).get("store"), undo)
         self._groups = groups
         self._engine.record(log, graphs)
         self.summaries = LoggedSummaries(rank, world_size, log, handles.completed)

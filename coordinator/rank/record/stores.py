@@ -49,14 +49,26 @@ def limit_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
     return own_limit(next(given, timedelta()).total_seconds())
 
 
-def install(log: LogWriter, is_ours: Callable[[object], bool], undo: contextlib.ExitStack) -> None:
+def install(
+    log: LogWriter,
+    is_ours: Callable[[object], bool],
+    own_client: Callable[[], object],
+    undo: contextlib.ExitStack,
+) -> None:
+    """`own_client` gives `ctx.store`, which is meant for the group's ranks alone.
+
+    Any other client was made from an address, which an outside process may know as well. Only its
+    timeout then shows that no key will come.
+    """
+
     def waiting(name: str, wait: Function) -> Function:
         def wait_on_store(store: Any, /, *args: Any, **kwargs: Any) -> Any:
             first = next(iter((*args, *kwargs.values())), ())
             given = first[:4] if isinstance(first, list | tuple) else [first]
             detail = encode_detail(f"store.{name}", keys=tuple(str(key)[:128] for key in given))
             standing = store.timeout.total_seconds()
-            limit = limit_among(args, kwargs) or (standing if standing < _STORE_DEFAULT else 0.0)
+            counts = standing < _STORE_DEFAULT or without_prefixes(store) is not own_client()
+            limit = limit_among(args, kwargs) or ((standing or _GROUP_DEFAULT) if counts else 0.0)
             with log.waiting(log.wait_in(detail, limit, our_store=is_ours(store))):
                 return wait(store, *args, **kwargs)
 

@@ -49,7 +49,10 @@ def test_every_option_of_torchrun_is_known_with_its_variable(monkeypatch):
     from torch.distributed.run import get_args_parser
 
     for action in get_args_parser()._actions:
-        if action.option_strings and action.dest not in ("help", "no_python", "virtual_local_rank"):
+        if action.dest in ("no_python", "virtual_local_rank", "print_completion"):
+            with pytest.raises(SpecError, match="is not supported"):
+                translate([action.option_strings[0], "x"], OURS)
+        elif action.option_strings and action.dest != "help":
             for name in action.option_strings:
                 words, options = translate([name, *["1"] * (action.nargs != 0), "x"], OURS)
                 assert options.values or words[0] in OURS, name

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import threading
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -17,6 +18,8 @@ from coordinator.model.errors import Diagnosis
 from coordinator.rank.hosting.hosted import ActorThread
 from coordinator.rank.hosting.own_process import OwnProcess
 from coordinator.rank.startup import compatibility, device
+from coordinator.rank.startup.groups import ProcessGroups
+from coordinator.wire import gpu_tensors
 from tests.support import ROOT, run_caller
 
 
@@ -141,3 +144,31 @@ def test_every_example_asks_for_cpus_or_can_share_gpus():
     specs = [spec for text in code for spec in re.findall(r"(?:GroupSpec|mark\.ranks)\(.*", text)]
     assert len(specs) > 5
     assert [spec for spec in specs if not re.search('device="cpu"|share_gpus=True', spec)] == []
+
+
+def test_graphs_are_reset_before_nccls_groups_are_destroyed(start_group, tmp_path):
+    def program(ctx):
+        class Graph:
+            def reset(self):
+                (tmp_path / "reset").write_text(f"in a group: {dist.is_initialized()}")
+
+        torch.cuda.CUDAGraph, ctx.state["graph"] = Graph, Graph()
+        ProcessGroups.on_nccl = lambda groups: groups.teams()
+
+    with start_group.blocking(GroupSpec(1)) as group:
+        group.call(program)
+    assert (tmp_path / "reset").read_text() == "in a group: True"
+
+
+def test_a_submitted_calls_tensors_come_to_the_gpu_of_the_thread_that_submitted(
+    start_group, monkeypatch
+):
+    class FromGpu:
+        def __reduce__(self):
+            return gpu_tensors._arrive, (torch.zeros(1), False)
+
+    group, caller = start_group.blocking(GroupSpec(1)), threading.get_ident()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3 * (threading.get_ident() == caller))
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor, gpu: tensor + gpu)
+    assert group.submit(lambda ctx: FromGpu()).result()[0].item() == 3

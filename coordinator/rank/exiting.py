@@ -20,12 +20,10 @@ from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
-import torch
-
-from ...diagnosis import stacks
-from ...diagnosis.operations import Frame
-from ...system.overrides import no_collection
-from ..observe import frames
+from ..diagnosis import stacks
+from ..diagnosis.operations import Frame
+from ..system.overrides import no_collection
+from .observe import frames
 
 #: The concrete base of all files. Checks against the abstract one are slow.
 _FILE = io.IOBase.__mro__[1]
@@ -136,8 +134,9 @@ def join_threads(limit: float | None) -> list[str]:
 
 def run_exit_hooks() -> None:
     # torch would unregister its operators, which costs a fork as much as its whole start.
+    library = getattr(sys.modules.get("torch.library"), "Library", ())
     for finalizer in list(getattr(weakref.finalize, "_registry", ())):
-        if (target := finalizer.peek()) and isinstance(target[0], torch.library.Library):
+        if (target := finalizer.peek()) and isinstance(target[0], library):
             finalizer.atexit = False
     atexit._run_exitfuncs()
 

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..protocol.messages import Debugging, Notice
-from ..system import log
-from .context import RankContext
+from ...protocol.messages import Debugging, Notice
+from ...system import log
+from ..context import RankContext
 
 
 def install(ctx: RankContext, flush_output: Callable[[], None]) -> None:

@@ -28,7 +28,7 @@ def _options() -> list[str]:
 def _boot(module: str, *args: str) -> None:
     # This very copy of the package, whatever sys.path would find first. Its folder stays off that
     # path, where an old backport in site-packages would hide a module of the standard library.
-    folder = __file__.rsplit("/", 4)[0]
+    folder = __file__.rsplit("/", 3)[0]
     spec = importlib.machinery.PathFinder.find_spec("coordinator", [folder])
     assert spec and spec.loader
     sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
