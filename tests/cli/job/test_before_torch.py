@@ -1,7 +1,9 @@
 """What a script does before it imports torch has the same effect as under torchrun."""
 
+import gzip
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -133,8 +135,8 @@ def test_a_spawned_script_fails_and_ends_as_under_python(write):
     done = coordinator("run", "--start-method", "spawn", "--max-restarts", 1, "job.py")
     assert (done.returncode, done.stdout.count("at exit")) == (0, 2), done.stderr
     assert done.stderr.startswith('Traceback (most recent call last):\n  File "' + os.getcwd())
-    assert "raised KeyError" in done.stderr
-    assert [os.popen(f"zcat log{n}.gz").read() for n in (0, 1)] == ["False"] * 2
+    assert re.search("coordinator: rank 0 .* KeyError", done.stderr)
+    assert [gzip.decompress(Path(f"log{n}.gz").read_bytes()) for n in (0, 1)] == [b"False"] * 2
 
 
 def test_a_script_that_replaces_its_process_is_watched_or_says_that_it_is_not(write):

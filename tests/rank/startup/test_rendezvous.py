@@ -1,6 +1,5 @@
 """What we arrange for the group's own rendezvous does not reach a rank's others."""
 
-import dataclasses
 import os
 import socket
 import struct
@@ -110,7 +109,7 @@ def test_ranks_may_number_themselves_in_any_way_but_alike(start_group, tmp_path,
     def together(name):
         return ["env://"] * 4 if store == "ours" else at(name) * 4
 
-    group = start_group.blocking(dataclasses.replace(SPEC, world_size=4))
+    group = start_group.blocking(GroupSpec(4, process_group="none", timeouts=SPEC.timeouts))
     assert group.call(join_as, [3, 2, 1, 0], 4, together("a")) == [1111] * 4
     assert group.call(join_as, [0, 1, 2, 3], 4, together("b")) == [1111] * 4
     assert group.call(join_as, [0, 1, 0, 1], 2, at("c", "c", "d", "d")) == [11, 11, 1100, 1100]
