@@ -148,6 +148,28 @@ def test_an_evicted_node_is_replaced_and_one_whose_ranks_have_ended_is_not_misse
     assert ant.exit_status() == 0
 
 
+def test_a_job_that_is_cancelled_on_every_node_is_aborted_and_blames_none(site):
+    site.script(FOREVER)
+    ant, bee = site.static(["ant", "bee"], "--max-restarts 1")
+    bee.line_with("attempt 0")
+    bee.popen.terminate()
+    ant.popen.terminate()
+    assert statuses([ant, bee]) == [128 + signal.SIGTERM] * 2
+    assert "coordinator: aborted" in ant.output
+    assert not any(word in ant.output for word in ("unreachable", "restart"))
+
+
+def test_output_that_one_node_loses_fails_the_job_on_all(site):
+    site.script()
+    meet = f"--nnodes 2 --master-addr {site.head} --node-rank"
+    ant = site.run("ant", f"{meet} 0")
+    command = [*site.machines["bee"].prefix(site.folder), *COMMAND, "run", *meet.split(), 1]
+    to_full_disk = ["sh", "-c", 'exec "$@" job.py >/dev/full', "sh", *command]
+    with Process(to_full_disk, env={"HOME": str(site.folder)}) as bee:
+        assert statuses([ant, bee]) == [1, 1]
+    assert "output was lost on node 1 (bee)" in ant.output
+
+
 def test_a_cut_link_is_named_on_both_sides_and_ranks_have_their_grace(site):
     site.script(
         "signal.signal(signal.SIGTERM, lambda *_: time.sleep(0.3) or sys.exit(print('saved')))\n"

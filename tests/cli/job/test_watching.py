@@ -3,10 +3,13 @@
 import json
 import re
 import signal
+import subprocess
 import textwrap
+import time
 
 import pytest
 
+from coordinator import Timeouts
 from tests.service.harness import COMMAND, Process, coordinator
 
 HEAD = """\
@@ -104,3 +107,13 @@ def test_a_bad_option_is_refused_before_anything_starts(tmp_path, options, error
     done = coordinator("run", *options.split(), "job.py", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
     assert error in done.stderr
+
+
+def test_a_prompt_may_last_longer_than_the_heartbeats_limit(write):
+    write("job.py", HEAD + "dist.get_rank() and breakpoint()\ndist.barrier()")
+    command = [*COMMAND, "run", "-n", "2", "--stall", "5", "job.py"]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as run:
+        assert "debugger's prompt" in run.stderr.readline()
+        time.sleep(Timeouts().heartbeat + 2)
+        assert (run.communicate("continue\n")[1], run.returncode) == ("", 0)
