@@ -179,8 +179,8 @@ class Reducer(abc.ABC):
 
     def _break(self, error: BaseException) -> None:
         # Out of step for good: another turn could pair this tensor with a peer's earlier one.
-        message = f"An earlier all-reduce was cut short by {error!r}"
         own_rank = (self.team.ranks[self.team.rank],)
+        message = f"rank {own_rank[0]}'s earlier all-reduce was cut short by {error!r}"
         self._broken = self._broken or (
             partial(PeerLost, message)
             if isinstance(error, PeerLost)

@@ -154,6 +154,8 @@ class OperationLog(NamedTuple):
     pools: Mapping[Series, TagPool] = {}
     #: It has dropped groups that were destroyed long ago, so one that it lacks may be of those.
     forgetful: bool = False
+    #: The keys of the communicators that it has destroyed, and not yet forgotten.
+    destroyed: frozenset[str] = frozenset()
 
     def is_pooled(self, series: Series) -> bool:
         """Whether any operations of `series` are counted in a pool. Tag 0 never is."""

@@ -127,6 +127,9 @@ class CounterTable:
 
     def release(self, keys: Collection[str]) -> None:
         """These communicators, of one group, are gone. Takes no lock, as a finalizer calls it."""
+        for key in keys:
+            if counter := self.by_series.get(Series(key)):
+                self._words[counter.word + layout.DESTROYED] = 1
         self._released.append((keys, self._words[layout.ISSUED]))
 
     def _add(self, counter: SeriesCounter) -> bool:

@@ -26,6 +26,8 @@ COUNTERS = 16384
 #: A counter's words. Its id is stored last and cleared first, and is 0 in a free slot.
 COUNT, WEIGHT, DESCRIPTION, ID = range(4)
 COUNTER_WORDS = 4
+#: Only a pool has a weight. A group's counter of collectives has 1 there once the group is gone.
+DESTROYED = WEIGHT
 #: An entry names its counter by id. The entry of a pool has its own tag in the bits above that.
 TAG_SHIFT = 32
 #: For each counter, the seconds spent in its waits. An index is a wait's kind, plus 1 if it is not

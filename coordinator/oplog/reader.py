@@ -61,6 +61,7 @@ class LogReader:
         self.issued = 0
         #: By id: the counters that the log had at the last read.
         self._counters: dict[int, _Described] = {}
+        self._destroyed: set[str] = set()
         self._sites: dict[int, Stack] = {0: ()}
 
     @classmethod
@@ -113,6 +114,7 @@ class LogReader:
             time.monotonic(),
             pools,
             bool(flags[layout.FORGETFUL]),
+            frozenset(self._destroyed),
         )
 
     def totals(self) -> WaitTotals | None:
@@ -192,13 +194,15 @@ class LogReader:
             self._counters |= {n: _describe(slots[n], texts[n]) for n in texts if n in slots}
         for number in self._counters.keys() - slots.keys():
             del self._counters[number]
-        counts, pools = {}, {}
+        counts, pools, self._destroyed = {}, {}, set()
         for slot, series, _, is_pool in self._counters.values():
             at = slot * COUNTER_WORDS
             if is_pool:
                 pools[series] = TagPool(words[at + layout.COUNT], words[at + layout.WEIGHT])
             else:
                 counts[series] = words[at + layout.COUNT]
+                if words[at + layout.DESTROYED]:
+                    self._destroyed.add(series.group)
         return counts, pools
 
     def _series(self, counter: int) -> Series | None:

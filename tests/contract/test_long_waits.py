@@ -41,7 +41,7 @@ def test_work_at_the_end_of_a_group_is_finished(start_group, launcher, tmp_path,
             if wait == "destructor":
                 save(self.ctx)
 
-    group = start_group.blocking(SPEC, worker=Worker, launcher=launcher)
+    group = start_group.blocking(SPEC, worker=Worker, launcher=launcher(2))
     group.call("arm")
     group.abort() if wait == "grace" else group.close()
     assert [(tmp_path / rank).exists() for rank in "01"] == [True, True]
@@ -52,7 +52,7 @@ async def test_hosts_outlast_the_pause_before_a_restart(launcher):
     def fail(ctx):
         raise ValueError
 
-    async with Supervisor(SPEC, launcher=launcher, backoff=LONGER) as supervisor:
+    async with Supervisor(SPEC, launcher=launcher(2), backoff=LONGER) as supervisor:
         for _ in range(2):  # Only the second restart waits.
             with pytest.raises(GroupError, match="ValueError"):
                 await supervisor.call(fail)

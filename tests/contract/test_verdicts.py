@@ -128,7 +128,12 @@ def test_an_exception_in_flight_is_the_cause_only_if_it_is_not_being_handled(fai
             finally:
                 work(ctx)
 
-    assert (failure(program, process_group="none").kind == "exception") == (way == "raises again")
+    error = failure(program, process_group="none")
+    if way == "returns":
+        assert (error.kind, error.ranks) == ("unreachable", (2,))
+        assert "rank 2 has destroyed that group" in str(error)
+    else:
+        assert (error.kind, error.ranks) == ("exception", (0,))
 
 
 def test_a_store_wait_is_known_whatever_the_variable_is_called(failure):

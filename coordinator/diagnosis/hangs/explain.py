@@ -17,7 +17,14 @@ from .deadlock import deadlock_verdict
 from .mismatch import find_collision, find_mismatch
 from .proof import is_weak_doubt, may_act, never_end
 from .waits import Waits
-from .wording import contrast, describe, describe_children, describe_handling, describe_needs
+from .wording import (
+    conjugate,
+    contrast,
+    describe,
+    describe_children,
+    describe_handling,
+    describe_needs,
+)
 
 _NO_LOG = "Operations are not recorded, so nothing tells the ranks that wait from the others."
 
@@ -195,6 +202,9 @@ def explain(
     waits = Waits(evidence, failed)
     holdups, waiting = _sides(waits, {*unfinished, *waits.blocked.keys() & set(failed)})
     holdups -= {rank for rank in failed if rank in evidence and evidence[rank].is_gone}
+    # Beside a rank that will never come, those that are merely late don't matter.
+    destroyers = waits.gone_for_good(waiting) & holdups
+    holdups = destroyers or holdups
     if not holdups and not waiting:
         return Verdict(FailureKind.TIMEOUT, (), f"there is no evidence on {name_ranks(unfinished)}")
     if _is_unrecorded(evidence, unfinished, phase):
@@ -211,6 +221,8 @@ def explain(
     )
     if verdict is None:
         details = (*describe_needs(waits, waiting), *describe_handling(evidence, holdups))
+        if destroyers:
+            details += (conjugate(destroyers, "has destroyed that group"),)
         summary, hints = contrast(waits, holdups, waiting), culprit_hints(evidence, holdups)
         verdict = Verdict(FailureKind.TIMEOUT, tuple(sorted(holdups)), summary, details, hints)
     return verdict._replace(details=(*verdict.details, *describe_doubt(waits)))

@@ -112,6 +112,18 @@ class Waits:
             found |= edge
         return found
 
+    def gone_for_good(self, waiting: Iterable[int]) -> set[int]:
+        """The ranks that have destroyed a group in which one of `waiting` waits for them."""
+        logs = self.matcher.logs
+        distinct = {wait.need: wait.used for wait in map(self.of, waiting) if wait}
+        return {
+            rank
+            for need, used in distinct.items()
+            if need and used
+            for rank in need.absent
+            if rank in logs and used.key in logs[rank].destroyed
+        }
+
     def in_flight(self, rank: int) -> list[Need]:
         """What its collectives need that have not ended, and so may yet run a callback."""
         log = self.matcher.logs.get(rank)
