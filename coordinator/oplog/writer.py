@@ -85,6 +85,8 @@ class LogWriter:
         self._waiters = self._words[layout.WAITS_AT // WORD + _THREAD :: _ENTRY_WORDS]
         #: Operations issued so far.
         self.issued = 0
+        #: How often `lose_count` has been called.
+        self.counts_lost = 0
         self.sites = CallSites(TextArea(self._memory, layout.SITES_AT, layout.SITE_BYTES).store)
         self._find_site = self.sites.find
         self.counters = CounterTable(self._memory, self._out_of_counters)
@@ -137,6 +139,7 @@ class LogWriter:
     def lose_count(self, counter: SeriesCounter) -> None:
         """Some of its operations will go unrecorded."""
         self._words[counter.word] = counter.issued = -(1 << 62)
+        self.counts_lost += 1
 
     def lose_all_counts(self, reason: str) -> None:
         """Operations of any series may go unrecorded from now on."""

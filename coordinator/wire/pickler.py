@@ -4,8 +4,11 @@ A class that travels by value keeps its identity, and each arrival sets all its 
 the process that defined it, that would bind its methods to a stale copy of their globals.
 """
 
+import importlib
+import sys
 import weakref
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -23,10 +26,18 @@ def _fill(cls: type, packed: tuple[Callable[[type, Any], object], Any]) -> None:
         set_state(cls, state)
 
 
+def _is_special_module(value: object) -> bool:
+    """cloudpickle fails on one with a class of its own, and so on code that uses `torch.ops`."""
+    is_special = type(value) is not ModuleType and issubclass(type(value), ModuleType)
+    return is_special and sys.modules.get(getattr(value, "__name__", "")) is value
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if moved := reduce_from_gpu(value):
             return moved
+        if _is_special_module(value):
+            return importlib.import_module, (value.__name__,)
         reduced = super().reducer_override(value)
         if type(reduced) is not tuple or len(reduced) < 6 or not isinstance(value, type):
             return reduced

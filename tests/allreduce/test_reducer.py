@@ -45,7 +45,7 @@ def until_asleep(function="_sleep"):
 
 def record(reducer):
     log = LogWriter()
-    counter = log.counter(Series("custom"))
+    counter = log.counters.counter(Series("custom"))
     reducer.record(log, counter, lambda tensor: encode_detail("all_reduce"))
     return log, counter
 

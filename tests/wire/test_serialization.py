@@ -127,3 +127,10 @@ def test_a_closure_travels_by_value():
 def test_a_function_sent_by_value_keeps_the_name_of_its_file():
     outer = deserialize(serialize(lambda: lambda: None))
     assert outer.__code__.co_filename == outer().__code__.co_filename == __file__
+
+
+def test_a_function_that_uses_torchs_special_modules_travels_by_value():
+    def program():
+        return torch.ops.aten.neg(torch.ones(1)).item(), torch.backends.cudnn.benchmark
+
+    assert deserialize(serialize(program))() == (-1, False)

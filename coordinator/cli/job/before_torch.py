@@ -48,13 +48,13 @@ class _Module(NamedTuple):
 def prepares_for_torch(program: Program, preload: Sequence[str]) -> str | None:
     """Where it may change the process before it has imported torch and `preload`, if anywhere."""
     try:
-        _Reader(program.folder, preload).read_program(program)
+        _SourceReader(program.folder, preload).read_program(program)
     except _Doubt as doubt:
         return str(doubt)
     return None
 
 
-class _Reader:
+class _SourceReader:
     def __init__(self, folder: str, preload: Sequence[str]) -> None:
         self._folders = [folder]
         #: The packages that a fork has, and that the script is not yet sure to have imported.

@@ -59,10 +59,13 @@ class LoggedSummaries(CallSummaries):
         super().__init__(rank, world_size)
         self._log, self._completed = log, completed
         self._masks: dict[SeriesCounter, int] = {}
+        self._counts_lost = 0
 
     def counts(self) -> Counts:
         """The same object for as long as nothing happens."""
-        if (issued := self._log.issued) != self._last[0]:
+        issued, lost = self._log.issued, self._log.counts_lost
+        if issued != self._last[0] or lost != self._counts_lost:
+            self._counts_lost = lost
             table = self._log.counters
             counts = {each: each.issued for each in list(table.by_series.values())}
             counts |= {pool: pool.weight for pool in list(table.pools.values())}

@@ -198,7 +198,7 @@ def test_a_destructor_that_fails_is_named_and_fails_no_finished_group(start_grou
 def test_a_daemon_that_runs_between_two_looks_is_not_taken_for_asleep():
     out, _ = run_caller("""
         import queue, threading
-        from coordinator.rank.hosting import exiting
+        from coordinator.rank import exiting
 
         def work():
             while True:

@@ -36,6 +36,7 @@ def gpu(monkeypatch):
 def guard(gpu, monkeypatch):
     """Over a default group whose handles never say that they are done."""
     monkeypatch.setattr(dist.Work, "is_completed", lambda handle: False)
+    monkeypatch.delattr(torch._C._distributed_c10d.FakeWork, "wait")  # NCCL's handles have none.
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # torch wraps it for good.
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=2)
     with contextlib.ExitStack() as undo:
@@ -46,11 +47,11 @@ def guard(gpu, monkeypatch):
         yield guard
 
 
-def backward_of_ddp(gpu):
-    query, gpu.query = gpu.query, lambda: True
-    loss = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))(torch.ones(1)).sum()
-    gpu.query = query
-    loss.backward()
+def in_a_backward_pass(_):
+    """As DDP does, which waits in native code."""
+    weight = torch.ones(1, requires_grad=True)
+    weight.register_hook(lambda grad: dist.all_reduce(grad.clone(), async_op=True) and None)
+    weight.sum().backward()
 
 
 def replay(gpu):
@@ -68,7 +69,7 @@ WAYS = {
     "handle": lambda _: dist.all_reduce(torch.ones(1), async_op=True).wait(),
     "future": lambda _: dist.all_reduce(torch.ones(1), async_op=True).get_future().wait(),
     "functional": lambda _: functional.all_reduce(torch.ones(1), "sum", dist.group.WORLD).wait(),
-    "DDP": backward_of_ddp,
+    "backward": in_a_backward_pass,
     "graph": replay,
 }
 

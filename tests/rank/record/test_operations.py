@@ -14,8 +14,6 @@ from coordinator import CallError, GroupSpec
 from coordinator.diagnosis.operations import Completion
 from tests.rank.record.support import ones, own_log, recorded
 
-FUNCTIONAL = torch.ops._c10d_functional
-
 
 @pytest.fixture(scope="module")
 def group(local):
@@ -143,14 +141,18 @@ def test_a_gather_into_one_tensor_is_recorded(group):
     assert group.call(program) == [[("gather_into_tensor", 1, 16, Completion.DONE)]] * 2
 
 
-@pytest.mark.skipif(not hasattr(FUNCTIONAL, "wait_tensors"), reason="needs torch 2.15")
+@pytest.mark.skipif(
+    not hasattr(torch.ops._c10d_functional, "wait_tensors"), reason="needs torch 2.15"
+)
 def test_a_wait_for_several_tensors_ends_each_of_their_operations(group):
     def program(ctx):
         name = dist.group.WORLD.group_name
         with recorded() as entries:
-            both = FUNCTIONAL.all_reduce_coalesced([ones(), 2 * ones()], "sum", name)
-            third = FUNCTIONAL.all_reduce(3 * ones(), "sum", name)
-            results = FUNCTIONAL.wait_tensors([*both, ones(), third])
+            both = torch.ops._c10d_functional.all_reduce_coalesced(
+                [ones(), 2 * ones()], "sum", name
+            )
+            third = torch.ops._c10d_functional.all_reduce(3 * ones(), "sum", name)
+            results = torch.ops._c10d_functional.wait_tensors([*both, ones(), third])
         return [each[0].item() for each in results], [entry.outcome for entry in entries]
 
     assert group.call(program)[0] == ([2, 4, 1, 6], [Completion.DONE] * 2)
@@ -161,10 +163,10 @@ def test_a_wait_for_a_result_that_the_recorder_has_dropped_is_still_a_wait(group
         name = dist.group.WORLD.group_name
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("coordinator.rank.record.native_waits._MOST_TENSORS", 2)
-            results = [FUNCTIONAL.all_reduce(ones(), "sum", name) for _ in range(5)]
+            results = [torch.ops._c10d_functional.all_reduce(ones(), "sum", name) for _ in range(5)]
         before = own_log().completions
         for result in results:
-            FUNCTIONAL.wait_tensor(result)
+            torch.ops._c10d_functional.wait_tensor(result)
         return own_log().completions - before
 
     assert group.call(program) == [5, 5]

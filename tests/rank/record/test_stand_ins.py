@@ -21,6 +21,8 @@ import torch, torch.distributed
 library = torch.library.Library("c10d", "FRAGMENT")
 library.define("shuffle_(Tensor x, __torch__.torch.classes.c10d.ProcessGroup process_group) -> ()")
 library.impl("shuffle_", lambda x, group: None, "CPU")
+from coordinator.rank.record import kernels  # It has listed torch's operators already.
+kernels._IN_TORCH = kernels.torch_private.communicating_operators()
 
 class Estimating:
     def _start_time_estimate(self): pass

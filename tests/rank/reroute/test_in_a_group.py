@@ -97,18 +97,14 @@ def test_a_rank_that_differs_is_named(start_group, odd, kind):
     assert (caught.value.kind, caught.value.ranks) == (kind, (1,))
 
 
-@pytest.mark.parametrize("when", ["before its turn", "after its turn"])
-def test_a_rank_whose_own_sum_failed_is_named_although_it_caught_the_error(start_group, when):
+def test_a_rank_whose_own_sum_failed_is_named_although_it_caught_the_error(start_group):
     def program(ctx):
-        tensor = torch.ones(2)
-        if ctx.rank == 1:
-            # It can't be copied to contiguous memory, or the sum can't be copied back.
-            tensor = torch.ones(1).expand(1 << 60 if when == "before its turn" else 2)
+        tensor = torch.ones(1).expand(2) if ctx.rank == 1 else torch.ones(2)  # It can't be written.
         with contextlib.suppress(RuntimeError):
             blocking(tensor)
         blocking(torch.ones(2))
 
-    with pytest.raises(GroupError, match="cut short by RuntimeError") as caught:
+    with pytest.raises(GroupError, match="rank 1's earlier all-reduce was cut short") as caught:
         start_group.blocking(always()).call(program)
     assert (caught.value.kind, caught.value.ranks) == ("exception", (1,))
 

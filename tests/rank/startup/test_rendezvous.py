@@ -114,7 +114,7 @@ def test_ranks_may_number_themselves_in_any_way_but_alike(start_group, tmp_path,
     assert group.call(join_as, [0, 1, 2, 3], 4, together("b")) == [1111] * 4
     assert group.call(join_as, [0, 1, 0, 1], 2, at("c", "c", "d", "d")) == [11, 11, 1100, 1100]
     assert group.call(join_as, [0] * 4, 1, ["env://"] * 4) == [1, 10, 100, 1000]
-    with pytest.raises(GroupError, match="ranks 1,2 both gave init_process_group rank=1") as caught:
+    with pytest.raises(GroupError, match="ranks 1-2 both gave init_process_group rank=1") as caught:
         group.call(join_as, [0, 1, 1, 3], 4, together("e"))
     assert (caught.value.kind, caught.value.ranks) == ("mismatch", (2,))
 
