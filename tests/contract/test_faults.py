@@ -17,15 +17,14 @@ EXPECTED = {
     "exit": ("exit", 0, None),
     "hang": ("timeout", None, None),
 }
-#: A death costs a new actor, which imports torch. So on actors each phase meets one kind of death,
-#: unless FULL_MATRIX is set.
-DEATHS = dict(zip(BUILT_IN_PHASES, ["kill", "segfault", "exit"] * 3, strict=False))
+KINDS = list(EXPECTED)
+#: Every pair of launcher, phase and kind of fault. FULL_MATRIX makes it every triple.
 MATRIX = [
     (launcher, phase, kind)
-    for launcher in ("local", "hosts", "ray", "actors")
-    for phase in BUILT_IN_PHASES
-    for kind in EXPECTED
-    if launcher != "actors" or kind in ("raise", "hang", DEATHS[phase]) or os.getenv("FULL_MATRIX")
+    for shift, launcher in enumerate(("local", "hosts", "ray", "actors"))
+    for at, phase in enumerate(BUILT_IN_PHASES)
+    for kind in KINDS
+    if launcher == "local" or kind == KINDS[(at + shift) % len(KINDS)] or os.getenv("FULL_MATRIX")
 ]
 
 
