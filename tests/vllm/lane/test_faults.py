@@ -52,7 +52,7 @@ def test_a_stage_that_skips_its_step_is_named(sandbox):
         llm.ask("llm.collective_rpc('arm', args=('execute_model:skip',))")
         with pytest.raises(Raised) as caught:
             llm.ask("generate()")
-    assert (caught.value.kind, caught.value.ranks) == ("deadlock", [1])
+    assert (caught.value.kind, caught.value.ranks) == ("mismatch", [1])
 
 
 def test_a_hang_in_a_step_ends_at_vllms_own_timeout_and_names_the_rank_that_hangs(sandbox):

@@ -88,7 +88,7 @@ def test_a_kv_connector_gets_every_ranks_output_and_is_polled_between_calls(sand
 def test_the_cpu_encoder_cache_awaits_every_ranks_report_of_a_load(sandbox):
     connector = {
         "ec_connector": "ECCPUConnector",
-        "ec_role": "ec_both",
+        "ec_role": "ec_consumer",
         "ec_connector_extra_config": {"ec_cpu_bytes": 1 << 20},
     }
     with sandbox.llm(IN_PROCESS, ec_transfer_config=connector) as llm:
