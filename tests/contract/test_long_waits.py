@@ -13,7 +13,7 @@ SPEC = GroupSpec(2, process_group="none", timeouts=Timeouts(heartbeat=2, grace=3
 LONGER = 3.0
 
 
-@pytest.mark.parametrize("launcher_kind", ["local", "hosts"])
+@pytest.mark.parametrize("launcher_kind", ["hosts"])  # One rank is local, and one on a joined node.
 @pytest.mark.parametrize("wait", ["drain", "close", "thread", "destructor", "grace"])
 def test_work_at_the_end_of_a_group_is_finished(start_group, launcher, tmp_path, wait):
     def save(ctx):

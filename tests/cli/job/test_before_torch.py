@@ -152,18 +152,19 @@ def test_a_script_that_replaces_its_process_is_watched_or_says_that_it_is_not(wr
             except FileNotFoundError:
                 os.execve(sys.executable, [*sys.orig_argv, "again"], {**os.environ, "AGAIN": "1"})
         if len(sys.argv) == 2:
-            os.execlp(os.path.basename(sys.executable), "python", "-O", "-m", "job", "a", "b")
+            os.execlp(os.path.basename(sys.executable), "python", "-b", "-m", "job", "a", "b")
         dist.init_process_group("gloo")
         dist.barrier()
-        print(json.dumps([os.environ["AGAIN"], __debug__, sys.argv[1:]]))
+        print(json.dumps([os.environ["AGAIN"], sys.flags.bytes_warning, sys.argv[1:]]))
         if dist.get_rank() == 1:
             os.execlp("true", "true")
         """,
     )
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     done = coordinator("run", "-n", 2, "job.py", env={**os.environ, "PATH": path})
-    assert done.stdout.count(json.dumps(["1", False, ["a", "b"]])) == 2, done.stderr
-    (notice,) = done.stderr.splitlines()
+    assert done.stdout.count(json.dumps(["1", 1, ["a", "b"]])) == 2, done.stderr
+    # A slow import of torch may also bring a reminder.
+    (notice,) = (line for line in done.stderr.splitlines() if "recorded" in line)
     assert "rank 1 are no longer recorded, because it runs true in its place" in notice
     assert done.returncode == 0
 
