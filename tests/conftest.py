@@ -21,6 +21,18 @@ FAST = (
     *("contract/test_group.py", "contract/test_faults.py", "contract/test_messages.py"),
     *("control/api/test_calls.py", "test_layout.py"),
 )
+#: Long tests that repeat on Ray, or at random, what others check. They run only with FULL_MATRIX.
+REPEATS = (
+    "test_after_a_node_is_lost_its_weights_are_built_on_another",
+    "test_random_faults_against_",
+    "test_one_option_runs_the_same_tests_on_ray",
+    "test_plain_ray_is_still_blocked_",
+    "test_an_even_job_under_load_names_nobody_in_10_runs",
+    "test_the_trainer_learns_just_the_same_when_the_rollout_dies",
+    "test_it_covers_every_host_and_works_from_a_node_that_joined[ray",
+    "test_it_covers_every_host_and_works_from_a_node_that_joined[actors",
+    "test_weights_are_built_once_through_takeovers_and_a_replacement[ray",
+)
 
 
 def pytest_addoption(parser):
@@ -39,6 +51,9 @@ def pytest_collection_modifyitems(config, items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         return params.get("launcher_kind", "local") != "local"
 
+    for item in items:
+        if item.name.startswith(REPEATS) and not os.getenv("FULL_MATRIX"):
+            item.add_marker(pytest.mark.skip("a long repeat of other tests; set FULL_MATRIX=1"))
     if config.getoption("fast"):
         config.hook.pytest_deselected(items=list(filter(needs_ray, items)))
         items[:] = [item for item in items if not needs_ray(item)]
