@@ -21,8 +21,13 @@ FAST = (
     *("contract/test_group.py", "contract/test_faults.py", "contract/test_messages.py"),
     *("control/api/test_calls.py", "test_layout.py"),
 )
-#: Long tests that repeat on Ray, or at random, what others check. They run only with FULL_MATRIX.
-REPEATS = (
+#: Long tests whose main paths shorter ones cover. They run only with FULL_MATRIX.
+LONG = (
+    "test_the_pods_commands_and_configuration_bring_up_a_service_",
+    "test_the_same_fault_under_the_coordinator_",
+    "test_three_ranks_say_what_one_plain_process_says",
+    "test_forty_groups_leave_descriptors_threads_and_memory_flat",
+    "test_80_ms_among_50_is_named_within_60_steps[hosts",
     "test_after_a_node_is_lost_its_weights_are_built_on_another",
     "test_random_faults_against_",
     "test_one_option_runs_the_same_tests_on_ray",
@@ -46,14 +51,30 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def _further_launchers(items):
+    """A case that is written for several remote launchers runs on one. They take turns."""
+    cases = {}
+    for item in items:
+        params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        if params.pop("launcher_kind", "local") != "local" and not item.name.startswith(LONG):
+            cases.setdefault((item.path, item.originalname, repr(params)), []).append(item)
+    return [
+        item
+        for turn, variants in enumerate(cases.values())
+        for item in variants
+        if item is not variants[turn % len(variants)]
+    ]
+
+
 def pytest_collection_modifyitems(config, items):
     def needs_ray(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         return params.get("launcher_kind", "local") != "local"
 
+    spare = [] if os.getenv("FULL_MATRIX") else _further_launchers(items)
     for item in items:
-        if item.name.startswith(REPEATS) and not os.getenv("FULL_MATRIX"):
-            item.add_marker(pytest.mark.skip("a long repeat of other tests; set FULL_MATRIX=1"))
+        if item in spare or (item.name.startswith(LONG) and not os.getenv("FULL_MATRIX")):
+            item.add_marker(pytest.mark.skip("long, or run on other launchers; set FULL_MATRIX=1"))
     if config.getoption("fast"):
         config.hook.pytest_deselected(items=list(filter(needs_ray, items)))
         items[:] = [item for item in items if not needs_ray(item)]
