@@ -42,6 +42,7 @@ LONG = (
 
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="a quick share, without Ray or models")
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -75,6 +76,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item in spare or (item.name.startswith(LONG) and not os.getenv("FULL_MATRIX")):
             item.add_marker(pytest.mark.skip("long, or run on other launchers; set FULL_MATRIX=1"))
+    if not config.getoption("long"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
     if config.getoption("fast"):
         config.hook.pytest_deselected(items=list(filter(needs_ray, items)))
         items[:] = [item for item in items if not needs_ray(item)]
