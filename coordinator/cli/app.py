@@ -10,11 +10,12 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
+from ..job.exits import FAILED, INTERRUPTED, MISUSED
 from ..model.errors import CoordinatorError, SpecError
 from ..model.spec import GroupSpec
 from ..model.version import VERSION
 from ..system.limits import notes_for, require_descriptors
-from .exiting import FAILED, INTERRUPTED, MISUSED, complain, flush_output, outlive_warnings
+from .exiting import complain, flush_output, outlive_warnings, read_signals
 from .job.torchrun import translate
 
 app = typer.Typer(
@@ -158,9 +159,9 @@ def run(
     preload: list[str] | None = _option("MODULE", "Import it once for all ranks."),
 ) -> None:
     """Run a script written for torchrun, under supervision."""
-    from .job.run import RunOptions, run_script
+    from .job.run import RunOptions, read_and_run
 
-    raise typer.Exit(run_script(RunOptions(**ctx.params), ctx.obj))
+    raise typer.Exit(read_and_run(RunOptions(**ctx.params), ctx.obj))
 
 
 @app.command()
@@ -174,18 +175,14 @@ def join(
     timeout: str = _option("TIME", "For the coordinating node to come up.", default="10m"),
 ) -> None:
     """Run ranks for a `Hosts` launcher on another node, and exit with its job's status."""
-    from .job.join import join_job
+    from ..job.run import join_job
+    from .job.display import CommandDisplay
+    from .job.rendezvous import read_join
+    from .job.sizes import count_per_node
 
-    status = join_job(
-        address,
-        job_id=job_id,
-        token_file=token_file,
-        node_rank=node_rank,
-        per_node=nproc_per_node,
-        own_address=local_addr,
-        timeout=timeout,
-    )
-    raise typer.Exit(status)
+    meeting = read_join(address, job_id, token_file, node_rank, local_addr, timeout)
+    ranks = None if nproc_per_node is None else count_per_node(nproc_per_node)
+    raise typer.Exit(join_job(meeting, ranks, CommandDisplay(), read_signals(None)))
 
 
 @app.command()

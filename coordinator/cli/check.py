@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..diagnosis.report.timeline import timeline
+from ..job.exits import FAILED
+from ..job.signals import SignalRouter
 from ..launchers.base import Launcher
-from ..launchers.hosts.addresses import parse_address
 from ..launchers.hosts.launcher import DEFAULT_JOB_ID, Hosts
 from ..launchers.local import Local
 from ..launchers.ray.launchers import Ray
@@ -19,11 +20,11 @@ from ..model.spec import BUILT_IN_PHASES, GroupSpec, Phase, Timeouts, check_coun
 from ..model.status import Status
 from ..rank.startup.collective_checks import check_collectives, check_messages
 from ..service.config.durations import option_seconds
+from ..system.addresses import parse_address
 from ..testing.faults import Fault
 from ..testing.injection import start
 from .check_display import Display, choose_display, summary
-from .exiting import FAILED, report, stop_signals
-from .signals import SignalRouter
+from .exiting import complain, report, stop_signals
 
 _CHECK_PHASE = "collectives"
 _PHASE_SECONDS = 120
@@ -90,7 +91,7 @@ def check_group(
     if trace is not None:
         _write(trace, "")
     outcome: dict[str, Any] = {"ok": False, "proved": {}}
-    signals = SignalRouter(stop_signals())
+    signals = SignalRouter(stop_signals(), complain)
 
     async def prove() -> int:
         began = time.monotonic()

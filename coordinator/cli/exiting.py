@@ -1,4 +1,4 @@
-"""How commands end: exit statuses, messages and signals."""
+"""How commands end: their last messages, and the signals that stop them."""
 
 import os
 import re
@@ -8,15 +8,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..control.engine.printer import finish, say
-from ..model.errors import FailureKind
-from ..system import log
+from ..job.exits import FAILED, HASTY_PATIENCE
+from ..model.errors import FailureKind, SpecError
 from ..system.processes import FORWARDED_SIGNALS
 
-FAILED = 1
-MISUSED = 2
-INTERRUPTED = 130
-#: How long a command that was told to stop waits for a reader that takes nothing.
-_HASTY_PATIENCE = 1.0
+_TORCHRUN_STOPS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+_NOT_FOR_US = ("SIGKILL", "SIGSTOP", "SIGCHLD")
 _OPTIONS = {
     r"Timeouts\.(call|phases\['\w+'\]) or call ctx\.progress\(\)": "--timeout",
     r"Timeouts\.deadlock; math\.inf": "--deadlock; inf",
@@ -41,21 +38,12 @@ def report(data: Mapping[str, Any]) -> None:
     complain(text)
 
 
-def exit_now(status: int) -> None:
-    """Exit without waiting. Each host's keeper sees us go, and kills what we started."""
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with log.ignoring("flush the output", OSError, RuntimeError):
-            stream.flush()
-    finish(limit=_HASTY_PATIENCE / 4)
-    os._exit(status)
-
-
 def flush_output(status: int) -> int:
     """Writes what is left. Returns the exit status, which is no success if output was lost."""
     for number in stop_signals():
         signal.signal(number, signal.default_int_handler)  # Ends the wait.
     outlive_warnings()
-    whole = finish(_HASTY_PATIENCE) if status > 128 else finish()
+    whole = finish(HASTY_PATIENCE) if status > 128 else finish()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
@@ -76,10 +64,20 @@ def outlive_warnings() -> None:
 
 def stop_signals() -> list[int]:
     """Those that ask any command to stop in good order."""
-    return heeded([signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+    return _heeded([signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 
 
-def heeded(numbers: Iterable[int]) -> list[int]:
-    """Under `nohup`, a hang-up is not."""
+def read_signals(text: str | None) -> list[int]:
+    """The signals of `--signals-to-handle`, and the ones that are always passed on."""
+    typed = (text or _TORCHRUN_STOPS).split(",")
+    names = [f"SIG{name.strip().upper().removeprefix('SIG')}" for name in typed]
+    for name in names:
+        if name not in signal.Signals.__members__ or name in _NOT_FOR_US:
+            raise SpecError(f"--signals-to-handle: {name!r} is no signal that can be handled")
+    return _heeded([*(signal.Signals[name] for name in names), *FORWARDED_SIGNALS])
+
+
+def _heeded(numbers: Iterable[int]) -> list[int]:
+    """These signals, less SIGHUP under `nohup`."""
     nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in numbers if not (nohup and number == signal.SIGHUP)]

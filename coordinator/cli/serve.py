@@ -12,8 +12,9 @@ from functools import partial
 
 import uvicorn
 
-from ..control.supervision.supervisor import Supervisor
-from ..launchers.hosts.launcher import Hosts
+from ..control.supervision.supervisor import ServedSupervisor
+from ..job.exits import FAILED, INTERRUPTED, MISUSED, exit_now
+from ..launchers.hosts.launcher import Hosts, coordinating_node
 from ..model.errors import CoordinatorError, GroupError, SpecError
 from ..model.status import Event
 from ..model.text import signal_name
@@ -26,11 +27,10 @@ from ..service.modules import refuse_imports
 from ..service.reload import Reloader
 from ..service.systemd import Notifier
 from ..service.worker import PHASES, Misconfigured
+from ..system.addresses import listen_on
 from ..system.executors import call_soon
-from ..system.network import family_of
 from ..system.overrides import search_first
 from ..system.processes import FORWARDED_SIGNALS
-from .exiting import FAILED, INTERRUPTED, MISUSED, exit_now
 
 #: For answers that are on their way when the group has gone.
 _LAST_ANSWERS_SECONDS = 5
@@ -50,12 +50,8 @@ def serve_group(settings: ServiceSettings) -> int:
 
 
 def _listen(address: str, port: int) -> socket.socket:
-    if address == "::" and not socket.has_dualstack_ipv6():  # It stands for every address.
-        address = "0.0.0.0"
     try:
-        listener = socket.create_server(
-            (address, port), family=family_of(address), backlog=2048, dualstack_ipv6=address == "::"
-        )
+        listener = listen_on(address, port)
     except OSError as error:
         key = "http.host" if error.errno == errno.EADDRNOTAVAIL else "http.port"
         reason = str(error.strerror).partition(" (")[0]
@@ -75,7 +71,7 @@ class Service:
     def __init__(self, settings: ServiceSettings) -> None:
         self._settings = settings
         self._systemd = Notifier()
-        self._supervisor = Supervisor(
+        self._supervisor = ServedSupervisor(
             settings.spec,
             worker=settings.worker,
             phases=PHASES,
@@ -87,6 +83,8 @@ class Service:
         self._live = LiveView(self._supervisor)
         reloads = self._admission.metrics.reloads
         self._reloader = Reloader(self._supervisor, settings, lambda how: reloads.labels(how).inc())
+        launcher = settings.launcher
+        self._node = coordinating_node(launcher) if isinstance(launcher, Hosts) else None
         self._stop = asyncio.Event()
         self._signal: int | None = None
         self._was_ready = False
@@ -97,8 +95,8 @@ class Service:
             self._loop.add_signal_handler(number, self._signalled, number)
         # Not the loop's handler, which would leave SIGHUP fatal once the loop has closed.
         signal.signal(signal.SIGHUP, lambda *_: call_soon(self._loop, self._reloader.wanted.set))
-        if isinstance(hosts := self._settings.launcher, Hosts):
-            hosts._on_signal = partial(call_soon, self._loop, self._signalled_elsewhere)
+        if self._node:
+            self._node.on_signal = partial(call_soon, self._loop, self._signalled_elsewhere)
         async with self._http(listener):
             log.info("listening", url=url(*listener.getsockname()[:2]))
             try:
@@ -172,7 +170,7 @@ class Service:
             counts = Counter(self._admission.in_flight())
             left = ", ".join(f"{name} ({count})" for name, count in counts.items())
             reason = f"still in flight after {limit:g} s (timeouts.drain): {left}"
-            await self._supervisor._abort(reason)
+            await self._supervisor.abort(reason)
             earlier = None
         if (error := self._supervisor.last_error) and error is not earlier:
             raise error
@@ -189,8 +187,8 @@ class Service:
     def _signalled(self, number: int) -> None:
         # A repeated SIGTERM is no impatience: `timeout`, for one, always sends two.
         if self._signal is not None and number == signal.SIGINT:
-            if isinstance(hosts := self._settings.launcher, Hosts):
-                hosts._end(INTERRUPTED)
+            if self._node:
+                self._node.end(INTERRUPTED)
             exit_now(INTERRUPTED)
         self._stop_for(number)
 

@@ -60,7 +60,7 @@ class Grace:
         if self.runs_script:
             self._from_outside[number] = time.monotonic()
             if number not in FORWARDED_SIGNALS:
-                self._uplink.send(m.HostSignalled(number))
+                self._uplink.send(m.HostSignalled())
 
     async def forward(self, number: int) -> None:
         """Passes a warning on, unless the ranks have had it from outside."""

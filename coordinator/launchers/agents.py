@@ -8,6 +8,8 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..host import environment
@@ -112,6 +114,57 @@ class BorrowedAgent(NamedTuple):
 
 
 AnyAgent = AgentProcess | BorrowedAgent
+
+
+class AgentPool:
+    """A launcher's idle agents on this host, which stay warm for as long as it `is_held`.
+
+    An agent serves one group at a time, so that every orphan it inherits is that group's.
+    """
+
+    def __init__(self, launcher: Launcher, is_held: Callable[[], bool]) -> None:
+        self._launcher, self._is_held, self._lock = launcher, is_held, threading.Lock()
+        self.idle: list[AnyAgent] = []
+        #: Whether ranks get this process's standard input.
+        self.stdin = False
+
+    def start_for(self, spec: GroupSpec) -> AgentProcess | None:
+        """A new agent that has begun the imports for `spec`, unless the launcher never forks."""
+        try:
+            expected = expected_launch(spec, self._launcher)
+            return expected and AgentProcess(expected=expected, stdin=self.stdin)
+        except OSError:  # The start meets it again, and can report it.
+            return None
+
+    def warm_up(self, spec: GroupSpec) -> None:
+        """Starts an agent for a group like `spec`, unless one is idle."""
+        if not self.idle and (agent := self.start_for(spec)):
+            self.give_back(agent)
+
+    def take(self, spec: GroupSpec | None = None) -> AnyAgent:
+        """An idle agent, or else a new one, which begins the imports for `spec` at once."""
+        while True:
+            with self._lock:
+                agent = self.idle.pop() if self.idle else None
+            if agent is None:
+                return (spec and self.start_for(spec)) or AgentProcess(stdin=self.stdin)
+            if agent.alive:
+                return agent
+            agent.stop()
+
+    def give_back(self, agent: AnyAgent | None, *, broken: bool = False) -> tuple[int, ...]:
+        """Keeps the agent or stops it, in bounded time. Returns the pids that would not die."""
+        with self._lock:
+            if agent and self._is_held() and not broken:
+                self.idle.append(agent)
+                return ()
+        return agent.stop() if agent else ()
+
+    def close(self) -> None:
+        with self._lock:
+            idle, self.idle = self.idle, []
+        for agent in idle:
+            agent.stop()
 
 
 def current_directory() -> str | None:

@@ -71,11 +71,16 @@ class Lease(abc.ABC):
     #: The port at which the user expects the store, and the names and addresses of its host.
     master_port: int | None = None
     master_hosts: tuple[str, ...] = ()
-    #: Under a supervisor: its scope, and whether this group is other than its current one.
+    #: Under a supervisor: its scope, and what this group is to it. Nothing else records the latter.
     scope: SupervisorScope | None = None
-    standby = False
+    role: Literal["current", "standby", "retired"] = "current"
     #: Tells the user of something that is no failure. The coordinator sets it before `acquire`.
     notify: Callable[[str], None]
+
+    @property
+    def standby(self) -> bool:
+        """Whether this group is other than its supervisor's current one."""
+        return self.role != "current"
 
     def head_start(self) -> None:  # noqa: B027
         """Start what can boot while the coordinator is still importing. Never raises."""
@@ -155,4 +160,4 @@ class Launcher(abc.ABC):
 
     async def __aexit__(self, *exc_info: object) -> None:
         with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(self.__exit__)
+            await anyio.to_thread.run_sync(self.__exit__, *exc_info)

@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..model.errors import SpecError
 from ..model.spec import GroupSpec
 from ..system.processes import is_dumpable
-from .agents import AgentProcess, AnyAgent, expected_launch, local_host
+from .agents import AgentPool, AnyAgent, local_host
 from .base import Host, Launcher, Lease
 
 
@@ -15,10 +15,9 @@ from .base import Host, Launcher, Lease
 class Local(Launcher):
     """Ranks on this host, forked from a template that has imported torch and `preload`."""
 
-    #: An agent serves one group at a time, so that every orphan it inherits is that group's.
-    _idle: list[AnyAgent] = field(default_factory=list, init=False, repr=False)
-    #: Whether ranks get this process's standard input.
-    _stdin: bool = field(default=False, init=False, repr=False)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._agents = AgentPool(self, lambda: bool(self._holders))
 
     def warm_up(self, spec: GroupSpec) -> None:
         """Begin the imports for a group like `spec` and return, so that they overlap the caller's.
@@ -29,60 +28,35 @@ class Local(Launcher):
             raise SpecError(f"spec must be a GroupSpec, not {spec!r}")
         if not self._holders:
             raise SpecError("warm_up() needs a launcher that is held open by `with`")
-        if not self._idle and (agent := self._start_for(spec)) and not self._keep(agent):
-            agent.stop()
-
-    def _start_for(self, spec: GroupSpec) -> AgentProcess | None:
-        try:
-            expected = expected_launch(spec, self)
-            return expected and AgentProcess(expected=expected, stdin=self._stdin)
-        except OSError:  # The start meets it again, and can report it.
-            return None
+        self._agents.warm_up(spec)
 
     def _lease(self, spec: GroupSpec) -> Lease:
         return _LocalLease(self, spec)
 
     def _close_idle(self) -> None:
-        with self._lock:
-            idle, self._idle = self._idle, []
-        for agent in idle:
-            agent.stop()
+        self._agents.close()
 
-    def _take(self, spec: GroupSpec | None = None) -> AnyAgent:
-        """A new agent begins the imports for `spec` at once."""
-        while True:
-            with self._lock:
-                agent = self._idle.pop() if self._idle else None
-            if agent is None:
-                return (spec and self._start_for(spec)) or AgentProcess(stdin=self._stdin)
-            if agent.alive:
-                return agent
-            agent.stop()
 
-    def _keep(self, agent: AnyAgent) -> bool:
-        with self._lock:
-            if self._holders:
-                self._idle.append(agent)
-            return bool(self._holders)
+def agents_of(launcher: Local) -> AgentPool:
+    """The pool from which this launcher's groups take their agent."""
+    return launcher._agents
 
 
 class _LocalLease(Lease):
     def __init__(self, launcher: Local, spec: GroupSpec) -> None:
         self.local = is_dumpable()
-        self._launcher, self._ranks = launcher, tuple(range(spec.world_size))
+        self._agents, self._ranks = agents_of(launcher), tuple(range(spec.world_size))
         # Imports that begin early may be repeated, so none of the user's code must run for them.
         self._expected = None if launcher.preload or callable(spec.env) else spec
         self._agent: AnyAgent | None = None
 
     def head_start(self) -> None:
         with contextlib.suppress(OSError):  # `acquire` meets it again, and can report it.
-            self._agent = self._launcher._take(self._expected)
+            self._agent = self._agents.take(self._expected)
 
     async def acquire(self, waiting: Callable[[str], None]) -> None:
-        self._agent = self._agent or self._launcher._take(self._expected)
+        self._agent = self._agent or self._agents.take(self._expected)
         self.hosts = [local_host(self._agent, self._ranks)]
 
     async def release(self, *, failed: bool, broken: Sequence[Host]) -> Sequence[int]:
-        if self._agent is None or (not broken and self._launcher._keep(self._agent)):
-            return ()
-        return self._agent.stop()  # Bounded, and the loop has nothing else left to do.
+        return self._agents.give_back(self._agent, broken=bool(broken))

@@ -329,8 +329,6 @@ class FlushOutput(NamedTuple):
 class HostSignalled(NamedTuple):
     """A signal that stops jobs has come to the agent itself, and so most likely to its ranks."""
 
-    signal: int
-
 
 class OnlyStuck(NamedTuple):
     """Whether each rank that is left on the host is still where `Kill.stuck` found it."""

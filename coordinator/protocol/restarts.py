@@ -1,8 +1,9 @@
-"""When a failed group is started again."""
+"""When a failed group is started again, under a supervisor and under `coordinator run`."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..model.errors import SpecError
 from ..model.spec import check_count, check_seconds
@@ -11,8 +12,21 @@ from ..model.text import nearest
 _MOST_STANDBYS = 8
 
 
+class RestartDecision(NamedTuple):
+    """Whether another group starts, why, and after how many seconds."""
+
+    restarts: bool
+    reason: str
+    delay: float = 0
+
+
+GIVE_UP = RestartDecision(False, "no restarts are left")
+
+
 @dataclass(frozen=True)
 class RestartPolicy:
+    """The limits on restarts. They mean what `Supervisor`'s arguments of the same names do."""
+
     max_restarts: float
     backoff: float
     max_backoff: float
@@ -31,13 +45,14 @@ class RestartPolicy:
         """The failures in a row, now that a group has failed after `ready_for` seconds."""
         return 1 if ready_for >= self.reset_after else before + 1
 
-    def delay(self, in_a_row: int) -> float | None:
-        """Seconds to wait after that many failures in a row, or None to give up."""
+    def decide(self, in_a_row: int) -> RestartDecision:
+        """What follows that many failures in a row."""
         if in_a_row > self.max_restarts:
-            return None
-        if in_a_row == 1:
-            return 0  # One crash says nothing about the next start, and callers are waiting.
-        return min(self.backoff * 2.0 ** min(in_a_row - 2, 64), self.max_backoff)
+            return GIVE_UP
+        # One crash says nothing about the next start, and callers are waiting.
+        backoff = 0 if in_a_row == 1 else self.backoff * 2.0 ** min(in_a_row - 2, 64)
+        reason = f"restart {in_a_row} of {self.max_restarts}"
+        return RestartDecision(True, reason, min(backoff, self.max_backoff))
 
 
 def check_standby(standby: int, before: str | None, phases: Sequence[str]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..control.api.group import BlockingGroup
 from ..control.api.start import Starting, begin_blocking
+from ..control.engine.loop import CoordinatorLoop
 from ..control.engine.plan import StartPlan, prepare
 from ..launchers.base import Launcher
 from ..model.errors import SpecError
@@ -69,7 +70,8 @@ def start(
     owner: int | None = None,
 ) -> Starting:
     """`coordinator.start`, with faults. Each sends a `notice` event as it fires."""
-    return Starting(Injection(faults).plan(spec, worker, phases, launcher, on_event, owner))
+    plan = Injection(faults).plan(spec, worker, phases, launcher, on_event, owner)
+    return Starting(CoordinatorLoop(plan))
 
 
 def start_blocking(
@@ -83,4 +85,5 @@ def start_blocking(
     owner: int | None = None,
 ) -> BlockingGroup:
     """`coordinator.start_blocking`, with faults."""
-    return begin_blocking(Injection(faults).plan(spec, worker, phases, launcher, on_event, owner))
+    plan = Injection(faults).plan(spec, worker, phases, launcher, on_event, owner)
+    return begin_blocking(CoordinatorLoop(plan))

@@ -9,7 +9,6 @@ import pytest
 from ..control.api.group import BlockingGroup
 from ..control.api.start import Starting, begin_blocking
 from ..control.engine.loop import CoordinatorLoop
-from ..control.engine.plan import StartPlan
 from ..launchers.base import Launcher
 from ..model.spec import GroupSpec, Phase
 from ..model.status import Event
@@ -39,24 +38,23 @@ class StartGroup:
     def __call__(
         self, spec: GroupSpec, *, faults: Iterable[Fault] = (), **options: Unpack[_StartOptions]
     ) -> Starting:
-        starting = Starting(self._plan(spec, faults, options))
-        self._coordinators.append(starting._coordinator)
-        return starting
+        return Starting(self._prepare(spec, faults, options))
 
     def blocking(
         self, spec: GroupSpec, *, faults: Iterable[Fault] = (), **options: Unpack[_StartOptions]
     ) -> BlockingGroup:
         """The same for `coordinator.start_blocking`."""
-        group = begin_blocking(self._plan(spec, faults, options))
-        self._coordinators.append(group._coordinator)
-        return group
+        return begin_blocking(self._prepare(spec, faults, options))
 
-    def _plan(self, spec: GroupSpec, faults: Iterable[Fault], options: _StartOptions) -> StartPlan:
+    def _prepare(
+        self, spec: GroupSpec, faults: Iterable[Fault], options: _StartOptions
+    ) -> CoordinatorLoop:
         injection = Injection(faults)
         options["launcher"] = options.get("launcher") or self._launcher
-        plan = injection.plan(spec, **options)
+        coordinator = CoordinatorLoop(injection.plan(spec, **options))
+        self._coordinators.append(coordinator)
         self._injections.append(injection)
-        return plan
+        return coordinator
 
     @contextlib.contextmanager
     def _test_body(self) -> Iterator[None]:

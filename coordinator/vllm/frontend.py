@@ -16,7 +16,7 @@ from vllm.utils.system_utils import get_mp_context
 from vllm.v1.engine import core_client
 
 from ..launchers.agents import AgentProcess, BorrowedAgent
-from ..launchers.local import Local
+from ..launchers.local import Local, agents_of
 from ..system.processes import wait_for_exit
 from ..system.threads import daemon_thread
 from .handover import SharedRecord
@@ -31,7 +31,7 @@ def borrow_agent(launcher: Local, engine: str) -> None:
     if (record := SharedRecord.find("agent", engine)) and (found := record.read()):
         *keys, environ = found
         endpoint, secret = map(bytes.fromhex, keys)
-        launcher._idle.append(BorrowedAgent(endpoint, secret, environ))
+        agents_of(launcher).idle.append(BorrowedAgent(endpoint, secret, environ))
 
 
 def _annotate(client: Any, error: Any) -> Any:
@@ -59,7 +59,7 @@ def _lending_an_agent(client: Any, config: Any) -> Iterator[None]:
     parallel = config.parallel_config
     sizes = parallel.data_parallel_size, parallel.data_parallel_size_local
     single = sizes == (1, 1) and parallel.data_parallel_backend == "mp" and not settings.on_ray
-    if not (single and spawned and (agent := settings.local()._start_for(settings.spec))):
+    if not (single and spawned and (agent := agents_of(settings.local()).start_for(settings.spec))):
         yield
         return
     with contextlib.ExitStack() as closing, contextlib.ExitStack() as on_error:

@@ -1,12 +1,9 @@
 """Holds a call's outputs back unless the ranks were in step for it. It needs no vLLM."""
 
 from collections.abc import Hashable, Sequence
-from functools import partial
 from typing import Any
 
-from ..control.api.group import BlockingGroup
-from ..control.api.requests import raise_ended
-from ..control.api.waiting import answer_blocking
+from ..control.api.group import BlockingGroup, fail_group
 from ..diagnosis.evidence import Verdict
 from .tallies import TalliedOutput, TallyComparison
 
@@ -15,7 +12,7 @@ class OutputGate:
     """Every rank answers every call anyway, so its tally costs no further round trip."""
 
     def __init__(self, group: BlockingGroup) -> None:
-        self._coordinator = group._coordinator
+        self._group = group
         self._comparison = TallyComparison()
         self._verdict: Verdict | None = None
 
@@ -30,11 +27,6 @@ class OutputGate:
         ):
             self._verdict = self._verdict or found
         if self._verdict:
-            self._fail(self._verdict)
+            # By the group's end, the report is with vLLM's front end.
+            fail_group(self._group, self._verdict)
         return [output for output, _ in replies]
-
-    def _fail(self, verdict: Verdict) -> None:
-        """Waits for the group's end, by which time the report is with vLLM's front end."""
-        ask = partial(self._coordinator.request, lambda state, now, _: state.fail(now, verdict))
-        answer_blocking(self._coordinator, ask)
-        raise_ended(self._coordinator)

@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Phase, Timeouts
+from coordinator.control.api.group import run_script
 from coordinator.system.cgroup import memory_cgroup
 
 #: An abort would cost the pooled actors their lives, so only some tests run on them too.
@@ -382,7 +383,7 @@ async def test_a_script_rank_that_leaves_before_the_rendezvous_is_a_deadlock(loc
     spec = GroupSpec(4, process_group="none", timeouts=Timeouts(deadlock=0.3, call=30))
     async with coordinator.start(spec, launcher=local) as group:
         with pytest.raises(GroupError) as caught:
-            await group._run_script(script)
+            await run_script(group, script)
     assert (caught.value.kind, caught.value.ranks) == ("deadlock", (2,))
 
 

@@ -18,6 +18,7 @@ import pytest
 import coordinator
 from coordinator import Event, GroupError, GroupSpec, Local, Phase, SpecError, Timeouts
 from coordinator.launchers.agents import BorrowedAgent
+from coordinator.launchers.local import agents_of
 from coordinator.vllm import plugin
 from coordinator.vllm.futures import RpcFuture
 from coordinator.vllm.handover import SharedRecord, frontend_pid
@@ -232,7 +233,7 @@ def engine_core():
     endpoint, secret = map(bytes.fromhex, SharedRecord.find("agent", "one").read())
     assert SharedRecord.find("agent", "another") is None
     launcher = Local()
-    launcher._idle.append(BorrowedAgent(endpoint, secret, {"FROM_LENDER": "yes"}))
+    agents_of(launcher).idle.append(BorrowedAgent(endpoint, secret, {"FROM_LENDER": "yes"}))
     with coordinator.start_blocking(GroupSpec(2), launcher=launcher, owner=frontend_pid()) as group:
         assert group.call(lambda ctx: os.environ["FROM_LENDER"]) == ["yes", "yes"]
         found = group.call(world_sum), family(pids_of(group)[0])
@@ -242,7 +243,7 @@ def engine_core():
 def frontend():
     assert frontend_pid() is None
     with contextlib.ExitStack() as closing:
-        agent = Local()._start_for(GroupSpec(2))
+        agent = agents_of(Local()).start_for(GroupSpec(2))
         closing.callback(agent.stop)
         SharedRecord.create("agent", "one", closing).write(
             [agent.endpoint.hex(), agent.secret.hex()]

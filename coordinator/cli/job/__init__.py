@@ -1,1 +1,1 @@
-"""`coordinator run` and `coordinator join`: one node's part in a job."""
+"""Reads the options of `coordinator run` and `coordinator join`, and prints for their job."""

@@ -1,14 +1,14 @@
-"""Where and how the nodes of a job meet, from torchrun's options."""
+"""Where and how the nodes of a job meet, from torchrun's options or those of `join`."""
 
 from pathlib import Path
-from typing import NamedTuple
 
-from ...launchers.hosts.addresses import DEFAULT_PORT, JoinAddress, parse_address
 from ...launchers.hosts.launcher import DEFAULT_JOB_ID
-from ...launchers.hosts.rendezvous import Candidacy
+from ...launchers.hosts.rendezvous import Candidacy, Rendezvous
 from ...launchers.hosts.roster import NodeCount
 from ...model.errors import SpecError
+from ...model.spec import check_count
 from ...service.config.durations import option_seconds
+from ...system.addresses import STATIC_PORT, Address, parse_address
 from ..exiting import complain
 from .sizes import read_count
 from .torchrun import TorchrunOptions
@@ -16,19 +16,6 @@ from .torchrun import TorchrunOptions
 _C10D_PORT = 29400
 _JOIN_TIMEOUT, _LAST_CALL = "600", "15"
 _YES, _NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
-
-
-class Rendezvous(NamedTuple):
-    address: JoinAddress
-    job_id: str
-    token_file: Path | None
-    #: How long to wait for the coordinating node, and how long that waits for the others.
-    limit: float
-    node_rank: int | None
-    #: Where the others reach this node, if the user has said.
-    own_address: str | None
-    candidacy: Candidacy = "never"
-    nodes: NodeCount | None = None
 
 
 def read_rendezvous(
@@ -60,12 +47,22 @@ def read_rendezvous(
     last_call = conf.pop("last_call_timeout", _LAST_CALL)
     count = NodeCount(*sizes, option_seconds("--rdzv-conf last_call_timeout", last_call))
     options.values |= {f"--rdzv-conf {key}": value for key, value in conf.items()}
-    own_address = read_own_address(options.take("--local-addr"))
+    own_address = _read_own_address(options.take("--local-addr"))
     job_id = job_id or DEFAULT_JOB_ID
     return Rendezvous(address, job_id, token_file, limit, node_rank, own_address, candidacy, count)
 
 
-def read_own_address(text: str | None) -> str | None:
+def read_join(
+    address: str, job_id: str, token_file: Path | None, rank: int | None, own: str | None, wait: str
+) -> Rendezvous:
+    """The rendezvous of `coordinator join`, whose node never coordinates."""
+    if rank is not None:
+        check_count("--node-rank, where 0 is the coordinating node,", rank)
+    where, limit = parse_address("ADDRESS", address), option_seconds("--timeout", wait)
+    return Rendezvous(where, job_id, token_file, limit, rank, _read_own_address(own))
+
+
+def _read_own_address(text: str | None) -> str | None:
     return parse_address("--local-addr", text).host if text else None
 
 
@@ -83,9 +80,9 @@ def check_alone(options: TorchrunOptions, *, on_ray: bool, nodes_typed: bool) ->
         raise SpecError(f"--node-rank must be 0, since {why}")
 
 
-def _master(options: TorchrunOptions) -> JoinAddress:
+def _master(options: TorchrunOptions) -> Address:
     port, host = read_master_port(options), options.take("--master-addr") or "127.0.0.1"
-    return parse_address("--master-addr", host, DEFAULT_PORT if port is None else port)
+    return parse_address("--master-addr", host, STATIC_PORT if port is None else port)
 
 
 def _read_conf(options: TorchrunOptions) -> dict[str, str]:

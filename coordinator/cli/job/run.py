@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
@@ -12,8 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...launchers.agents import expected_launch
-from ...launchers.hosts.launcher import Hosts
+from ...job.before_torch import prepares_for_torch
+from ...job.run import run_alone, run_on_nodes
+from ...job.script import Script
+from ...job.task import Job, NodeTask
 from ...launchers.local import Local
 from ...launchers.ray.launchers import Ray
 from ...model.errors import SpecError
@@ -22,17 +23,11 @@ from ...model.text import printable
 from ...service.config.durations import option_seconds
 from ...system import log
 from ...system.overrides import search_first
-from ..exiting import complain
-from ..signals import TORCHRUN_STOPS, SignalRouter, read_signals
-from .attempts import Attempts, AttemptsAcrossNodes, Job
-from .before_torch import prepares_for_torch
-from .display import JobDisplay
-from .join import Participant
+from ..exiting import complain, read_signals
+from .display import CommandDisplay
 from .logs import read_logs
-from .rendezvous import Rendezvous, check_alone, read_master_port, read_rendezvous
-from .script import Script
+from .rendezvous import check_alone, read_master_port, read_rendezvous
 from .sizes import count_nodes, count_ranks
-from .task import NodeTask
 from .torchrun import TorchrunOptions
 
 #: These describe the group, and so can't differ between its nodes.
@@ -69,8 +64,8 @@ class RunOptions:
     preload: Sequence[str] | None
 
 
-def run_script(ours: RunOptions, theirs: TorchrunOptions) -> int:
-    """Returns the exit status."""
+def read_and_run(ours: RunOptions, theirs: TorchrunOptions) -> int:
+    """Runs the job that the options describe, and returns its exit status."""
     _switch_interpreter()
     try:
         return _run(ours, theirs)
@@ -105,15 +100,10 @@ def _run(ours: RunOptions, theirs: TorchrunOptions) -> int:
     if preload:
         search_first([script.program.folder])
     if rendezvous:
-        return _run_across_nodes(job, rendezvous, preload)
+        return run_on_nodes(job, rendezvous, preload)
     if on_ray:
-        attempts = Attempts(
-            job, Ray(ours.ray, ranks_per_node=on_each, preload=preload), master_port
-        )
-    else:
-        local = Local(preload=preload)
-        local._stdin, attempts = True, Attempts(job, local, master_port)
-    return job.signals.run(attempts.run())
+        return run_alone(job, Ray(ours.ray, ranks_per_node=on_each, preload=preload), master_port)
+    return run_alone(job, Local(preload=preload), master_port)
 
 
 def _needs_new_interpreter(script: Script, preload: Sequence[str], theirs: TorchrunOptions) -> bool:
@@ -148,32 +138,14 @@ def _make_job(ours: RunOptions, theirs: TorchrunOptions, script: Script, ranks: 
     }
     spec = partial(GroupSpec, process_group="none", **shape)
     spec(world_size=ranks, env=env)  # A mistake shows now, on every node.
-    signals = SignalRouter(read_signals(theirs.take("--signals-to-handle") or TORCHRUN_STOPS))
+    signals = read_signals(theirs.take("--signals-to-handle"))
     logs = read_logs(theirs, script.run_id)
     if logs.shown and min(logs.shown) >= ranks:
         complain(f"--local-ranks-filter hides all of this node's {ranks} ranks")
-    display = JobDisplay(logs, Path(ours.report) if ours.report else None)
+    display = CommandDisplay(logs, Path(ours.report) if ours.report else None)
     settings = {f"--{name.replace('_', '-')}": getattr(ours, name) for name in _JOB_WIDE}
     task = NodeTask(script, ranks, env, logs.role, None if ours.ray else logs.folder, settings)
     return Job(task, spec, ours.max_restarts, display, signals)
-
-
-def _run_across_nodes(job: Job, rendezvous: Rendezvous, preload: tuple[str, ...]) -> int:
-    count = rendezvous.nodes
-    assert count
-    participant = Participant(rendezvous, job.display, job.signals)
-    access: dict[str, Any] = {"job_id": rendezvous.job_id, "token_file": rendezvous.token_file}
-    hosts = Hosts(str(rendezvous.address), count.most, preload=preload, **access)
-    hosts._local._stdin = True
-
-    async def coordinate(listener: socket.socket) -> int:
-        job.signals.speak_for(hosts)
-        hosts._serve(listener, count, takes_tasks=True)
-        return await AttemptsAcrossNodes(job, hosts, rendezvous).run()
-
-    expected = expected_launch(job.spec_for([job.task]), hosts)
-    settings = participant.settings(job.task.ranks, job.task, preload, expected)
-    return job.signals.run(participant.run(settings, coordinate))
 
 
 def _limits(ours: RunOptions) -> Timeouts:

@@ -25,11 +25,6 @@ _WITH_VALUE = (
 )
 _RENAMED = {"-r": "--redirects", "-t": "--tee", "--shutdown-timeout": "--grace"}
 _THEIRS = {name: name not in _SWITCHES for name in (*_SWITCHES, *_WITH_VALUE, *_RENAMED)}
-#: They give way where a short form fits another option too, which it has meant before.
-_NEWER = (
-    *("--log-line-prefix-template", "--exit-barrier-timeout", "--token-file"),
-    "--print-completion",
-)
 #: In order of precedence.
 _VARIABLES = {
     **{f"PET_{name[2:].upper().replace('-', '_')}": name for name in (*_SWITCHES, *_WITH_VALUE)},
@@ -105,7 +100,6 @@ def _read(word: str, rest: Iterator[str], known: Mapping[str, bool]) -> tuple[st
         typed, joined, value = word[:2], word[2:], word[2:].removeprefix("=")
     # As in argparse, the start of a name will do.
     names = [typed] if typed in known else [name for name in known if name.startswith(typed)]
-    names = [name for name in names if name not in _NEWER] or names
     if len(names) != 1 or (joined and not known[names[0]]):
         return word, []
     name = _RENAMED.get(names[0], names[0])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Self
 
+from ...diagnosis.evidence import Verdict
 from ...diagnosis.report.inspection import Inspection
 from ...model.errors import FailureKind, SpecError
 from ...model.status import Status
@@ -187,10 +188,6 @@ class Group(_GroupBase, Calls):
         await despite_cancellation(self._coordinator, self._coordinator.aborting(str(reason)))
         self._aborted()
 
-    async def _run_script(self, script: Callable[[RankContext], object]) -> None:
-        request = CallRequest(self._options, Action.SCRIPT, name_of(script), serialize(script))
-        request.open(await answer(self._coordinator, request.send))
-
     async def __aenter__(self) -> Self:
         return self
 
@@ -239,6 +236,20 @@ class BlockingGroup(_GroupBase, BlockingCalls):
         else:
             despite_interruption(self._coordinator, self._ask_leave(error))
             self._left(error)
+
+
+async def run_script(group: Group, script: Callable[[RankContext], object]) -> None:
+    """Runs `script` as each rank's program, whose ranks may finish at different times."""
+    request = CallRequest(group._options, Action.SCRIPT, name_of(script), serialize(script))
+    request.open(await answer(group._coordinator, request.send))
+
+
+def fail_group(group: BlockingGroup, verdict: Verdict) -> None:
+    """Fails the group for a verdict of the caller's own, waits for its end and raises its error."""
+    coordinator = group._coordinator
+    ask = partial(coordinator.request, lambda state, now, _: state.fail(now, verdict))
+    answer_blocking(coordinator, ask)
+    raise_ended(coordinator)
 
 
 for _blocking in (BlockingCalls, BlockingGroup):  # For `help()`: each method is its async twin.

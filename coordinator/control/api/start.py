@@ -9,7 +9,7 @@ from ...model.errors import SpecError
 from ...model.spec import GroupSpec, Phase
 from ...model.status import Event, Status
 from ..engine.loop import CoordinatorLoop
-from ..engine.plan import StartPlan, prepare
+from ..engine.plan import prepare
 from .group import BlockingGroup, Group
 from .requests import raise_ended
 from .waiting import answer, answer_blocking, despite_cancellation, despite_interruption
@@ -18,8 +18,8 @@ from .waiting import answer, answer_blocking, despite_cancellation, despite_inte
 class Starting:
     """What `start` returns. Await it or enter it, once, for a `Group` or a `GroupError`."""
 
-    def __init__(self, plan: StartPlan) -> None:
-        self._coordinator = CoordinatorLoop(plan)
+    def __init__(self, coordinator: CoordinatorLoop) -> None:
+        self._coordinator = coordinator
         self._group = Group(self._coordinator)
         self._used = False
 
@@ -47,8 +47,7 @@ class Starting:
         return self.__aenter__().__await__()
 
 
-def begin_blocking(plan: StartPlan) -> BlockingGroup:
-    coordinator = CoordinatorLoop(plan)
+def begin_blocking(coordinator: CoordinatorLoop) -> BlockingGroup:
     try:
         ready = answer_blocking(coordinator, coordinator.begin)
     except BaseException:
@@ -76,7 +75,7 @@ def start(
     group is aborted when the process with the pid `owner` ends, as it is when the caller does. Bad
     arguments raise `SpecError` at once. Cancelling the start kills and reaps.
     """
-    return Starting(prepare(spec, worker, phases, launcher, on_event, owner))
+    return Starting(CoordinatorLoop(prepare(spec, worker, phases, launcher, on_event, owner)))
 
 
 def start_blocking(
@@ -89,4 +88,4 @@ def start_blocking(
     owner: int | None = None,
 ) -> BlockingGroup:
     """`start` for code without a loop. Use the result with `with`, or call its `close()`."""
-    return begin_blocking(prepare(spec, worker, phases, launcher, on_event, owner))
+    return begin_blocking(CoordinatorLoop(prepare(spec, worker, phases, launcher, on_event, owner)))

@@ -3,7 +3,6 @@
 import logging
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 from ...model.errors import GroupError
@@ -11,6 +10,7 @@ from ...model.status import Event
 from ...model.text import printable
 from ...protocol.commands import Emit
 from ...system.executors import SerialExecutor
+from .plan import StartPlan
 from .printer import say
 
 _logger = logging.getLogger("coordinator")
@@ -53,17 +53,16 @@ def say_reminder(event: Event) -> None:
 
 
 class EventDispatcher:
-    def __init__(self, group: str, on_event: Callable[[Event], object] | None) -> None:
-        self._group, self._on_event = group, on_event
+    def __init__(self, plan: StartPlan) -> None:
+        self._group, self._lease, self._on_event = plan.settings.group, plan.lease, plan.on_event
         self.executor = SerialExecutor("events")
-        self.standby = False
 
     def record(self, emit: Emit, error: GroupError | None = None) -> None:
         if emit.kind == "progress" and self.executor.queued > _MOST_QUEUED:
             return
         kind, phase, rank, message, details = emit
-        whose = self._group, self.standby
-        event = Event(kind, time.time(), phase, rank, message, error, details, *whose)
+        group, standby = self._group, self._lease.standby
+        event = Event(kind, time.time(), phase, rank, message, error, details, group, standby)
         self.executor.put(lambda: self._deliver(event))
 
     def _deliver(self, event: Event) -> None:

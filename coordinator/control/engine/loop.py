@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Collection
 from functools import partial
+from threading import TIMEOUT_MAX
 from typing import Any
 
 import anyio
@@ -43,7 +44,7 @@ _open: set["CoordinatorLoop"] = set()
 class CoordinatorLoop:
     """`request`, `status` and the public attributes are for any thread."""
 
-    def __init__(self, plan: StartPlan) -> None:
+    def __init__(self, plan: StartPlan, printer: OutputPrinter | None = None) -> None:
         self.plan = plan
         self.error: GroupError | None = None
         #: Whether the error has reached the user's code.
@@ -54,8 +55,8 @@ class CoordinatorLoop:
         spec = plan.spec
         self._machine = Machine(spec.world_size, spec.timeouts, plan.settings, plan.phases)
         self._state: State = "starting"
-        self._events = EventDispatcher(plan.settings.group, plan.on_event)
-        self.printer = OutputPrinter()
+        self._events = EventDispatcher(plan)
+        self._printer = printer or OutputPrinter()
         self._clock = AwakeClock()
         self.pending, self.memfd_cache = PendingRequests(), MemfdCache()
         self._machine.is_awaited = self.pending.is_awaited
@@ -70,7 +71,6 @@ class CoordinatorLoop:
         #: For a supervisor. They are called on the coordinator's thread, and must not block.
         self.on_parked: Callable[[], None] = lambda: None
         self.on_failure: Callable[[], None] = lambda: None
-        self._standby = False
         self._cause: Cause | None = None
         self._finish = Finish((), ())
         self._failed, self._finished = asyncio.Event(), asyncio.Event()
@@ -123,15 +123,9 @@ class CoordinatorLoop:
     def forward(self, signal: int) -> None:
         self._tell(lambda now: self._machine.current.forward(now, signal))
 
-    def stand_by(self, park_before: str | None = None) -> None:
-        self._standby = self.plan.lease.standby = self._events.standby = True
-        self._machine.park_before = park_before
-
-    def take_over(self) -> None:
-        self._standby = self.plan.lease.standby = self._events.standby = False
-
-    def retire(self) -> None:
-        self.plan.lease.standby = self._events.standby = True
+    def park_before(self, phase: str | None) -> None:
+        """Has the start wait ahead of that phase until `resume`. Call it before `begin`."""
+        self._machine.park_before = phase
 
     def resume(self) -> None:
         self._tell(lambda now: self._machine.current.resume(now))
@@ -161,7 +155,7 @@ class CoordinatorLoop:
         path, reason = max(paths, key=lambda each: each[1] is not None, default=(None, None))
         phases = ("launch", *(name for name, _ in plan.phases))
         ranks, timings = machine.members.statuses(), dict(machine.timings)
-        group, state, dropped = plan.settings.group, self._state, self.printer.counts.dropped
+        group, state, dropped = plan.settings.group, self._state, self._printer.counts.dropped
         slow = {each.rank: each.share for each in machine.stragglers.found}
         rest = path, reason, dropped, slow, machine.parked, machine.members.all_reduce_share()
         return Status(group, state, machine.phase, self.error, ranks, phases, timings, *rest)
@@ -178,7 +172,8 @@ class CoordinatorLoop:
             finally:
                 self.pending.forget(request_id)
         if answered.done() and (reply := answered.result()) and reply.inspection:
-            return reply.inspection._on_standby() if self._standby else reply.inspection
+            on_standby = self.plan.lease.role == "standby"
+            return reply.inspection._on_standby() if on_standby else reply.inspection
         status = self.status()
         bare = Activity(status.group, status.state, status.phase, len(status.ranks))
         return Inspection({}, bare._replace(note=self.error.summary if self.error else ""))
@@ -186,7 +181,9 @@ class CoordinatorLoop:
     # On the coordinator's thread
 
     def _activity(self) -> Activity:
-        known = self._machine.activity(self._clock())._replace(standby=self._standby)
+        known = self._machine.activity(self._clock())._replace(
+            standby=self.plan.lease.role == "standby"
+        )
         return known._replace(note=self.error.summary) if self.error else known
 
     def _run(self) -> None:
@@ -238,7 +235,7 @@ class CoordinatorLoop:
             self._state = "closed"
             self._events.record(Emit("closed", "close"))
         limit = _FLUSH_LIMIT if self.error else min(self.plan.spec.timeouts.drain, 10)
-        self.printer.flush(limit, patient=not self.error)
+        self._printer.flush(limit, patient=not self.error)
         self._events.executor.close(_FLUSH_LIMIT)
 
     async def _launch(self) -> None:
@@ -307,10 +304,12 @@ class CoordinatorLoop:
             if type(message) is tuple:
                 receive(now, host, Done._make(message))
             elif type(message) is Output:
-                self.printer.show(message)
+                self._printer.show(message)
             elif type(message) is FlushOutput:
                 resume = Send((host,), Resume((message.rank,)))
-                self.printer.after_printing(partial(call_soon, self._loop, self.hosts.send, resume))
+                self._printer.after_printing(
+                    partial(call_soon, self._loop, self.hosts.send, resume)
+                )
             elif type(message) is Query:
                 self._queries.relay(host, message, self.hosts.send)
             else:
@@ -391,4 +390,5 @@ def _abort_open_groups() -> None:
     for coordinator in ours:
         coordinator.aborting("the caller is exiting")(None)
     for coordinator in ours:
-        coordinator.thread.join(coordinator.plan.spec.timeouts.grace + 10)
+        # A grace is finite, but may be longer than a lock can wait.
+        coordinator.thread.join(min(coordinator.plan.spec.timeouts.grace + 10, TIMEOUT_MAX))

@@ -68,14 +68,6 @@ class SupervisorCalls:
         opening = self._fresh_options().request(target, args, kwargs, stream=True)
         return _SupervisedStream(opening, self)
 
-    def _pipelined(self) -> "SupervisorCalls":
-        """As on a `Group`: calls go to the ranks as they come, and none outlives its group."""
-        return SupervisorCalls(self._runner, replace(self._options, in_turn=False), 0, 0)
-
-    async def _ask(self, question: Target) -> Any:
-        """`call` for a function of ours, whose answer does not show that the worker is sound."""
-        return await self._call(self._fresh_options().request(question, (), {}), by_worker=False)
-
     def _fresh_options(self) -> CallOptions:
         if self._options.coordinator is not self._runner.latest:
             self._options = replace(self._options, coordinator=self._runner.latest)

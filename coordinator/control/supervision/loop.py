@@ -92,7 +92,7 @@ class SupervisorLoop:
 
     def why_none(self, status: Status) -> str:
         if status.error and self.machine.gave_up:
-            return f"it failed, and no restarts are left: {status.error.summary}"
+            return f"it failed, and {self.machine.gave_up}: {status.error.summary}"
         if self.machine.stopping or status.state in ("draining", "closed"):
             return "it is closed" if status.state == "closed" else "it is closing"
         if status.error:
@@ -241,7 +241,8 @@ class SupervisorLoop:
             self.loop.call_soon(self._unprepared, id, error)
             return
         if start.standby:
-            group.stand_by(self._park_before if start.parks else None)
+            group.plan.lease.role = "standby"
+            group.park_before(self._park_before if start.parks else None)
         group.on_parked = partial(call_soon, self.loop, self._on_parked, id)
         group.on_failure = partial(call_soon, self.loop, self._on_failure, id)
         group.request(None, lambda _: call_soon(self.loop, self._on_ended, id))
@@ -250,11 +251,11 @@ class SupervisorLoop:
     def _promote(self, id: int, why: c.Promotion) -> None:
         old, new = self.latest, self.groups[id]
         self._earlier_error = self.last_error if old is not new else None
-        new.take_over()
+        new.plan.lease.role = "current"
         self.latest = new
         before = f"group {old.plan.settings.group}"
         if why == "replacement":
-            old.retire()
+            old.plan.lease.role = "retired"
             new.announce("replaced", f"a group with the new worker serves in place of {before}")
         elif old is not new:
             self.restarts += 1

@@ -21,7 +21,7 @@ from ...protocol.restarts import RestartPolicy, check_standby
 from ...protocol.supervision.machine import SupervisorMachine
 from ...system.executors import in_thread
 from ..api.group import Group
-from ..api.requests import CallOptions
+from ..api.requests import CallOptions, Target
 from ..api.waiting import despite_cancellation
 from ..engine.loop import CoordinatorLoop
 from ..engine.plan import StartPlan, prepare
@@ -96,10 +96,6 @@ class Supervisor(SupervisorCalls):
     def restarts(self) -> int:
         """The restarts and takeovers so far."""
         return self._runner.restarts
-
-    @restarts.setter
-    def restarts(self, count: int) -> None:
-        self._runner.restarts = count
 
     @property
     def standbys(self) -> tuple[Status, ...]:
@@ -179,10 +175,6 @@ class Supervisor(SupervisorCalls):
             else:
                 await self._abort("the supervisor's block was left by an exception")
 
-    async def _inspect(self) -> Inspection:
-        """The current group, in whatever state."""
-        return await self._runner.shown().inspect()
-
     async def _abort(self, reason: str) -> None:
         self._runner.close(reason)
         async with contextlib.AsyncExitStack() as reaping:
@@ -216,6 +208,33 @@ class Supervisor(SupervisorCalls):
         if self._group is None or self._group._coordinator is not shown:
             self._group = Group(shown)
         return self._group
+
+
+class ServedSupervisor(Supervisor):
+    """A supervisor with what the service needs beyond a user's program."""
+
+    @property
+    def worker(self) -> Worker:
+        """The current group's worker, which `replace` changes."""
+        return self._runner.worker
+
+    def pipelined(self) -> SupervisorCalls:
+        """A view whose calls go to the ranks as they come, and do not outlive their group."""
+        return SupervisorCalls(
+            self._runner, dataclasses.replace(self._options, in_turn=False), 0, 0
+        )
+
+    async def ask(self, view: SupervisorCalls, question: Target) -> Any:
+        """Calls a function of ours on `view`. Its answer does not show that the worker is sound."""
+        return await view._call(view._fresh_options().request(question, (), {}), by_worker=False)
+
+    async def inspect(self) -> Inspection:
+        """Inspects the current group, in whatever state it is."""
+        return await self._runner.shown().inspect()
+
+    async def abort(self, reason: str) -> None:
+        """Restarts no more, and kills and reaps every group."""
+        await self._abort(reason)
 
 
 def _require_room_for_two(what: str, plan: StartPlan) -> None:

@@ -4,40 +4,21 @@ import asyncio
 import itertools
 import socket
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
-from typing import NamedTuple, Protocol
 
 from ...model.errors import Diagnosis, GroupError, SpecError, unplaceable, unreachable
 from ...model.spec import GroupSpec
 from ...protocol.commands import Emit
+from ...system.addresses import is_loopback
 from ...system.executors import call_soon
 from ...system.network import own_addresses
 from ..agents import AnyAgent, local_host
-from ..base import Host, Lease
-from ..local import Local
+from ..base import Host, Launcher, Lease
 from . import messages as m
-from .addresses import JoinAddress, is_loopback
+from .coordinating import CoordinatingNode
 from .server import JoinedNode, JoinServer
 
 _ids = itertools.count()
-
-
-class Seating(NamedTuple):
-    nodes: Sequence[JoinedNode]
-    attempt: int = 0
-    #: Ours, if the user has said at which one the other nodes reach us.
-    address: str | None = None
-
-
-class NodeSource(AbstractContextManager[object], Protocol):
-    """What a lease needs of `Hosts`. It has a server while it is held."""
-
-    _address: JoinAddress
-    _server: JoinServer | None
-    _seating: Seating | None
-    _local: Local
-    _status: int
 
 
 def share_ranks(spec: GroupSpec, wishes: Sequence[int | None]) -> list[tuple[int, ...]]:
@@ -66,35 +47,27 @@ def share_ranks(spec: GroupSpec, wishes: Sequence[int | None]) -> list[tuple[int
     return [tuple(ours), *(tuple(itertools.islice(rest, count)) for count in others)]
 
 
-def not_joined(server: JoinServer) -> tuple[str, list[str]]:
-    """A summary and its details."""
-    roster = server.roster
-    return f"{roster.describe_missing()} did not join", roster.describe_others(socket.gethostname())
-
-
 class HostsLease(Lease):
-    def __init__(self, launcher: NodeSource, spec: GroupSpec) -> None:
-        self._launcher, self._spec, self._id = launcher, spec, next(_ids)
-        self._seating = launcher._seating
+    def __init__(self, launcher: Launcher, node: CoordinatingNode, spec: GroupSpec) -> None:
+        self._launcher, self._node, self._spec, self._id = launcher, node, spec, next(_ids)
+        self._seating = node.seating
         self._server: JoinServer | None = None
         self._agent: AnyAgent | None = None
         self._requests: dict[JoinedNode, m.Open] = {}
 
     async def acquire(self, waiting: Callable[[str], None]) -> None:
-        loop, launcher = asyncio.get_running_loop(), self._launcher
         try:
-            launcher.__enter__()
+            self._launcher.__enter__()
         except SpecError as error:
             raise unplaceable(str(error)) from None
-        self._server = server = launcher._server
+        self._server = server = self._node.server
         assert server
-        self._agent, self.master_port = launcher._local._take(), server.port
+        self._agent, self.master_port = self._node.agents.take(), server.port
         outward = (each for each in own_addresses() if not is_loopback(each))
-        self.master_hosts = (launcher._address.host, *outward)
-        if self._seating is None:
-            joined = await server.run(server.gather(partial(call_soon, loop, waiting)))
-            self._seating = Seating(joined or ())
-        server.notifiers[self._id] = partial(call_soon, loop, self.notify)
+        self.master_hosts = (self._node.address.host, *outward)
+        self._seating = self._seating or await self._node.seat(waiting)
+        assert self._seating
+        server.notifiers[self._id] = partial(call_soon, asyncio.get_running_loop(), self.notify)
         (nodes, attempt, address), limits = self._seating, self._spec.timeouts
         own, *shares = share_ranks(self._spec, [node.join.ranks for node in nodes])
         self._requests = {
@@ -105,7 +78,6 @@ class HostsLease(Lease):
         if idle := ", ".join(str(node) for node in nodes if node not in self._requests):
             self.notify(f"no rank is left for {idle}")
         opened = await server.run(server.open(self._requests))
-        address = address or min((n.our_address for n in nodes), key=is_loopback, default=None)
         hosts = [local_host(self._agent, own, address)]
         hosts[0].node = 0
         for node, (_, endpoint, salt) in opened.items():
@@ -119,9 +91,12 @@ class HostsLease(Lease):
         if self._server is None or self.hosts:
             return None
         if self._seating is None:
-            summary, details = not_joined(self._server)
+            roster = self._server.roster
+            summary = f"{roster.describe_missing()} did not join"
             advice = f"Each other node must run `coordinator join HOST:{self._server.port}`"
-            return unplaceable("\n".join([summary, *details, advice]))
+            return unplaceable(
+                "\n".join([summary, *roster.describe_others(socket.gethostname()), advice])
+            )
         silent = [node for node in self._requests if not node.leases.get(self._id)]
         ranks = [rank for node in silent for rank in self._requests[node].ranks]
         return unreachable(f"{', '.join(map(str, silent))} joined, but does not answer", ranks)
@@ -149,13 +124,13 @@ class HostsLease(Lease):
         # Until there are hosts, no agent has been told of this group, or will report its end.
         sound = {host.ranks for host in self.hosts if host not in broken}
         verdicts = {node: asked.ranks not in sound for node, asked in self._requests.items()}
-        launcher, own_is_broken = self._launcher, any(host.node == 0 for host in broken)
+        own_is_broken = any(host.node == 0 for host in broken)
         survivors = []
         try:
             survivors = await server.run(server.release(self._id, verdicts))
         finally:
-            if self._agent and (own_is_broken or not launcher._local._keep(self._agent)):
-                survivors += self._agent.stop()
-            launcher._status = launcher._status if self.standby else int(failed)
-            launcher.__exit__(None, None, None)
+            survivors += self._node.agents.give_back(self._agent, broken=own_is_broken)
+            if not self.standby:
+                self._node.failed = failed
+            self._launcher.__exit__()
         return survivors

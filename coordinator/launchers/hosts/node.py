@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -14,13 +14,15 @@ from ...diagnosis.endings import Ending, describe_endings
 from ...model.errors import FailureKind, GroupError, SpecError
 from ...model.text import printable
 from ...protocol.messages import FlushOutput, Launch, Output, Resume, Swept
+from ...system.addresses import choose_address
 from ...system.executors import call_soon, in_thread
 from ...system.processes import FORWARDED_SIGNALS
 from ...wire.auth import dial
 from ...wire.channel import Channel
 from ..agents import AgentProcess, inherited
 from . import messages as m
-from .addresses import JoinAddress, is_loopback
+from . import slurm
+from .rendezvous import Rendezvous
 from .token import JoinToken
 
 #: For the coordinator to show that it has heard of a signal. Its own waits then have limits.
@@ -36,7 +38,7 @@ class _Printer(Protocol):
 
 
 class NodeDisplay(Protocol):
-    def begin(self, attempt: int, ranks: tuple[int, ...]) -> _Printer:
+    def begin(self, attempt: int, ranks: Sequence[int]) -> _Printer:
         """A group starts."""
 
     def news(self, message: str, details: tuple[str, ...] = ()) -> None: ...
@@ -48,12 +50,12 @@ class NodeDisplay(Protocol):
 
 
 class NodeSettings(NamedTuple):
-    address: JoinAddress
+    """What a node brings to a job. `ranks` and `task` are those of its `Join`."""
+
+    rendezvous: Rendezvous
     token: JoinToken
-    job_id: str
-    join: m.Join
-    #: Where the other nodes reach this one, if not where the coordinator sees it.
-    own_address: str | None = None
+    ranks: int | None
+    task: Any = None
     preload: tuple[str, ...] = ()
     expected: Launch | None = None
 
@@ -99,7 +101,8 @@ class _NodeAgent:
 class NodeClient:
     def __init__(self, sock: socket.socket, settings: NodeSettings, display: NodeDisplay) -> None:
         self._sock, self._settings, self._display = sock, settings, display
-        self._own_address = choose_address(settings.own_address, sock.getsockname()[0])
+        self._meeting = meeting = settings.rendezvous
+        self._own_address = choose_address(meeting.own_address, sock.getsockname()[0])
         self._coordinator = "node 0"
         #: What takes time, in order. Anything else is answered at once.
         self._work = asyncio.Queue[m.Open | m.Release | m.WriteOutput | m.JobEnded | Exception]()
@@ -109,16 +112,17 @@ class NodeClient:
         self._joined, self._silence, self._grace = False, m.FIRST_SILENCE, 0.0
         m.limit_silence(sock, self._silence)
         self._link = Channel(sock, self._greeted, self._lost)
-        self._link.send(m.greeting(settings.job_id))
+        self._link.send(m.greeting(meeting.job_id))
 
     async def run(self) -> int:
         """The job's exit status. Raises `SpecError` if turned away."""
+        writing: list[asyncio.Task[None]] = []
         try:
             while not isinstance(order := await self._work.get(), m.JobEnded):
                 if isinstance(order, Exception):
                     raise order
                 if isinstance(order, m.WriteOutput):
-                    self._writing = asyncio.create_task(self._write_output())
+                    writing.append(asyncio.create_task(self._write_output()))
                 else:
                     await (self._open(order) if isinstance(order, m.Open) else self._release(order))
             return order.status
@@ -131,6 +135,9 @@ class NodeClient:
             return 1
         finally:
             self._link.close()
+            for task in writing:  # The command writes what is left as it exits.
+                task.cancel()
+            await asyncio.gather(*writing, return_exceptions=True)
             await asyncio.gather(*(each.stop() for each in (*self._idle, *self._leased.values())))
 
     def signalled(self, number: int) -> None:
@@ -146,15 +153,20 @@ class NodeClient:
             self._unheard = asyncio.get_running_loop().call_later(_SIGNAL_LIMIT, self._lost)
 
     def _greeted(self, greeting: tuple[str, ...]) -> None:
-        if problem := m.disagreement(m.greeting(self._settings.job_id), (greeting[0], greeting[1])):
+        if problem := m.disagreement(m.greeting(self._meeting.job_id), (greeting[0], greeting[1])):
             self._receive(m.Refused(problem))
             return
         self._coordinator = f"node 0 ({printable(greeting[2])})"
         self._joined, self._link.on_message = True, self._receive
-        self._link.send(self._settings.join)
-        if self._settings.expected:
+        settings, count = self._settings, self._meeting.nodes
+        host, number = socket.gethostname(), self._meeting.node_rank
+        sizes = count and (count.least, count.most)
+        self._link.send(
+            m.Join(host, slurm.own_name(), number, settings.ranks, sizes, settings.task)
+        )
+        if settings.expected:
             with contextlib.suppress(OSError):  # `Open` meets it again, and can report it.
-                self._idle.append(self._start_agent(self._settings.expected))
+                self._idle.append(self._start_agent(settings.expected))
 
     def _receive(self, message: object) -> None:
         match message:
@@ -167,7 +179,7 @@ class NodeClient:
             case m.Failure():
                 self._display.failure(message.report)
             case m.Refused():
-                where = f"the coordinating node at {self._settings.address}"
+                where = f"the coordinating node at {self._meeting.address}"
                 self._hang_up(SpecError(f"{where} turned this node away: {message.reason}"))
             case m.JobEnded():
                 self._hang_up(message)
@@ -181,15 +193,15 @@ class NodeClient:
     def _lost(self) -> None:
         why = "it does not answer" if not self._link.closed else "its command died, or hung up"
         why = f"its host was silent for {self._silence:g} s" if self._link.timed_out else why
-        where = f"{self._coordinator} at {self._settings.address}"
+        where = f"{self._coordinator} at {self._meeting.address}"
         hint = "Its own output may say why. If it runs, check the network in between."
         summary = f"the coordinating node, {where}, became unreachable: {why}"
-        host, phase = self._settings.address.host, "call" if self._leased else "launch"
+        host, phase = self._meeting.address.host, "call" if self._leased else "launch"
         self._hang_up(GroupError(summary, FailureKind.UNREACHABLE, phase, host=host, hints=[hint]))
 
     def _start_agent(self, expected: Launch | None = None) -> _NodeAgent:
         salt, settings = os.urandom(16), self._settings
-        secret, stdin = settings.token.derive(salt), settings.join.task is not None
+        secret, stdin = settings.token.derive(salt), settings.task is not None
         process = AgentProcess(self._own_address, expected, secret=secret, stdin=stdin)
         return _NodeAgent(process, salt)
 
@@ -235,8 +247,3 @@ class NodeClient:
                 self._idle.append(agent)
             del self._leased[release.lease]
         self._link.send(m.Released(release.lease, survivors))
-
-
-def choose_address(wanted: str | None, seen: str) -> str:
-    """A host's own name often resolves to loopback, which no other host could use."""
-    return seen if wanted is None or (is_loopback(wanted) and not is_loopback(seen)) else wanted

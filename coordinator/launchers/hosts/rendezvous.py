@@ -6,18 +6,35 @@ import os
 import socket
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ...model.errors import FailureKind, GroupError, SpecError
+from ...system.addresses import Address, is_loopback, is_this_host, listen_on, resolve
 from ...system.executors import in_thread
 from ...wire.auth import WrongSecret, dial
-from .addresses import JoinAddress, cannot_listen, is_this_host, listen_at, resolve
+from .roster import NodeCount
 from .token import VARIABLE, JoinToken
 
 #: Whether a node listens: as node 0, never, or if the address names it and the port is free.
 Candidacy = Literal["always", "never", "if_named", "if_free"]
 _ATTEMPT_LIMIT = 5.0
 _FIRST_WORD, _REPEAT = 2.0, 60.0
+
+
+class Rendezvous(NamedTuple):
+    """Where and how the nodes of a job meet."""
+
+    address: Address
+    job_id: str
+    token_file: Path | None
+    #: How long to wait for the coordinating node, and how long that waits for the others.
+    limit: float
+    node_rank: int | None
+    #: Where the others reach this node, if not where the coordinating node sees it.
+    own_address: str | None
+    candidacy: Candidacy = "never"
+    nodes: NodeCount | None = None
 
 
 class Found(NamedTuple):
@@ -28,19 +45,15 @@ class Found(NamedTuple):
 
 
 async def find_coordinator(
-    address: JoinAddress,
-    candidacy: Candidacy,
-    token: JoinToken,
-    limit: float,
-    waiting: Callable[[str], None],
+    meeting: Rendezvous, token: JoinToken, waiting: Callable[[str], None]
 ) -> Found:
-    """Tries for `limit` seconds. Raises `GroupError` after that, and `SpecError` for a mistake."""
-    clock = asyncio.get_running_loop().time
+    """Connects or listens. Raises `GroupError` after the limit, and `SpecError` for a mistake."""
+    address, limit, clock = meeting.address, meeting.limit, asyncio.get_running_loop().time
     began, reason = clock(), "no answer"
     speak_at = began + _FIRST_WORD
     try:
         async with asyncio.timeout(limit):
-            while isinstance(outcome := await _try(address, candidacy, token), str):
+            while isinstance(outcome := await _try(address, meeting.candidacy, token), str):
                 reason = outcome
                 if clock() >= speak_at:
                     speak_at = clock() + _REPEAT
@@ -59,18 +72,18 @@ async def find_coordinator(
     return outcome
 
 
-async def _try(address: JoinAddress, candidacy: Candidacy, token: JoinToken) -> Found | str:
-    """Or why not yet."""
+async def _try(address: Address, candidacy: Candidacy, token: JoinToken) -> Found | str:
+    """One try to listen or to connect. If neither works yet, it returns the reason."""
     by_name = candidacy == "if_named" and address.host == socket.gethostname()
     sure = by_name or candidacy in ("always", "if_free")
-    if sure and (found := _listen(address, must=candidacy == "always")):
-        return found
+    if sure and (sock := listen_for_nodes(address, must=candidacy == "always")):
+        return Found(sock, listens=True)
     try:
         numbers = await in_thread("resolve", partial(resolve, address.host))
     except OSError as error:
         return f"its name does not resolve ({error.strerror})"
-    if candidacy == "if_named" and is_this_host(numbers) and (found := _listen(address)):
-        return found
+    if candidacy == "if_named" and is_this_host(numbers) and (sock := listen_for_nodes(address)):
+        return Found(sock, listens=True)
     reasons = []
     for number in numbers:
         try:
@@ -87,10 +100,19 @@ async def _try(address: JoinAddress, candidacy: Candidacy, token: JoinToken) -> 
     return reasons[0].lower()
 
 
-def _listen(address: JoinAddress, *, must: bool = False) -> Found | None:
+def listen_for_nodes(address: Address, *, must: bool = False) -> socket.socket | None:
+    """Listens on every interface, unless `address` is loopback. None means that the port is taken.
+
+    The node's own name may resolve to loopback, resolve only later, or be a forwarded address.
+    Other trouble raises `SpecError`, and with `must` a taken port does too.
+    """
+    host = address.host.replace("localhost", "127.0.0.1") if is_loopback(address.host) else "::"
     try:
-        return Found(listen_at(address), listens=True)
+        return listen_on(host, address.port)
     except OSError as error:
-        if must or error.errno != errno.EADDRINUSE:
-            raise cannot_listen(address, error) from None
-        return None
+        if error.errno == errno.EADDRINUSE and not must:
+            return None
+        raise SpecError(
+            f"can't listen for nodes at {address}: {os.strerror(error.errno or 0)}. Another job "
+            "may have that port, or another node here is node 0 too"
+        ) from None

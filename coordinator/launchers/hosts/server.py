@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import os
 import signal
 import socket
@@ -15,13 +14,13 @@ from typing import Any, TypeVar
 
 from ...model.errors import Eviction, unreachable
 from ...model.text import signal_name
+from ...system.addresses import plain_ip
 from ...system.executors import call_soon
 from ...system.processes import FORWARDED_SIGNALS
 from ...system.threads import daemon_thread
 from ...wire.auth import AuthListener
 from ...wire.channel import Channel
 from . import messages as m
-from .addresses import plain_ip
 from .roster import ANSWER_LIMIT, Roster, RosterEntry
 from .token import JoinToken
 
@@ -31,6 +30,8 @@ _FIRST_WORD, _REPEAT = 2.0, 60.0
 _RELEASE_LIMIT = 15.0
 #: For a node that is writing its last output to answer a ping.
 _WRITER_LIMIT = 5.0
+#: For all nodes to write their last output. One that takes longer goes on after the job's end.
+_WRITING_LIMIT = 600.0
 _servers: "weakref.WeakSet[JoinServer]" = weakref.WeakSet()
 
 
@@ -98,7 +99,7 @@ class JoinServer:
     # On the server's thread
 
     async def gather(
-        self, waiting: Callable[[str], object], limit: float = math.inf
+        self, waiting: Callable[[str], object], limit: float
     ) -> list[JoinedNode] | None:
         """The nodes for a group, once there are enough; or None if there are not in `limit`."""
         self._gathering += 1
@@ -174,9 +175,13 @@ class JoinServer:
         await self._wait_while(partial(awaited, patient=False), _RELEASE_LIMIT)
         return [pid for node in broken for pid in node.survivors.pop(lease, ())]
 
-    async def write_output(self) -> list[JoinedNode]:
-        """Returns the nodes that lost some. Each limits its own wait, if it answers at all."""
+    async def write_output(self, overdue: Callable[[str], object]) -> list[JoinedNode]:
+        """Has the nodes write their last output, and returns those that lost some of it.
+
+        A node that is silent is not waited for. `overdue` is told of those that take too long.
+        """
         writing = nodes = [node for node in self.roster.members if node.seat]
+        deadline = self._loop.time() + _WRITING_LIMIT
         for node in nodes:
             node.channel.send(m.WriteOutput())
 
@@ -186,6 +191,12 @@ class JoinServer:
             ]
 
         while writing := unfinished():
+            if self._loop.time() >= deadline:
+                late = ", ".join(map(str, writing))
+                overdue(
+                    f"the job ends while {late} still writes output, after {_WRITING_LIMIT:g} s"
+                )
+                break
             for node in writing:
                 node.ping()
             await self._wait_while(lambda: bool(unfinished()), _WRITER_LIMIT)

@@ -1,13 +1,13 @@
 """Addresses: the cluster's, and the one at which a node can be reached."""
 
 import contextlib
-import ipaddress
 import os
 import socket
 import time
 from collections.abc import Iterator, Sequence
 
 from ...model.errors import SpecError
+from ...system.addresses import Address, is_loopback, parse_address, resolve
 from ...system.network import family_of
 
 _RESOLVE_LIMIT = 30.0
@@ -40,13 +40,13 @@ def why_not_an_address(address: object) -> str | None:
     return None
 
 
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    host = host.removeprefix("[").removesuffix("]")
-    plain = host.isprintable() and not set(host) & set("/ ")
-    if not (host.encode("idna") and plain and 0 < int(port) < 65536):
-        raise ValueError(address)
-    return host, int(port)
+def split_address(address: str) -> Address:
+    """The host and port of a head. Raises `ValueError` unless the text has both and no more."""
+    with contextlib.suppress(SpecError):  # The caller has its own words for that.
+        found = parse_address("address", address, default_port=0)
+        if found.port and address == address.strip():
+            return found
+    raise ValueError(address)
 
 
 def why_no_head(address: str, limit: float = 3.0) -> str | None:
@@ -87,7 +87,7 @@ def routable_address(own: str, others: Sequence[str]) -> str:
     while True:
         mine = [address for address in _resolve(own) if _is_ours(address)]
         for address in _candidates(mine, others):
-            if not ipaddress.ip_address(address).is_loopback:
+            if not is_loopback(address):
                 return address
         if mine and all(map(_resolve, others)):
             return mine[0]  # The whole cluster is on loopback.
@@ -109,10 +109,9 @@ def _candidates(mine: list[str], others: Sequence[str]) -> Iterator[str]:
 
 def _resolve(name: str) -> list[str]:
     try:
-        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+        return resolve(name)
     except OSError:
         return []
-    return [str(entry[4][0]) for entry in found]
 
 
 def _datagrams(address: str) -> socket.socket:

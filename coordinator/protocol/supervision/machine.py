@@ -24,7 +24,7 @@ from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from ..restarts import RestartPolicy
+from ..restarts import GIVE_UP, RestartDecision, RestartPolicy
 from . import commands as c
 from .calls import CallQueue, Suspicion
 from .fatal_calls import FatalCalls
@@ -77,7 +77,9 @@ class SupervisorMachine:
         self.groups: dict[int, SupervisedGroup] = {}
         self.current: SupervisedGroup | None = None
         self.worker = 0
-        self.stopping = self.stopped = self.gave_up = False
+        self.stopping = self.stopped = False
+        #: Why it has given up, if it has.
+        self.gave_up: str | None = None
         self.wake_at = math.inf
         self._calls, self._retention = CallQueue(self._out), Retention(self._out)
         self._ids = itertools.count()
@@ -177,7 +179,7 @@ class SupervisorMachine:
             self._count_failure(now, group, suspicion, lost_host)
         elif was_wanted and group.role is GroupRole.STANDBY:
             self._standby_row = self._policy.in_a_row(self._standby_row, now - group.since)
-            self._standby_at = now + (self._standby_policy.delay(self._standby_row) or 0)
+            self._standby_at = now + self._standby_policy.decide(self._standby_row).delay
         self._settle(now)
 
     def ended(self, now: float, id: int) -> None:
@@ -209,10 +211,7 @@ class SupervisorMachine:
         if not (one_loss and group.started_at < self._failed_at):
             self._failed_at, self._lost_host = now, lost_host
             self._row = self._policy.in_a_row(self._row, ready_for)
-        if (delay := self._policy.delay(max(self._row, 1))) is None:
-            self._give_up(now)
-        else:
-            self._restart_at = now + delay
+        self._follow(now, self._policy.decide(max(self._row, 1)))
 
     def _blame_the_call(self, now: float, suspicion: Suspicion) -> None:
         """It uses up nobody else's restarts. But if call after call does so, the worker is bad."""
@@ -220,11 +219,14 @@ class SupervisorMachine:
         if suspicion.newly:
             self._fatal_calls.add()
         if self._fatal_calls.show_no_hope():
-            self._give_up(now)
+            self._follow(now, GIVE_UP)
 
-    def _give_up(self, now: float) -> None:
-        self.gave_up = True
-        self.close(now)
+    def _follow(self, now: float, decision: RestartDecision) -> None:
+        if decision.restarts:
+            self._restart_at = now + decision.delay
+        else:
+            self.gave_up = decision.reason
+            self.close(now)
 
     def _switch_to(self, now: float, new: SupervisedGroup) -> None:
         if old := self._serving():

@@ -12,7 +12,7 @@ from starlette.requests import Request
 
 from ...control.api.group import Group
 from ...control.supervision.calls import SupervisorCalls
-from ...control.supervision.supervisor import Supervisor
+from ...control.supervision.supervisor import ServedSupervisor
 from ...model.errors import CoordinatorError
 from ...model.status import Status
 from ...model.text import nearest, shorten
@@ -39,14 +39,14 @@ class HttpCall:
 
 
 class Admission:
-    def __init__(self, supervisor: Supervisor, settings: ServiceSettings) -> None:
+    def __init__(self, supervisor: ServedSupervisor, settings: ServiceSettings) -> None:
         self.supervisor = supervisor
         self.settings = settings
         self.metrics = Metrics(supervisor, lambda: (self.status(), len(self.in_flight())))
         retries = settings.config.http.retries
         self._view = supervisor.options(retries=retries)
         if not (retries or settings.config.restart.standby):
-            self._view = supervisor._pipelined()
+            self._view = supervisor.pipelined()
         self._calls: set[HttpCall] = set()
         self._returned = asyncio.Event()
         self._open = True
@@ -57,7 +57,7 @@ class Admission:
     @property
     def worker(self) -> WorkerFactory:
         """That of the current group, which a reload changes."""
-        return cast(WorkerFactory, self.supervisor._runner.worker)
+        return cast(WorkerFactory, self.supervisor.worker)
 
     def status(self) -> Status:
         status = self.supervisor.status()
@@ -155,7 +155,7 @@ class Admission:
 
     async def _list_methods(self) -> dict[str, Method]:
         spares = self.settings.config.restart.standby
-        first, *others = await self._view.options(retries=spares)._ask(list_methods)
+        first, *others = await self.supervisor.ask(self._view.options(retries=spares), list_methods)
         return {name: first[name] for name in first if all(name in other for other in others)}
 
 

@@ -5,7 +5,7 @@ import json
 from collections import deque
 from typing import Any
 
-from ...control.supervision.supervisor import Supervisor
+from ...control.supervision.supervisor import ServedSupervisor
 from ...diagnosis.report.inspection import Inspection
 from ...model.errors import GroupError
 from ...system.executors import in_thread
@@ -14,7 +14,7 @@ _MOST_FAILURES = 10
 
 
 class LiveView:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: ServedSupervisor) -> None:
         self._supervisor = supervisor
         self._asking: asyncio.Task[Inspection] | None = None
         #: The latest first.
@@ -28,7 +28,7 @@ class LiveView:
     async def inspection(self, *, evidence: bool) -> str:
         """As JSON. However many ask, the ranks get one question at a time."""
         if self._asking is None or self._asking.done():
-            self._asking = asyncio.create_task(self._supervisor._inspect())
+            self._asking = asyncio.create_task(self._supervisor.inspect())
         found = await asyncio.shield(self._asking)
         render = found.to_dict if evidence else found._overview
         standbys = [each.to_dict() for each in self._supervisor.standbys]

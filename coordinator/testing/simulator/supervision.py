@@ -64,7 +64,7 @@ class SupervisionSimulation:
         method(now, *args, **options)
         if self._log:
             self._log(f"{now:9.4f} {method.__name__}{args}: {list(machine.commands)}")
-        self.oracle.gave_up(machine.gave_up)
+        self.oracle.gave_up(machine.gave_up is not None)
         while machine.commands:
             self.oracle.check(command := machine.commands.popleft())
             self._obey(command)

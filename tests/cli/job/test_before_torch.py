@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.cli.job.before_torch import prepares_for_torch
+from coordinator.job.before_torch import prepares_for_torch
 from coordinator.rank.script.exec_calls import read_command
 from coordinator.rank.script.program import Program
 from tests.service.harness import coordinator

@@ -21,7 +21,7 @@ OURS = {"--nproc-per-node": True, "--grace": True, "-m": False, "--module": Fals
         ("--nproc=2 -m -- x --tee", "--nproc-per-node 2 -m -- x --tee", {}),
         ("--shutdown_timeout 5 x.py --standalone", "--grace 5 x.py --standalone", {}),
         (
-            "-t3 -r 0:1 --log- a x.py",
+            "-t3 -r 0:1 --log-d a x.py",
             "x.py",
             {"--tee": "3", "--redirects": "0:1", "--log-dir": "a"},
         ),

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from coordinator import GroupSpec
-from coordinator.cli.job.script import Script
+from coordinator.job.script import Script
 from tests.service.harness import COMMAND, PATIENCE, Process, coordinator
 
 DDP = """

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from coordinator import CallError, GroupError, SpecError, Supervisor
+from coordinator.control.supervision.supervisor import ServedSupervisor
 from coordinator.wire.large_payloads import LargePayload, SharedPayload
 from tests.control.supervision.support import (
     SPEC,
@@ -85,9 +86,9 @@ async def test_a_call_that_kills_every_group_uses_up_nobody_elses_restarts(local
 
 
 async def test_a_worker_that_fails_every_retried_call_is_given_up_on(local):
-    async with Supervisor(SPEC, launcher=local, max_restarts=1) as supervisor:
+    async with ServedSupervisor(SPEC, launcher=local, max_restarts=1) as supervisor:
         for _ in range(2):
-            assert await supervisor._ask(rank_of) == [0, 1]  # As the service asks for the methods.
+            assert await supervisor.ask(supervisor, rank_of) == [0, 1]
             with pytest.raises(GroupError, match="in call 'die'"):
                 await supervisor.options(retries=1).call(die)
         with pytest.raises(GroupError, match="in call 'die'"):
@@ -103,11 +104,11 @@ async def test_nothing_holds_the_arguments_or_results_of_a_call_that_has_ended(l
         yield data
 
     data = bytes(2 << 20)
-    async with Supervisor(SPEC, launcher=local) as supervisor:
+    async with ServedSupervisor(SPEC, launcher=local) as supervisor:
         group = await supervisor.ready()
         gc.collect()
         before = payloads()
-        for calls in (supervisor, supervisor._pipelined(), group):
+        for calls in (supervisor, supervisor.pipelined(), group):
             await calls.call(lambda ctx, data: data, data)
             await asyncio.to_thread(wait_until, lambda: payloads() == before)
             assert [len(each) async for each in calls.stream(items, data)] == [2]

@@ -141,8 +141,13 @@ async def test_an_exception_in_the_block_aborts_the_group_and_passes_through(loc
 
 def test_the_back_off_doubles_up_to_its_limit():
     policy = RestartPolicy(6, backoff=1, max_backoff=5, reset_after=60)
-    assert [policy.delay(n) for n in range(1, 8)] == [0, 1, 2, 4, 5, 5, None]
-    assert RestartPolicy(math.inf, 1, 5, 60).delay(10**6) == 5
+    *restarts, last = map(policy.decide, range(1, 8))
+    assert [(each.restarts, each.delay) for each in restarts] == [
+        (True, n) for n in (0, 1, 2, 4, 5, 5)
+    ]
+    assert restarts[2].reason == "restart 3 of 6"
+    assert (last.restarts, last.reason) == (False, "no restarts are left")
+    assert RestartPolicy(math.inf, 1, 5, 60).decide(10**6).delay == 5
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,11 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...diagnosis import stacks
-from ...diagnosis.operations import Frame
-from ...model.errors import SpecError
-from ...rank.script.program import Program, main_in
-from ...service.modules import find_module
+from ..diagnosis import stacks
+from ..diagnosis.operations import Frame
+from ..model.errors import SpecError
+from ..rank.script.program import Program, main_in
+from ..service.modules import find_module
 
 #: Neither torch nor NumPy reads these while it is imported.
 _READ_LATER = ("HF_", "TOKENIZERS_", "TRANSFORMERS_", "WANDB_", "MASTER_", "NCCL_")

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...model.errors import SpecError
-from ...model.text import nearest
-from ...rank.context import RankContext
-from ...rank.script.program import Program, main_in
-from ...service.modules import find_module
+from ..model.errors import SpecError
+from ..model.text import nearest
+from ..rank.context import RankContext
+from ..rank.script.program import Program, main_in
+from ..service.modules import find_module
 
 
 @dataclass(frozen=True)

@@ -4,45 +4,37 @@ import asyncio
 import math
 import signal
 import time
-from collections.abc import Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from functools import partial
 from typing import Any
 
 from ..control.engine.loop import CoordinatorLoop
 from ..launchers.base import Launcher
-from ..launchers.hosts.launcher import Hosts
+from ..launchers.hosts.coordinating import CoordinatingNode
+from ..launchers.hosts.launcher import Hosts, coordinating_node
+from ..launchers.hosts.messages import News
 from ..launchers.hosts.node import NodeClient
-from ..model.errors import SpecError
 from ..model.text import signal_name
 from ..protocol.messages import SAME_SIGNAL_SECONDS
 from ..system.executors import call_soon
 from ..system.processes import FORWARDED_SIGNALS
-from .exiting import INTERRUPTED, complain, exit_now, heeded
-
-TORCHRUN_STOPS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
-_NOT_FOR_US = ("SIGKILL", "SIGSTOP", "SIGCHLD")
-
-
-def read_signals(text: str) -> list[int]:
-    """Those of `--signals-to-handle`, and the ones that are always passed on."""
-    names = [f"SIG{name.strip().upper().removeprefix('SIG')}" for name in text.split(",")]
-    for name in names:
-        if name not in signal.Signals.__members__ or name in _NOT_FOR_US:
-            raise SpecError(f"--signals-to-handle: {name!r} is no signal that can be handled")
-    return heeded([*(signal.Signals[name] for name in names), *FORWARDED_SIGNALS])
+from .exits import FAILED, INTERRUPTED, exit_now
 
 
 class SignalRouter:
-    """The first signal that asks for a stop ends the job, and the ranks get that same signal."""
+    """Runs a command's work under its signals, and alone decides the exit status of every node.
 
-    def __init__(self, numbers: Collection[int]) -> None:
-        self._numbers = numbers
+    The first signal that asks for a stop ends the job, and the ranks get that same signal.
+    """
+
+    def __init__(self, numbers: Collection[int], tell: Callable[[str], None]) -> None:
+        self._numbers, self._tell = numbers, tell
         #: The group whose ranks run a script, once there is one.
         self.group: CoordinatorLoop | None = None
         #: Set once this command has joined another's job, which then decides.
-        self.node: NodeClient | None = None
-        self._hosts: Hosts | None = None
-        self._stopped_by: int | None = None
+        self.client: NodeClient | None = None
+        self._node: CoordinatingNode | None = None
+        self._stopped_by = 0
         self._asked_here = False
         #: By signal that is passed on: when it last was, and the nodes that have told of it since.
         self._passed: dict[int, tuple[float, set[str | None]]] = {}
@@ -51,42 +43,54 @@ class SignalRouter:
         """The status that `work` returns; or, if a signal cancels it, 128 plus its number."""
 
         async def watch() -> int:
-            self._task = asyncio.create_task(work)
+            self._task, status = asyncio.create_task(work), FAILED
             for number in self._numbers:
                 asyncio.get_running_loop().add_signal_handler(number, self._receive_own, number)
-            await asyncio.wait([self._task])
-            return 128 + (self._stopped_by or 0) if self._task.cancelled() else self._task.result()
+            try:
+                await asyncio.wait([self._task])
+                status = 128 + self._stopped_by if self._task.cancelled() else self._task.result()
+            finally:
+                self._end_nodes(status)
+            return status
 
         return asyncio.run(watch())
 
     def speak_for(self, launcher: Launcher) -> None:
-        """Signals at the nodes that join it count too. Call it from the work, before they do."""
+        """The nodes that join it share our signals and our status. Call it before they can join."""
         if isinstance(launcher, Hosts):
-            self._hosts = launcher
-            launcher._on_signal = partial(call_soon, asyncio.get_running_loop(), self._receive)
+            self._node = node = coordinating_node(launcher)
+            node.on_signal = partial(call_soon, asyncio.get_running_loop(), self._receive)
+            node.ends_with_group = False
+
+    def announce(self, text: str) -> None:
+        """Tells the user, here and on every node that has joined."""
+        if self._node and self._node.server:
+            self._node.server.broadcast(News(text))
+        self._tell(text)
+
+    def _end_nodes(self, status: int) -> None:
+        if self._node:
+            self._node.end(status)
 
     def _receive_own(self, number: int) -> None:
         if number == signal.SIGINT and self._asked_here:
-            if self._hosts:
-                self._hosts._end(INTERRUPTED)
+            self._end_nodes(INTERRUPTED)
             exit_now(INTERRUPTED)
         self._asked_here |= number not in FORWARDED_SIGNALS
-        if self.node:
-            self.node.signalled(number)
+        if self.client:
+            self.client.signalled(number)
         else:
             self._receive(number, None)
 
     def _receive(self, number: int, node: str | None) -> None:
-        what = signal_name(number) + (f" on {node or 'node 0'}" if self._hosts else "")
+        what = signal_name(number) + (f" on {node or 'node 0'}" if self._node else "")
         if number in FORWARDED_SIGNALS:
             self._pass_on(number, node, what)
-        elif self._stopped_by is None and self._task.cancel():
+        elif not self._stopped_by and self._task.cancel():
             self._stopped_by = number
             if self.group:
                 self.group.stop(number)
-            if self._hosts:
-                self._hosts._exit_status = 128 + number
-            self._announce(f"{what}: stopping the ranks")
+            self.announce(f"{what}: stopping the ranks")
 
     def _pass_on(self, number: int, node: str | None, what: str) -> None:
         since, nodes = self._passed.get(number, (-math.inf, set()))
@@ -95,11 +99,6 @@ class SignalRouter:
         elif self.group and self.group.status().state == "ready":
             self._passed[number] = time.monotonic(), {node}
             self.group.forward(number)
-            self._announce(f"{what}: passed on to the ranks")
+            self.announce(f"{what}: passed on to the ranks")
         else:
-            self._announce(f"{what}: not passed on, since no script is running")
-
-    def _announce(self, text: str) -> None:
-        if self._hosts:
-            self._hosts._tell_nodes(text)
-        complain(text)
+            self.announce(f"{what}: not passed on, since no script is running")

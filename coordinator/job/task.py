@@ -1,12 +1,16 @@
-"""What each node was asked to run, and the variables that its ranks get for that."""
+"""What a job is: what each node was asked to run, and the variables that its ranks get."""
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
-from ...rank.context import RankContext
+from ..control.engine.printer import OutputPrinter
+from ..launchers.hosts.node import NodeDisplay
+from ..model.spec import GroupSpec
+from ..rank.context import RankContext
 from .logs import attempt_folder
 from .script import Script
 
@@ -23,7 +27,30 @@ class NodeTask:
     settings: Mapping[str, object]
 
 
-def rank_variables(tasks: Sequence[NodeTask], attempt: int, restarts: int) -> list[dict[str, str]]:
+class JobDisplay(NodeDisplay, Protocol):
+    """Shows a job to its user. The coordinating node's group prints through it too."""
+
+    def begin(self, attempt: int, ranks: Sequence[int]) -> OutputPrinter: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    """A script to run, as one node's command was given it."""
+
+    task: NodeTask
+    #: Makes the spec, given `world_size` and `env`.
+    spec: Callable[..., GroupSpec]
+    max_restarts: int
+    display: JobDisplay
+    #: Those that stop the job, and those that are only passed on to its ranks.
+    signals: Collection[int]
+
+    def spec_for(self, tasks: Sequence[NodeTask], attempt: int = 0) -> GroupSpec:
+        envs = _rank_variables(tasks, attempt, self.max_restarts)
+        return self.spec(world_size=len(envs), env=envs.__getitem__)
+
+
+def _rank_variables(tasks: Sequence[NodeTask], attempt: int, restarts: int) -> list[dict[str, str]]:
     """By rank, those of torchrun's variables that only the command knows, and `--env`."""
     ranks = [(task, local_rank) for task in tasks for local_rank in range(task.ranks)]
     sizes, seen, envs = Counter(task.role for task, _ in ranks), Counter[str](), []

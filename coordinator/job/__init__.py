@@ -1,0 +1,1 @@
+"""A script on nodes: its attempts, restarts, signals and logs. `run.py` is the way in."""
