@@ -127,7 +127,7 @@ def connect(team: Team) -> Kernels:
         return str(team.device.index or 0)
 
     indices = [int(text) for text in vote(team, "could not allocate symmetric memory", allocate)]
-    probe = _Probe(team, made[0])
+    probe = _Trial(team, made[0])
     vote(team, "has no peer access", lambda: probe.ask_driver(indices))
     vote(team, "could not map its peers' memory", probe.map_and_mark)
     vote(team, "has no working peer access", probe.read_and_write_peers)
@@ -136,7 +136,7 @@ def connect(team: Team) -> Kernels:
 
 
 @dataclass(frozen=True)
-class _Probe:
+class _Trial:
     """Drivers advertise peer access that does not work, so every pair moves data both ways.
 
     Row r of a buffer belongs to member r. The data moves by arithmetic kernels, as it does in an

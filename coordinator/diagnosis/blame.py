@@ -1,4 +1,4 @@
-"""Picks the cause of a failure from what the ranks reported. Pure functions."""
+"""Weighs what the ranks have reported, and words a verdict on it. Pure functions."""
 
 import enum
 import itertools
@@ -29,14 +29,15 @@ _VICTIM_ABORT = re.compile(
     f"|remote process exited or there was a network error|{_WATCHDOG.pattern}"
 )
 _NOISE = re.compile(
-    r'Extension modules|  File "(<string>", .*<module>|.*/coordinator/(cli|host|rank|system)/)'
+    r"Extension modules"
+    r'|  File "(<string>", .*<module>|.*/coordinator/(cli|host|job|probe|rank|system)/)'
 )
 _TIMED_OUT = re.compile(r"(?i)timed? ?out|monitoredBarrier in \d+ ms")
 _FATAL_HEADER = "Fatal Python error"
 
 
 class Weight(enum.IntEnum):
-    """How surely a report is a cause. Among equals the first to arrive wins."""
+    """How surely a report is a cause."""
 
     #: It only lost a peer.
     VICTIM = 0
@@ -45,23 +46,6 @@ class Weight(enum.IntEnum):
     #: Error handlers exit with a status after losing a peer.
     STATUS = 2
     CAUSE = 3
-
-
-class Cause(NamedTuple):
-    """Why a group failed; the coordinator's loop makes the `GroupError` from it."""
-
-    kind: FailureKind
-    phase: str
-    ranks: tuple[int, ...]
-    summary: str
-    details: tuple[str, ...] = ()
-    hints: tuple[str, ...] = ()
-    host: str | None = None
-    #: Negative for a signal.
-    status: int | None = None
-    error: RankError | None = None
-    victims: tuple[int, ...] = ()
-    evidence: AllEvidence | None = None
 
 
 class Stage(NamedTuple):
@@ -81,6 +65,20 @@ def weigh(report: Report) -> Weight:
     return Weight.STATUS if report.status is not None and report.status > 0 else Weight.CAUSE
 
 
+def strongest(reports: Mapping[int, Report]) -> Report:
+    """The report that is most surely a cause. `reports` is in order of arrival.
+
+    Among equals the first to arrive wins, unless it is an exception and another rank has raised in
+    an earlier call. A rank that raises stays where it is, so it can't have caused that.
+    """
+    first = max(reports.values(), key=weigh)
+    for other in reports.values():
+        if isinstance(first, Failed) and isinstance(other, Failed) and weigh(other) == weigh(first):
+            is_earlier = other.step is not None and 0 <= other.step < (first.step or 0)
+            first = other if is_earlier else first
+    return first
+
+
 def _status(report: Report) -> int | None:
     return report.status if isinstance(report, Exited) else report.error.exit_code
 
@@ -89,14 +87,9 @@ def _is_exit(report: Report) -> bool:
     return isinstance(report, Exited) or report.error.exit_code is not None
 
 
-def _headline(error: RankError) -> str:
-    first = next((line for line in error.message.splitlines() if line.strip()), "")
-    return shorten(f"{error.type}: {first}" if first else error.type)
-
-
 def _what(report: Report) -> str:
     if isinstance(report, Failed) and not _is_exit(report):
-        return f"raised {_headline(report.error)}"
+        return f"raised {shorten(report.error.headline)}"
     return describe_exit(_status(report))
 
 
@@ -104,7 +97,7 @@ def _reason(report: Report) -> object:
     """Equal for ranks that failed alike, whatever rank or address their messages quote."""
     if _is_exit(report) or isinstance(report, Exited):
         return _status(report)
-    return report.error.type, re.sub(r"0x[0-9a-f]+|\d+", "#", _headline(report.error))
+    return report.error.type, re.sub(r"0x[0-9a-f]+|\d+", "#", shorten(report.error.headline))
 
 
 def error_details(error: RankError) -> list[str]:
@@ -112,7 +105,9 @@ def error_details(error: RankError) -> list[str]:
     rest = error.message.strip().splitlines()[1:]
     # A message that quotes a traceback, as a DataLoader's does, ends in the reason.
     lines = [shorten(line) for line in (rest if len(rest) <= 5 else [*rest[:3], "...", rest[-1]])]
-    ours = re.compile(r"/coordinator/((cli|host|rank|service|system|vllm|wire)/|testing/rank_body)")
+    ours = re.compile(
+        r"/coordinator/((cli|host|job|probe|rank|service|system|vllm|wire)/|testing/rank_body)"
+    )
     theirs = [frame for frame in error.stack if not ours.search(frame.file)]
     theirs = [frame for frame, _ in itertools.groupby(theirs)]  # Recursion repeats them.
     shown = theirs[-5:]
@@ -142,14 +137,14 @@ def _victim_line(victims: tuple[int, ...]) -> list[str]:
 
 def from_reports(
     reports: Mapping[int, Report], stage: Stage, hosts: HostNames, logs: AllEvidence | None = None
-) -> Cause:
-    """The cause when some report outweighs a victim's. `reports` is in order of arrival."""
-    first = max(reports.values(), key=weigh)
+) -> Verdict:
+    """The verdict when some report outweighs a victim's."""
+    first = strongest(reports)
     error = first.error if isinstance(first, Failed) else None
     if error and error.diagnosis:
         kind, ranks = error.diagnosis
         verdict = Verdict(kind, ranks, error.message, hints=error.notes, error=error)
-        return from_verdict(verdict, stage, hosts)
+        return place(verdict, stage, hosts)
     suspects = {rank: r for rank, r in reports.items() if weigh(r) == weigh(first)}
     alike = [rank for rank, report in suspects.items() if _reason(report) == _reason(first)]
     # A rank that aborts after another has is more likely its victim than a second cause.
@@ -164,36 +159,53 @@ def from_reports(
     else:
         details, hints = error_details(first.error), (*first.error.notes, *hints_for(first.error))
     if error and not _is_exit(first):
-        kind, summary = FailureKind.EXCEPTION, f"{who} failed {stage.where}: {_headline(error)}"
+        kind, summary = (
+            FailureKind.EXCEPTION,
+            f"{who} failed {stage.where}: {shorten(error.headline)}",
+        )
     else:
         what = _what(first) if len(culprits) == 1 else _what(first).replace("was ", "were ", 1)
         kind, summary = FailureKind.EXIT, f"{who} {what} {stage.where}"
         if error and error.message and not error.message.lstrip("-").isdigit():
-            details.insert(0, _headline(error))
+            details.insert(0, shorten(error.headline))
         details += last_operation(logs or {}, culprits[0])
     details += [f"also, rank {other.rank} {_what(other)}" for other in others[:3]]
-    lines, advice = (*details, *_victim_line(victims)), tuple(dict.fromkeys(hints))
-    cause = Cause(kind, stage.phase, culprits, summary, lines, advice, hosts.get(first.rank))
-    return cause._replace(status=_status(first), error=error, victims=victims)
+    return Verdict(
+        kind,
+        culprits,
+        summary,
+        (*details, *_victim_line(victims)),
+        tuple(dict.fromkeys(hints)),
+        error,
+        phase=stage.phase,
+        host=hosts.get(first.rank),
+        status=_status(first),
+        victims=victims,
+    )
 
 
-def from_verdict(
+def place(
     verdict: Verdict,
     stage: Stage,
     hosts: HostNames,
     evidence: AllEvidence | None = None,
     victims: tuple[int, ...] = (),
-) -> Cause:
-    host = _name_hosts(hosts, verdict.ranks)
-    stacks = describe_stacks(evidence, verdict.ranks) if evidence else []
+) -> Verdict:
+    """Adds where the group was, and with `evidence` also where each rank was."""
+    kind, ranks = verdict.kind, verdict.ranks
+    host = _name_hosts(hosts, ranks)
     headline, *rest = verdict.summary.splitlines() or [""]
-    kind, ranks, _, details, hints, error = verdict
-    summary = f"{kind} {stage.where}{f' on {host}' if host else ''}: {headline}"
     parted = kind in (FailureKind.DEADLOCK, FailureKind.MISMATCH, FailureKind.TIMEOUT)
     parting = describe_parting(evidence, ranks) if evidence and parted else []
-    details = (*rest, *details, *parting, *stacks, *_victim_line(victims))
-    cause = Cause(kind, stage.phase, ranks, summary, details, hints, error=error, victims=victims)
-    return cause._replace(host=hosts.get(ranks[0]) if ranks else None, evidence=evidence)
+    stacks = describe_stacks(evidence, ranks) if evidence else []
+    return verdict._replace(
+        summary=f"{kind} {stage.where}{f' on {host}' if host else ''}: {headline}",
+        details=(*rest, *verdict.details, *parting, *stacks, *_victim_line(victims)),
+        phase=stage.phase,
+        host=hosts.get(ranks[0]) if ranks else None,
+        victims=victims,
+        evidence=evidence,
+    )
 
 
 def _timed_out(report: Report) -> bool:
@@ -211,8 +223,6 @@ def from_victims(
     first = next(iter(expired or reports.values()))
     error = first.error if isinstance(first, Failed) else None
     said = f"rank {first.rank} {_what(first)}"
-    if explained and explained.error:
-        return explained
     if first_left is not None:
         summary = f"rank {first_left} exited with status 0 while others still needed it"
         return Verdict(FailureKind.EXIT, (first_left,), summary, (said,))
@@ -227,10 +237,37 @@ def from_victims(
     return Verdict(kind, (), f"{what}, and the evidence names no culprit", (said,), hints, error)
 
 
-def from_host(failure: HostFailed, host: str, stage: Stage) -> Cause:
+def from_host(failure: HostFailed, host: str, stage: Stage) -> Verdict:
+    """The verdict when something of ours has broken on a host."""
     error = failure.error
     summary = f"{failure.message} on {host} {stage.where}"
-    summary += f": {_headline(error)}" if error else ""
+    summary += f": {shorten(error.headline)}" if error else ""
     details = tuple(error_details(error) if error else output_details(failure.output))
     kind, hints = FailureKind(failure.kind), error.notes if error else ()
-    return Cause(kind, stage.phase, (), summary, details, hints, host, failure.status, error)
+    return Verdict(
+        kind,
+        (),
+        summary,
+        details,
+        hints,
+        error,
+        phase=stage.phase,
+        host=host,
+        status=failure.status,
+    )
+
+
+def from_silence(
+    host: str, node: int | None, ranks: tuple[int, ...], stage: Stage, why: str
+) -> Verdict:
+    """The verdict on a host that no longer answers."""
+    which = name_ranks(ranks) if node is None else f"node {node}, {name_ranks(ranks)}"
+    summary = f"host {host} ({which}) became unreachable {stage.where}: {why}"
+    hints = (
+        "Check that the host and its agent are running, and the network in between.",
+        "If it is a Kubernetes pod, look for OOMKilled in its status: when one process runs out of "
+        "memory, the whole container is killed.",
+    )
+    return Verdict(
+        FailureKind.UNREACHABLE, ranks, summary, hints=hints, phase=stage.phase, host=host
+    )

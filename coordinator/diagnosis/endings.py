@@ -61,7 +61,4 @@ def _outcome(ending: Ending, signal: int, grace: float | None) -> str:
 
 
 def _raised(error: RankError) -> str:
-    if error.lost_peer:
-        return "lost a peer"
-    first = error.message.strip().partition("\n")[0]
-    return printable(shorten(f"raised {error.type}{f': {first}' if first else ''}", 200))
+    return "lost a peer" if error.lost_peer else printable(shorten(f"raised {error.headline}", 200))

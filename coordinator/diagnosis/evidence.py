@@ -10,6 +10,9 @@ from .operations import OperationLog, Stack, WaitTotals
 #: Makes a rank write its stack. It is SIGRTMAX - 3; applications mostly count up from SIGRTMIN.
 DUMP_SIGNAL = 61
 
+#: The id of the work of a rank that runs one program from its start to its end.
+WHOLE_JOB = 0
+
 #: A communicator's key, and the global ranks that send and receive.
 Route = tuple[str, int, int]
 
@@ -35,6 +38,12 @@ class RankError(NamedTuple):
     from_torch: bool = False
     #: All that it lost is its connection to a store, which may be one of the user's own.
     lost_store: bool = False
+
+    @property
+    def headline(self) -> str:
+        """Its type and the first line of its message."""
+        first = next((line for line in self.message.splitlines() if line.strip()), "")
+        return f"{self.type}: {first}" if first else self.type
 
     @property
     def exit_status(self) -> int:
@@ -131,8 +140,8 @@ class Child(NamedTuple):
 class RankView(NamedTuple):
     """A rank as its own side thread sees it."""
 
-    #: The id of the step on the main thread. Between steps it is None, unless `deferred`.
-    step: int | None
+    #: The id of the work on the main thread. While it is idle that is None, unless `deferred`.
+    work: int | None
     stack: Stack
     #: The stacks of other threads and tasks that run the user's code, by name.
     threads: dict[str, Stack]
@@ -146,14 +155,18 @@ class RankView(NamedTuple):
     weak_doubt: bool = False
     #: The oldest. Read only by a deep inspection.
     on_gpu: OnGpu | None = None
-    #: The step's code has ended, and the rank joins its threads or runs its exit hooks.
+    #: Its code has ended, and the rank joins its threads or runs its exit hooks.
     exiting: bool = False
-    #: The main thread is between steps, and `step` is the oldest call whose future is not done.
+    #: The main thread is idle, and `work` is the oldest that it has left to a future.
     deferred: bool = False
     #: `unwinding` is in an `except` block that may go on, and so is no failure of the rank's.
     is_handled: bool = False
     #: It has sent or handled a peer message before.
     uses_messages: bool = False
+
+    @property
+    def is_idle(self) -> bool:
+        return self.work is None
 
     @property
     def failure(self) -> RankError | None:
@@ -162,7 +175,7 @@ class RankView(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """A rank as its agent sees it."""
+    """A rank as its observer sees it."""
 
     rank: int
     #: The main thread's state letter in /proc, or "X" when the process is gone.
@@ -188,6 +201,10 @@ class Evidence(NamedTuple):
     def stack(self) -> Stack:
         return self.view.stack if self.view else self.forced_stack
 
+    def as_gone(self) -> "Evidence":
+        """The same for a rank of which only the log still counts."""
+        return self._replace(state="X", view=None)
+
     @property
     def is_halted(self) -> bool:
         """Stopped by a signal or a debugger."""
@@ -203,16 +220,26 @@ AllEvidence = Mapping[int, Evidence]
 
 
 class Verdict(NamedTuple):
-    """What the evidence shows."""
+    """What the evidence shows. The caller's `GroupError` is made from it.
+
+    Most verdicts are found without knowing where the group was. `blame.place` then adds that.
+    """
 
     kind: FailureKind
     #: The culprits; empty when the evidence names nobody.
     ranks: tuple[int, ...]
-    #: A clause, to which the report adds the phase and the host.
+    #: A clause until the verdict is placed, and from then on the report's first line.
     summary: str
     details: tuple[str, ...] = ()
     hints: tuple[str, ...] = ()
     error: RankError | None = None
+    #: Empty until the verdict is placed.
+    phase: str = ""
+    host: str | None = None
+    #: The culprit's exit status. Negative for a signal.
+    status: int | None = None
+    victims: tuple[int, ...] = ()
+    evidence: AllEvidence | None = None
 
 
 class Counters(NamedTuple):

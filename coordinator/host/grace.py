@@ -13,10 +13,11 @@ from collections.abc import Collection, Mapping
 from ..diagnosis import stacks
 from ..diagnosis.endings import Ending
 from ..diagnosis.evidence import Evidence, Failed, RankError
+from ..diagnosis.questions import Depth, Inspect
+from ..observer.observer import Observer
 from ..protocol import messages as m
 from ..system import procfs
 from ..system.processes import FORWARDED_SIGNALS
-from .inspect import inspection
 from .rank_handles import RankHandle
 from .uplink import Uplink
 
@@ -37,7 +38,10 @@ def _position(seen: Evidence | None) -> object:
 
 
 class Grace:
-    def __init__(self, handles: Mapping[int, RankHandle], uplink: Uplink) -> None:
+    def __init__(
+        self, handles: Mapping[int, RankHandle], uplink: Uplink, observer: Observer
+    ) -> None:
+        self._observer = observer
         self._handles, self._uplink = handles, uplink
         self.runs_script = False
         #: By signal: when the agent itself last got it, as from a scheduler that signals every
@@ -164,11 +168,11 @@ class Grace:
         The exit of a peer may yet free such a rank, whose handler then runs.
         """
         were = {each.rank: _position(each.last_seen) for each in handles if each.rank in stuck}
-        probe = m.Inspect(0, m.Depth.PROBE)
+        look = Inspect(0, Depth.LIGHT)
         while True:
             await asyncio.sleep(_MOMENT)
             living = [each for each in handles if each.alive]
-            targets = [each.target(probe.depth) for each in living if were.get(each.rank)]
-            found = await inspection.examine(targets, probe)
+            known = [each.rank for each in living if were.get(each.rank)]
+            found = await self._observer.examine(look, only=known)
             self._stuck = {seen.rank for seen in found if _position(seen) == were[seen.rank]}
             self._uplink.send(m.OnlyStuck(len(self._stuck) == len(living)))

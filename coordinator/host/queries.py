@@ -5,23 +5,23 @@ import itertools
 import json
 import os
 import socket
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable
 
+from ..diagnosis.questions import Depth, Inspect
 from ..diagnosis.report.activity import Activity
 from ..diagnosis.report.inspection import Inspection
+from ..observer.observer import Observer
 from ..protocol import messages as m
 from ..system.executors import in_thread
 from ..wire.queries import CALLER_LIMIT
-from .inspect.inspection import examine
-from .rank_handles import RankHandle
 from .uplink import Uplink
 
 _ALONE = "the caller is stopped, cut off or holds its GIL, so this is what one host sees"
 
 
 class QueryRelay:
-    def __init__(self, group: str, uplink: Uplink, handles: Mapping[int, RankHandle]) -> None:
-        self._group, self._uplink, self._handles = group, uplink, handles
+    def __init__(self, group: str, uplink: Uplink, observer: Observer) -> None:
+        self._group, self._uplink, self._observer = group, uplink, observer
         self._ids = itertools.count()
         self._open: dict[int, Callable[[bytes], None]] = {}
         self.world_size = 0
@@ -31,11 +31,8 @@ class QueryRelay:
             put(answer.json)
 
     async def answer(self, form: str, local: bool) -> AsyncGenerator[bytes, None]:
-        yield json.dumps({"pid": os.getpid(), "ranks": list(self._pids().values())}).encode()
+        yield json.dumps({"pid": os.getpid(), "ranks": list(self._observer.pids.values())}).encode()
         yield (None if local else await self._ask_caller(form)) or await self._alone(form)
-
-    def _pids(self) -> dict[int, int]:
-        return {rank: handle.pid for rank, handle in self._handles.items() if handle.pid}
 
     async def _ask_caller(self, form: str) -> bytes | None:
         number, parts = next(self._ids), asyncio.Queue[bytes]()
@@ -50,7 +47,7 @@ class QueryRelay:
             del self._open[number]
 
     def _activity(self) -> Activity:
-        pids = self._pids()
+        pids = self._observer.pids
         hosts = dict.fromkeys(pids, socket.gethostname())
         known = Activity(self._group, "unknown", "idle", self.world_size, note=_ALONE)
         known = known._replace(hosts=hosts, pids=pids)
@@ -65,8 +62,7 @@ class QueryRelay:
     async def _alone(self, form: str) -> bytes:
         if form == "summary":
             return json.dumps(self._activity().summary()).encode()
-        request = m.Inspect(0, m.Depth.LIVE, True, None if form == "trace" else m.INSPECTION_TAIL)
-        targets = [handle.target(request.depth) for handle in self._handles.values() if handle.pid]
-        evidence = {seen.rank: seen for seen in await examine(targets, request)}
+        request = Inspect(0, Depth.LIVE, True, None if form == "trace" else m.INSPECTION_TAIL)
+        evidence = {seen.rank: seen for seen in await self._observer.examine(request)}
         found = Inspection(evidence, self._activity())
         return await in_thread("query", lambda: found._render(form))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import os
 import signal
 import socket
@@ -10,24 +9,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ..diagnosis.evidence import Evidence, Failed, RankView
-from ..oplog.reader import LogReader
-from ..protocol.messages import (
-    REAP_LIMIT,
-    Debugging,
-    Deferred,
-    Depth,
-    FlushOutput,
-    Hello,
-    Inspect,
-    Location,
-    Viewed,
-)
+from ..diagnosis.evidence import Evidence, Failed
+from ..diagnosis.questions import Hello, Inspect, Viewed
+from ..observer.observer import ObservedRank
+from ..protocol.messages import REAP_LIMIT, Debugging, Deferred, FlushOutput, Location
 from ..system import log, processes, procfs
 from ..system.syscalls import pidfd_open, pidfd_send_signal
 from ..wire.channel import Channel
 from .children import Children
-from .inspect.inspection import InspectionTarget
 from .output import OutputPipe
 from .uplink import Uplink
 
@@ -41,7 +30,7 @@ class RankListener(Protocol):
     def rank_exited(self, handle: "RankHandle") -> None: ...
 
 
-class RankHandle:
+class RankHandle(ObservedRank):
     stop_is_a_fault = True
     #: Whether an abort ends its process.
     may_be_signalled = False
@@ -49,11 +38,9 @@ class RankHandle:
     def __init__(
         self, rank: int, uplink: Uplink, children: Children, listener: RankListener
     ) -> None:
-        self.rank = rank
+        super().__init__(rank)
         #: The variables that the process has before the rank applies those of its `Identity`.
         self.initial_env: Mapping[str, str] = {}
-        self.pid = 0
-        self.alive = False
         self.ended = asyncio.Event()
         #: Once it has ended. Negative for a signal; None where it is unknown.
         self.status: int | None = None
@@ -61,15 +48,10 @@ class RankHandle:
         self.channels: dict[str, Channel] = {}
         self._uplink, self._children, self._listener = uplink, children, listener
         self._pipes: list[OutputPipe] = []
-        self._hello: Hello | None = None
-        self._log: LogReader | None = None
-        self.owes_a_view = False
         #: Resident bytes at the last look. Once the process is dead nothing can tell.
         self.memory = 0
         #: None until it has first been at a debugger's prompt.
         self.at_prompt: bool | None = None
-        self._asked: dict[int, asyncio.Future[RankView]] = {}
-        self._ids = itertools.count()
         self._loop = asyncio.get_running_loop()
 
     def adopt(self, name: str, channel: Channel, pid: int) -> None:
@@ -111,19 +93,12 @@ class RankHandle:
             self._uplink.done(message)
         elif isinstance(message, Deferred):
             self._uplink.send_soon(message)
-        elif isinstance(message, Hello):
-            self._close_log()  # A script's rank says it again in each new interpreter.
-            self._hello, self.owes_a_view = message, False
-            with log.ignoring("open a rank's operation log", OSError):
-                self._log = LogReader.attach(self.pid, message.log_fd)
+        elif isinstance(message, Hello | Viewed):
+            self.hear_probe(message)
         elif isinstance(message, FlushOutput):
             for pipe in self._pipes:
                 pipe.catch_up()
             self._uplink.after_output(message)
-        elif isinstance(message, Viewed):
-            self.owes_a_view = False
-            if (future := self._asked.get(message.id)) and not future.done():
-                future.set_result(message.view)
         elif isinstance(message, Failed):
             if message.step is not None:
                 self._uplink.settle(message.step)
@@ -133,27 +108,11 @@ class RankHandle:
                 self.at_prompt = message.at_prompt
             self._uplink.send(message)
 
-    async def _ask(self, depth: Depth) -> RankView:
-        number = next(self._ids)
-        self._asked[number] = self._loop.create_future()
-        try:
-            self.owes_a_view = True
-            self.channels["side"].send(Inspect(number, depth))
-            return await self._asked[number]
-        finally:
-            del self._asked[number]
+    def send_to_probe(self, question: Inspect) -> None:
+        self.channels["side"].send(question)
 
-    def target(self, depth: Depth) -> InspectionTarget:
-        output: tuple[str, ...] = ()
-        if depth >= Depth.LIVE:
-            for pipe in self._pipes:
-                output += pipe.last_lines(10)
-        if self._hello is None or not self.alive:
-            return InspectionTarget(self.rank, self.pid, self.pid, None, output, None, self._log)
-        thread, dump_fd = self._hello.thread, self._hello.dump_fd
-        # A rank that holds the GIL would slow every probe down, and its log says enough.
-        ask = None if self.owes_a_view and depth == Depth.PROBE else self._ask
-        return InspectionTarget(self.rank, self.pid, thread, dump_fd, output, ask, self._log)
+    def last_output(self) -> tuple[str, ...]:
+        return tuple(line for pipe in self._pipes for line in pipe.last_lines(10))
 
     def is_stopped(self) -> bool:
         """By a signal, where that is a fault. The same look notes its memory."""
@@ -162,17 +121,11 @@ class RankHandle:
         return stats.state == "T" and self.stop_is_a_fault
 
     def close(self) -> None:
-        self.alive = False
+        super().close()
         for channel in self.channels.values():
             channel.close()
         for pipe in self._pipes:
             pipe.close()
-        self._close_log()
-
-    def _close_log(self) -> None:
-        if self._log:
-            self._log.close()
-            self._log = None
 
 
 class ChildRank(RankHandle):

@@ -9,7 +9,10 @@ from collections.abc import Coroutine, Iterable
 from typing import Any, NamedTuple
 
 from ..diagnosis.evidence import Exited, Failed, HostFailed, RankError
+from ..diagnosis.questions import Depth, Inspect, Inspected
 from ..model.errors import Diagnosis
+from ..observer.examine import exit_notes, is_stopped
+from ..observer.observer import Observer
 from ..protocol import messages as m
 from ..system import cgroup, log, network
 from ..system.limits import notes_for
@@ -20,7 +23,6 @@ from ..wire.queries import Role, serve_queries
 from . import environment
 from .children import Children
 from .grace import Grace
-from .inspect import inspection
 from .queries import QueryRelay
 from .rank_handles import ChildRank, RankHandle, handle_class
 from .spawn.spawner import ProcessRequest, Spawner
@@ -59,8 +61,9 @@ class Session:
         self.sweeping: asyncio.Task[None] | None = None
         self._children, self._templates = children, pool
         self._handles: dict[int, RankHandle] = {}
-        self._queries, self._joined = QueryRelay(group, self.uplink, self._handles), bool(node)
-        self.grace = Grace(self._handles, self.uplink)
+        self._observer, self._joined = Observer(self._handles), bool(node)
+        self._queries = QueryRelay(group, self.uplink, self._observer)
+        self.grace = Grace(self._handles, self.uplink, self._observer)
         self._spawner: Spawner | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._attached = asyncio.Event()
@@ -106,7 +109,7 @@ class Session:
             case m.Resume() | m.Count():
                 for handle in self._among(getattr(message, "ranks", None)):
                     handle.channels["side"].send(message)
-            case m.Inspect():
+            case Inspect():
                 self._run(self._inspect(message))
             case m.QueryAnswer():
                 self._queries.hear(message)
@@ -205,25 +208,22 @@ class Session:
                 r for r, each in self._handles.items() if each.alive and each.is_stopped()
             )
             ours = self._spawner.helpers() if self._spawner else {}
-            helpers = (f"{ours[pid]} (pid {pid})" for pid in ours if inspection.is_stopped(pid))
+            helpers = (f"{ours[pid]} (pid {pid})" for pid in ours if is_stopped(pid))
             self.uplink.send(m.Heartbeat(stopped, tuple(helpers)))
             await asyncio.sleep(interval)
 
-    async def _inspect(self, request: m.Inspect) -> None:
-        handles = [handle for handle in self._handles.values() if handle.pid]
-        targets = [
-            handle.target(request.depth)._replace(spared=self.grace.spares(handle))
-            for handle in handles
-        ]
-        evidence = await inspection.examine(targets, request)
-        if request.depth != m.Depth.TOTALS:
+    async def _inspect(self, request: Inspect) -> None:
+        spared = [rank for rank, handle in self._handles.items() if self.grace.spares(handle)]
+        evidence = await self._observer.examine(request, spared=spared)
+        if request.depth != Depth.TOTALS:
             # Whatever happened before this look must reach the coordinator ahead of it.
             self._children.reap()
-            for handle, seen in zip(handles, evidence, strict=True):
+            for seen in evidence:
+                handle = self._handles[seen.rank]
                 handle.memory = seen.memory or handle.memory
-                handle.last_seen = seen if request.depth == m.Depth.FULL else handle.last_seen
+                handle.last_seen = seen if request.depth == Depth.FULL else handle.last_seen
                 handle.catch_up()
-        self.uplink.send(m.Inspected(request.id, evidence))
+        self.uplink.send(Inspected(request.id, evidence))
 
     def rank_failed(self, failed: Failed) -> None:
         self.grace.note_failure(failed)
@@ -233,7 +233,7 @@ class Session:
         status = handle.status
         log.debug("rank exited", rank=handle.rank, status=status)
         if not self.sweeping:
-            notes = inspection.exit_notes(status, self._oom_kills)
+            notes = exit_notes(status, self._oom_kills)
             self.uplink.send(Exited(handle.rank, status, handle.last_stderr, notes, handle.memory))
 
     async def _cancel_tasks(self, *, but: asyncio.Task[None] | None = None) -> None:

@@ -53,7 +53,7 @@ Entry = tuple[int, SeriesCounter, int, int, int, float, bytes, int]
 
 
 class LogWriter:
-    """Made on the thread that runs steps. The agent opens `fd` through /proc."""
+    """Is made on the rank's main thread. Its observer opens `fd` through /proc."""
 
     def __init__(
         self,
@@ -97,17 +97,21 @@ class LogWriter:
         _writers.add(self)
 
     def start(self) -> None:
-        """Until this, the agent takes the log for absent."""
+        """Until this, the observer takes the log for absent."""
         self._words[layout.RECORDING] = 1
 
     def stop(self) -> None:
-        """The agent takes it for absent again."""
+        """The observer takes it for absent again."""
         self._words[layout.RECORDING] = 0
 
     def close(self) -> None:
         _writers.discard(self)
         remap(self._memory, None)
         os.close(self.fd)
+
+    @property
+    def is_recording(self) -> bool:
+        return bool(self._words[layout.RECORDING])
 
     @property
     def complete(self) -> bool:

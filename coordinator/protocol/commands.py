@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ..diagnosis.blame import Cause
-from ..diagnosis.evidence import RankError
+from ..diagnosis.evidence import RankError, Verdict
 from ..diagnosis.report.inspection import Inspection
 from ..model.status import EventKind
 from .messages import Payload, ToHost
@@ -42,7 +41,7 @@ class Parked(NamedTuple):
 class Fail(NamedTuple):
     """The cause is known. At most once, and before anything is killed."""
 
-    cause: Cause
+    cause: Verdict
 
 
 class Finish(NamedTuple):

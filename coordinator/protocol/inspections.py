@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..diagnosis.evidence import Evidence
+from ..diagnosis.questions import Depth, Inspect, Inspected
 from .commands import Out, Send
 from .members import Members
-from .messages import Depth, Inspect, Inspected
 
-_LIMITS = {Depth.TOTALS: 2.0, Depth.PROCFS: 0.5, Depth.PROBE: 2.0, Depth.LIVE: 4.0, Depth.FULL: 4.0}
+_LIMITS = {Depth.TOTALS: 2.0, Depth.PROCFS: 0.5, Depth.LIGHT: 2.0, Depth.LIVE: 4.0, Depth.FULL: 4.0}
 #: A brisk round does without a silent host after this, if another has answered.
 _BRISK_LIMIT = 1.2
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..diagnosis.blame import Stage, from_silence
+from ..diagnosis.evidence import Verdict
 from ..diagnosis.operations import WaitTotals
 from ..model.status import RankStatus
 
@@ -52,6 +54,11 @@ class Members:
         """Of torch's all-reduces, on the fast path. Safe from another thread."""
         counts = list(self._all_reduces.values())
         return sum(fast for _, fast in counts) / sum(map(sum, counts)) if counts else None
+
+    def unreachable(self, host: int, stage: Stage, why: str) -> Verdict:
+        """The verdict on a host that no longer answers."""
+        name, ranks = self.host_names[host], self.host_ranks[host]
+        return from_silence(name, self.nodes.get(host), ranks, stage, why)
 
     def hosts_of(self, ranks: Iterable[int] | None = None) -> tuple[int, ...]:
         if ranks is None:

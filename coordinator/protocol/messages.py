@@ -14,12 +14,11 @@ from ..diagnosis.endings import Ending
 from ..diagnosis.evidence import (
     CommSummary,
     Counters,
-    Evidence,
     Exited,
     Failed,
     HostFailed,
-    RankView,
 )
+from ..diagnosis.questions import Inspect, Inspected
 from ..model.spec import GroupSpec
 
 #: The user's data, pickled. Only the two ends open it.
@@ -144,23 +143,6 @@ class Resume(NamedTuple):
     ranks: tuple[int, ...]
 
 
-class Depth(enum.IntEnum):
-    TOTALS = -1  # only how long the rank has waited
-    PROCFS = 0  # /proc alone; immediate
-    PROBE = 1  # also asks the rank
-    LIVE = 2  # adds output and host facts, and forces a stack from a silent rank if that is safe
-    FULL = 3  # forces it even if the signal may cut a native sleep short; for a group that ends
-
-
-class Inspect(NamedTuple):
-    id: int
-    depth: Depth
-    #: A person is waiting for it, so a silent rank gets less time.
-    brisk: bool = False
-    #: How many entries of each log, in place of what the depth takes.
-    tail: int | None = None
-
-
 class Query(NamedTuple):
     """From an agent: `coordinator inspect` on its host asks about the whole group."""
 
@@ -225,27 +207,6 @@ class Identity(NamedTuple):
     master_hosts: tuple[str, ...] = ()
 
 
-# Rank to agent
-
-
-class Hello(NamedTuple):
-    """A rank's first message on its side channel."""
-
-    #: The descriptor that the rank dumps its stack to on a signal, if it does.
-    dump_fd: int | None
-    #: The native id of the thread that runs steps.
-    thread: int
-    #: The descriptor of its operation log.
-    log_fd: int
-
-
-class Viewed(NamedTuple):
-    """Answers `Inspect`."""
-
-    id: int
-    view: RankView
-
-
 # Rank or agent to coordinator
 
 
@@ -299,11 +260,6 @@ class Heartbeat(NamedTuple):
     stopped: tuple[int, ...] = ()
     #: Likewise the store, and templates that ranks are awaited from, each as a report names it.
     helpers: tuple[str, ...] = ()
-
-
-class Inspected(NamedTuple):
-    id: int
-    evidence: tuple[Evidence, ...]
 
 
 class Counted(NamedTuple):

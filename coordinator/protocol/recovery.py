@@ -5,8 +5,12 @@ It may only if the call left nothing half done, which a later call would complet
 
 from collections import Counter
 
-from ..diagnosis.evidence import CollectiveCount, Route
+from ..diagnosis import blame
+from ..diagnosis.blame import HostNames, Stage
+from ..diagnosis.evidence import CollectiveCount, Failed, Route, Verdict
 from ..diagnosis.operations import ANY
+from ..model.errors import FailureKind
+from ..model.text import name_ranks
 from .step_tracker import PendingStep
 
 #: How long after the first rank the others may raise an error that is recoverable only if all do.
@@ -96,3 +100,22 @@ def _expected(step: PendingStep, absent: int) -> bool:
         for rank, comm in step.comms.items()
         if rank not in step.exhausted
     )
+
+
+def unrecovered(step: PendingStep, stage: Stage, hosts: HostNames) -> Verdict:
+    """The verdict when a call's errors were recoverable, but the ranks are no longer in step."""
+    if not step.errors:
+        summary = f"the stream ended on {name_ranks(step.exhausted)} while others communicated on"
+        verdict = Verdict(FailureKind.MISMATCH, tuple(sorted(step.exhausted)), summary)
+        return blame.place(verdict, stage, hosts)
+    reports = {
+        rank: Failed(rank, step.id, error._replace(lost_peer=False))
+        for rank, error in step.errors.items()
+    }
+    verdict = blame.from_reports(reports, stage, hosts)
+    why = "other ranks went on, and did not end it in step"
+    if is_unproven(step):
+        why = "the operation log does not show all that it did"
+        if step.deferred:
+            why = "nothing proves what its future left half done"
+    return verdict._replace(details=(*verdict.details, f"the call could not be recovered: {why}"))

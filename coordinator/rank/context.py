@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import torch.distributed as dist
 
     from ..allreduce.reducer import Reducer
-    from ..oplog.writer import LogWriter
+    from ..probe.probe import Probe
     from .peers.api import Peers
 
 T = TypeVar("T")
@@ -78,10 +78,7 @@ class RankContext:
     device: "torch.device"
     _collective: Callable[[str, Iterable[int] | None], AbstractContextManager[None]]
     _keep: Callable[[str, Callable[[], object]], object] | None = None
-    #: Whether a thread waits in a recorded operation.
-    _is_waiting: Callable[[], bool]
-    #: The operation log, once it records.
-    _log: "LogWriter | None" = None
+    _probe: "Probe"
     #: Its process ends after its exit hooks, without destructors, as multiprocessing's forks do.
     _skips_teardown = False
 

@@ -22,7 +22,7 @@ from ..wire.serialization import deserialize, serialize
 from .autograd_modes import AutogradModes
 from .context import RankContext
 from .deferred import LateAnswer
-from .record.summary import CallSummaries
+from .summaries import CallSummaries
 
 Recover = tuple[type[BaseException], ...]
 _END = object()

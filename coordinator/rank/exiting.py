@@ -22,8 +22,8 @@ from typing import Any, NoReturn
 
 from ..diagnosis import stacks
 from ..diagnosis.operations import Frame
+from ..probe.view import frames
 from ..system.overrides import no_collection
-from .observe import frames
 
 #: The concrete base of all files. Checks against the abstract one are slow.
 _FILE = io.IOBase.__mro__[1]

@@ -14,6 +14,8 @@ Scope = contextlib.AbstractContextManager[Any]
 
 
 class Hosting(abc.ABC):
+    #: Whether the rank is a thread of a process that is not ours.
+    is_hosted = False
     #: The limit on connecting to the store and to each group, if below `Timeouts.collective`.
     setup_timeout = math.inf
     #: The limit on the first try at the store. Each further one is twice as long.

@@ -1,19 +1,25 @@
 """A rank's two connections to its agent. It needs no torch."""
 
 import contextlib
+import os
+import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
 
 from ..diagnosis.evidence import Counters, RankView
-from ..oplog.writer import LogWriter
+from ..diagnosis.questions import Depth
+from ..probe.probe import Probe
+from ..probe.side_thread import SideThread
 from ..protocol import messages as m
 from .sender import Sender
-from .side_thread import SideThread
 
 _FLUSH_LIMIT = 5.0
-#: Describes the rank, given its current step.
-View = Callable[[int | None, m.Depth], RankView]
+
+
+def die() -> None:
+    """Ends a process of ours that has lost its agent."""
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 class AgentLink:
@@ -29,16 +35,16 @@ class AgentLink:
         steps.setblocking(True)  # Whatever default timeout an import has set.
         self._sockets, self._on_lost, self._counters = (steps, side), on_lost, counters
         self.send = Sender(steps).send
-        self.side = SideThread(side, self._answer, self._lost)
+        self.side = SideThread(side, self._lost)
         #: The id of the step on the main thread.
         self.step: int | None = None
         self.is_lost = False
         self._resumed = threading.Semaphore(0)
 
-    def start(self, rank: int, view: View, dump_fd: int | None, log: LogWriter) -> None:
-        """On the thread that runs steps."""
-        self._rank, self._view = rank, view
-        self.side.start(m.Hello(dump_fd, threading.get_native_id(), log.fd))
+    def start(self, probe: Probe, dump_fd: int | None, view: Callable[[Depth], RankView]) -> None:
+        """Has the probe answer the agent. It is called on the thread that runs steps."""
+        self._rank = probe.rank
+        probe.serve(self.side, dump_fd, view, otherwise=self._answer)
 
     def wait_until_resumed(self) -> None:
         self._resumed.acquire()
@@ -64,9 +70,7 @@ class AgentLink:
 
     # On the side thread
 
-    def _answer(self, message: m.Inspect | m.Count | m.Resume) -> object:
-        if isinstance(message, m.Inspect):
-            return m.Viewed(message.id, self._view(self.step, message.depth))
+    def _answer(self, message: m.Count | m.Resume) -> object:
         if isinstance(message, m.Count):
             return m.Counted(self._rank, message.id, self._counters())
         self._resumed.release()

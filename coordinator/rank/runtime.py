@@ -10,7 +10,10 @@ from functools import partial
 from typing import Any
 
 from ..diagnosis.evidence import Counters, Failed, RankView
+from ..diagnosis.questions import Depth
 from ..model.layout import teams_of
+from ..probe.probe import Probe
+from ..probe.view.viewer import Viewer
 from ..protocol import messages as m
 from ..protocol.messages import Action, Done, Step
 from ..system import log
@@ -26,16 +29,15 @@ from .executor import StepExecutor
 from .hosting_interface import Hosting
 from .keep.client import KeepClient
 from .link import AgentLink
-from .observe.observer import Observer
 from .peers.api import Peers
 from .peers.messages import LocalEnd
 from .peers.messenger import Messenger
-from .record.notices import open_log
 from .script.exec_calls import RankState
 from .script.step import run_script
 from .startup.groups import ProcessGroups
 from .startup.phases import Phases
 from .startup.rendezvous import AGENT_STORE
+from .summaries import summaries_of
 from .workloads import RankParts, Startup, WorkerWorkload, Workload
 
 
@@ -61,7 +63,7 @@ class Runtime:
         self._reader, self._inbox = frames.Reader(), deque[Any]()
         self._side = link.side
         on_loop_error(self._side.loop, self._fail)
-        self._executor = StepExecutor(self.ctx, lambda: self._recorder.summaries)
+        self._executor = StepExecutor(self.ctx, lambda: self._summaries)
         self._deferred = DeferredCalls(self._send)
         self._workloads: dict[int, Workload] = {}
         self._messenger: Messenger | None = None
@@ -80,7 +82,7 @@ class Runtime:
         try:
             self.identity = self._receive()
         except (EOFError, OSError):
-            self._side.start(None)
+            self._side.start(None, lambda message: None)
             return
         self._start_observing()
         try:
@@ -95,11 +97,12 @@ class Runtime:
 
     def _start_observing(self) -> None:
         ctx, identity, hosting = self.ctx, self.identity, self._hosting
-        ctx.rank, ctx.local_rank, ctx.world_size = identity[:3]
-        self._log = open_log(ctx, self.undo)
+        ctx.rank, ctx.local_rank = identity.rank, identity.local_rank
+        ctx.world_size = identity.world_size
+        ctx._probe = probe = Probe(ctx.rank, ctx.world_size, ctx._notice, self.undo)
         loop = self._executor.current_loop
-        self._observer = Observer(self._log, self._busy, hosting.other_threads(), loop)
-        self._link.start(ctx.rank, self._view, hosting.enable_stack_dump(), self._log)
+        self._viewer = Viewer(probe.log, self._busy, hosting.other_threads(), loop)
+        self._link.start(probe, hosting.enable_stack_dump(), self._view)
 
     def _receive(self) -> Any:
         while not self._inbox:
@@ -161,8 +164,10 @@ class Runtime:
         teams = {"world": tuple(range(ctx.world_size)), **teams_of(ctx.rank, *sizes)}
         for name, ranks in teams.items():
             setattr(ctx, name, Communicators(name, ranks, ctx.rank))
-        self._recorder, rerouted = torch_hooks.install(ctx, identity, setup, self._log, self.undo)
-        self.groups.configure(setup, identity.interface, self._recorder, rerouted)
+        is_hosted = self._hosting.is_hosted
+        rerouted = torch_hooks.install(ctx, identity, setup, self.undo, is_hosted=is_hosted)
+        self._summaries = summaries_of(ctx._probe)
+        self.groups.configure(setup, identity.interface, rerouted)
 
         def listen() -> m.Address:
             return asyncio.run_coroutine_threadsafe(messenger.listen(), self._side.loop).result()
@@ -191,6 +196,9 @@ class Runtime:
     def _counters(self) -> Counters:
         return self._messenger.counters() if self._messenger else Counters({}, {})
 
-    def _view(self, step: int | None, depth: m.Depth) -> RankView:
-        view = self._observer.view(step, depth, self._deferred.oldest())
+    def _view(self, depth: Depth) -> RankView:
+        step, deferred = self._link.step, self._deferred.oldest()
+        view = self._viewer.view(step, depth)
+        if step is None and deferred is not None:
+            view = view._replace(work=deferred, deferred=True)
         return view._replace(uses_messages=bool(self._messenger and self._messenger.was_used()))

@@ -1,32 +1,38 @@
 """Hooks a rank's operations in torch, to record them and reroute them as its spec asks."""
 
 import contextlib
-from typing import NamedTuple
 
-from ..oplog.writer import LogWriter
+from ..probe.engine import EngineCollectives
 from ..protocol.messages import Identity, Setup
 from .context import RankContext
-from .record.recorder import Recorder
 from .reroute.groups import Introduction, ReroutedGroups
 from .reroute.hooks import Rerouter
 from .startup.our_store import OurStore
-
-
-class TorchHooks(NamedTuple):
-    recorder: Recorder
-    rerouted: ReroutedGroups | None
+from .startup.rendezvous import tell_stores_apart
 
 
 def install(
-    ctx: RankContext, identity: Identity, setup: Setup, log: LogWriter, undo: contextlib.ExitStack
-) -> TorchHooks:
-    spec, rerouted = setup.settings.spec, None
+    ctx: RankContext,
+    identity: Identity,
+    setup: Setup,
+    undo: contextlib.ExitStack,
+    *,
+    is_hosted: bool,
+) -> ReroutedGroups | None:
+    """Installs the hooks, and returns the groups that are rerouted, if any are.
+
+    Each hook wraps the ones before it, so the recorder sees what the user's code has asked for.
+    """
+    spec, probe = setup.settings.spec, ctx._probe
+    store, rerouted = OurStore(setup.store, identity), None
+    if not (is_hosted and spec.process_group == "private"):  # Other groups are then its host's.
+        tell_stores_apart(store, setup.settings.group, identity, probe, undo)
     if spec.custom_all_reduce == "always":
         own = Introduction(setup.settings.group, ctx.rank, identity.host_index)
-        rerouter = Rerouter(own, log, ctx._notice)
+        rerouter = Rerouter(own, probe.log, ctx._notice)
         rerouter.install(undo)
         rerouted = rerouter.groups
-    recorder = Recorder(ctx, log, undo)
     if spec.record:
-        recorder.start(OurStore(setup.store, identity).serves)
-    return TorchHooks(recorder, rerouted)
+        probe.record(store.serves, lambda: vars(ctx).get("store"))
+    ctx._collective = EngineCollectives(probe, lambda: vars(ctx).get("device"))
+    return rerouted

@@ -14,14 +14,14 @@ from typing import Any
 _gpu: ContextVar[int | None] = ContextVar("gpu")
 
 
-def _started_cuda() -> bool:
-    """It imports nothing, and another thread may be halfway through importing torch."""
+def has_started_cuda() -> bool:
+    """Whether torch has. It imports nothing: another thread may be halfway through that import."""
     return bool(getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)())
 
 
 def current_gpu() -> int | None:
     """This thread's. None if CUDA has not been started."""
-    return sys.modules["torch"].cuda.current_device() if _started_cuda() else None
+    return sys.modules["torch"].cuda.current_device() if has_started_cuda() else None
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ def _as_storage(data: Any, dtype: Any) -> Any:
 
 def reduce_from_gpu(value: Any) -> tuple[Any, ...] | None:
     """What to pickle in place of `value`, if it holds GPU memory itself."""
-    if not _started_cuda():
+    if not has_started_cuda():
         return None
     torch = sys.modules["torch"]
     if type(value) is torch.Tensor and value.is_cuda and not vars(value):

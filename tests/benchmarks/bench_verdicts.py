@@ -39,7 +39,7 @@ HANGS = skipped, different, pipeline
 
 def seconds(evidence):
     """For the probe that gives the verdict."""
-    running = {rank: seen.view.step for rank, seen in evidence.items()}
+    running = {rank: seen.view.work for rank, seen in evidence.items()}
     detector, members = DeadlockDetector(3), {1: list(evidence)}
     assert detector.observe(0, Waits(evidence), running, members, ()) is None
     gc.collect()

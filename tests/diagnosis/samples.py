@@ -107,7 +107,7 @@ def watch(evidence, *, grace=3.0, members=None, left=(), ticks=40):
     detector = DeadlockDetector(grace)
     for now in (tick / 2 for tick in range(ticks)):
         seen = evidence(now) if callable(evidence) else evidence
-        running = {rank: e.view.step if e.view else 1 for rank, e in seen.items()}
+        running = {rank: e.view.work if e.view else 1 for rank, e in seen.items()}
         running |= dict.fromkeys(left)
         steps = members or {step: list(running) for step in set(running.values()) if step}
         if verdict := detector.observe(now, Waits(seen), running, steps, left):

@@ -88,6 +88,8 @@ def test_no_output_follows_a_rank_that_is_out_of_step(engine, plans, kind, rank)
     plans = plans | {who: usual | plans.get(who, {}) for who in ("first", "second")}
     # The next step would even the counts out.
     evening = plans | {"first": plans["second"], "second": plans["first"]}
+    if kind == "deadlock":  # If rank 0 skipped that one, it would be a culprit in its own right.
+        evening = {"first": usual, "second": usual | {"passes": 2}}
     for future in [engine.step(**plans), engine.step(**evening), engine.step(usual, usual)]:
         with pytest.raises(GroupError) as caught:
             future.result(PATIENCE)

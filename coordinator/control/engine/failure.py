@@ -1,8 +1,7 @@
-"""Turns the state machine's `Cause` into the `GroupError` that the caller gets."""
+"""Turns the state machine's `Verdict` into the `GroupError` that the caller gets."""
 
 import signal
 
-from ...diagnosis.blame import Cause
 from ...diagnosis.evidence import Verdict
 from ...diagnosis.report.data import evidence_to_dict
 from ...model.errors import Diagnosis, FailureKind, GroupError
@@ -13,7 +12,7 @@ from ...wire.exceptions import capture, stand_in
 _SIGNALS = {int(number): number for number in signal.Signals}
 
 
-def group_error(cause: Cause, group: str) -> GroupError:
+def group_error(cause: Verdict, group: str) -> GroupError:
     """With a stand-in as its `__cause__`: rebuilding the real one may import, and so block."""
     status, remote = cause.status, cause.error
     error = GroupError(

@@ -11,7 +11,7 @@ from typing import Any
 
 import anyio
 
-from ...diagnosis.blame import Cause
+from ...diagnosis.evidence import Verdict
 from ...diagnosis.report.activity import Activity
 from ...diagnosis.report.inspection import Inspection
 from ...model.errors import CoordinatorError, Eviction, FailureKind, GroupError
@@ -71,7 +71,7 @@ class CoordinatorLoop:
         #: For a supervisor. They are called on the coordinator's thread, and must not block.
         self.on_parked: Callable[[], None] = lambda: None
         self.on_failure: Callable[[], None] = lambda: None
-        self._cause: Cause | None = None
+        self._cause: Verdict | None = None
         self._finish = Finish((), ())
         self._failed, self._finished = asyncio.Event(), asyncio.Event()
 
@@ -156,7 +156,7 @@ class CoordinatorLoop:
         phases = ("launch", *(name for name, _ in plan.phases))
         ranks, timings = machine.members.statuses(), dict(machine.timings)
         group, state, dropped = plan.settings.group, self._state, self._printer.counts.dropped
-        slow = {each.rank: each.share for each in machine.stragglers.found}
+        slow = {each.rank: each.share for each in machine.judge.stragglers}
         rest = path, reason, dropped, slow, machine.parked, machine.members.all_reduce_share()
         return Status(group, state, machine.phase, self.error, ranks, phases, timings, *rest)
 
@@ -209,7 +209,9 @@ class CoordinatorLoop:
         if self.error is None:
             found = verdict_on(error)
             summary = f"the coordinator could not run: {found.summary}"
-            self._set_error(Cause(found.kind, self._machine.phase, (), summary, hints=found.hints))
+            self._set_error(
+                Verdict(found.kind, (), summary, hints=found.hints, phase=self._machine.phase)
+            )
             assert self.error
             self.error.__cause__ = error
             with contextlib.suppress(RuntimeError):  # There may be no thread to deliver it on.
@@ -285,7 +287,7 @@ class CoordinatorLoop:
         if survivors := tuple(sorted({*finish.survivors, *stragglers})):
             if self.error is None:
                 summary = "timeout while closing: processes outlived SIGKILL"
-                self._set_error(Cause(FailureKind.TIMEOUT, "close", (), summary))
+                self._set_error(Verdict(FailureKind.TIMEOUT, (), summary, phase="close"))
             assert self.error
             self.error.survivors = survivors
 
@@ -375,7 +377,7 @@ class CoordinatorLoop:
             self._loop.call_later(_FLUSH_LIMIT, ready)
             self._events.executor.put(partial(call_soon, self._loop, ready))
 
-    def _set_error(self, cause: Cause) -> None:
+    def _set_error(self, cause: Verdict) -> None:
         self._cause, self.error = cause, group_error(cause, self.plan.settings.group)
         self._state = "failed"
         self._failed.set()

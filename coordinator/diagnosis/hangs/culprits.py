@@ -24,7 +24,9 @@ _LONGEST_CYCLE = 8
 _FINISHED = 0.49
 
 
-class Blame(NamedTuple):
+class Culprits(NamedTuple):
+    """Who is to blame for a deadlock, and how sure that is."""
+
     ranks: tuple[int, ...]
     #: The ranks on cycles, without those that merely wait for one.
     core: frozenset[int]
@@ -34,7 +36,7 @@ class Blame(NamedTuple):
     provisional: bool = False
 
 
-def blame(waits: Waits, stuck: Collection[int], finished: Collection[int]) -> Blame:
+def blame(waits: Waits, stuck: Collection[int], finished: Collection[int]) -> Culprits:
     ranks = {*stuck, *finished}
     graph: _Graph = {_END: list(stuck), **{rank: [_END] for rank in finished}}
     for rank in stuck:
@@ -51,19 +53,19 @@ def blame(waits: Waits, stuck: Collection[int], finished: Collection[int]) -> Bl
     if len(candidates) == 1:
         # Against several that have finished, a lone waiter may only be the first of its side.
         early = not core.isdisjoint(finished) and _at_work(waits, candidates, ranks)
-        return Blame((candidates[0],), core, provisional=bool(early))
+        return Culprits((candidates[0],), core, provisional=bool(early))
     waiters = [rank for rank in candidates if rank not in finished]
     ahead = [x for x in waiters if any(_has_overtaken(waits, x, y) for y in waiters if y != x)]
     shifted = [rank for rank in waiters if has_shifted(waits.matcher.logs, rank)]
     for odd in (ahead, shifted, [rank for rank in waiters if _has_a_site_of_its_own(waits, rank)]):
         if len(odd) == 1:
-            return Blame((odd[0],), core)
+            return Culprits((odd[0],), core)
     if all(len(_waited(waits, rank)) > 1 for rank in candidates):
         # Each is where other ranks are too, so either may have skipped the other's operation.
-        return Blame(tuple(sorted(candidates)), core, True)
+        return Culprits(tuple(sorted(candidates)), core, True)
     company = {r: _FINISHED if r in finished else _company(waits, r, ranks) for r in candidates}
     least = tuple(sorted(r for r in candidates if company[r] == min(company.values())))
-    return Blame(least, core, len(least) > 1, bool(_at_work(waits, candidates, ranks)))
+    return Culprits(least, core, len(least) > 1, bool(_at_work(waits, candidates, ranks)))
 
 
 def _absent(waits: Waits, rank: int) -> frozenset[int]:
@@ -78,7 +80,7 @@ def _at_work(waits: Waits, ranks: Iterable[int], held: Collection[int]) -> set[i
     one_each = {wait.need: rank for rank in ranks if (wait := waits.of(rank))}
     absent = set().union(*(_absent(waits, rank) for rank in one_each.values()))
     others = (waits.evidence[rank] for rank in absent.difference(held) if rank in waits.evidence)
-    return {each.rank for each in others if not each.view or each.view.step is not None}
+    return {each.rank for each in others if not each.view or not each.view.is_idle}
 
 
 def _waited(waits: Waits, rank: int) -> dict[int, Operation]:
@@ -139,12 +141,12 @@ def _side(waits: Waits, rank: int) -> Hashable:
     return wait.operation.keys if series.role == STORE else meeting(rank, wait.operation)
 
 
-def _by_sides(waits: Waits, core: frozenset[int], finished: Collection[int]) -> Blame:
+def _by_sides(waits: Waits, core: frozenset[int], finished: Collection[int]) -> Culprits:
     sides = group_ranks({r: r for r in core}, lambda r: _END if r in finished else _side(waits, r))
     provisional = bool(_at_work(waits, core, core.union(finished)))
     if smaller := minority(sides.values()) if len(sides) > 1 else ():
-        return Blame(smaller, core, provisional=provisional)
-    return Blame(tuple(sides.get(_END) or sorted(core)), core, True, provisional)
+        return Culprits(smaller, core, provisional=provisional)
+    return Culprits(tuple(sides.get(_END) or sorted(core)), core, True, provisional)
 
 
 def _reversed(graph: _Graph) -> _Graph:

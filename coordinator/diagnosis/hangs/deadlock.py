@@ -1,8 +1,8 @@
 """Ends a group early when its ranks can never go on.
 
 A false alarm is worse than a miss, which the deadline still catches. So a rank counts as blocked
-only after it has stood still through several probes: same step, same wait, no operation begun or
-ended. That also makes probes of different hosts, taken moments apart, one consistent picture.
+only after it has stood still through several looks: same step, same wait, no operation begun or
+ended. That also makes looks at different hosts, taken moments apart, one consistent picture.
 """
 
 import math
@@ -13,7 +13,7 @@ from ...model.errors import FailureKind
 from ...model.text import group_ranks, name_ranks
 from ..evidence import Evidence, Verdict
 from ..operations import RECV, SEND
-from .culprits import Blame, blame
+from .culprits import Culprits, blame
 from .mismatch import find_collision, find_mismatch
 from .needs import is_definite
 from .proof import may_act, never_end, uses_messages
@@ -22,7 +22,7 @@ from .wording import contrast, describe, describe_handling, describe_needs, doin
 
 #: How long ranks stand still before a proof is believed. A judgement takes the whole grace period.
 _SETTLE = 1.0
-#: More than this between two probes is a transfer under way, not chatter.
+#: More than this between two looks is a transfer under way, not chatter.
 _QUIET_BYTES = 32 << 10
 #: For so many grace periods a proven deadlock waits for ranks that may show who is to blame.
 _PATIENCE = 3
@@ -53,7 +53,7 @@ def _position(seen: Evidence, step: int | None) -> object:
         return None
     if view is None:  # It holds the GIL, perhaps to spin in a kernel.
         return (step, log.issued, log.completions, log.waits) if log.waits else None
-    if step is not None and view.step != step:
+    if step is not None and view.work != step:
         return None
     # A wait that polls moves, but the log says where it is.
     where = log.waits or (view.stack if step is not None else None)
@@ -81,7 +81,7 @@ def held_up(waits: Waits) -> set[int]:
 
 
 def deadlock_verdict(
-    waits: Waits, stuck: Collection[int], finished: Collection[int], found: Blame
+    waits: Waits, stuck: Collection[int], finished: Collection[int], found: Culprits
 ) -> Verdict:
     ended = found.core.intersection(finished)
     details = describe_needs(waits, found.core) + describe_handling(waits.evidence, found.core)
@@ -115,7 +115,7 @@ class DeadlockDetector:
         members: Mapping[int, Collection[int]],
         left: Collection[int],
     ) -> Verdict | None:
-        """Takes one probe of every rank.
+        """Takes one look at every rank.
 
         `running` has each rank's current step, and leaves out those whose step has just changed.
         `members` has the ranks of each such step that the caller waits for, and `left` those of a

@@ -43,7 +43,7 @@ def _finished(waits: Waits) -> set[int]:
     return {
         rank
         for rank, seen in waits.evidence.items()
-        if seen.is_gone or (seen.view and seen.view.step is None and not waits.of(rank))
+        if seen.is_gone or (seen.view and seen.view.is_idle and not waits.of(rank))
     }
 
 

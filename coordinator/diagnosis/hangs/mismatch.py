@@ -127,7 +127,7 @@ def find_mismatch(waits: Waits, standing: Collection[int]) -> Mismatch | None:
         entries = met.entries.items()
         if waiting := [r for r, entry in entries if r in standing and _stands_in(waits, r, entry)]:
             views = ((rank, seen.view) for rank, seen in waits.evidence.items())
-            idle = {rank for rank, view in views if view and view.step is None}
+            idle = {rank for rank, view in views if view and view.is_idle}
             gone = {rank for rank, seen in waits.evidence.items() if seen.is_gone}
             found = judge(waits, met, waiting, idle | gone)
             if found.fatal or not waits.matcher.absent(waiting[0], met.entries[waiting[0]])[0]:

@@ -87,7 +87,7 @@ class Waits:
             return (self.blocked.get(rank) or self.bound[rank][0]).operation.op
         if seen is None or not _is_alive(seen):
             return None
-        on_gpu = seen.view and seen.view.on_gpu and seen.view.step is not None
+        on_gpu = seen.view and seen.view.on_gpu and not seen.view.is_idle
         return stacks.own_wait(seen.stack) or (UNKNOWN_WAIT if on_gpu else None)
 
     def all_waiting(self, ranks: Iterable[int]) -> bool:
@@ -146,6 +146,6 @@ class Waits:
 
 def _only_sleeps(seen: Evidence) -> bool:
     view = seen.view
-    if view is None or view.step is None or not _is_alive(seen):
+    if view is None or view.is_idle or not _is_alive(seen):
         return False
     return view.deferred or stacks.sleeps_until_woken(seen.stack)

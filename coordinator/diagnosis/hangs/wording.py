@@ -87,7 +87,7 @@ def _working(seen: Evidence) -> str:
     if view.deferred:
         thread = f" (its thread {name!r} is in {stacks.place(other)})" if other else ""
         return f"has not completed the future that it returned{thread}"
-    if view.step is not None:
+    if not view.is_idle:
         return f"is in {stacks.place(seen.stack)}"
     busy = other and not view.weak_doubt
     return f"has background work in {stacks.place(other)}" if busy else "has finished"

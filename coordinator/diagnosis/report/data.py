@@ -12,7 +12,7 @@ from ..operations import ANY, COLLECTIVE, CREATION, Completion, Operation, Opera
 from .text import STATES
 
 _OUR_FRAME = re.compile(
-    r'(?m)^  File ".*/coordinator/(?:cli|rank|service|system|vllm)/.*\n(?:    .*\n)*'
+    r'(?m)^  File ".*/coordinator/(?:cli|job|probe|rank|service|system|vllm)/.*\n(?:    .*\n)*'
 )
 #: Of each rank, beside those that are unfinished.
 _LAST_OPERATIONS = 16

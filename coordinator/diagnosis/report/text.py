@@ -46,14 +46,14 @@ def _where(seen: Evidence) -> Stack:
 
 def _shape(waits: Waits, seen: Evidence) -> tuple[object, ...]:
     """Equal for ranks that are shown together."""
-    finished = seen.view is not None and seen.view.step is None
+    finished = seen.view is not None and seen.view.is_idle
     frames = tuple(frame[:3] for frame in stacks.visible(_where(seen)))
     return seen.is_halted, seen.is_gone, finished, waits.name(seen.rank), frames
 
 
 def _heading(ranks: list[int], seen: Evidence, op: str | None) -> str:
     facts = [STATES.get(seen.state, f"state {seen.state}")]
-    if seen.view and seen.view.step is None:
+    if seen.view and seen.view.is_idle:
         facts = ["idle"]
     elif op:
         facts = [f"waiting in {op}"]

@@ -4,10 +4,13 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ...diagnosis.blame import Stage
 from ...diagnosis.evidence import RankError, Verdict
+from ...diagnosis.judge import Judge
 from ...diagnosis.report.activity import Activity
+from ...model.layout import stage_of
 from ...model.spec import Timeouts
 from ...model.status import State
 from ...model.text import shorten
@@ -17,11 +20,11 @@ from ..drain import Drain
 from ..held_calls import HeldCalls
 from ..inspections import Inspector
 from ..members import Members
+from ..monitors.debugger_pause import DebuggerPause
+from ..monitors.hang_monitor import HangMonitor
+from ..monitors.stop_tracker import StopTracker
+from ..monitors.straggler_monitor import StragglerMonitor
 from ..step_tracker import PendingStep, StepTracker
-from ..watch.debugger_pause import DebuggerPause
-from ..watch.hang_monitor import HangMonitor
-from ..watch.stop_tracker import StopTracker
-from ..watch.straggler_monitor import StragglerMonitor
 
 #: The names and functions (None if built in) of the phases after `launch`.
 PhaseList = Sequence[tuple[str, m.Payload]]
@@ -61,14 +64,17 @@ class SharedState:
         self.debuggers = DebuggerPause(steps)
         #: Whether the caller waits for the answer to this request. Whoever runs the machine knows.
         self.is_awaited: Callable[[int], bool] = lambda request_id: True
+        spec = settings.spec
+        stages = partial(stage_of, tp=spec.tensor_parallel, pp=spec.pipeline_parallel)
+        self.judge = Judge(timeouts.deadlock, timeouts.stall, stages)
         self.monitor = HangMonitor(
-            timeouts,
+            self.judge,
             steps,
             self.inspector,
             lambda *found: self.current.deadlocked(*found),
             self._holds_up_caller,
         )
-        self.stragglers = StragglerMonitor(settings.spec, steps, self.inspector)
+        self.stragglers = StragglerMonitor(self.judge, spec, steps, self.inspector)
 
     @property
     def phase(self) -> str:
@@ -105,7 +111,7 @@ class SharedState:
             self.state,
             self.phase,
             len(members.everyone),
-            stragglers=self.stragglers.found,
+            stragglers=self.judge.stragglers,
             hosts=dict(members.hosts),
             agents=dict(members.host_index),
             pids=dict(members.pids),

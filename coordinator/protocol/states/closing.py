@@ -4,11 +4,11 @@ import math
 from functools import partial
 
 from ...diagnosis.evidence import Exited
+from ...diagnosis.reminders import FIRST
 from ...model.text import name_ranks
 from ..commands import Emit
 from ..messages import Action, FromHost, Step
 from ..step_tracker import PendingStep
-from ..watch.reminders import FIRST
 from .healthy import HealthyState
 from .killing import KillingState
 

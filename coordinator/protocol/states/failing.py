@@ -4,7 +4,7 @@ Requests are ignored, even an abort: the window is short, and knows a better cau
 not, since it may be what went wrong.
 """
 
-from ...diagnosis.blame import Cause, Stage
+from ...diagnosis.blame import Stage
 from ...diagnosis.evidence import Verdict
 from ..failure_window import FailureWindow
 from ..step_tracker import PendingStep
@@ -43,7 +43,7 @@ class FailingState(JudgingState):
         if now >= (self._held_until or 0.0):
             self._open.tick(now)
 
-    def _conclude(self, now: float, cause: Cause) -> None:
+    def _conclude(self, now: float, cause: Verdict) -> None:
         if self.group.current is self:  # A stop may have overtaken the window's last inspection.
             self._fail_group(now, cause)
 

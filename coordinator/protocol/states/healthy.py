@@ -2,8 +2,9 @@
 
 import math
 
-from ...diagnosis.blame import Cause, Stage
+from ...diagnosis.blame import Stage
 from ...diagnosis.evidence import Verdict
+from ...diagnosis.questions import Depth
 from ...diagnosis.report.inspection import Inspection
 from ...model.errors import FailureKind
 from ...model.text import shorten, signal_name
@@ -29,12 +30,12 @@ class HealthyState(JudgingState):
     def inspect(self, now: float, request_id: int, whole_log: bool = False) -> None:
         def answer(now: float, round: Round) -> None:
             activity = self.group.activity(now)
-            # The evidence has newer word than the last probe on who is awaited.
+            # The evidence has newer word than the last look on who is awaited.
             found = Inspection(round.evidence, activity._replace(note=self.group.monitor.note))
             self.group.out(Resolve(request_id, {}, {}, inspection=found))
 
         tail = None if whole_log else m.INSPECTION_TAIL
-        self.group.inspector.ask(now, m.Depth.LIVE, answer, brisk=True, tail=tail)
+        self.group.inspector.ask(now, Depth.LIVE, answer, brisk=True, tail=tail)
 
     def drain(self, now: float, request_id: int) -> None:
         def drained(now: float) -> None:
@@ -53,7 +54,7 @@ class HealthyState(JudgingState):
     def abort(self, now: float, reason: str) -> None:
         stage = self.group.stage()
         summary = shorten(f"aborted {stage.where}: {reason}", 500)
-        self._fail_group(now, Cause(FailureKind.ABORTED, stage.phase, (), summary))
+        self._fail_group(now, Verdict(FailureKind.ABORTED, (), summary, phase=stage.phase))
 
     def dismiss(self, now: float) -> None:
         KillingState(self.group).enter(now, None)

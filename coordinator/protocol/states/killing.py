@@ -3,8 +3,8 @@
 import math
 from signal import SIGTERM
 
-from ...diagnosis.blame import Cause
 from ...diagnosis.endings import Ending, describe_endings
+from ...diagnosis.evidence import Verdict
 from ...diagnosis.hangs.deadlock import held_up
 from ...diagnosis.hangs.waits import Waits
 from ...model.errors import FailureKind
@@ -16,7 +16,7 @@ from .base import MachineState
 _SETTLE = 0.5
 
 
-def _stuck_ranks(cause: Cause) -> tuple[int, ...]:
+def _stuck_ranks(cause: Verdict) -> tuple[int, ...]:
     """After a deadlock, the ranks whose wait can't end while every other rank stays as it is."""
     if cause.kind not in (FailureKind.DEADLOCK, FailureKind.MISMATCH) or not cause.evidence:
         return ()
@@ -24,7 +24,7 @@ def _stuck_ranks(cause: Cause) -> tuple[int, ...]:
 
 
 class KillingState(MachineState):
-    def enter(self, now: float, cause: Cause | None) -> None:
+    def enter(self, now: float, cause: Verdict | None) -> None:
         """Without a `cause` the group has closed, and only has to be swept up."""
         group = self.group
         grace = group.grace if cause else 0.0

@@ -3,13 +3,14 @@
 import abc
 
 from ...diagnosis import blame
-from ...diagnosis.blame import Cause, Report, Stage
+from ...diagnosis.blame import Report, Stage
 from ...diagnosis.evidence import Exited, Failed, HostFailed, RankError, Verdict
+from ...diagnosis.questions import Inspected
 from ...model.text import describe_exit
 from .. import messages as m
 from .. import recovery
 from ..commands import Emit, Fail, Resolve, Send
-from ..failure_window import FailureWindow, silent_host, unrecovered
+from ..failure_window import FailureWindow
 from ..step_tracker import PendingStep
 from .base import MachineState
 from .killing import KillingState
@@ -32,7 +33,7 @@ class LiveState(MachineState, abc.ABC):
 
     def fail(self, now: float, verdict: Verdict) -> None:
         hosts = self.group.members.hosts
-        self._fail_group(now, blame.from_verdict(verdict, self.group.stage(), hosts))
+        self._fail_group(now, blame.place(verdict, self.group.stage(), hosts))
 
     def lost(self, now: float, host: int, why: str) -> None:
         members = self.group.members
@@ -45,7 +46,7 @@ class LiveState(MachineState, abc.ABC):
             text = f"{where} was lost after its ranks had ended; the others go on"
             self.group.out(Emit("notice", self.group.phase, None, text))
             return
-        self._fail_group(now, silent_host(members, host, self.group.stage(), why))
+        self._fail_group(now, members.unreachable(host, self.group.stage(), why))
         self.group.current.lost(now, host, why)
 
     def receive(self, now: float, host: int, message: m.FromHost) -> None:
@@ -83,7 +84,7 @@ class LiveState(MachineState, abc.ABC):
                 group.host_signalled_at = now
             case m.Launched():
                 group.members.pids.update(message.pids)
-            case m.Inspected():
+            case Inspected():
                 group.inspector.receive(now, host, message)
             case m.Counted():
                 self._counted(now, message)
@@ -121,7 +122,9 @@ class LiveState(MachineState, abc.ABC):
         elif step.waiting:
             return
         elif (step.errors or step.exhausted) and recovery.half_done(step):
-            self._fail_group(now, unrecovered(step, group.stage(step), group.members))
+            self._fail_group(
+                now, recovery.unrecovered(step, group.stage(step), group.members.hosts)
+            )
         else:
             paused = group.steps.retire(step, now)
             if step.is_call:
@@ -138,7 +141,7 @@ class LiveState(MachineState, abc.ABC):
             if group.grace:
                 group.out(Send(group.members.hosts_of(), m.Stop(signal)))
 
-    def _fail_group(self, now: float, cause: Cause) -> None:
+    def _fail_group(self, now: float, cause: Verdict) -> None:
         if isinstance(self.group.current, LiveState):
             self.group.state, self.group.phase_name = "failed", cause.phase
             self.group.out(Fail(cause))

@@ -11,10 +11,10 @@ from ...diagnosis.evidence import Verdict
 from ...diagnosis.hangs.explain import who_is_awaited
 from ...diagnosis.hangs.waits import Waits
 from ...diagnosis.hangs.wording import describe
+from ...diagnosis.questions import Depth
 from ...diagnosis.report.text import describe_live_stacks, describe_notes
 from ...model.errors import FailureKind
 from ..inspections import Round
-from ..messages import Depth
 from ..step_tracker import PendingStep
 from .live import LiveState
 
@@ -47,7 +47,7 @@ class StoppingState(LiveState):
     def tick(self, now: float) -> None:
         if self._round and now >= self._decide_at:
             verdict = self._eviction or self._where_ranks_were(self._round)
-            cause = blame.from_verdict(verdict, self._stage, self.group.members.hosts)
+            cause = blame.place(verdict, self._stage, self.group.members.hosts)
             self._fail_group(now, cause._replace(evidence=self._round.evidence))
 
     def _examined(self, now: float, round: Round) -> None:

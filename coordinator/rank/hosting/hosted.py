@@ -21,6 +21,8 @@ import torch
 import torch.distributed as dist
 
 from ...model.errors import unplaceable
+from ...probe.torch_private import group_count, set_group_count
+from ...probe.view.frames import enable_stack_dump
 from ...protocol.messages import Identity, Setup
 from ...system.executors import run_in_thread
 from ...system.overrides import variables
@@ -28,8 +30,6 @@ from ...system.threads import daemon_thread
 from ...wire import frames
 from ...wire.auth import Endpoint, dial
 from ..hosting_interface import Hosting
-from ..observe.frames import enable_stack_dump
-from ..observe.torch_private import group_count, set_group_count
 from ..runtime import Runtime
 from ..startup import environment
 from .gloo_sockets import GlooSockets
@@ -56,6 +56,7 @@ class GroupEnded(BaseException):
 class HostedRank(Hosting):
     """The rank that this process hosts."""
 
+    is_hosted = True
     #: If `GlooSockets.dial_as_peers` fails to free it, gloo waits five times this for a dead peer.
     setup_timeout = 30.0
     first_store_attempt = 1.0

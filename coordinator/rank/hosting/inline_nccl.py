@@ -11,17 +11,17 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ...model.errors import PeerLost
+from ...probe import patches, torch_private
+from ...probe.patches import Function
 from ...system import log
-from ..observe import torch_private
 
-Function = Callable[..., Any]
 #: A wait spins at first, and then naps for a share of the time that it has taken so far.
 _SPIN, _NAP_SHARE, _LONGEST_NAP = 0.0005, 0.05, 0.01
 
@@ -37,14 +37,16 @@ class InlineNccl:
         self._in_a_graph = self._aborted = False
 
     def install(self, undo: contextlib.ExitStack) -> None:
-        for operator in _operations():
-            torch_private.intercept(operator, self._issuing(operator), undo)
-        for operator in torch_private.functional_waits():
-            torch_private.intercept(operator, self._waiting_for_tensors(operator), undo)
-        torch_private.wrap(dist.ProcessGroup, "_end_coalescing", self._ending_a_batch, undo)
-        torch_private.wrap(dist.Work, "wait", self._waiting, undo)
-        torch_private.wrap(torch._C.Future, "wait", self._waiting, undo)
-        torch_private.wrap(torch.cuda.CUDAGraph, "replay", self._replaying, undo)
+        waits = patches.functional_waits()
+        for operator in patches.operators().values():
+            if operator in waits:
+                patches.intercept(operator, self._waiting_for_tensors(operator), undo)
+            elif operator._schema.returns:  # Otherwise it gives no handle.
+                patches.intercept(operator, self._issuing(operator), undo)
+        patches.wrap("torch.distributed.ProcessGroup._end_coalescing", self._ending_a_batch, undo)
+        patches.wrap("torch.distributed.Work.wait", self._waiting, undo)
+        patches.wrap("torch._C.Future.wait", self._waiting, undo)
+        patches.wrap("torch.cuda.CUDAGraph.replay", self._replaying, undo)
 
     def guard(self, groups: Iterable[dist.ProcessGroup]) -> None:
         self._groups.update(groups)
@@ -66,7 +68,7 @@ class InlineNccl:
         names = [argument.name for argument in operator._schema.arguments]
         group_at = names.index("process_group")
         async_at = names.index("async_op") if "async_op" in names else len(names)
-        redispatch, below = torch_private.redispatcher(operator)
+        redispatch, below = patches.redispatcher(operator)
 
         def issue(keys: Any, *args: Any) -> Any:
             result = redispatch(keys & below, *args)
@@ -96,7 +98,7 @@ class InlineNccl:
         return wait_and_confirm
 
     def _waiting_for_tensors(self, operator: Any) -> Function:
-        redispatch, below = torch_private.redispatcher(operator)
+        redispatch, below = patches.redispatcher(operator)
         return self._waiting(lambda keys, awaited: redispatch(keys & below, awaited))
 
     def _replaying(self, replay: Function) -> Function:
@@ -154,8 +156,3 @@ class InlineNccl:
 def _is_capturing() -> bool:
     """What a CUDA graph captures runs only at its replays."""
     return torch.cuda.is_current_stream_capturing()
-
-
-def _operations() -> Iterator[Any]:
-    """torch.distributed's operators that communicate and give a handle, whichever torch has."""
-    return (op for op in torch_private.communicating_operators().values() if op._schema.returns)

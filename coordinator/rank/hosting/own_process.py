@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import gc
 import os
-import signal
 import socket
 import sys
 from collections.abc import Iterator
@@ -12,13 +11,14 @@ from typing import NoReturn
 
 import torch
 
+from ...probe.view.frames import enable_stack_dump
 from ...protocol.messages import Identity, Setup
 from ...system.overrides import no_dns, variables
 from ...system.syscalls import timer_slack
 from ...wire.exceptions import exit_status
 from .. import exiting
 from ..hosting_interface import Hosting, Scope
-from ..observe.frames import enable_stack_dump
+from ..link import die
 from ..runtime import Runtime
 from ..startup import environment
 from . import seeds
@@ -37,7 +37,7 @@ class OwnProcess(Hosting):
     runtime: Runtime
 
     def agent_lost(self) -> None:
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
 
     def enable_stack_dump(self) -> int:
         return enable_stack_dump(self.runtime.undo)

@@ -2,13 +2,13 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy.random
 import torch
 
-from ..observe.torch_private import wrap
+from ...probe.patches import Function, Wrapper, replace
 
 _SEED_AT_IMPORT = torch.initial_seed()
 #: The modules whose generator an import has put into a state of its choice, and Python's state.
@@ -20,8 +20,8 @@ _python_state: list[Any] = []
 def noting_seeds() -> Iterator[None]:
     """Around the template's imports. Only the call tells a seeded generator from a used one."""
 
-    def noting(module: object) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        def wrapper(seed: Callable[..., Any]) -> Callable[..., Any]:
+    def noting(module: object) -> Wrapper:
+        def wrapper(seed: Function) -> Function:
             def seed_and_note(*args: Any, **kwargs: Any) -> Any:
                 is_chosen = next(iter((*args, *kwargs.values())), None) is not None
                 (_seeded.add if is_chosen else _seeded.discard)(module)
@@ -34,7 +34,7 @@ def noting_seeds() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for module in (random, numpy.random):
             for name in ("seed", "setstate", "set_state"):
-                wrap(module, name, noting(module), undo)
+                replace(module, name, noting(module), undo)
         yield
     _python_state[:] = [random.getstate()]
 

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from ...allreduce.negotiation import negotiate
 from ...allreduce.team import Team
 from ...model.text import ranges
-from ..observe import torch_private
+from ...probe import patches, torch_private
+from ...probe.patches import Function
 from .queue import PendingSum, SumQueue
 
-Function = Callable[..., Any]
 _CPU = torch.device("cpu")
 
 
@@ -74,10 +74,9 @@ class ReroutedGroups:
 
             return abort_group
 
-        torch_private.require(dist.distributed_c10d, "_new_process_group_helper")
-        torch_private.wrap(dist.distributed_c10d, "_new_process_group_helper", making, undo)
-        torch_private.wrap(dist.ProcessGroup, "shutdown", ending, undo)
-        torch_private.wrap(dist.ProcessGroup, "abort", aborting, undo)
+        patches.wrap("torch.distributed.distributed_c10d._new_process_group_helper", making, undo)
+        patches.wrap("torch.distributed.ProcessGroup.shutdown", ending, undo)
+        patches.wrap("torch.distributed.ProcessGroup.abort", aborting, undo)
         undo.callback(self._release_all)
 
     @contextlib.contextmanager

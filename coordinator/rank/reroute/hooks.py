@@ -21,11 +21,11 @@ from torch import Tensor
 from ...allreduce.reducer import SUMMED
 from ...model.errors import PeerLost
 from ...oplog.writer import LogWriter
-from ..observe import torch_private
+from ...probe import patches, torch_private
+from ...probe.patches import Function
 from .groups import Introduction, ReroutedGroups
 from .queue import PendingSum, finished_work, without_frames
 
-Function = Callable[..., Any]
 _SUM = dist.ReduceOp.SUM.value
 
 
@@ -50,19 +50,19 @@ class Rerouter:
         atexit.register(self.groups.finish)
         undo.callback(atexit.unregister, self.groups.finish)
         for name in ("allreduce", "allreduce_coalesced"):
-            operator = getattr(torch.ops.c10d, f"{name}_").default
-            torch_private.intercept(operator, self._kernel(operator), undo)
-            torch_private.wrap(dist.ProcessGroup, name, self._issuing, undo)
-        for operator in torch_private.functional_waits():
-            torch_private.intercept(operator, self._waiting_for_tensors(operator), undo)
-        torch_private.wrap(dist.ProcessGroup, "barrier", self._following_earlier_sums, undo)
-        torch_private.wrap(dist.Work, "wait", self._waiting, undo)
+            operator = patches.operators()[f"c10d::{name}_"]
+            patches.intercept(operator, self._kernel(operator), undo)
+            patches.wrap(f"torch.distributed.ProcessGroup.{name}", self._issuing, undo)
+        for operator in patches.functional_waits():
+            patches.intercept(operator, self._waiting_for_tensors(operator), undo)
+        patches.wrap("torch.distributed.ProcessGroup.barrier", self._following_earlier_sums, undo)
+        patches.wrap("torch.distributed.Work.wait", self._waiting, undo)
 
     def _kernel(self, operator: Any) -> Function:
         at = {argument.name: i for i, argument in enumerate(operator._schema.arguments)}
         async_at, timeout_at = at["async_op"], at["timeout"]
         coalesced = len(operator._schema.returns) == 1
-        redispatch, below = torch_private.redispatcher(operator)
+        redispatch, below = patches.redispatcher(operator)
         routes, count = self.groups.routes, self._log.count_all_reduce
         unbox = dist.ProcessGroup.unbox
 
@@ -138,7 +138,7 @@ class Rerouter:
 
     def _waiting_for_tensors(self, operator: Any) -> Function:
         """These wait on the handles in native code, which drops a failed sum's error."""
-        redispatch, below = torch_private.redispatcher(operator)
+        redispatch, below = patches.redispatcher(operator)
 
         def wait_for_tensors(keys: Any, awaited: Tensor | list[Tensor]) -> Any:
             result = redispatch(keys & below, awaited)

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ...allreduce.reducer import Reducer
 from ...model.errors import Diagnosis, PeerLost
+from ...probe import torch_private
 from ...system.threads import daemon_thread
-from ..observe import torch_private
 
 #: As many as gloo has. A future's callback runs on one, and may wait for another all-reduce.
 _THREADS = 2

@@ -95,8 +95,10 @@ class ExecCalls:
         self._execve(path, argv, env)
 
     def _hand_over(self, program: Program, env: Mapping[str, str] | None) -> NoReturn:
-        state, log = self._state, self._ctx._log
-        if log and log.issued:  # A new log would count from 0, and show the rank as absent.
+        state, log = self._state, self._ctx._probe.log
+        if (
+            log.is_recording and log.issued
+        ):  # A new log would count from 0, and show the rank as absent.
             self._tell_unwatched("it has started anew after using torch.distributed")
             state = state._replace(setup=_unrecorded(state.setup))
         handover = Handover(state, program, self._link.descriptors, os.getppid())
@@ -110,14 +112,10 @@ class ExecCalls:
                 self._replace_process(python, [python, *program.options, *rest], env)
 
     def _tell_unwatched(self, reason: str) -> None:
-        if self._ctx._log is None:
-            return
-        self._ctx._log.stop()
-        message = (
-            f"the operations of rank {self._ctx.rank} are no longer recorded, because {reason}, "
-            "so a hang shows only as a timeout that names no culprit"
-        )
-        self._ctx._notice(message, topic=reason)
+        probe = self._ctx._probe
+        if probe.log.is_recording:
+            probe.log.stop()
+            probe.tell_of_loss(reason)
 
 
 def _unrecorded(setup: Setup) -> Setup:

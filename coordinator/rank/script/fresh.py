@@ -2,9 +2,7 @@
 
 import contextlib
 import faulthandler
-import os
 import pickle
-import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
@@ -13,12 +11,12 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from ...diagnosis.evidence import Counters
+from ...probe.probe import Probe
+from ...probe.view.frames import enable_stack_dump
+from ...probe.view.viewer import Viewer
 from ...system import processes
 from ..context import RankContext
-from ..link import AgentLink
-from ..observe.frames import enable_stack_dump
-from ..observe.observer import Observer
-from ..record.notices import open_log
+from ..link import AgentLink, die
 from .exec_calls import Handover
 from .step import run_script
 
@@ -55,10 +53,6 @@ class _AfterTorch:
         loader.exec_module = exec_module
 
 
-def _die() -> None:
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
 def main(descriptor: str, *_: str) -> NoReturn:
     with open(int(descriptor), "rb") as file:
         handover: Handover = pickle.load(file)
@@ -70,23 +64,22 @@ def main(descriptor: str, *_: str) -> NoReturn:
     steps, side = (socket.socket(fileno=each) for each in handover.descriptors)
     for each in (steps, side):
         each.set_inheritable(False)
-    link = AgentLink(steps, side, _die, lambda: Counters({}, {}))
+    link = AgentLink(steps, side, die, lambda: Counters({}, {}))
     link.step = step
     ctx = RankContext(link.send)
-    ctx.rank, ctx.local_rank, ctx.world_size = identity[:3]
-    log = open_log(ctx, _undo)
+    ctx.rank, ctx.local_rank = identity.rank, identity.local_rank
+    ctx.world_size = identity.world_size
+    ctx._probe = probe = Probe(ctx.rank, ctx.world_size, ctx._notice, _undo)
     if setup.settings.spec.record:  # Without torch it issues nothing, and the log says just that.
-        ctx._log = log
-        log.start()
+        probe.log.start()
 
     def hook_torch() -> None:
         from .. import torch_hooks
-        from ..startup.rendezvous import tell_stores_apart
 
-        tell_stores_apart(setup, identity, _undo)
-        torch_hooks.install(ctx, identity, setup, log, _undo)
+        torch_hooks.install(ctx, identity, setup, _undo, is_hosted=False)
 
-    link.start(ctx.rank, Observer(log, bool, (), lambda: None).view, enable_stack_dump(_undo), log)
+    viewer = Viewer(probe.log)
+    link.start(probe, enable_stack_dump(_undo), lambda depth: viewer.view(link.step, depth))
     if "torch" in sys.modules:  # A site's start-up file has imported it.
         hook_torch()
     else:

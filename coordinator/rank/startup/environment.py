@@ -26,8 +26,6 @@ def apply(identity: Identity, setup: Setup, undo: contextlib.ExitStack, *, priva
         changes.pop("GLOO_SOCKET_IFNAME", None)
         if "NCCL_SOCKET_IFNAME" in os.environ or identity.interface == "lo":
             changes.pop("NCCL_SOCKET_IFNAME", None)
-    else:
-        rendezvous.tell_stores_apart(setup, identity, undo)
     undo.enter_context(variables(changes))
 
 

@@ -2,21 +2,25 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
+from ...allreduce.reducer import Reducer
 from ...allreduce.team import Team
+from ...diagnosis.operations import ANY, CUSTOM, Communicator, compact
 from ...model.errors import Diagnosis, FailureKind
+from ...probe.patches import Function, wrap
+from ...probe.record.groups import key_of
+from ...probe.record.tensors import describe_one
+from ...probe.torch_private import private_group, record_starts, set_group_timeout
 from ...protocol.messages import Setup
 from ...system import log
 from ...system.torch_timeout import as_timeout
 from ..context import Communicators, RankContext
 from ..hosting_interface import Hosting
-from ..observe.torch_private import private_group, record_starts, set_group_timeout, wrap
-from ..record.recorder import Recorder
 from ..reroute.groups import ReroutedGroups
 
 
@@ -33,10 +37,8 @@ class ProcessGroups:
         self._patches = contextlib.ExitStack()
         self._teams: dict[tuple[int, ...], Communicators] = {}
 
-    def configure(
-        self, setup: Setup, interface: str, recorder: Recorder, rerouted: ReroutedGroups | None
-    ) -> None:
-        self.recorder, self._rerouted = recorder, rerouted
+    def configure(self, setup: Setup, interface: str, rerouted: ReroutedGroups | None) -> None:
+        self._recorder, self._rerouted = self._ctx._probe.recorder, rerouted
         spec, self._name = setup.settings.spec, setup.settings.group
         self.private, self._timeout = spec.process_group == "private", spec.timeouts.collective
         self._interface, self._meet_first = interface, setup.any_hosted
@@ -79,19 +81,25 @@ class ProcessGroups:
             if store.add("arrived", 1) == team.size:
                 store.set("met", "")
             store.wait(["met"])
-        with (
-            self._hosting.around_connect(backend, team.size),
-            self.recorder.making_our_group(),
-            self._rerouted.making_ours() if self._rerouted else contextlib.nullcontext(),
-        ):
+        with self._hosting.around_connect(backend, team.size), self._making_ours():
             group = self._create(team, backend, label, store)
         assert isinstance(group, dist.ProcessGroup)
         self._made.append(group)
         record_starts(group)
         if self._hosting.setup_timeout < self._timeout:
-            with self.recorder.making_our_group():
+            with self._making_ours():
                 set_group_timeout(group, as_timeout(self._timeout))
         return group
+
+    @contextlib.contextmanager
+    def _making_ours(self) -> Iterator[None]:
+        """Tells our hooks that it is not the user's code which makes or changes a group."""
+        with contextlib.ExitStack() as stack:
+            if self._recorder:
+                stack.enter_context(self._recorder.groups.making_ours())
+            if self._rerouted:
+                stack.enter_context(self._rerouted.making_ours())
+            yield
 
     def _create(self, team: Communicators, backend: str, label: str, store: dist.Store) -> object:
         timeout = as_timeout(min(self._hosting.setup_timeout, self._timeout))
@@ -100,7 +108,9 @@ class ProcessGroups:
             name = f"{self._name}/{label}/{team.ranks[0]}"
             place = team.rank, team.ranks
             make = partial(private_group, gpu, store, *place, timeout, name, self._interface)
-            return self.recorder.make_private_group(name, label, team.ranks, make)
+            if self._recorder is None:
+                return make()
+            return self._recorder.groups.make_private(name, label, team.ranks, make)
         if self._made:
             return dist.new_group(
                 list(team.ranks), timeout, backend, use_local_synchronization=True, group_desc=label
@@ -112,6 +122,18 @@ class ProcessGroups:
         self._owns_default = True
         _never_split_unasked(self._patches)
         return dist.group.WORLD
+
+    def record_all_reduces(self, reducer: Reducer) -> None:
+        """Puts the sums of our own all-reduce into the log."""
+        if self._recorder:
+            log, name, members = self._recorder.log, reducer.team.name, compact(reducer.team.ranks)
+            made = Communicator(key_of(CUSTOM, name, members), f"{name}_custom", members, CUSTOM)
+            reducer.record(
+                log,
+                log.collectives(made),
+                # It compares sizes by itself, and raises on every member.
+                lambda tensor: describe_one("all_reduce", ANY, tensor.shape, tensor.dtype, False),
+            )
 
     def reroute(self, team: Team) -> None:
         """A collective. With "always", torch's all-reduce on this team may take the fast path."""
@@ -166,10 +188,10 @@ def _never_split_unasked(undo: contextlib.ExitStack) -> None:
     """
     world = weakref.ref(dist.group.WORLD)
 
-    def sparing_our_world(find: Callable[..., Any]) -> Callable[..., Any]:
+    def sparing_our_world(find: Function) -> Function:
         def find_source(group: Any, *args: Any, **kwargs: Any) -> Any:
             return None if group is world() else find(group, *args, **kwargs)
 
         return find_source
 
-    wrap(dist.distributed_c10d, "_get_split_source", sparing_our_world, undo)
+    wrap("torch.distributed.distributed_c10d._get_split_source", sparing_our_world, undo)

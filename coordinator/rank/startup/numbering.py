@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from ...model.errors import Diagnosis, FailureKind
 from ...model.text import name_ranks
+from ...probe.record.groups import PRETENDING
+from ...probe.record.stores import address_of, without_prefixes
 from ...protocol.messages import Identity
-from ..record.groups import PRETENDING
-from ..record.stores import address_of, without_prefixes
 
 
 class NumberClaims:

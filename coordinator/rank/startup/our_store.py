@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import torch.distributed as dist
 
+from ...probe.record.stores import THIS_HOST, without_prefixes
 from ...protocol.messages import Address, Identity
 from ...system import log
 from ...system.network import own_addresses
-from ..record.stores import THIS_HOST, without_prefixes
 
 
 class OurStore:

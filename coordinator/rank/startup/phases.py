@@ -14,12 +14,12 @@ import torch.distributed as dist
 from ...allreduce.negotiation import negotiate
 from ...allreduce.team import Team
 from ...model.errors import Diagnosis, FailureKind
+from ...probe.torch_private import gloo_of
 from ...protocol.messages import Address, Identity, Setup
 from ...system.overrides import variables
 from ...system.torch_timeout import as_timeout
 from ..context import Communicators, RankContext
 from ..hosting_interface import Hosting
-from ..observe.torch_private import gloo_of
 from . import compatibility, device, reachability
 from .groups import ProcessGroups
 
@@ -141,14 +141,14 @@ class Phases:
             choice = negotiate(members := self._team(team), mode)
             self._groups.reroute(members)
             if choice.reducer:
-                self._groups.recorder.record_all_reduces(choice.reducer)
+                self._groups.record_all_reduces(choice.reducer)
             for alias in self._groups.aliases(team):
                 alias._reducer = choice.reducer
             if team.ranks in (ctx.world.ranks, ctx.tp.ranks):
                 outcome = choice.path, choice.reason
             if choice.reason and team.rank == 0 and mode != "off":
                 ctx._notice(f"the all-reduce of {team.name} uses {choice.path}: {choice.reason}")
-        self._groups.recorder.log.forget_all_reduces()  # So far they were our own checks.
+        ctx._probe.log.forget_all_reduces()  # So far they were our own checks.
         return outcome
 
     def _team(self, team: Communicators) -> Team:

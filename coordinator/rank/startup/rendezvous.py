@@ -7,16 +7,15 @@ its weights do. torch takes both arrangements from variables, which would hold f
 import contextlib
 import inspect
 import os
-import sys
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
-from ...protocol.messages import Identity, Setup
+from ...probe.patches import Function, Misfit, wrap
+from ...probe.probe import Probe
+from ...protocol.messages import Identity
 from ...system.overrides import variables
-from ..observe.torch_private import wrap
 from .numbering import NumberClaims
 from .our_store import OurStore
 
@@ -24,12 +23,12 @@ from .our_store import OurStore
 AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
-Function = Callable[..., Any]
 
-
-def tell_stores_apart(setup: Setup, identity: Identity, undo: contextlib.ExitStack) -> None:
+def tell_stores_apart(
+    ours: OurStore, group: str, identity: Identity, probe: Probe, undo: contextlib.ExitStack
+) -> None:
     """Rank 0 hosts any store but ours, and only groups that meet at ours use our interface."""
-    ours, numbers = OurStore(setup.store, identity), NumberClaims(setup.settings.group, identity)
+    numbers = NumberClaims(group, identity)
     #: By size: the default groups that have met at our store.
     worlds: Counter[int] = Counter()
 
@@ -73,6 +72,9 @@ def tell_stores_apart(setup: Setup, identity: Identity, undo: contextlib.ExitSta
         first = worlds[size] == 1 and size >= identity.world_size
         return store if first else dist.PrefixStore(f"coordinator/{size}/{worlds[size]}", store)
 
-    # torch.distributed.rendezvous is a function, which hides the module of that name.
-    wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", choosing_the_host, undo)
-    wrap(dist.distributed_c10d, "_new_process_group_helper", meeting_at_ours, undo)
+    try:
+        wrap("torch.distributed.rendezvous._create_c10d_store", choosing_the_host, undo)
+        wrap("torch.distributed.distributed_c10d._new_process_group_helper", meeting_at_ours, undo)
+    except Misfit as misfit:
+        fact = f"stores can't be told apart on this torch ({misfit})"
+        probe.tell(fact, "so a second store or a second default group may fail to connect")

@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...diagnosis.blame import Cause
+from ...diagnosis.evidence import Verdict
 from ...protocol.machine import Machine
 from .scenario import draw
 from .simulation import Simulation
@@ -28,7 +28,7 @@ class SimulationError(AssertionError):
 
 class Outcome(NamedTuple):
     #: None after a clean close.
-    cause: Cause | None
+    cause: Verdict | None
     #: The kinds of fault that fired.
     struck: tuple[str, ...]
     seconds: float

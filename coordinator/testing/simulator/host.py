@@ -4,6 +4,7 @@ import signal
 
 from ...diagnosis.evidence import Evidence, Exited, RankView
 from ...diagnosis.operations import Communicator, Completion, Frame, Operation, OperationLog, Series
+from ...diagnosis.questions import Depth, Inspect, Inspected
 from ...protocol import messages as m
 from .caller import SimCaller
 from .clock import Pausable, SimLink
@@ -58,7 +59,7 @@ class SimHost:
                 for rank in self.ranks:
                     if rank.rank in message.ranks:
                         rank.do(rank.resume)
-            case m.Inspect():
+            case Inspect():
                 self._inspect(message)
             case m.Launch():
                 self._beat(message.heartbeat / 4)
@@ -96,14 +97,14 @@ class SimHost:
         self.say(m.Swept(survivors))
         self._swept = True
 
-    def _inspect(self, request: m.Inspect) -> None:
+    def _inspect(self, request: Inspect) -> None:
         ranks = self.ranks if self.launched else []
         evidence = tuple(self._look(rank, request.depth) for rank in ranks)
-        silent = request.depth > m.Depth.PROCFS and any(seen.state == "T" for seen in evidence)
+        silent = request.depth > Depth.PROCFS and any(seen.state == "T" for seen in evidence)
         delay = 1.0 if silent else self.world.random() * 0.002
-        self.world.clock.after(delay, self.say, m.Inspected(request.id, evidence))
+        self.world.clock.after(delay, self.say, Inspected(request.id, evidence))
 
-    def _look(self, rank: SimRank, depth: m.Depth) -> Evidence:
+    def _look(self, rank: SimRank, depth: Depth) -> Evidence:
         log = self._log(rank)
         if not rank.alive or rank.running.shut:
             return Evidence(rank.rank, "T" if rank.alive else "X", 0.0, log=log)
@@ -111,8 +112,8 @@ class SimHost:
         cpu_seconds = self.world.clock.now if busy else 0.0
         view = RankView(rank.step and rank.step.id, _STACKS[rank.doing], {}, rank.handlers > 0)
         if rank.deferred and not rank.step:
-            view = view._replace(step=rank.deferred[0], deferred=True)
-        asked = None if depth == m.Depth.PROCFS else view._replace(unwinding=rank.unwinding)
+            view = view._replace(work=rank.deferred[0], deferred=True)
+        asked = None if depth == Depth.PROCFS else view._replace(unwinding=rank.unwinding)
         return Evidence(rank.rank, "R" if busy else "S", cpu_seconds, view=asked, log=log)
 
     def _log(self, rank: SimRank) -> OperationLog:

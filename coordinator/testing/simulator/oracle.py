@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ...diagnosis.blame import Cause
+from ...diagnosis.evidence import Verdict
 from ...model.errors import FailureKind as Kind
 from ...protocol.commands import Finish
 
@@ -51,7 +51,7 @@ class Oracle:
         #: The ranks that have skipped a collective, and those that are in one.
         self.skippers: set[int] = set()
         self.waiters: set[int] = set()
-        self.cause: Cause | None = None
+        self.cause: Verdict | None = None
 
     def expect(
         self, what: str, kinds: tuple[Kind, ...], ranks: Collection[int], **more: object
@@ -67,7 +67,7 @@ class Oracle:
         if self.unfinished:
             raise Violation(LOSES_NO_WORK, f"{self.unfinished} messages were unfinished {when}")
 
-    def check_cause(self, cause: Cause) -> None:
+    def check_cause(self, cause: Verdict) -> None:
         if self.cause is not None:
             raise Violation(NAMES_THE_CAUSE, f"a second cause was given: {cause.summary}")
         self.cause = cause
@@ -96,6 +96,6 @@ class Oracle:
             raise Violation(LEAVES_NOTHING, f"pids {sorted(left)} are alive and not reported")
 
 
-def _fits(each: Expectation, cause: Cause) -> bool:
+def _fits(each: Expectation, cause: Verdict) -> bool:
     named = bool(each.ranks.intersection(cause.ranks))
     return cause.kind in each.kinds and (named or (each.anonymous and not cause.ranks))

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import psutil
 
 from ...diagnosis.operations import Stack
+from ...probe.view.frames import stack_of
 from ...rank.context import RankContext
-from ...rank.observe.frames import stack_of
 from ...system.overrides import no_collection
 from ...system.procfs import children_of
 from ...system.threads import daemon_thread
@@ -76,7 +76,7 @@ class ActivityWatch:
                 stack = stack_of(sys._current_frames().get(self._thread), sources=False)
             self._looks_at_stack = self._looks_at_stack + 1 if stack == self._stack else 0
             self._stack, now = stack, _cpu_seconds()
-            spins = self._ctx._is_waiting() or self._looks_at_stack >= _MOST_AT_ONE_LINE
+            spins = self._ctx._probe.log.is_waiting or self._looks_at_stack >= _MOST_AT_ONE_LINE
             computes = now - before > _BUSY_SHARE * self._period and not spins
             if work := "computes" if computes else self._other_work():
                 self._ctx.progress(work)

@@ -6,16 +6,16 @@ passes. So the compiled graphs, and their cache, are the same as under any other
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed import parallel_state
 
+from ...probe import patches
+from ...probe.patches import Function
 from ...rank.context import RankContext
-from ...rank.observe import torch_private
 
-Function = Callable[..., Any]
 #: Of a device communicator. The others go through torch, or some ranks may leave them early.
 _METHODS = ("all_reduce", "all_gather", "reduce_scatter")
 #: vLLM's shared-memory operators on CPU. Each takes its group's handle first.
@@ -55,7 +55,7 @@ def record(ctx: RankContext) -> None:
             shared[communicator.dist_module.handle] = members
     for name, op in _OPERATORS.items() if shared else ():
         operator = getattr(torch.ops._C, name).default
-        torch_private.intercept(operator, _kernel(ctx, operator, op, shared), _installed)
+        patches.intercept(operator, _kernel(ctx, operator, op, shared), _installed)
 
 
 def torch_groups(worker: Any) -> list[Any]:
@@ -87,7 +87,7 @@ def _wrap_methods(ctx: RankContext, communicator: Any, members: _VllmGroup) -> N
 
 
 def _kernel(ctx: RankContext, operator: Any, op: str, shared: dict[int, _VllmGroup]) -> Function:
-    redispatch, below = torch_private.redispatcher(operator)
+    redispatch, below = patches.redispatcher(operator)
 
     def kernel(keys: Any, handle: int, *args: Any) -> Any:
         if handle not in shared or getattr(args[0], "is_meta", False):  # As when it is traced.

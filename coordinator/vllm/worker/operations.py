@@ -19,7 +19,7 @@ class OperationCounter:
     """
 
     def __init__(self, ctx: RankContext, groups: Iterable[Any], stage_size: int) -> None:
-        self._rank, self._log = ctx.rank, ctx._log
+        self._rank, self._log = ctx.rank, ctx._probe.log
         self._names = {group.group_name for group in groups}
         first = ctx.rank - ctx.rank % stage_size
         self._stage = set(range(first, first + stage_size))
@@ -38,7 +38,7 @@ class OperationCounter:
         }
 
     def _totals(self) -> Counter[Track] | None:
-        if self._log is None or not self._log.complete:
+        if not (self._log.is_recording and self._log.complete):
             return None
         totals: Counter[Track] = Counter()
         for counter in list(self._log.counters.by_series.values()):

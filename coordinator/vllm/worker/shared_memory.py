@@ -7,16 +7,14 @@ mapped one, it needs no name.
 import contextlib
 import fcntl
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from multiprocessing import resource_tracker
 from typing import Any
 
 from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed
 
-from ...rank.observe.torch_private import wrap
+from ...probe.patches import Function, replace
 from .collectives import vllm_groups
-
-Function = Callable[..., Any]
 
 
 def _naming(make_name: Function) -> Function:
@@ -44,8 +42,8 @@ def _tracking(create: Function) -> Function:
 def unnamed() -> Iterator[None]:
     """Around the making of vLLM's groups."""
     with contextlib.ExitStack() as undo:
-        wrap(_CPUSHMDistributed, "make_group_name", _naming, undo)
-        wrap(_CPUSHMDistributed, "_init_cpu_shm", _tracking, undo)
+        replace(_CPUSHMDistributed, "make_group_name", _naming, undo)
+        replace(_CPUSHMDistributed, "_init_cpu_shm", _tracking, undo)
         yield
     for group in vllm_groups():
         ring = getattr(group.mq_broadcaster, "buffer", None)

@@ -1,1 +1,0 @@
-"""How the agent gathers evidence on its ranks, from outside."""

@@ -1,0 +1,1 @@
+"""Observes the ranks of one host from outside, whoever started them."""

@@ -1,0 +1,1 @@
+"""A rank's view of itself: its stacks, threads, tasks and exceptions."""

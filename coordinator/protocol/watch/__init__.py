@@ -1,1 +1,0 @@
-"""Whether the ranks make progress, and the reasons why they may not."""

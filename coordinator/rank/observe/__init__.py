@@ -1,1 +1,0 @@
-"""A rank's view of itself: stacks, collectives and transfers."""
