@@ -1,8 +1,8 @@
 """The rules that pick the cause of a failure. `RULES` has their order: the first that applies wins.
 
-Each is a pure function of one `FailureFacts`, and returns a verdict or None. The logs come first, since
-the rank that failed may only have noticed another's mistake. The ranks' own reports come next, and
-last what can be made of ranks that say no more than that they have lost a peer.
+Each is a pure function of the facts, and returns a verdict or None. The logs come first, since the
+rank that failed may only have noticed another's mistake. The ranks' own reports come next, and last
+what can be made of ranks that say no more than that they have lost a peer.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
