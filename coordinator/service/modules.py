@@ -1,21 +1,14 @@
 """Looks for the user's code without running any of it, since that would import torch."""
 
-import importlib.util
 import pkgutil
-import symtable
 import sys
-import warnings
 from collections.abc import Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
 from types import ModuleType
 
 from ..model.errors import SpecError
 from ..model.text import nearest
-
-#: Signs that a module makes names which its source does not show.
-_DYNAMIC = (b"import *", b"__getattr__", b"globals(", b"exec(", b"sys.modules")
 
 
 def find_module(name: str, folders: Sequence[str]) -> ModuleSpec:
@@ -39,21 +32,6 @@ def find_module(name: str, folders: Sequence[str]) -> ModuleSpec:
         if (spec := PathFinder.find_spec(part, inside)) is None:
             raise SpecError(f"{parent!r} has no module {part!r}{_similar(part, inside)}")
     return spec
-
-
-def require_name(spec: ModuleSpec, name: str) -> None:
-    """Raise `SpecError` if the module's source shows that it can't have this name."""
-    if not (spec.origin and spec.origin.endswith(".py")):
-        return
-    try:
-        source = Path(spec.origin).read_bytes()
-        with warnings.catch_warnings(action="ignore"):
-            table = symtable.symtable(importlib.util.decode_source(source), spec.origin, "exec")
-    except (OSError, SyntaxError, ValueError) as error:
-        raise SpecError(f"{spec.origin} can't be imported: {error}") from None
-    names = table.get_identifiers()
-    if name not in names and not any(sign in source for sign in _DYNAMIC):
-        raise SpecError(f"{spec.origin} defines no {name!r}{nearest(name, names)}")
 
 
 def _similar(name: str, folders: Sequence[str]) -> str:

@@ -135,11 +135,15 @@ def unquote(arguments: Mapping[str, Any], signature: inspect.Signature) -> dict[
 
 def _resolve(reference: str) -> Any:
     module, _, names = reference.partition(":")
-    found = importlib.import_module(module)
     try:
-        return functools.reduce(getattr, names.split("."), found)
-    except AttributeError as error:
-        raise Misconfigured(f"{reference} does not exist: {error}") from None
+        found = importlib.import_module(module)
+    except SyntaxError as error:
+        raise Misconfigured(f"{module} can't be imported: {error}") from error
+    for name in names.split("."):
+        if not hasattr(found, name):
+            raise Misconfigured(f"{reference} does not exist{nearest(name, dir(found))}")
+        found = getattr(found, name)
+    return found
 
 
 def _exception(reference: str) -> type[Exception]:

@@ -1,6 +1,6 @@
 """Reads the operator's files, however their editor saved them."""
 
-import codecs
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -9,13 +9,6 @@ from typing import Any
 from ...model.errors import SpecError
 
 _MAX_BYTES = 1 << 20
-#: UTF-32's marks start like UTF-16's, so they come first.
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 #: What to suggest for a line that TOML refuses and that matches.
 _COMMON_MISTAKES = {
     "[\u201c\u201d\u2018\u2019]": "replace the curly quotes with straight ones",
@@ -36,14 +29,11 @@ def read_text(path: Path) -> str:
         raise SpecError(f"can't read {path}: {error.strerror}") from None
     if len(data) > _MAX_BYTES:
         raise SpecError(f"{path} is over 1 MiB; is it the right file?")
-    encoding = next((name for mark, name in _BOMS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SpecError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
-    if "\0" in text:
-        raise SpecError(f"{path} is not UTF-8 text; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -23,13 +23,12 @@ from ...model.spec import GroupSpec, Timeouts, check_count, order_phases
 from ...model.text import nearest, printable
 from ...protocol.restarts import RestartPolicy, check_standby
 from ...system.network import host_and_port
-from ..modules import find_module, require_name
+from ..modules import find_module
 from ..worker import PHASES, WorkerFactory
 from .files import read_token, read_toml
 from .schema import Config, GroupTable, HttpTable, LauncherTable, explain
 
-_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
-_REFERENCE = re.compile(rf"([\w.-]+):({_DOTTED})")
+_REFERENCE = re.compile(r"([\w.-]+):\w+(\.\w+)*")
 _LAUNCHER_KEYS = {
     "ray": ("address", "ranks_per_node", "resources_per_rank", "runtime_env"),
     "hosts": ("address", "nodes", "job_id", "token_file"),
@@ -94,7 +93,7 @@ def _build(config: Config, folder: Path, again: Callable[[], ServiceSettings]) -
         check_standby(restart.pop("standby"), restart.pop("standby_before", None), phases[1:])
         RestartPolicy(**restart)
     with _within("worker:"):
-        reference = _located(config.worker.strip(), folders)
+        reference = _located(config.worker, folders)
     with _within("http.recover:"):
         recover = tuple(_exception(name, folders) for name in config.http.recover)
     with _within("[launcher]"):
@@ -124,7 +123,7 @@ def _located(reference: str, folders: tuple[str, ...]) -> str:
     match = _REFERENCE.fullmatch(reference)
     if match is None or match[1].endswith(".py"):
         raise SpecError(f'write "package.module:Name", as for an import, not {reference!r}')
-    require_name(find_module(match[1], folders), match[2].partition(".")[0])
+    find_module(match[1], folders)
     return reference
 
 

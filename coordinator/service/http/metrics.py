@@ -1,6 +1,7 @@
 """What `/metrics` reports. Every label's values are few: none comes from a request."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -21,14 +22,12 @@ class Metrics(Collector):
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
-        self.failures = Counter(
-            "coordinator_failures", "Failures of the group.", ["kind"], registry=self.registry
-        )
-        self.requests = Counter(
+        counter = partial(Counter, registry=self.registry)
+        self.failures = counter("coordinator_failures", "Failures of the group.", ["kind"])
+        self.requests = counter(
             "coordinator_requests",
             "Calls and streams, by the status of their answer.",
             ["method", "code"],
-            registry=self.registry,
         )
         self.latency = Histogram(
             "coordinator_call_duration_seconds",
@@ -37,17 +36,11 @@ class Metrics(Collector):
             registry=self.registry,
             buckets=_BUCKETS,
         )
-        self.takeovers = Counter(
-            "coordinator_takeovers", "Restarts by a standby.", registry=self.registry
+        self.takeovers = counter("coordinator_takeovers", "Restarts by a standby.")
+        self.standby_failures = counter(
+            "coordinator_standby_failures", "Failures of groups other than the current one."
         )
-        self.standby_failures = Counter(
-            "coordinator_standby_failures",
-            "Failures of groups other than the current one.",
-            registry=self.registry,
-        )
-        self.reloads = Counter(
-            "coordinator_reloads", "Reloads, by outcome.", ["outcome"], registry=self.registry
-        )
+        self.reloads = counter("coordinator_reloads", "Reloads, by outcome.", ["outcome"])
         for outcome in ("done", "failed"):
             self.reloads.labels(outcome)
         for kind in FailureKind:

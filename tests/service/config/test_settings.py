@@ -2,6 +2,7 @@ import dataclasses
 import inspect
 import math
 import typing
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +10,7 @@ from coordinator import GroupSpec, Hosts, Ray, SpecError, Supervisor, Timeouts
 from coordinator.service.config import schema
 from coordinator.service.config.durations import seconds
 from coordinator.service.config.settings import load
-from coordinator.service.worker import unquote
+from coordinator.service.worker import Misconfigured, unquote
 
 TEXT = """\
 worker = "engine:Model"  # für später
@@ -39,6 +40,7 @@ def read(tmp_path):
     [
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
+        f"\ufeff{TEXT}".encode("utf-16-be"),
         TEXT.encode("utf-32"),
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.replace("\n", "\r"),
@@ -46,7 +48,7 @@ def read(tmp_path):
         TEXT.replace("= 4", '= " 4 "').replace("= 30", '= "30s"'),
         TEXT.replace("= 4", "= 4.0").replace("= 30", '= "0.5 MIN"'),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_file_means_the_same_however_it_was_saved(read, data):
     settings = read(data)
@@ -86,7 +88,7 @@ def test_a_doubtful_length_of_time_is_refused(text):
         ('group.device = "gpu"', "device must be one of"),
         ('group.timeouts.call = "soon"', "group.timeouts.call must be a length of time"),
         ("group.timeouts.phases.workr = 3", "(did you mean 'worker'?)"),
-        ("group.env.DEBUG = true", "group.env.DEBUG must be text in quotes"),
+        ("group.env.DEBUG = 1", "group.env.DEBUG must be text in quotes"),
         ("http.port = 70000", "http.port must be less than or equal to 65535"),
         ('http.max_body = "big"', "http.max_body must be a size"),
         ('http.host = "0.0.0.0"', "needs a token"),
@@ -94,7 +96,11 @@ def test_a_doubtful_length_of_time_is_refused(text):
         ('http.token_file = "absent"', "absent: No such file"),
         ('http.token_file = "engine.py"', "must hold one token"),
         ('http.recover = ["ValueErorr"]', "(did you mean 'ValueError'?)"),
-        ('http.recover = ["engine:Oops"]', "defines no 'Oops'"),
+        ('http.recover = ["engin:Oops"]', "there is no module 'engin'"),
+        ('http.recover = "ValueError"', "http.recover must be a list of names"),
+        ("http.reply_from = 1\ngroup.world_size = 1", "http.reply_from must be a whole number"),
+        ('launcher.kind = "Ray"', "launcher.kind must be 'local', 'hosts' or 'ray', not 'Ray'"),
+        ("group.custom_all_reduce = false", "group.custom_all_reduce must be text in quotes"),
         ("restart.max_restarts = -1", "restart.max_restarts must be a whole number"),
         ('restart.backoff = "inf"', "backoff must be finite"),
         ('launcher.address = "auto"', 'address is for kind = "ray"'),
@@ -121,25 +127,58 @@ def test_a_mistake_is_named_with_its_file_and_its_fix(read, line, complaint):
         (b'[http]\nworker = "engine:Model"', "it belongs above the first"),
         (b'worker = "engine.Model"', "package.module:Name"),
         (b'worker = "engine.py:Model"', "as for an import"),
-        (b'worker = "engine:Modle"', "defines no 'Modle' .did you mean 'Model'"),
         (b'worker = "json.decodr:X"', "'json' has no module 'decodr' .did you mean 'decoder'"),
         (TEXT.encode("cp1252"), "line 1: not UTF-8"),
-        (TEXT.replace("ü", "u").replace("ä", "a").encode("utf-16-le"), "not UTF-8"),
+        (b'worker = "engine:Model"\0', "not valid TOML"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_a_file_without_a_usable_worker_is_refused(read, data, complaint):
     with pytest.raises(SpecError, match=complaint):
         read(data)
 
 
-@pytest.mark.parametrize(
-    "source",
-    ["from json import *", "def __getattr__(name): ...", "if True:\n    from x import y as Model"],
-)
-def test_a_worker_may_be_made_in_any_way_and_in_a_folder_without_an_init(read, tmp_path, source):
+def test_every_form_that_the_manual_gives_a_value_is_taken(read):
+    settings = read("""
+        worker = "engine:Model"
+        [group]
+        world_size = "2"
+        seed = "7"
+        dtype = "bfloat16"
+        custom_all_reduce = "off"
+        share_gpus = true
+        env.DEBUG = "1"
+        timeouts = {call = "1h30m", stall = "inf", grace = "2.5", phases.worker = 90}
+        [launcher]
+        kind = "ray"
+        preload = ["transformers"]
+        start_method = "spawn"
+        resources_per_rank = {CPU = "0.5"}
+        [http]
+        host = "LOCALHOST"
+        port = "0"
+        methods = ["generate"]
+        recover = ["KeyError", "engine:Oops"]
+        max_body = "4MiB"
+        client_timeout = "30s"
+        [restart]
+        max_restarts = "unlimited"
+        [log]
+        format = "json"
+        level = "warning"
+    """)
+    timeouts = Timeouts(call=5400, grace=2.5, phases={"worker": 90})
+    given = {"dtype": "bfloat16", "custom_all_reduce": "off", "env": {"DEBUG": "1"}}
+    assert settings.spec == GroupSpec(2, seed=7, share_gpus=True, timeouts=timeouts, **given)
+    assert settings.launcher.resources_per_rank == {"CPU": 0.5}
+    assert (settings.config.http.port, settings.config.http.max_body) == (0, 4 << 20)
+    assert settings.config.restart.max_restarts == math.inf
+    assert read(f'{TEXT}[restart]\nmax_restarts = "5"').config.restart.max_restarts == 5
+
+
+def test_a_worker_may_be_in_a_folder_without_an_init(read, tmp_path):
     (tmp_path / "models" / "big").mkdir(parents=True)
-    (tmp_path / "models" / "big" / "one.py").write_text(source)
+    (tmp_path / "models" / "big" / "one.py").touch()
     assert read('worker = "models.big.one:Model"').worker.reference == "models.big.one:Model"
 
 
@@ -174,10 +213,20 @@ def test_an_optional_number_is_a_number_however_it_is_annotated(annotation, valu
     assert unquote({"layers": "4"}, inspect.signature(build)) == {"layers": value}
 
 
-def test_a_syntax_error_in_the_worker_is_found_before_any_rank_starts(read, tmp_path):
-    (tmp_path / "engine.py").write_text("\nclass Model")
-    with pytest.raises(SpecError, match=r"engine\.py, line 2"):
-        read(TEXT)
+@pytest.mark.parametrize(
+    ("module", "source", "complaint"),
+    [
+        ("misspelt", "class Modle: ...", r"misspelt:Model does not exist \(did you mean 'Modle'"),
+        ("unfinished", "\nclass Model", r"can't be imported: .*unfinished\.py, line 2"),
+    ],
+)
+def test_a_rank_takes_a_missing_or_unreadable_worker_for_a_mistake_that_no_restart_cures(
+    read, tmp_path, monkeypatch, module, source, complaint
+):
+    (tmp_path / f"{module}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(Misconfigured, match=complaint):
+        read(f'worker = "{module}:Model"').worker(SimpleNamespace(state={}))
 
 
 def test_options_override_the_file_and_the_token_stays_out_of_sight(read, tmp_path):
