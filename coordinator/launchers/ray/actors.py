@@ -13,8 +13,9 @@ from ...model.text import name_ranks
 from ...protocol.messages import Location
 from . import gpus
 from .actor_pool import ActorPool
-from .connection import in_worker, result_of
+from .connection import result_of
 from .lease import RayLease, last_line
+from .private import in_worker
 from .remote import ActorInfo, become_rank, describe_actor, wait_for_release
 
 #: How long a release waits for actors to be as they were. A busy one gets there by itself.

@@ -6,18 +6,16 @@ import os
 import threading
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants, services
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray.exceptions import AuthenticationError, RayError
 
 from ...model.errors import SpecError, unreachable
 from ...model.text import printable
+from . import private
 from .address import same_endpoint, why_no_head, why_not_an_address
 from .embedded import EmbeddedCluster
-from .placement import Node, Resources, name_nodes
+from .placement import Node, name_nodes
 
 #: Held while connecting or disconnecting, which takes seconds.
 _turn = threading.Lock()
@@ -108,23 +106,8 @@ def connect(address: str | None, check_cancelled: Callable[[], None]) -> Connect
 def live_nodes() -> dict[str, Node]:
     fields = ("NodeID", "NodeManagerHostname", "NodeManagerAddress", "Resources")
     nodes = name_nodes([tuple(map(node.get, fields)) for node in ray.nodes() if node["Alive"]])
-    draining = draining_nodes()
+    draining = private.draining_nodes()
     return {id: node._replace(draining=id in draining) for id, node in nodes.items()}
-
-
-def draining_nodes() -> dict[str, float | None]:
-    """The nodes that take no new work, each with the time at which it goes, if that is known."""
-    deadlines = ray._private.state.state.get_draining_nodes()
-    return {id: milliseconds / 1000 or None for id, milliseconds in deadlines.items()}
-
-
-def in_worker() -> bool:
-    """Whether this process runs an actor or a task, rather than a job's driver."""
-    return bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
-
-
-def free_resources() -> dict[str, Resources]:
-    return dict(ray._private.state.available_resources_per_node())
 
 
 def result_of(ref: Any) -> Any:
@@ -157,7 +140,7 @@ def _join(address: str) -> Connection:
             f"RAY_ADDRESS must be the head's 'host:port', or unset, not {variable!r}: {mistake}"
         )
     try:
-        head = services.canonicalize_bootstrap_address(address) or address
+        head = private.find_head(address) or address
     except ConnectionError:
         raise unreachable("no Ray cluster was found on this host or in RAY_ADDRESS") from None
     if reason := why_no_head(head):
@@ -165,8 +148,8 @@ def _join(address: str) -> Connection:
         raise unreachable(f"no Ray cluster at {where}: {reason}")
     try:
         # In `ray.init`, some versions retry a refused token for 20 s and then hide the reason.
-        ensure_token_if_auth_enabled(create_token_if_missing=False)
-        ray._raylet.GcsClient(address=head)  # type: ignore[attr-defined]
+        private.ensure_token(create_token_if_missing=False)
+        private.dial_head(address=head)
         _init(head)
     except AuthenticationError as error:
         ray.shutdown()
@@ -189,12 +172,7 @@ def _embed(check_cancelled: Callable[[], None]) -> Connection:
         on_error.callback(cluster.stop)
         address = cluster.wait_until_up(check_cancelled)
         on_error.callback(ray.shutdown)
-        with (  # Ray reads these from the environment only once, when it is imported.
-            # Ray would swap 127.0.0.1 for this host's outside address, where nothing listens.
-            patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            # Under `uv run` it would copy the caller's folder, to rebuild the caller's own Python.
-            patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-        ):
+        with private.settings(private.THIS_HOST_ONLY):
             _init(address)
         connection = Connection(cluster)
         on_error.pop_all()
@@ -202,12 +180,12 @@ def _embed(check_cancelled: Callable[[], None]) -> Connection:
 
 
 def _init(address: str) -> None:
-    """Leaves SIGTERM to the caller, from whom Ray would take it twice over.
+    """Calls `ray.init`, but leaves SIGTERM to the caller, from whom Ray would take it twice over.
 
     It sets a Python handler on the main thread, so this never runs there. Its native crash handler
     aborts the process 3 s after a SIGTERM, and `ray.shutdown()` then resets the signal to default.
     """
-    logger, thread = logging.getLogger("ray._private.worker"), threading.get_ident()
+    logger, thread = logging.getLogger(private.INIT_LOGGER), threading.get_ident()
 
     def is_news(record: logging.LogRecord) -> bool:
         return record.thread != thread or record.levelno >= logging.ERROR
@@ -216,7 +194,7 @@ def _init(address: str) -> None:
     ray.util.log_once("ray_accel_env_var_override_on_zero")
     logger.addFilter(is_news)
     try:
-        with patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
+        with private.settings(private.NO_CRASH_HANDLER):
             ray.init(address, log_to_driver=False, logging_level=logging.getLogger("ray").level)
     finally:
         logger.removeFilter(is_news)

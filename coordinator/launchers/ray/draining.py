@@ -10,7 +10,8 @@ from ray.exceptions import RayError
 from ...model.text import name_ranks
 from ...system.executors import SerialExecutor
 from ..base import Host
-from .connection import Connection, draining_nodes
+from .connection import Connection
+from .private import draining_nodes
 
 _INTERVAL = 1.0
 

@@ -86,10 +86,10 @@ class EmbeddedCluster:
 
 def _ensure_token() -> None:
     """Make the user's token if there is none, as a bare `ray.init()` does. Both ends need it."""
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+    from . import private  # Here, since the keeper of the head must not import Ray.
 
     try:
-        ensure_token_if_auth_enabled(create_token_if_missing=True)
+        private.ensure_token(create_token_if_missing=True)
     except Exception as error:  # Its class depends on Ray's version.
         raise unplaceable(
             "the embedded Ray cluster has no token: set RAY_AUTH_TOKEN to any secret. "
@@ -122,11 +122,10 @@ def main(owner: str, home: str, options: str) -> None:
     def run_head() -> None:
         import ray
 
-        settings = {"object_store_memory": _OBJECT_STORE, **json.loads(options)}
+        from .private import start_head
+
         try:
-            ray.init(
-                "local", include_dashboard=False, log_to_driver=False, _temp_dir=home, **settings
-            )
+            start_head(home, object_store_memory=_OBJECT_STORE, **json.loads(options))
         except Exception as error:
             os.write(2, f"\n{type(error).__name__}: {' '.join(str(error).split())}\n".encode())
             os.write(answer, b"\n")

@@ -15,9 +15,10 @@ from ....model.spec import GroupSpec
 from ....model.text import name_ranks, printable
 from .. import gpus, placement
 from ..actor_pool import ActorPool, PooledActor
-from ..connection import free_resources, in_worker, live_nodes
+from ..connection import live_nodes
 from ..lease import RayLease, last_line
 from ..placement import Resources
+from ..private import free_resources, in_worker
 from ..remote import assigned_gpus
 from .given import given_bundles
 from .reservation import RayReservation
