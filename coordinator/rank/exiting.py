@@ -1,6 +1,8 @@
 """Ends a rank's process as Python would, less the teardown of its template's libraries.
 
 In a fork, that teardown copies most of the pages that ranks share, and takes longer than a start.
+So the interpreter shuts down with those libraries hidden from it. They may still refer to the
+user's objects, such as a class in one of torch's caches, and `finalize` lets go of those.
 """
 
 import atexit
@@ -16,13 +18,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from ..diagnosis import stacks
 from ..diagnosis.operations import Frame
 from ..probe.view import frames
+from ..system import procfs
 from ..system.overrides import no_collection
 
 #: The concrete base of all files. Checks against the abstract one are slow.
@@ -35,15 +37,13 @@ _libc = ctypes.CDLL(None)
 
 
 def _open_files() -> "weakref.WeakSet[Any]":
-    """Those made since the last `gc.freeze`."""
+    """The file objects made since the last `gc.freeze`."""
     return weakref.WeakSet(each for each in gc.get_objects() if issubclass(type(each), _FILE))
 
 
 def _native_libraries() -> set[str]:
-    """Less the standard library's own, which have nothing to save at exit."""
-    with open("/proc/self/maps", errors="replace") as maps:
-        paths = {line.split(None, 5)[-1].strip() for line in maps if ".so" in line}
-    return {path for path in paths if "/lib-dynload/" not in path}
+    """The loaded libraries, less the standard library's, which have nothing to save at exit."""
+    return {path for path in procfs.own_libraries() if "/lib-dynload/" not in path}
 
 
 def _is_installed(name: str, module: object) -> bool:
@@ -65,7 +65,7 @@ class TemplateState:
         gc.freeze()
 
     def freeze(self) -> None:
-        """A collection in a rank would write to, and so copy, every shared page."""
+        """Hides all from the collector, which would write to, and so copy, every shared page."""
         self.files = _open_files()
         self._preloaded = sys.modules.keys() - self._base - {"sys", "builtins", "__main__"}
         installed = all(_is_installed(name, sys.modules[name]) for name in self._preloaded)
@@ -73,7 +73,7 @@ class TemplateState:
         gc.freeze()
 
     def modules_to_keep(self, opened: Iterable[Any]) -> set[str]:
-        """At exit, given the files opened since. It lets the collector reach all the others."""
+        """The modules not to tear down, given the files opened since. It unfreezes the others."""
         if self._preloaded and (self._needs_teardown or self._has_state_to_save(opened)):
             gc.unfreeze()
             return self._base
@@ -92,7 +92,7 @@ class _Overdue(BaseException):
 
 
 def lasting_threads() -> list[threading.Thread]:
-    """Those that Python waits for at exit."""
+    """The threads that Python waits for at exit."""
     main = threading.main_thread()
     return [each for each in threading.enumerate() if not each.daemon and each is not main]
 
@@ -148,7 +148,7 @@ def _flush(files: Iterable[Any]) -> None:
 
 
 def _finish_files(files: Iterable[Any]) -> None:
-    """Those that are still open when all else has been destroyed."""
+    """Writes out the files that are still open when all else has been destroyed."""
     _flush(files)
     # A compressed file writes its end only when closed, and then into one of the other files.
     for file in list(files):  # From Python 3.12 a gzip has a raw stream too, which must stay open.
@@ -165,22 +165,22 @@ def _others_sleep() -> bool:
     That is gloo's, which frees a collective's tensors last, or a daemon that computes.
     """
 
-    def is_busy(task: Path) -> bool:
+    def is_busy(thread: int) -> bool:
+        runs = procfs.is_runnable(thread)
+        if thread not in used:
+            return runs and "gloo_runloop" in procfs.read(f"/proc/self/task/{thread}/comm")
+        # One that wants the GIL sleeps while we look, but has run since our last look.
+        before = used[thread]
         with contextlib.suppress(OSError):  # The thread has ended.
-            name, _, rest = (task / "stat").read_bytes().rpartition(b") ")
-            if (thread := int(task.name)) in used:
-                # One that wants the GIL sleeps while we look, but has run since our last look.
-                before, used[thread] = used[thread], time.clock_gettime_ns(~thread << 3 | _CPU_TIME)
-                return rest.startswith(b"R") or used[thread] != before
-            return name.endswith(b"gloo_runloop") and rest.startswith(b"R")
-        return False
+            used[thread] = time.clock_gettime_ns(~thread << 3 | _CPU_TIME)
+        return runs or used[thread] != before
 
     used = {each.native_id: 0 for each in threading.enumerate()}
     used.pop(threading.get_native_id(), None)
     asleep = 0
     for _ in range(100):
         time.sleep(0.001)
-        asleep = 0 if sum(map(is_busy, Path("/proc/self/task").iterdir())) else asleep + 1
+        asleep = 0 if sum(map(is_busy, procfs.own_threads())) else asleep + 1
         if asleep == 2:
             return True
     return False

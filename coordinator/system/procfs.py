@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _TICKS = os.sysconf("SC_CLK_TCK")
@@ -39,14 +40,65 @@ def read(path: str) -> str:
 
 
 def stat_fields(entry: int | str) -> list[str]:
-    """From the state on, since the name may hold anything. Empty if the process is gone."""
-    return read(f"/proc/{entry}/stat").rpartition(")")[2].split()
+    """The fields of `stat` from the state on, since the name may hold anything. Empty if gone.
+
+    It makes few system calls: beside a busy thread, each of them must win the GIL back.
+    """
+    try:
+        with open(f"/proc/{entry}/stat", "rb", buffering=0) as file:
+            return file.read(4096).rpartition(b")")[2].decode().split()
+    except OSError:
+        return []
+
+
+def owners() -> dict[int, int]:
+    """The user of each process, by pid."""
+    found = {}
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError):  # It has ended since the listing.
+            found[int(name)] = os.stat(f"/proc/{name}").st_uid
+    return found
+
+
+def command_of(pid: int) -> str:
+    return " ".join(filter(None, read(f"/proc/{pid}/cmdline").split("\0"))).strip()
+
+
+def ancestors(pid: int) -> list[int]:
+    """The process itself, its parent, and so on."""
+    found = []
+    while pid and (fields := stat_fields(pid)):
+        found.append(pid)
+        pid = int(fields[1])
+    return found
+
+
+def descriptors(pid: int) -> Iterator[tuple[str, str]]:
+    """The path of each open descriptor, and what it links to. None if the process hides them."""
+    for link in glob.glob(f"/proc/{pid}/fd/*"):
+        with contextlib.suppress(OSError):  # Closed since the listing.
+            yield link, os.readlink(link)
+
+
+def own_threads() -> list[int]:
+    """The ids of this process's threads, native ones included."""
+    return list(map(int, os.listdir("/proc/self/task")))
+
+
+def is_runnable(thread: int) -> bool:
+    """Whether this thread of our own process has a core, or wants one."""
+    return stat_fields(f"self/task/{thread}")[:1] == ["R"]
+
+
+def own_libraries() -> set[str]:
+    """The paths of the shared libraries that this process has loaded."""
+    lines = read("/proc/self/maps").splitlines()
+    return {line.split(None, 5)[-1] for line in lines if ".so" in line}
 
 
 def scan_for_children(pid: int) -> list[int]:
-    """For a kernel without CONFIG_PROC_CHILDREN. It reads a file of every process."""
-    pids = filter(str.isdigit, os.listdir("/proc"))
-    return [int(each) for each in pids if stat_fields(each)[1:2] == [str(pid)]]
+    """Its children, on a kernel without CONFIG_PROC_CHILDREN. It reads a file of every process."""
+    return [each for each in owners() if stat_fields(each)[1:2] == [str(pid)]]
 
 
 def children_of(pid: int) -> list[int]:
@@ -94,9 +146,9 @@ def goes_back_to_sleep(pid: int, thread: int) -> bool:
 
 
 def _path_of(pid: int, inode: int) -> str:
-    for link in glob.glob(f"/proc/{pid}/fd/*"):
+    for link, target in descriptors(pid):
         with contextlib.suppress(OSError):  # Closed since the listing.
-            if os.stat(link).st_ino == inode and (target := os.readlink(link)).startswith("/"):
+            if target.startswith("/") and os.stat(link).st_ino == inode:
                 return target
     return f"inode {inode}"
 
@@ -129,10 +181,10 @@ def connection_notes(ranks: dict[int, int]) -> dict[int, str]:
     retried = {f"socket:[{r[9]}]": r[2] for r in rows if r[3] == _SYN_SENT and int(r[6], 16)}
     notes = {}
     for pid in ranks if retried else ():
-        for link in glob.glob(f"/proc/{pid}/fd/*"):
-            with contextlib.suppress(OSError, KeyError):  # Closed, or not such a socket.
+        for _, target in descriptors(pid):
+            if target in retried:
                 notes[pid] = (
-                    f"Rank {ranks[pid]} gets no answer from {_address(retried[os.readlink(link)])}."
+                    f"Rank {ranks[pid]} gets no answer from {_address(retried[target])}."
                     " Check the firewall, and that GroupSpec.interface leads there."
                 )
     return notes

@@ -11,6 +11,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
+from ..system import procfs
 from ..system.syscalls import memfd_create
 
 Topic = Literal["agent", "report"]
@@ -41,13 +42,11 @@ class SharedRecord:
 
     @classmethod
     def find(cls, topic: Topic, engine: str) -> "SharedRecord | None":
-        """In the engine's process."""
-        pid, target = frontend_pid(), f"/memfd:{_name(topic, engine)} (deleted)"
-        with contextlib.suppress(OSError):  # The front end has gone, or hides its descriptors.
-            for link in Path(f"/proc/{pid}/fd").iterdir() if pid else ():
-                with contextlib.suppress(FileNotFoundError):  # Closed since the listing.
-                    if os.readlink(link) == target:
-                        return cls(link)
+        """The record that the front end has made, if any. Called in the engine's process."""
+        pid, wanted = frontend_pid(), f"/memfd:{_name(topic, engine)} (deleted)"
+        for link, target in procfs.descriptors(pid) if pid else ():
+            if target == wanted:
+                return cls(Path(link))
         return None
 
     def write(self, value: object) -> None:

@@ -11,7 +11,7 @@ import socket
 from collections.abc import Callable
 
 from ..system.network import family_of, keep_alive
-from .channel import hang_up
+from .acceptor import Acceptor
 
 #: A host and port, or the name of an abstract Unix socket.
 Endpoint = tuple[str, int] | bytes
@@ -103,7 +103,7 @@ async def dial(endpoint: Endpoint, secret: bytes, silence: float | None = None) 
     return sock
 
 
-class AuthListener:
+class AuthListener(Acceptor):
     """Owns a listening socket, and passes on only the connections that prove the secret.
 
     With `refused`, which gets its address, a dialler whose proof is wrong is told so.
@@ -116,47 +116,8 @@ class AuthListener:
         admit: Callable[[socket.socket], None],
         refused: Callable[[str], None] | None = None,
     ) -> None:
-        listener.setblocking(False)
-        self._listener = listener
-        self._secret = secret
-        self._admit, self._refused = admit, refused
-        self._unproven: dict[asyncio.Task[None], socket.socket] = {}
-        self._loop = asyncio.get_running_loop()
-        self._listen()
-
-    def close(self) -> None:
-        self._loop.remove_reader(self._listener)
-        hang_up(self._listener)
-        for task in self._unproven:
-            task.cancel()
-
-    def _listen(self) -> None:
-        if self._listener.fileno() >= 0:
-            self._loop.add_reader(self._listener, self._accept)
-
-    def _accept(self) -> None:
-        try:
-            sock, _ = self._listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError:  # Out of descriptors: don't spin on a listener that stays readable.
-            self._loop.remove_reader(self._listener)
-            self._loop.call_later(0.1, self._listen)
-            return
-        # A cancelled task stays listed for a few turns of the loop, while more strangers arrive.
-        waiting = [task for task in self._unproven if not task.cancelling()]
-        if len(waiting) >= _MAX_UNPROVEN:
-            waiting[0].cancel()
-        task = self._loop.create_task(self._challenge(sock))
-        self._unproven[task] = sock
-        task.add_done_callback(self._settle)
-
-    def _settle(self, task: asyncio.Task[None]) -> None:
-        sock = self._unproven.pop(task)
-        if task.cancelled() or task.exception() or self._listener.fileno() < 0:
-            sock.close()
-        else:
-            self._admit(sock)
+        self._secret, self._refused = secret, refused
+        super().__init__(listener, _MAX_UNPROVEN, self._challenge, admit)
 
     async def _challenge(self, sock: socket.socket) -> None:
         # No time limit: a dialler that is stopped or holds its GIL is still one of ours.

@@ -15,9 +15,11 @@ import re
 import socket
 import struct
 from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from typing import Literal
 
 from ..system import log
+from .acceptor import Acceptor
 from .channel import hang_up
 
 #: Who answers: the caller, or an agent. A "node" is the agent of a command that has joined.
@@ -53,11 +55,12 @@ def _listen(role: Role, group: str, closing: contextlib.ExitStack) -> socket.soc
         closing.callback(os.close, os.open(path, os.O_PATH))
     finally:
         os.unlink(path)
-    listener.setblocking(False)
     return listener
 
 
-async def _answer(sock: socket.socket, answerer: Answerer) -> None:
+async def _answer(answerer: Answerer, sock: socket.socket) -> None:
+    if peer_of(sock)[1] != os.geteuid():
+        return
     loop, line = asyncio.get_running_loop(), b""
     with log.ignoring("answer a query", Exception):  # Nothing that a reader does may harm a group.
         async with asyncio.timeout(_LIMIT):
@@ -83,37 +86,8 @@ async def _send(sock: socket.socket, data: bytes) -> None:
 
 
 async def serve_queries(role: Role, group: str, answerer: Answerer) -> None:
-    """Until it is cancelled. Where there can be no socket it returns, and the group is unlisted."""
-    loop, exchanges = asyncio.get_running_loop(), dict[asyncio.Task[None], socket.socket]()
-
-    def accept() -> None:
-        try:
-            sock, _ = listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError:  # Out of descriptors: don't spin on a listener that stays readable.
-            loop.remove_reader(listener)
-            loop.call_later(0.2, listen)
-            return
-        if peer_of(sock)[1] != os.geteuid():
-            sock.close()
-            return
-        if len(waiting := [task for task in exchanges if not task.cancelling()]) >= _MOST:
-            waiting[0].cancel()
-        sock.setblocking(False)
-        exchanges[task := loop.create_task(_answer(sock, answerer))] = sock
-        task.add_done_callback(lambda task: hang_up(exchanges.pop(task)))
-
-    def listen() -> None:
-        if listener.fileno() >= 0:
-            loop.add_reader(listener, accept)
-
+    """Answers until it is cancelled. Where there can be no socket, the group stays unlisted."""
     with log.ignoring("listen for queries", OSError), contextlib.ExitStack() as closing:
         listener = _listen(role, group, closing)
-        listen()
-        try:
-            await loop.create_future()
-        finally:
-            loop.remove_reader(listener)
-            for task in exchanges:
-                task.cancel()
+        closing.callback(Acceptor(listener, _MOST, partial(_answer, answerer), hang_up).close)
+        await asyncio.Future()

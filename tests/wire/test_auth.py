@@ -22,7 +22,7 @@ async def gate_on(host):
             yield endpoint, admitted
     finally:
         gate.close()
-        await asyncio.gather(*gate._unproven, return_exceptions=True)
+        await asyncio.gather(*gate._served, return_exceptions=True)
 
 
 async def until_closed(sock):

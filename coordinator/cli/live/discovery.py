@@ -1,6 +1,7 @@
 """Finds this user's groups on this host, by the descriptors that their processes hold."""
 
 import contextlib
+import errno
 import os
 import socket
 import time
@@ -32,34 +33,20 @@ class ListedGroup(NamedTuple):
     agents: tuple[QuerySocket, ...]
 
 
-def ancestors(pid: int) -> list[int]:
-    """From the process itself on."""
-    found = []
-    while pid and (fields := procfs.stat_fields(pid)):
-        found.append(pid)
-        pid = int(fields[1])
-    return found
-
-
-def _sockets_of(pid: int) -> Iterator[QuerySocket]:
-    folder = f"/proc/{pid}/fd"
-    for fd in os.listdir(folder):
-        with contextlib.suppress(OSError):  # Closed since the listing, or no longer listening.
-            if named := NAME.search(os.readlink(path := f"{folder}/{fd}")):
-                with socket.socket(socket.AF_UNIX) as sock:
-                    sock.setblocking(False)
-                    with contextlib.suppress(BlockingIOError):  # Long stopped, its queue is full.
-                        sock.connect(path)
-                        if peer_of(sock) != (pid, os.geteuid()):  # A fork has only a copy.
-                            continue
-                yield QuerySocket(named[2], named[1], pid, path)
+def _is_served_by(path: str, pid: int) -> bool:
+    """Whether that very process listens there. A fork of it has only a copy of the socket."""
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.setblocking(False)
+        if error := sock.connect_ex(path):
+            return error == errno.EAGAIN  # It has long been stopped, and its queue is full.
+        return peer_of(sock) == (pid, os.geteuid())
 
 
 def _sockets() -> Iterator[QuerySocket]:
-    for entry in os.scandir("/proc"):
-        with contextlib.suppress(OSError):  # It has ended, or may not be looked into.
-            if entry.name.isdecimal() and entry.stat().st_uid == os.geteuid():
-                yield from _sockets_of(int(entry.name))
+    for pid in (pid for pid, user in procfs.owners().items() if user == os.geteuid()):
+        for path, target in procfs.descriptors(pid):
+            if (named := NAME.search(target)) and _is_served_by(path, pid):
+                yield QuerySocket(named[2], named[1], pid, path)
 
 
 def _remove_stale() -> None:
@@ -85,10 +72,6 @@ def list_groups() -> list[ListedGroup]:
         listed += [ListedGroup(id, caller.pid, caller, own)] if caller else []
         for agent in set(sockets) - {caller, *own}:
             # Above an agent is its keeper, and above that whoever started them.
-            if started_by := ancestors(agent.pid)[:3]:
+            if started_by := procfs.ancestors(agent.pid)[:3]:
                 listed.append(ListedGroup(id, started_by[-1], None, (agent,)))
     return sorted(listed, key=lambda group: group.pid)
-
-
-def command_of(pid: int) -> str:
-    return " ".join(filter(None, procfs.read(f"/proc/{pid}/cmdline").split("\0"))).strip()

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 from ...model.errors import CoordinatorError, SpecError
 from ...model.text import plain, shorten
 from ...system import procfs
+from ...system.procfs import ancestors
 from ..exiting import complain
 from .client import ask, related_pids
-from .discovery import ListedGroup, ancestors, list_groups
+from .discovery import ListedGroup, list_groups
 from .ps import describe_groups, table
 
 _INTERVAL = 1.0
@@ -39,7 +40,7 @@ async def _with_listing(problem: str, groups: Sequence[ListedGroup]) -> str:
 def _check_process(pid: int) -> None:
     if procfs.stats(pid).is_gone:
         raise CoordinatorError(f"there is no process {pid} on this host")
-    if (uid := os.stat(f"/proc/{pid}").st_uid) != os.geteuid():
+    if (uid := procfs.owners().get(pid)) not in (None, os.geteuid()):
         name = next((user.pw_name for user in pwd.getpwall() if user.pw_uid == uid), uid)
         raise CoordinatorError(f"process {pid} belongs to user {name}, who alone can inspect it")
 

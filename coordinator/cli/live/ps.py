@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...model.text import printable, shorten
+from ...system.procfs import command_of
 from .client import ask
-from .discovery import ListedGroup, command_of, list_groups
+from .discovery import ListedGroup, list_groups
 
 _COLUMNS = ("pid", "group", "size", "state", "doing", "command")
 _PATIENCE = 1.0

@@ -12,6 +12,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from ...system import procfs
 from ...system.overrides import no_dns
 
 
@@ -28,12 +29,12 @@ def cuda_initialised() -> bool:
 
 
 def _native_threads() -> int:
-    """Those that a fork would strand. A trial fork first stops the pools that know of forks."""
+    """How many threads a fork would strand. A trial fork stops the pools that know of forks."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         if not (pid := os.fork()):
             os._exit(0)
     os.waitpid(pid, 0)
-    return len(os.listdir("/proc/self/task")) - 1
+    return len(procfs.own_threads()) - 1
 
 
 def fork_hazard() -> str | None:

@@ -8,6 +8,8 @@ then would let it overtake.
 import threading
 import time
 
+from ...system import procfs
+
 #: Seconds between looks at the running handler, while others queue behind it.
 TICK = 0.002
 _WORKED = 0.002
@@ -16,24 +18,17 @@ _PATIENCE = 100
 
 
 class ThreadClock:
-    """Made on a thread, and read from others."""
+    """The CPU clock of the thread that makes it, for other threads to read."""
 
     def __init__(self) -> None:
         self._clock = time.pthread_getcpuclockid(threading.get_ident())
-        self._stat = f"/proc/self/task/{threading.get_native_id()}/stat"
+        self.thread = threading.get_native_id()
 
     def cpu_seconds(self) -> float:
         try:
             return time.clock_gettime(self._clock)
         except OSError:  # The thread has ended.
             return 0.0
-
-    def wants_a_core(self) -> bool:
-        try:
-            with open(self._stat, "rb", buffering=0) as file:
-                return file.read(512).rpartition(b") ")[2].startswith(b"R")
-        except OSError:
-            return False
 
 
 class ThreadProgress:
@@ -47,7 +42,7 @@ class ThreadProgress:
     def under_way(self) -> bool:
         # A thread that wants the GIL is woken whenever the GIL is released, as it was between two
         # looks. So it has used some CPU or wants a core, and one that has done neither is blocked.
-        starved = self.clock.wants_a_core()
+        starved = procfs.is_runnable(self.clock.thread)
         previous, self._last = self._last, self.clock.cpu_seconds()
         self._looks += not starved
         blocked = self._last == previous and not starved

@@ -204,15 +204,15 @@ def test_a_daemon_that_runs_between_two_looks_is_not_taken_for_asleep():
             while True:
                 turns.get().set()
 
-        def asleep_after_a_turn(path):
+        def asleep_after_a_turn(thread):
             turns.put(taken := threading.Event())
             taken.wait()
-            return b"1 (python) S"
+            return False
 
         print(exiting._others_sleep())
         turns = queue.SimpleQueue()
         threading.Thread(target=work, daemon=True).start()
-        exiting.Path.read_bytes = asleep_after_a_turn
+        exiting.procfs.is_runnable = asleep_after_a_turn
         print(exiting._others_sleep())
     """)
     assert out.split() == ["True", "False"]
