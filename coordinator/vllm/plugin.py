@@ -1,21 +1,20 @@
 """Lets the executor be named by its path with pipeline parallelism, as a command line must.
 
-vLLM looks for `supports_pp` on the argument as it was given. It loads this plugin wherever the
-package is installed, so with another executor this changes nothing.
+vLLM looks for `supports_pp` on the argument as it was given. It loads this plugin in each of its
+processes wherever the package is installed, so with another executor it imports nothing, reads no
+variable and passes the one call that it wraps straight on.
 """
 
 import functools
-import importlib
+import sys
 from typing import Any
-
-from .start_method import is_spawn_asked
 
 PATH = "coordinator.vllm.Executor"
 
 
 def register() -> None:
-    is_spawn_asked()  # While the variable is still as the user left it.
-    arguments = importlib.import_module("vllm.engine.arg_utils").EngineArgs
+    # A process that has not imported the engine's arguments is a worker, which checks none.
+    arguments: Any = getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None)
     if (check := getattr(arguments, "_check_feature_supported", None)) is None:
         return
 
@@ -23,7 +22,9 @@ def register() -> None:
     def check_with_class(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.distributed_executor_backend != PATH:
             return check(self, *args, **kwargs)
-        self.distributed_executor_backend = importlib.import_module("coordinator.vllm").Executor
+        from . import Executor
+
+        self.distributed_executor_backend = Executor
         try:
             return check(self, *args, **kwargs)
         finally:

@@ -7,7 +7,8 @@ caller has started CUDA. None of that makes a fork from our template unsafe, whi
 import functools
 import os
 import sys
-from pathlib import Path
+
+from ..system import procfs
 
 _THEIRS = "VLLM_WORKER_MULTIPROC_METHOD"
 #: Hands the answer down to an engine's process, which inherits whatever vLLM has set by then.
@@ -16,7 +17,10 @@ _ANSWER = "COORDINATOR_VLLM_SPAWN"
 
 @functools.cache
 def is_spawn_asked() -> bool:
-    """The first answer stands. The plugin asks before vLLM has built any configuration."""
+    """Whether it was the user who set the variable. The first answer stands.
+
+    Importing the executor asks, which the plugin does before vLLM builds its configuration.
+    """
     if _ANSWER in os.environ:
         return os.environ[_ANSWER] == "1"
     if os.environ.get(_THEIRS) != "spawn":
@@ -25,7 +29,7 @@ def is_spawn_asked() -> bool:
 
 
 def hand_down() -> None:
-    """To the processes that this one starts from now on."""
+    """Passes the answer to the processes that this one starts from now on."""
     os.environ[_ANSWER] = str(int(is_spawn_asked()))
 
 
@@ -37,7 +41,6 @@ def _is_vllms_command() -> bool:
 
 
 def _was_inherited() -> bool:
-    try:
-        return f"{_THEIRS}=spawn".encode() in Path("/proc/self/environ").read_bytes().split(b"\0")
-    except OSError:  # Spawning is the choice that is never wrong.
-        return True
+    environ = procfs.read("/proc/self/environ")
+    # Where it can't be read, spawning is the choice that is never wrong.
+    return not environ or f"{_THEIRS}=spawn" in environ.split("\0")

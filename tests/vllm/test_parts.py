@@ -11,7 +11,6 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
-from types import SimpleNamespace
 
 import pytest
 
@@ -19,7 +18,6 @@ import coordinator
 from coordinator import Event, GroupError, GroupSpec, Local, Phase, SpecError, Timeouts
 from coordinator.launchers.agents import BorrowedAgent
 from coordinator.launchers.local import agents_of
-from coordinator.vllm import plugin
 from coordinator.vllm.futures import RpcFuture
 from coordinator.vllm.handover import SharedRecord, frontend_pid
 from coordinator.vllm.options import ExecutorOptions
@@ -290,15 +288,42 @@ def test_an_incompatible_vllm_gets_an_error_with_both_versions(tmp_path):
     assert "Install vLLM 0.35" in out
 
 
-def test_the_plugin_leaves_other_executors_alone(monkeypatch):
-    class EngineArgs:
-        distributed_executor_backend = "mp"
+PLUGIN_PROGRAM = """
+import os, sys, types
 
-        def _check_feature_supported(self):
-            return self.distributed_executor_backend
+class EngineArgs:
+    def __init__(self, backend):
+        self.distributed_executor_backend = backend
 
-    monkeypatch.setitem(
-        sys.modules, "vllm.engine.arg_utils", SimpleNamespace(EngineArgs=EngineArgs)
-    )
-    plugin.register()
-    assert EngineArgs()._check_feature_supported() == "mp"
+    def _check_feature_supported(self):
+        return self.distributed_executor_backend
+
+class Untouchable(type(os.environ)):
+    def __getitem__(self, name, *value):
+        raise AssertionError(f"the plugin has used the variable {name}")
+
+    __setitem__ = __delitem__ = __getitem__
+
+import functools, importlib, typing  # vLLM has these already.
+before, os.environ.__class__ = set(sys.modules), Untouchable
+from coordinator.vllm import plugin
+plugin.register()  # As in a worker, which has not imported the engine's arguments.
+sys.modules["vllm.engine.arg_utils"] = types.SimpleNamespace(EngineArgs=EngineArgs)
+plugin.register()
+for backend in (None, "mp", "ray", "other.Executor", dict):
+    assert EngineArgs(backend)._check_feature_supported() is backend
+print(*sorted(set(sys.modules) - before - {"vllm.engine.arg_utils"}))
+
+sys.modules["coordinator.vllm"].Executor = ours = type("Executor", (), {})
+arguments = EngineArgs(plugin.PATH)
+assert arguments._check_feature_supported() is ours
+assert arguments.distributed_executor_backend == plugin.PATH
+"""
+
+
+def test_for_other_executors_the_plugin_changes_no_answer_uses_no_variable_and_imports_nothing():
+    out = subprocess.check_output([sys.executable, "-c", PLUGIN_PROGRAM], cwd=ROOT, text=True)
+    assert out.split() == [
+        *("coordinator", "coordinator.model", "coordinator.model.version"),
+        *("coordinator.vllm", "coordinator.vllm.plugin"),
+    ]
