@@ -186,10 +186,22 @@ class Session:
         for local_rank, (handle, env) in enumerate(envs.items()):
             had = handle.initial_env
             names = (name for name in {*env, *had} if env.get(name) != had.get(name))
-            place = handle.rank, local_rank, launch.world_size, launch.host_index, host
-            process = {name: env.get(name) for name in names}, launch.cwd, launch.path
-            extras = launch.slots[local_rank].gpu, launch.master_port, launch.master_hosts
-            handle.channels["steps"].send(m.Identity(*place, address, interface, *process, *extras))
+            identity = m.Identity(
+                rank=handle.rank,
+                local_rank=local_rank,
+                world_size=launch.world_size,
+                host_index=launch.host_index,
+                host=host,
+                address=address,
+                interface=interface,
+                environ={name: env.get(name) for name in names},
+                cwd=launch.cwd,
+                path=launch.path,
+                gpu=launch.slots[local_rank].gpu,
+                master_port=launch.master_port,
+                master_hosts=launch.master_hosts,
+            )
+            handle.channels["steps"].send(identity)
         self.uplink.send(m.Launched(host, {handle.rank: handle.pid for handle in handles}, store))
 
     def _listen_for_store(self, launch: m.Launch, address: str) -> socket.socket:

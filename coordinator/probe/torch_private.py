@@ -137,14 +137,6 @@ def communicating_operators() -> dict[str, Any]:
     return found
 
 
-def set_group_timeout(group: Any, timeout: timedelta) -> None:
-    """The limit on this group's later collectives."""
-    if hasattr(group, "set_timeout"):
-        group.set_timeout(timeout)
-    else:
-        _c10d()._set_pg_timeout(timeout, group)
-
-
 def stream_of(device: Any) -> int:
     """A number for the current stream of a GPU. 0 for a device of another kind."""
     if device.type != "cuda":

@@ -38,7 +38,7 @@ from .startup.groups import ProcessGroups
 from .startup.phases import Phases
 from .startup.rendezvous import AGENT_STORE
 from .summaries import summaries_of
-from .workloads import RankParts, Startup, WorkerWorkload, Workload
+from .workload import Workload
 
 
 def _exit_status(answer: Done | Failed | LateAnswer) -> int:
@@ -65,7 +65,6 @@ class Runtime:
         on_loop_error(self._side.loop, self._fail)
         self._executor = StepExecutor(self.ctx, lambda: self._summaries)
         self._deferred = DeferredCalls(self._send)
-        self._workloads: dict[int, Workload] = {}
         self._messenger: Messenger | None = None
         self._hook: Callable[[RankContext, Step], None] | None = None
         #: What a process of ours exits with, once `run` has returned.
@@ -118,16 +117,16 @@ class Runtime:
         link = self._link
         if link.is_lost:
             return False
-        link.step, workload = step.id, self._workloads.get(step.action)
+        link.step = step.id
         if step.action == Action.SCRIPT:
             state = RankState(self.identity, self._setup, step.id)
             self.exit_status = run_script(partial(self._run_script, step), self.ctx, link, state)
             return False
         try:
-            if step.action == Action.SETUP:
+            if is_setup := step.action == Action.SETUP:
                 self._set_up(step.payload)
             self._begin(step)
-            answer = workload.run(step) if workload else Done(self.ctx.rank, step.id)
+            answer = Done(self.ctx.rank, step.id) if is_setup else self._workload.run(step)
         except BaseException as error:
             answer = Failed(self.ctx.rank, step.id, capture(error))
         if os.getpid() != self._pid:  # The user's code forked, and the child ran on to here.
@@ -173,8 +172,10 @@ class Runtime:
             return asyncio.run_coroutine_threadsafe(messenger.listen(), self._side.loop).result()
 
         phases = Phases(ctx, identity, setup, self._hosting, self.groups, self.undo, listen)
-        hooks = phases.lookup, self._executor.resolve_for_peer, phases.enter_thread, self._fail
-        local = LocalEnd(self._side.loop, identity, settings, *hooks)
+        resolve, loop = self._executor.resolve_for_peer, self._side.loop
+        local = LocalEnd(
+            loop, identity, settings, phases.lookup, resolve, phases.enter_thread, self._fail
+        )
         self._messenger = messenger = Messenger(local)
         ctx.peers = Peers(messenger, ctx.world_size)
         self.undo.callback(phases.forget_store)
@@ -184,9 +185,7 @@ class Runtime:
             started = self._executor.past_worker_phase.is_set
             ctx._keep = KeepClient(ctx, settings, identity.host_index, started).keep
         self._hook = settings.hook and deserialize(settings.hook)
-        parts = RankParts(ctx, self._hosting, self._executor, phases, messenger)
-        self._workloads = dict.fromkeys(Action, WorkerWorkload(parts))
-        self._workloads[Action.PHASE] = Startup(parts)
+        self._workload = Workload(ctx, self._hosting, self._executor, phases, messenger)
 
     # On the side thread
 

@@ -15,7 +15,7 @@ from ...model.errors import Diagnosis, FailureKind
 from ...probe.patches import Function, wrap
 from ...probe.record.groups import key_of
 from ...probe.record.tensors import describe_one
-from ...probe.torch_private import private_group, record_starts, set_group_timeout
+from ...probe.torch_private import private_group, record_starts
 from ...protocol.messages import Setup
 from ...system import log
 from ...system.torch_timeout import as_timeout
@@ -88,7 +88,7 @@ class ProcessGroups:
         record_starts(group)
         if self._hosting.setup_timeout < self._timeout:
             with self._making_ours():
-                set_group_timeout(group, as_timeout(self._timeout))
+                group.set_timeout(as_timeout(self._timeout))
         return group
 
     @contextlib.contextmanager

@@ -156,10 +156,11 @@ class Phases:
         if self._setup.hosts > 1:
             keys = [f"coordinator/host/{rank}" for rank in team.ranks]
             hosts = tuple(map(int, self._ctx.store.multi_get(keys)))
-        timeout = self._spec.timeouts.collective
-        groups = team.group, team.cpu_group
-        members, gloo = (team.name, team.rank, team.ranks, hosts), gloo_of(team.cpu_group)
-        return Team(*members, *groups, self._ctx.device, timeout, gloo)
+        timeout, gloo = self._spec.timeouts.collective, gloo_of(team.cpu_group)
+        group, cpu_group, device = team.group, team.cpu_group, self._ctx.device
+        return Team(
+            team.name, team.rank, team.ranks, hosts, group, cpu_group, device, timeout, gloo
+        )
 
     def worker(self) -> None:
         """What comes before the worker is built."""

@@ -1,8 +1,5 @@
 """What a rank runs: first its start-up phases, then a worker's calls. `script/` runs a script."""
 
-import abc
-from typing import NamedTuple
-
 from ..diagnosis.evidence import Failed
 from ..model.spec import BUILT_IN_PHASES
 from ..protocol.messages import Action, Done, Step
@@ -14,25 +11,21 @@ from .peers.messenger import Messenger
 from .startup.phases import Phases
 
 
-class RankParts(NamedTuple):
-    ctx: RankContext
-    hosting: Hosting
-    executor: StepExecutor
-    phases: Phases
-    messenger: Messenger
+class Workload:
+    """Runs a rank's steps: its phases, then calls and streams, and last the three of a close."""
 
+    def __init__(
+        self,
+        ctx: RankContext,
+        hosting: Hosting,
+        executor: StepExecutor,
+        phases: Phases,
+        messenger: Messenger,
+    ) -> None:
+        self._ctx, self._hosting, self._executor = ctx, hosting, executor
+        self._phases, self._messenger = phases, messenger
 
-class Workload(abc.ABC):
-    def __init__(self, parts: RankParts) -> None:
-        self._ctx, self._hosting, self._executor = parts.ctx, parts.hosting, parts.executor
-        self._phases, self._messenger = parts.phases, parts.messenger
-
-    @abc.abstractmethod
-    def run(self, step: Step) -> Done | Failed | LateAnswer: ...
-
-
-class Startup(Workload):
-    def run(self, step: Step) -> Done:
+    def _run_phase(self, step: Step) -> Done:
         value = None
         if step.name in BUILT_IN_PHASES:
             with self._hosting.around_phase(step.name):
@@ -40,11 +33,9 @@ class Startup(Workload):
         self._executor.run_phase(step)
         return Done(self._ctx.rank, step.id, value)
 
-
-class WorkerWorkload(Workload):
-    """Calls and streams, and then the three steps of a close."""
-
     def run(self, step: Step) -> Done | Failed | LateAnswer:
+        if step.action == Action.PHASE:
+            return self._run_phase(step)
         if step.action <= Action.SHUT:
             return self._executor.run_call(step)
         value = None
