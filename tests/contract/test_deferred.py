@@ -8,6 +8,7 @@ import pytest
 
 import coordinator
 from coordinator import CallError, GroupError, GroupSpec, Timeouts
+from tests.contract.launchers import on
 from tests.support import PATIENCE, Events, hang, rank_of, world_sum
 
 
@@ -36,6 +37,7 @@ def start(local, size=2, on_event=None, **limits):
     return coordinator.start_blocking(spec, launcher=local, on_event=on_event)
 
 
+@on("local", "hosts")
 def test_later_calls_run_and_are_answered_before_the_futures_are_done(launcher):
     with coordinator.start_blocking(GroupSpec(2), launcher=launcher(2)) as group:
         first, second = group.submit(promise, "a"), group.submit(promise, "b")
@@ -113,6 +115,7 @@ def test_a_future_that_is_never_done_times_out_and_its_rank_is_named(local):
         answer = group.options(timeout=1).submit(lambda ctx: promise(ctx) if ctx.rank else None)
         while not answer.done():  # Other calls don't keep it alive.
             group.submit(rank_of).exception()
+            time.sleep(0.02)
         answer.result()
     assert (caught.value.kind, caught.value.ranks) == ("timeout", (1,))
     assert "rank 1" in caught.value.summary

@@ -1,5 +1,7 @@
 """Any fault, in any phase, on any launcher: one error, the right rank, and nothing left."""
 
+import itertools
+import operator
 import os
 import signal
 
@@ -8,6 +10,7 @@ import pytest
 from coordinator import GroupError, GroupSpec, Timeouts, testing
 from coordinator.model.spec import BUILT_IN_PHASES
 from coordinator.testing import Fault
+from tests.contract.launchers import ALL, PROCESSES, on
 from tests.support import existing, pids_of, rank_of, world_sum
 
 EXPECTED = {
@@ -18,14 +21,22 @@ EXPECTED = {
     "hang": ("timeout", None, None),
 }
 KINDS = list(EXPECTED)
-#: Every pair of launcher, phase and kind of fault. FULL_MATRIX makes it every triple.
-MATRIX = [
-    (launcher, phase, kind)
-    for shift, launcher in enumerate(("local", "hosts", "ray", "actors"))
-    for at, phase in enumerate(BUILT_IN_PHASES)
-    for kind in KINDS
-    if launcher == "local" or kind == KINDS[(at + shift) % len(KINDS)] or os.getenv("FULL_MATRIX")
-]
+#: Each fault in each phase, with the launchers of processes taking turns.
+PAIRS = {
+    (PROCESSES[(row + column) % len(PROCESSES)], phase, kind)
+    for row, phase in enumerate(BUILT_IN_PHASES)
+    for column, kind in enumerate(KINDS)
+}
+#: A fault other than an exception costs a new actor, so each of those strikes an actor only once.
+ON_ACTORS = {"preflight": "hang", "device": "kill", "warmup": "segfault", "worker": "exit"}
+PAIRS |= {("actors", phase, ON_ACTORS.get(phase, "raise")) for phase in BUILT_IN_PHASES}
+TRIPLES = list(itertools.product(ALL, BUILT_IN_PHASES, KINDS))
+MATRIX = [pytest.param(*each, marks=() if each in PAIRS else pytest.mark.long) for each in TRIPLES]
+
+
+def test_a_plain_run_covers_every_pair_of_launcher_phase_and_fault():
+    for pair in itertools.starmap(operator.itemgetter, itertools.combinations(range(3), 2)):
+        assert set(map(pair, PAIRS)) == set(map(pair, TRIPLES))
 
 
 @pytest.mark.parametrize(("launcher_kind", "phase", "kind"), MATRIX)
@@ -51,6 +62,7 @@ async def test_a_fault_in_any_phase_names_its_rank(launcher, launcher_kind, phas
         assert not existing(pids_of(starting)) and not error.survivors
 
 
+@on("local", "actors")
 async def test_an_error_in_a_call_reaches_every_pending_and_later_call(launcher):
     fault = Fault("raise", rank=1, call="world_sum", error=KeyError("lost"))
     group = await testing.start(GroupSpec(2), faults=[fault], launcher=launcher(2))
@@ -67,6 +79,7 @@ async def test_an_error_in_a_call_reaches_every_pending_and_later_call(launcher)
     await group.close()
 
 
+@on("local", "hosts", "ray")
 async def test_a_death_while_idle_fails_the_group(launcher):
     async with testing.start(GroupSpec(2), launcher=launcher(2)) as group:
         os.kill(pids_of(group)[1], signal.SIGKILL)

@@ -7,6 +7,7 @@ import pytest
 import coordinator
 from coordinator import CallError, GroupError, GroupSpec, Phase
 from coordinator.model.spec import BUILT_IN_PHASES
+from tests.contract.launchers import on
 from tests.support import Events, world_sum
 
 
@@ -54,6 +55,7 @@ async def test_a_group_starts_answers_and_closes(launcher, launcher_kind):
     assert group.status().state == "closed" and list(group.status().timings) == order
 
 
+@on("local", "hosts")
 @pytest.mark.parametrize("mode", ["default", "private"])
 def test_ranks_are_laid_out_as_in_vllm(launcher, mode):
     def look(ctx):
@@ -75,6 +77,7 @@ def test_ranks_are_laid_out_as_in_vllm(launcher, mode):
     assert has_default == (mode == "default")
 
 
+@on("local", "hosts", "ray")
 async def test_an_abort_ends_calls_in_flight(launcher):
     async with coordinator.start(GroupSpec(2), launcher=launcher(2)) as group:
         stuck = group.options(ranks=[0]).submit(world_sum)

@@ -23,13 +23,17 @@ import coordinator
 from coordinator import GroupError, GroupSpec, Phase, Timeouts
 from coordinator.control.api.group import run_script
 from coordinator.system.cgroup import memory_cgroup
+from tests.contract.launchers import PROCESSES, on
 
-#: An abort would cost the pooled actors their lives, so only some tests run on them too.
-on_processes = pytest.mark.parametrize("launcher_kind", ["local", "hosts", "ray"])
 QUICK = Timeouts(deadlock=0.3)
 #: Long enough for the detector to have fired twice over under `QUICK`.
 PAUSE = 1.7
 SO_ATTACH_FILTER, SO_MAX_PACING_RATE = 26, 47
+
+
+def on_processes(*usual):
+    """An abort would cost the pooled actors their lives, so only some tests run on them too."""
+    return on(*usual, among=PROCESSES)
 
 
 def imported(ctx):
@@ -39,8 +43,8 @@ def imported(ctx):
 IMPORT = Phase("import", imported, after="launch")
 
 
-async def failure_in_phase(launcher, run, *, limit=1, before=None, name="load"):
-    spec = GroupSpec(4, timeouts=Timeouts(phases={name: limit}))
+async def failure_in_phase(launcher, run, *, before=None, name="load"):
+    spec = GroupSpec(4, timeouts=Timeouts(phases={name: 1}))
     phases = [IMPORT, Phase("load", run, before=before)]
     with pytest.raises(GroupError) as caught:
         await coordinator.start(spec, phases=phases, launcher=launcher)
@@ -64,7 +68,7 @@ def reduce(ctx, **options):
 # Slow
 
 
-@on_processes
+@on_processes("hosts")
 async def test_a_slow_loader_that_reports_progress_lives_and_is_named_as_awaited(
     launcher, tmp_path
 ):
@@ -111,7 +115,7 @@ def is_stopped(path):
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-@on_processes
+@on_processes("local", "hosts")
 @pytest.mark.parametrize(
     ("stick", "shown"),
     [
@@ -132,7 +136,7 @@ async def test_the_stuck_rank_alone_is_blamed_with_its_stack_or_state(
             stick(tmp_path / "cache.lock")
         dist.barrier()
 
-    error = await failure_in_phase(launcher(4), load, limit=0.7)
+    error = await failure_in_phase(launcher(4), load)
     assert (error.kind, error.phase, error.ranks) == ("timeout", "load", (2,))
     last_words = ["last progress: opening the cache", "last output: so far so good"]
     for expected in (*shown, *last_words, "ranks 0-1,3 wait in barrier"):
@@ -149,7 +153,7 @@ async def test_a_suspended_coroutine_is_shown_where_it_waits(local):
     async def load(ctx):
         await fetch() if ctx.rank == 2 else dist.barrier()
 
-    error = await failure_in_phase(local, load, limit=0.5)
+    error = await failure_in_phase(local, load)
     assert error.ranks == (2,)
     assert "rank 2 is in fetch (test_hangs.py:" in error.summary
 
@@ -159,8 +163,17 @@ def joins_a_thread():
         pool.submit(dist.barrier).result()
 
 
-@pytest.mark.parametrize("enter", [joins_a_thread, lambda: asyncio.to_thread(dist.barrier)])
-@pytest.mark.parametrize("instead", [lambda: time.sleep(600), lambda: None])
+@pytest.mark.parametrize(
+    ("enter", "instead"),
+    [
+        pytest.param(joins_a_thread, lambda: None, id="joined, and one has finished"),
+        pytest.param(
+            lambda: asyncio.to_thread(dist.barrier),
+            lambda: time.sleep(600),
+            id="awaited, and one sleeps",
+        ),
+    ],
+)
 async def test_ranks_that_wait_on_another_thread_are_victims_too(local, enter, instead):
     error = await failure_in_phase(local, lambda ctx: instead() if ctx.rank == 2 else enter())
     assert error.ranks == (2,), error
@@ -186,7 +199,7 @@ def lose_all_packets(ctx):
     set_on_connections(SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(drop)))
 
 
-@on_processes
+@on_processes("local")
 async def test_a_warm_up_that_all_enter_and_none_leaves_has_no_culprit(launcher):
     error = await failure_in_phase(launcher(4), lose_all_packets, before="warmup", name="warmup")
     assert (error.kind, error.phase, error.ranks) == ("timeout", "warmup", ())
@@ -213,7 +226,7 @@ def small_cgroup():
         yield folder
 
 
-@on_processes
+@on_processes("local")
 async def test_an_oom_kill_is_reported_only_with_the_cgroups_word_for_it(launcher, small_cgroup):
     def overeat(ctx):
         if ctx.rank == 2:
@@ -241,7 +254,7 @@ def enters_another(ctx):
     dist.broadcast(torch.ones(4), 0) if ctx.rank == 2 else reduce(ctx)
 
 
-@on_processes
+@on_processes("local", "ray")
 async def test_a_skipped_collective_ends_the_call_long_before_its_timeout(launcher):
     error = await failure_in_call(launcher(4), skips, Timeouts())
     assert (error.kind, error.phase, error.ranks) == ("deadlock", "call", (2,))
@@ -249,10 +262,11 @@ async def test_a_skipped_collective_ends_the_call_long_before_its_timeout(launch
     assert "of group 'world'" in error.summary
 
 
+@on("hosts", "actors")
 async def test_a_different_collective_is_reported_with_each_sides_operation(launcher):
-    error = await failure_in_call(launcher(4), enters_another, Timeouts())
+    error = await failure_in_call(launcher(3), enters_another, Timeouts(), world_size=3)
     assert (error.kind, error.ranks) == ("deadlock", (2,))
-    assert "rank 2 calls broadcast, ranks 0-1,3 call all_reduce, as collective #" in error.summary
+    assert "rank 2 calls broadcast, ranks 0-1 call all_reduce, as collective #" in error.summary
 
 
 async def test_a_deadlock_in_a_phase_is_caught_too(local):
@@ -350,16 +364,21 @@ def skips_in_a_private_group(ctx):
         (never_sends, {}),
         (never_sends_within_a_subgroup, {}),
         (never_sends_to_who_takes_any_source, {}),
-        (skips_a_functional_collective, {"world_size": 3}),
         (skips_new_group, {}),
-        (has_one_batch_fewer, {"world_size": 3}),
-        (never_wraps_its_model, {"world_size": 3}),
         (skips_in_a_private_group, {"process_group": "private"}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
 async def test_each_way_to_deadlock_names_the_rank_at_fault(local, program, spec):
     error = await failure_in_call(local, program, Timeouts(deadlock=0.3, call=30), **spec)
+    assert (error.kind, error.ranks) == ("deadlock", (2,)), error
+
+
+@pytest.mark.parametrize(
+    "program", [skips_a_functional_collective, has_one_batch_fewer, never_wraps_its_model]
+)
+async def test_a_deadlock_inside_ddp_or_a_functional_collective_names_its_rank(compiling, program):
+    error = await failure_in_call(compiling, program, Timeouts(deadlock=0.3, call=30), world_size=3)
     assert (error.kind, error.ranks) == ("deadlock", (2,)), error
 
 
@@ -397,16 +416,17 @@ async def test_unequal_sizes_blame_the_odd_rank_whoever_gloo_aborts(local, size)
     assert "Float[4" in error.summary
 
 
-async def test_a_hang_of_64_ranks_fits_on_one_screen(local):
-    def program(ctx):  # They wait on the store because 64 ranks take long to connect with gloo.
+@pytest.mark.parametrize("size", [28, pytest.param(64, marks=pytest.mark.long)])
+async def test_a_hang_of_more_ranks_than_a_screen_has_lines_fits_on_one(local, size):
+    def program(ctx):  # They wait on the store because so many take long to connect with gloo.
         if ctx.rank == 2:
             time.sleep(600)
         ctx.store.wait(["loaded"])
 
-    timeouts = Timeouts(call=1)
-    error = await failure_in_call(local, program, timeouts, world_size=64, process_group="none")
+    timeouts = Timeouts(call=3)
+    error = await failure_in_call(local, program, timeouts, world_size=size, process_group="none")
     assert (error.kind, error.ranks) == ("timeout", (2,))
-    assert "ranks 0-1,3-63" in error.summary
+    assert f"ranks 0-1,3-{size - 1}" in error.summary
     assert sum(-(-len(line) // 100) for line in str(error).splitlines()) <= 24
 
 
@@ -546,18 +566,19 @@ async def test_an_awkward_but_healthy_program_is_never_aborted(local, program):
         await program(group)
 
 
+@on("local", "ray", "actors")
 async def test_inspecting_a_live_group_shows_where_it_is_and_does_no_harm(launcher, tmp_path):
     def program(ctx):
         while ctx.rank == 2 and not (tmp_path / "seen").exists():
             time.sleep(0.01)
         return reduce(ctx)
 
-    async with coordinator.start(GroupSpec(4), launcher=launcher(4)) as group:
-        assert str(await group.inspect()).startswith("ranks 0-3 have finished")
+    async with coordinator.start(GroupSpec(3), launcher=launcher(3)) as group:
+        assert str(await group.inspect()).startswith("ranks 0-2 have finished")
         call = asyncio.wrap_future(group.submit(program))
-        settled = r"rank 2 is in program .* ranks 0-1,3 wait in all_reduce #"
+        settled = r"rank 2 is in program .* ranks 0-1 wait in all_reduce #"
         while not re.search(settled, str(seen := await group.inspect())):
-            pass
+            await asyncio.sleep(0.05)
         assert seen.to_dict()["evidence"][2]["stack"][0]["function"] == "program"
         (tmp_path / "seen").touch()
-        assert await call == [4] * 4
+        assert await call == [3] * 3

@@ -5,6 +5,7 @@ import torch
 
 import coordinator
 from coordinator import GroupError, GroupSpec
+from tests.contract.launchers import on
 
 
 class Station:
@@ -43,6 +44,7 @@ async def test_messages_are_answered_drained_and_outlast_the_close(launcher, tmp
     assert (tmp_path / "end").read_text() == "200"
 
 
+@on("local")
 async def test_a_handler_that_raises_fails_the_group_with_its_own_exception(launcher):
     with pytest.raises(GroupError) as caught:
         async with coordinator.start(GroupSpec(2), worker=Station, launcher=launcher(2)) as group:

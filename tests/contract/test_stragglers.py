@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from coordinator import GroupSpec, start, start_blocking
+from tests.contract.launchers import on
 from tests.support import Events, wait_until
 
 
@@ -43,7 +44,7 @@ def pipeline(ctx, steps):
         dist.all_reduce(torch.zeros(1), group=ctx.world.group)
 
 
-@pytest.mark.parametrize("launcher_kind", ["local", "hosts"])
+@on("local", among=("local", "hosts"))
 def test_80_ms_among_50_is_named_within_60_steps(launcher):
     with start_blocking(GroupSpec(4), launcher=launcher(4), on_event=(events := Events())) as group:
         group.call(train, 60, slow=[2])
@@ -125,9 +126,10 @@ def test_a_pipelines_bubble_names_nobody(local, spec, job):
     assert events.of("straggler") == []
 
 
-def test_an_even_job_under_load_names_nobody_in_10_runs(local):
+@pytest.mark.parametrize(("lanes", "runs"), [(1, 1), pytest.param(5, 2, marks=pytest.mark.long)])
+def test_an_even_job_under_load_names_nobody(local, lanes, runs):
     async def lane():
-        for run in range(2):
+        for run in range(runs):
             events = Events()
             async with start(GroupSpec(4), launcher=local, on_event=events) as group:
                 await group.call(train, 60, path="gloo" if run % 2 else "ours")
@@ -135,7 +137,7 @@ def test_an_even_job_under_load_names_nobody_in_10_runs(local):
             assert events.of("straggler") == []
 
     async def main():
-        await asyncio.gather(*(lane() for _ in range(5)))
+        await asyncio.gather(*(lane() for _ in range(lanes)))
 
     with contextlib.ExitStack() as stack:
         busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))

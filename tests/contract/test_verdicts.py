@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from coordinator import GroupError, GroupSpec, Timeouts
+from tests.contract.launchers import PROCESSES, on
 from tests.support import Events, hang
 
 QUICK = Timeouts(deadlock=0.3, call=60)
@@ -48,7 +49,7 @@ def test_calls_on_other_ranks_do_not_hide_a_deadlock(start_group):
     crossed = group.options(ranks=[0, 1]).submit(lambda ctx: dist.recv(torch.ones(1), 1 - ctx.rank))
     with pytest.raises(GroupError) as caught:
         while True:
-            group.options(ranks=[2]).call(lambda ctx: None)
+            group.options(ranks=[2]).call(lambda ctx: time.sleep(0.02))
     assert (caught.value.kind, caught.value.ranks) == ("deadlock", (0, 1))
     assert "it is a tie" in str(crossed.exception())
 
@@ -160,7 +161,7 @@ def test_one_rank_with_a_collective_more_than_the_others_is_the_culprit(failure)
     assert "in program: write_snapshot()" in str(error)
 
 
-@pytest.mark.parametrize("launcher_kind", ["local", "hosts", "ray"])
+@on("hosts", among=PROCESSES)
 def test_the_report_shows_where_the_ranks_first_parted(failure, launcher):
     def mean(value):
         dist.all_reduce(torch.tensor([value]))
@@ -246,7 +247,7 @@ def test_a_rank_deep_in_a_library_is_shown_at_its_own_line(failure):
     assert "rank 1 is in program" in failure(program, 2, Timeouts(call=1)).summary
 
 
-def test_stages_of_torchs_pipeline_that_disagree_on_microbatches_are_caught(failure):
+def test_stages_of_torchs_pipeline_that_disagree_on_microbatches_are_caught(failure, compiling):
     def program(ctx):
         from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
@@ -254,7 +255,7 @@ def test_stages_of_torchs_pipeline_that_disagree_on_microbatches_are_caught(fail
         schedule = ScheduleGPipe(stage, 2 + 2 * ctx.rank, loss_fn=torch.nn.functional.mse_loss)
         schedule.step(target=torch.ones(16, 8)) if ctx.rank else schedule.step(torch.ones(8, 8))
 
-    error = failure(program, 2)
+    error = failure(program, 2, launcher=compiling)
     assert error.kind == "deadlock"
     assert "rank 1 waits for message" in error.summary
     assert "schedule.step(" in str(error)
