@@ -6,31 +6,31 @@ import signal
 import subprocess
 
 import pytest
-import torch
 
-from coordinator import GroupError, GroupSpec, Phase
-from coordinator.cli import app
+from coordinator import GroupError, GroupSpec, Phase, Ray
+from coordinator.cli.check import choose_launcher
 from coordinator.model.spec import BUILT_IN_PHASES
 from coordinator.rank.startup.collective_checks import check_collectives
+from tests.cli.support import run_here
 from tests.service.harness import COMMAND, PATIENCE, Process, coordinator, is_running, until
 
 PHASES = [*BUILT_IN_PHASES, "collectives"]
 
 
-def test_a_pipe_gets_a_plain_line_for_each_phase_and_why_the_fast_path_is_off():
-    done = coordinator("check", "-n", 3, "--custom-all-reduce", "off", "--device", "cpu")
+def test_a_pipe_gets_a_plain_line_for_each_phase_and_why_the_fast_path_is_off(warm):
+    done = warm("check", "-n", 2, "--custom-all-reduce", "off", "--device", "cpu")
     assert (done.returncode, done.stderr) == (0, "")
     assert re.findall(r"^ok +(\w+) +[\d.]+ m?s$", done.stdout, re.MULTILINE) == PHASES
     assert (
         'all-reduce  gloo\n            not the fast path: custom_all_reduce is "off"' in done.stdout
     )
-    assert "3 ranks started, passed and closed" in done.stdout
+    assert "2 ranks started, passed and closed" in done.stdout
     assert "\x1b" not in done.stdout
 
 
-def test_json_and_the_trace_cover_every_rank_and_group(tmp_path):
+def test_json_and_the_trace_cover_every_rank_and_group(warm, tmp_path):
     trace = tmp_path / "trace.json"
-    done = coordinator("check", "--tp", 2, "--pp", 2, "--device", "cpu", "--json", "--trace", trace)
+    done = warm("check", "--tp", 2, "--pp", 2, "--device", "cpu", "--json", "--trace", trace)
     report = json.loads(done.stdout)
     assert (done.returncode, report["ok"], report["state"]) == (0, True, "closed")
     assert [list(rank["timings"]) for rank in report["ranks"]] == [PHASES] * 4
@@ -49,8 +49,8 @@ def test_a_reader_that_leaves_early_does_not_turn_a_pass_into_a_failure():
         assert (check.wait(PATIENCE), check.stderr.read()) == (0, b"")
 
 
-def test_an_injected_fault_exits_1_with_its_report_as_json():
-    done = coordinator("check", "-n", 3, "--device", "cpu", "--inject", "kill:2:warmup", "--json")
+def test_an_injected_fault_exits_1_with_its_report_as_json(warm):
+    done = warm("check", "-n", 3, "--device", "cpu", "--inject", "kill:2:warmup", "--json")
     report = json.loads(done.stdout)
     assert (done.returncode, report["ok"]) == (1, False)
     error = report["error"]
@@ -88,6 +88,8 @@ def test_ctrl_c_exits_130_and_leaves_nothing():
 
 def test_one_wrong_element_in_one_collective_is_found(start_group):
     def corrupt(ctx):
+        import torch
+
         honest = torch.distributed.broadcast
 
         def broadcast(tensor, **options):
@@ -136,6 +138,11 @@ def test_one_wrong_element_in_one_collective_is_found(start_group):
         ("run --tee 4 train.py", "--tee must be"),
         ("run --log-dir train.py/logs train.py", "can't make a folder"),
         ("run --signals-to-handle SIGKILL train.py", "no signal that can be handled"),
+        ("run --report missing/report.json train.py", "--report missing/report.json: can't write"),
+        ("run --report . train.py", "--report .: can't write"),
+        ("run --stall soon train.py", "--stall must be"),
+        ("run --stall 0 train.py", "--stall must be"),
+        ("run --stall 5 --no-record train.py", "--stall needs the operation log"),
         ("check --hosts a", "needs --nnodes"),
         ("check --hosts a --nnodes 3 -n 2", "2 ranks can't check 3 nodes"),
         ("check --nnodes 2", "need --hosts"),
@@ -152,14 +159,23 @@ def test_one_wrong_element_in_one_collective_is_found(start_group):
         ("serve absent.toml", "can't read absent.toml"),
     ],
 )
-def test_wrong_usage_exits_2_and_names_the_mistake(line, complaint, tmp_path, monkeypatch, capsys):
-    (tmp_path / "train.py").touch()
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", ["coordinator", *line.split()])
-    with pytest.raises(SystemExit) as caught:
-        app.main()
-    assert caught.value.code == 2
-    assert complaint in capsys.readouterr().err
+def test_wrong_usage_exits_2_and_names_the_mistake(line, complaint, write):
+    write("train.py", "print('started')")
+    done = run_here(*line.split())
+    assert (done.returncode, done.stdout) == (2, "")
+    assert complaint in done.stderr
+
+
+def test_check_takes_its_launcher_from_the_options():
+    launcher = choose_launcher("auto", 4, None, None, "none", None)
+    assert (type(launcher), launcher.address, launcher.ranks_per_node) == (Ray, "auto", 4)
+
+
+def test_too_few_descriptors_are_named_without_a_traceback():
+    limited = ["sh", "-c", 'ulimit -n 8; exec "$@"', "sh", *COMMAND, "run", "x.py"]
+    done = subprocess.run(limited, capture_output=True, text=True, timeout=PATIENCE)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 2)
+    assert "ulimit -n) is 8" in done.stderr
 
 
 def test_help_imports_nothing_heavy():

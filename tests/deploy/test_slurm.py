@@ -6,6 +6,8 @@ import subprocess
 import psutil
 import pytest
 
+from coordinator.cli.job.rendezvous import read_rendezvous
+from coordinator.cli.job.torchrun import translate
 from tests.deploy.conftest import DEPLOY, NODE, PATH, client, tool, total, wait_for_probe
 from tests.service.harness import Process
 
@@ -58,8 +60,17 @@ def test_the_job_serves_from_two_nodes_and_drains_on_slurms_signal(box, job):
         batch.line_with("the tasks exited with 0 and 0")
 
 
-def test_the_job_runs_a_script_on_two_nodes(box, job):
-    with Process([*box, *job, "run", "-n", 4, DEPLOY / "example_train.py"]) as batch:
+def test_the_job_gives_run_the_options_with_which_its_nodes_meet(job, tmp_path):
+    """The pods' test runs the example script on two real nodes."""
+    (tmp_path / "coordinator").write_text('#!/bin/sh\necho "$*"\n')
+    (tmp_path / "coordinator").chmod(0o755)
+    with Process(["env", *job, "run", "-n", 4, "train.py"]) as batch:
         batch.line_with("the tasks exited with 0 and 0")
-    assert batch.output.count("is one of 4") == 4
-    assert "coordinator: --" not in batch.output
+    ours = {"--nnodes": True, "-n": True}
+    for number, line in enumerate(sorted(batch.lines[:2])):
+        command, *words = line.split()
+        rest, options = translate(words, ours)
+        assert [command, *rest] == ["run", "--nnodes", "2", "-n", "4", "train.py"]
+        meeting = read_rendezvous(options, (2, 2), options.take("--rdzv-id"), None)
+        assert (str(meeting.address), meeting.job_id) == (f"{NODE}:24567", "1234567")
+        assert (meeting.node_rank, options.unused()) == (number, [])

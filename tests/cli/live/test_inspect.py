@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -15,8 +17,9 @@ import pytest
 
 from coordinator import GroupSpec, Timeouts, start_blocking
 from coordinator.cli.live.discovery import list_groups
-from tests.service.harness import COMMAND, Process, coordinator, until
-from tests.support import PATIENCE, caller, pids_of, world_sum
+from tests.cli.support import run_here
+from tests.service.harness import COMMAND, Process, until
+from tests.support import caller, pids_of, world_sum
 
 JOB = """
 import os, sys, time
@@ -37,6 +40,12 @@ print("sum", total.item())
 """
 
 
+@pytest.fixture
+def gate(tmp_path):
+    """Ranks go on once this file exists."""
+    return tmp_path / "gate"
+
+
 def late_sum(ctx, gate, rank=1):
     while ctx.rank == rank and not gate.exists():
         time.sleep(0.01)
@@ -44,17 +53,17 @@ def late_sum(ctx, gate, rank=1):
 
 
 def inspect(*arguments):
-    done = coordinator("inspect", *arguments)
+    done = run_here("inspect", *arguments)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
 
 
 def inspection(pid, matches=lambda found: True):
     def look():
-        done = coordinator("inspect", pid, "--json")
+        done = run_here("inspect", pid, "--json")
         return done.returncode == 0 and matches(found := json.loads(done.stdout)) and found
 
-    return until(look)
+    return until(look, pause=0.1)
 
 
 def all_wait(found):
@@ -62,14 +71,16 @@ def all_wait(found):
 
 
 def listed(pid):
-    return [row for row in json.loads(coordinator("ps", "--json").stdout) if row["pid"] == pid]
+    return [row for row in json.loads(run_here("ps", "--json").stdout) if row["pid"] == pid]
 
 
 def group_id(group):
     return group.status().group
 
 
-def test_a_stuck_job_is_read_from_another_process_and_then_finishes(write, gate, tmp_path):
+def test_a_stuck_job_is_read_and_watched_from_another_process_until_it_finishes(
+    write, gate, tmp_path
+):
     write("job.py", JOB)
     with Process([*COMMAND, "run", "-n", 4, "job.py"]) as job:
         job.line_with("batch 7")
@@ -89,12 +100,17 @@ def test_a_stuck_job_is_read_from_another_process_and_then_finishes(write, gate,
         (row,) = listed(pid)
         assert (row["size"], row["state"], row["group"]) == (4, "ready", found["group"])
         assert "run -n 4 job.py" in row["command"]
-        line = next(line for line in coordinator("ps").stdout.splitlines() if row["group"] in line)
+        line = next(line for line in run_here("ps").stdout.splitlines() if row["group"] in line)
         assert line.split()[:4] == [str(pid), row["group"], "4", "ready"]
 
-        assert coordinator("inspect", pid, "--trace", tmp_path / "trace.json").returncode == 0
-        gate.touch()
-        assert job.exit_status() == 0
+        assert run_here("inspect", pid, "--trace", tmp_path / "trace.json").returncode == 0
+        with Process([*COMMAND, "inspect", pid, "--watch", "--json"]) as watch:
+            until(lambda: len(watch.lines) >= 2)
+            gate.touch()
+            assert job.exit_status() == watch.exit_status() == 0
+    first, second = (json.loads(line)["call"]["seconds"] for line in watch.lines[:2])
+    assert second > first
+    assert watch.lines[-1].endswith(f"process {pid} has ended\n")
     assert job.output.count("sum 4.0") == 4
     assert listed(pid) == []
 
@@ -107,21 +123,31 @@ def test_a_stuck_job_is_read_from_another_process_and_then_finishes(write, gate,
         assert all(each["ts"] >= 0 and each["dur"] >= 0 for each in own)
 
 
-def test_it_covers_every_host_and_works_from_a_node_that_joined(launcher, launcher_kind, gate):
-    with start_blocking(GroupSpec(2), launcher=launcher(2)) as group:
+def test_a_rank_on_a_node_that_joined_leads_to_its_whole_group(hosts, gate):
+    assert any(" join " in row["command"] for row in inspect_by_each_rank(hosts, gate))
+
+
+def test_a_users_actor_leads_to_the_group_whose_rank_it_hosts(ray_actors, gate):
+    rows = inspect_by_each_rank(ray_actors(2), gate)
+    assert not any(" join " in row["command"] for row in rows)
+
+
+def inspect_by_each_rank(launcher, gate):
+    """Checks what `inspect` shows of a waiting group, and returns the group's rows of `ps`."""
+    with start_blocking(GroupSpec(2), launcher=launcher) as group:
         first, second = (group.submit(late_sum, gate) for _ in range(2))
         for pid in pids_of(group):
             found = inspection(pid, all_wait)
             assert (found["group"], found["awaited"]) == (group_id(group), [1])
             assert (found["call"]["name"], found["call"]["queued"]) == ("late_sum", 1)
             assert all(rank["doing"] for rank in found["ranks"])
-        rows = json.loads(coordinator("ps", "--json").stdout)
+        rows = json.loads(run_here("ps", "--json").stdout)
         rows = [row for row in rows if row["group"] == group_id(group)]
         assert os.getpid() in [row["pid"] for row in rows]
-        assert any(" join " in row["command"] for row in rows) == (launcher_kind == "hosts")
         assert all("in call 'late_sum'" in row["doing"] for row in rows)
         gate.touch()
         assert first.result() == second.result() == [2, 2]
+    return rows
 
 
 def test_a_stopped_rank_is_shown_as_stopped(local, gate):
@@ -137,50 +163,66 @@ def test_a_stopped_rank_is_shown_as_stopped(local, gate):
         assert result.result() == [2, 2]
 
 
-@pytest.mark.parametrize("block", ["loop", "gil", "stop"])
-def test_it_answers_while_the_caller_is_blocked(block, gate):
+def test_it_answers_while_the_caller_is_blocked_and_forgets_one_that_was_killed(gate):
     source = f"""
-        import asyncio, ctypes, pathlib, signal
-        from tests.cli.live.test_inspect import late_sum
+        import asyncio, ctypes, pathlib, sys
+
+        def late_sum(ctx):
+            while ctx.rank == 1 and not pathlib.Path({str(gate)!r}).exists():
+                time.sleep(0.01)
+            return world_sum(ctx)
 
         async def main():
             async with coordinator.start(coordinator.GroupSpec(2)) as group:
-                result = group.submit(late_sum, pathlib.Path({str(gate)!r}))
+                result = group.submit(late_sum)
                 while not (await group.inspect()).to_dict()["waits"]:
                     pass
-                print("blocking")
-                library = ctypes.PyDLL(None) if {block!r} == "gil" else ctypes.CDLL(None)
-                library.read(0, ctypes.create_string_buffer(1), 1)
+                for library in (ctypes.CDLL(None), ctypes.PyDLL(None)):  # The second holds the GIL.
+                    print("blocking")
+                    library.read(0, ctypes.create_string_buffer(1), 1)
                 print(await asyncio.wrap_future(result))
+                if not os.fork():
+                    os.read(0, 1)
+                    os._exit(0)
+                print(group.status().group)
+                os.read(0, 1)
 
         asyncio.run(main())
     """
     with caller(source) as process:
+
+        def check(state):
+            found = inspection(process.pid, lambda found: found["state"] == state)
+            assert (found["awaited"], found["call"]["name"]) == ([1], "late_sum")
+            assert ("what one host sees" in found["text"]) == (state == "unknown")
+            assert "late_sum" in listed(process.pid)[0]["doing"]
+
         assert process.stdout.readline() == "blocking\n"
-        if block == "stop":
-            process.send_signal(signal.SIGSTOP)
-        state = "ready" if block == "loop" else "unknown"
-        found = inspection(process.pid, lambda found: found["state"] == state)
-        assert (found["awaited"], found["call"]["name"]) == ([1], "late_sum")
-        assert ("what one host sees" in found["text"]) == (block != "loop")
-        assert "late_sum" in listed(process.pid)[0]["doing"]
+        check("ready")
+        process.send_signal(signal.SIGSTOP)
+        check("unknown")
         process.send_signal(signal.SIGCONT)
+        print(file=process.stdin, flush=True)
+        assert process.stdout.readline() == "blocking\n"
+        check("unknown")
         gate.touch()
-        assert process.communicate("\n", PATIENCE)[0] == "[2, 2]\n"
+        print(file=process.stdin, flush=True)
+        assert process.stdout.readline() == "[2, 2]\n"
+
+        group = process.stdout.readline().strip()
+        assert [each.pid for each in list_groups() if each.id == group] == [process.pid]
+        process.kill()  # Its fork lives on, with copies of its sockets.
+        until(lambda: group not in run_here("ps").stdout, pause=0.1)
 
 
-def test_a_start_that_is_held_up_shows_its_phase(gate):
-    source = f"""
-        import pathlib
-        from tests.cli.live.test_inspect import late_sum
-        worker = lambda ctx: late_sum(ctx, pathlib.Path({str(gate)!r}))
-        coordinator.start_blocking(coordinator.GroupSpec(2), worker=worker).close()
-    """
-    with caller(source) as process:
-        found = inspection(process.pid, lambda found: found["phase"] == "worker" and found["waits"])
-        assert (found["state"], found["awaited"]) == ("starting", [1])
-        gate.touch()
-        assert process.wait(PATIENCE) == 0
+def test_a_start_that_is_held_up_shows_its_phase(local, gate):
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as release:
+        release.callback(gate.touch)
+        worker = partial(late_sum, gate=gate)
+        start = pool.submit(start_blocking, GroupSpec(2), worker=worker, launcher=local)
+        found = inspection(os.getpid(), lambda found: found["phase"] == "worker" and found["waits"])
+    start.result().close()
+    assert (found["state"], found["awaited"]) == ("starting", [1])
 
 
 def test_a_process_with_two_groups_shows_both_or_the_one_named(local):
@@ -196,41 +238,12 @@ def test_a_process_with_two_groups_shows_both_or_the_one_named(local):
             assert group_id(two) in text
 
 
-def test_watch_goes_on_until_the_job_ends(write, gate):
-    write("job.py", JOB)
-    with Process([*COMMAND, "run", "-n", 3, "job.py"]) as job:
-        job.line_with("batch 7")
-        with Process([*COMMAND, "inspect", job.popen.pid, "--watch", "--json"]) as watch:
-            until(lambda: len(watch.lines) >= 2)
-            gate.touch()
-            assert job.exit_status() == watch.exit_status() == 0
-    first, second = (json.loads(line)["call"]["seconds"] for line in watch.lines[:2])
-    assert second > first
-    assert watch.lines[-1].endswith(f"process {job.popen.pid} has ended\n")
-
-
-def test_a_killed_caller_is_not_listed_though_a_fork_of_it_lives():
-    source = """
-        group = coordinator.start_blocking(coordinator.GroupSpec(1))
-        if not os.fork():
-            os.read(0, 1)
-            os._exit(0)
-        print(group.status().group)
-        os.read(0, 1)
-    """
-    with caller(source) as process:
-        group = process.stdout.readline().strip()
-        assert [each.pid for each in list_groups() if each.id == group] == [process.pid]
-        process.kill()
-        until(lambda: group not in coordinator("ps").stdout)
-
-
 def test_a_socket_left_by_a_kill_is_removed_and_never_shown():
     path = Path(f"/tmp/coordinator-inspect.caller.0bad0bad.{os.urandom(8).hex()}")
     with socket.socket(socket.AF_UNIX) as sock:
         sock.bind(str(path))
     os.utime(path, (0, 0))
-    assert "0bad0bad" not in coordinator("ps").stdout
+    assert "0bad0bad" not in run_here("ps").stdout
     assert not path.exists()
 
 
@@ -287,6 +300,6 @@ def test_mistakes_are_named(local, tmp_path):
             ([rank, "--watch", "--trace", "file"], 2, "not both"),
             (["0"], 2, "Invalid value"),
         ]:
-            done = coordinator("inspect", *arguments)
+            done = run_here("inspect", *arguments)
             assert (done.returncode, done.stdout) == (status, "")
             assert text in done.stderr

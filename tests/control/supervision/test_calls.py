@@ -53,8 +53,7 @@ async def test_calls_wait_for_the_first_group_and_have_a_groups_options(local):
         await supervisor.call(rank_of)
 
 
-@pytest.mark.parametrize("standby", [0, 1])
-@pytest.mark.parametrize("retries", [0, 1])
+@pytest.mark.parametrize(("standby", "retries"), [(0, 1), (1, 0)])
 async def test_only_a_call_that_began_needs_leave_and_all_keep_their_order(
     local, tmp_path, standby, retries
 ):

@@ -19,7 +19,7 @@ from tests.control.supervision.support import (
     noted,
     pids,
 )
-from tests.support import Events, caller, hang, run_caller, wait_until, wait_until_dead
+from tests.support import Events, caller, hang, wait_until, wait_until_dead
 
 ALONE = GroupSpec(1, process_group="none")
 
@@ -51,7 +51,10 @@ def compare_assorted(ctx):
 
     kept, built = ctx.keep("assorted", assorted), assorted()
     assert kept.pop("note") == built.pop("note")
-    torch.testing.assert_close(kept, built, rtol=0, atol=0)
+    (ours, shape), (theirs, expected) = map(torch.utils._pytree.tree_flatten, (kept, built))
+    assert shape == expected
+    for one, other in zip(ours, theirs, strict=True):
+        assert one.dtype == other.dtype and torch.equal(one, other)
     assert kept["tied"][0] is kept["tied"][1]
     assert isinstance(kept["tied"][0], torch.nn.Parameter)
     assert isinstance(kept["odd"], tuple)
@@ -148,44 +151,31 @@ async def test_a_call_does_not_hang_with_another_groups_build(local):
         replacing.cancel()
 
 
-def test_it_all_goes_when_the_caller_is_killed(tmp_path):
+def test_it_needs_no_room_in_dev_shm_and_all_goes_when_the_caller_is_killed(tmp_path):
+    mount = "mount -t tmpfs -o size=64k none /dev/shm"
+    small_shm = ["unshare", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh"]
+    if subprocess.run([*small_shm, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
     source = f"""
         import asyncio, functools
         from tests.control.supervision.support import SPEC, Model
 
         async def main():
-            worker = functools.partial(Model, log="{tmp_path}/log")
-            async with coordinator.Supervisor(SPEC, worker=worker, standby=1) as supervisor:
-                await supervisor.ready(standby=True)
+            worker = functools.partial(Model, log="{tmp_path}/log", size=1 << 22)
+            async with coordinator.Supervisor(SPEC, worker=worker) as supervisor:
+                await (await supervisor.ready()).abort()
+                await supervisor.ready()
                 print("ready")
                 await supervisor.wait()
 
         asyncio.run(main())
     """
-    with caller(source) as process:
+    with caller(source, under=small_shm) as process:
         assert process.stdout.readline() == "ready\n"
         family = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
         assert len(kept_files(family)) == 2
         process.kill()
         wait_until_dead(family)
-
-
-def test_it_needs_no_room_in_dev_shm():
-    source = """
-        import asyncio, subprocess
-        from tests.control.supervision.test_keep import ALONE, keep_ones
-
-        subprocess.run("mount -t tmpfs -o size=64k none /dev/shm".split(), check=True)
-
-        async def main():
-            async with coordinator.Supervisor(ALONE) as supervisor:
-                print(await supervisor.call(keep_ones, "large", size=1 << 22))
-
-        asyncio.run(main())
-    """
-    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
-        pytest.skip("needs a mount namespace")
-    assert run_caller(source, under=["unshare", "--mount"])[0] == f"[{float(1 << 22)}]\n"
 
 
 def keep_more_than_there_is(ctx):

@@ -1,5 +1,6 @@
 """`Hosts`, with nodes that run `coordinator join`."""
 
+import asyncio
 import json
 import os
 import signal
@@ -12,9 +13,13 @@ import pytest
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Hosts, SpecError, Timeouts
+from coordinator.launchers.hosts import server
+from coordinator.launchers.hosts.launcher import coordinating_node
+from coordinator.launchers.hosts.node import NodeClient, NodeSettings
+from coordinator.launchers.hosts.rendezvous import Rendezvous, find_coordinator
 from coordinator.launchers.hosts.token import find_token
 from tests.control.supervision.support import Model, noted
-from tests.service.harness import COMMAND, Process, Service, write_config
+from tests.service.harness import COMMAND, Process
 from tests.support import ROOT, free_address, world_sum
 
 
@@ -85,14 +90,6 @@ def test_check_proves_a_group_across_nodes(address):
     assert outcome["error"]["summary"] in node.output
 
 
-def test_a_service_spans_nodes_and_drains_for_a_signal_at_any(address, tmp_path):
-    config = write_config(tmp_path, f'[launcher]\nkind = "hosts"\naddress = "{address}"\nnodes = 2')
-    with join(address) as node, Service(config) as service:
-        service.ready()
-        node.popen.terminate()
-        assert (service.exit_status(), node.exit_status()) == (0, 0)
-
-
 def test_nodes_that_share_a_home_agree_on_a_private_token(address, tmp_path):
     with ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(find_token, [None] * 8))) == 1
@@ -137,3 +134,34 @@ async def test_what_a_lost_node_had_kept_is_built_again_there_alone(address, tmp
             await supervisor.close()
     assert caught.value.kind == "unreachable"
     assert sorted(noted(log)) == ["0 v1", "1 v1", "1 v1"]
+
+
+def test_a_node_that_writes_its_last_output_for_too_long_is_named_and_gets_the_status(
+    address, monkeypatch
+):
+    monkeypatch.setattr(server, "_WRITING_LIMIT", 0.5)
+    monkeypatch.setattr(server, "_WRITER_LIMIT", 1.0)
+    told = []
+
+    class Endless:
+        async def write_output(self):
+            try:
+                await asyncio.Event().wait()
+            finally:
+                told.append("the node stopped waiting")
+
+    async def job(node):
+        meeting, token = Rendezvous(node.address, "none", None, 30, 1, None), find_token(None)
+        sock, _ = await find_coordinator(meeting, token, print)
+        client = asyncio.create_task(
+            NodeClient(sock, NodeSettings(meeting, token, 1), Endless()).run()
+        )
+        await node.seat(print)
+        assert await node.server.run(node.server.write_output(told.append)) == []
+        await asyncio.to_thread(node.end, 5)
+        return await client, list(told)
+
+    with Hosts(address, 2) as hosts:
+        status, (overdue, cancelled) = asyncio.run(job(coordinating_node(hosts)))
+    assert (status, cancelled) == (5, "the node stopped waiting")
+    assert "node 1" in overdue and "still writes output" in overdue

@@ -10,8 +10,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from coordinator import Hosts
+from coordinator.launchers.hosts.launcher import coordinating_node
+from coordinator.launchers.hosts.rendezvous import listen_for_nodes
+from tests.cli.support import run_here
 from tests.machines import Lan, why_not
 from tests.service.harness import COMMAND, Process, is_running, until
+from tests.support import free_address
 
 PRELUDE = """
 import os, signal, sys, time
@@ -34,10 +39,15 @@ class Site:
     def script(self, body=""):
         (self.folder / "job.py").write_text(PRELUDE + body)
 
-    def run(self, name, line, **env):
+    def run(self, name, line, under=(), **env):
+        return self._start(name, [*under, *COMMAND, "run", *line.split(), "job.py"], env)
+
+    def join(self, name, address):
+        return self._start(name, [*COMMAND, "join", address], {})
+
+    def _start(self, name, command, env):
         """The machines share a home, and so a token."""
-        prefix = [*self.machines[name].prefix(self.folder), "env", "--default-signal"]
-        command = [*prefix, *COMMAND, "run", *line.split(), "job.py"]
+        command = [*self.machines[name].prefix(self.folder), "env", "--default-signal", *command]
         return self._lan.enter_context(Process(command, env={"HOME": str(self.folder), **env}))
 
     def static(self, names, line=""):
@@ -68,11 +78,14 @@ def verdict(node):
     return re.search(r"(?m)^coordinator: (.*)\n  ", node.output.rpartition("waiting for n")[2])[1]
 
 
-def test_nodes_come_in_any_order_with_their_own_ranks_and_a_name_that_resolves_late(site):
+def test_nodes_come_in_any_order_and_a_killed_one_is_named_and_rejoins(site):
+    """Each has its own ranks, and node 0's name resolves late. In the end node 0 is killed too."""
     site.script(
-        "print(*map(os.environ.get, ['ROLE_NAME', 'ROLE_RANK', 'LOCAL_WORLD_SIZE', 'OWN']))"
+        "print(*map(os.environ.get, ['ROLE_NAME', 'ROLE_RANK', 'LOCAL_WORLD_SIZE', 'OWN']))\n"
+        + FOREVER
     )
     pet = {"PET_NNODES": "3", "PET_MASTER_ADDR": "ant", "PET_MASTER_PORT": "23456", "RANK": "9"}
+    pet |= {"PET_MAX_RESTARTS": "1"}
     bee = site.run("bee", "--role b", PET_NODE_RANK="2", PET_NPROC_PER_NODE="2", OWN="b", **pet)
     bee.line_with("its name does not resolve")
     for name in ("bee", "cat"):
@@ -85,41 +98,29 @@ def test_nodes_come_in_any_order_with_their_own_ranks_and_a_name_that_resolves_l
         for chatter in (b"", b"GET / HTTP/1.1\r\n\r\n"):
             strays.enter_context(socket.create_connection((site.head, 23456))).send(chatter)
         cat = site.run("cat", "", PET_NODE_RANK="1", **pet)
-        assert statuses([ant, bee, cat]) == [0, 0, 0]
+        ant.line_with("[rank 0] default 0 1 a")
+    cat.line_with("[rank 1] default 1 1 None")
+    bee.line_with("[rank 2] b 0 2 b")
+    bee.line_with("[rank 3] b 1 2 b")
+    nodes = ant, cat, bee
+    for at, node in enumerate(nodes):
+        node.line_with(f"attempt 0: sum 4 on node {at}")
+    assert [set(re.findall(r"\[rank (\d)", node.output)) for node in nodes] == [
+        {"0"},
+        {"1"},
+        {"2", "3"},
+    ]
 
-    def printed(node):
-        return sorted(line.strip() for line in node.lines if line.startswith("[rank"))
-
-    assert printed(ant) == ["[rank 0] attempt 0: sum 4 on node 0", "[rank 0] default 0 1 a"]
-    assert printed(cat) == ["[rank 1] attempt 0: sum 4 on node 1", "[rank 1] default 1 1 None"]
-    assert printed(bee)[1::2] == ["[rank 2] b 0 2 b", "[rank 3] b 1 2 b"]
-
-
-def test_a_deadlock_across_nodes_gets_one_verdict_and_one_status_on_all(site, tmp_path):
-    site.script("dist.recv(total, 2) if rank == 3 else dist.barrier()")
-    line = f"--nnodes 2 --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint {site.head}"
-    nodes = [site.run(name, f"{line} --deadlock 0.3 --log-dir logs") for name in ("bee", "ant")]
-    assert statuses(nodes) == [1, 1]
-    first, second = (json.loads(file.read_text()) for file in tmp_path.rglob("report.json"))
-    assert first == second
-    assert (first["kind"], first["ranks"], first["host"]) == ("deadlock", [3], "bee")
-    assert [verdict(node) for node in nodes] == [first["summary"]] * 2
-
-
-def test_a_killed_node_is_named_and_rejoins_and_then_the_coordinating_one_is_lost(site):
-    site.script(FOREVER)
-    ant, bee, cat = site.static(["ant", "bee", "cat"], "--max-restarts 1")
-    for node in (ant, bee, cat):
-        node.line_with("attempt 0")
-    family = bee.family()
-    bee.popen.kill()
-    for node in (ant, cat):
-        node.line_with("host bee (node 1, rank 1) became unreachable")
-        node.line_with("waiting for node 1 (bee) to join")
+    family = cat.family()
+    cat.popen.kill()
+    for node in (ant, bee):
+        node.line_with("host cat (node 1, rank 1) became unreachable")
+        node.line_with("waiting for node 1 (cat) to join")
     until(lambda: not any(map(is_running, family)))
-    bee = site.run("bee", f"--nnodes 3 --master-addr {site.head} --node-rank 1 --max-restarts 1")
-    for at, node in enumerate((ant, bee, cat)):
-        node.line_with(f"attempt 1: sum 3 on node {at}")
+    cat = site.run("cat", "", PET_NODE_RANK="1", **pet)
+    for at, node in enumerate((ant, cat, bee)):
+        node.line_with(f"attempt 1: sum 4 on node {at}")
+
     ant.popen.kill()
     assert statuses([bee, cat]) == [1, 1]
     for node in (bee, cat):
@@ -159,17 +160,6 @@ def test_a_job_that_is_cancelled_on_every_node_is_aborted_and_blames_none(site):
     assert not any(word in ant.output for word in ("unreachable", "restart"))
 
 
-def test_output_that_one_node_loses_fails_the_job_on_all(site):
-    site.script()
-    meet = f"--nnodes 2 --master-addr {site.head} --node-rank"
-    ant = site.run("ant", f"{meet} 0")
-    command = [*site.machines["bee"].prefix(site.folder), *COMMAND, "run", *meet.split(), 1]
-    to_full_disk = ["sh", "-c", 'exec "$@" job.py >/dev/full', "sh", *command]
-    with Process(to_full_disk, env={"HOME": str(site.folder)}) as bee:
-        assert statuses([ant, bee]) == [1, 1]
-    assert "output was lost on node 1 (bee)" in ant.output
-
-
 def test_a_cut_link_is_named_on_both_sides_and_ranks_have_their_grace(site):
     site.script(
         "signal.signal(signal.SIGTERM, lambda *_: time.sleep(0.3) or sys.exit(print('saved')))\n"
@@ -184,45 +174,35 @@ def test_a_cut_link_is_named_on_both_sides_and_ranks_have_their_grace(site):
     assert "[rank 0] saved" in ant.output and "[rank 1] saved" in bee.output
 
 
-def test_nodes_with_a_wrong_token_or_job_are_told_so_and_one_that_never_joins_is_named(site):
-    site.script()
-    line = f"--nnodes 3 --master-addr {site.head} --rdzv-conf join_timeout="
-    ant = site.run("ant", f"{line}10m")
-    mistakes = {
-        "wrong token. This node's is from COORDINATOR_TOKEN": ("", {"COORDINATOR_TOKEN": "guess"}),
-        "its job id is '7', and the coordinating node's is 'none'": ("--rdzv-id 7", {}),
-        "its --nnodes is 2, and the coordinating node's is 3": ("--nnodes 2", {}),
-    }
-    for complaint, (options, env) in mistakes.items():
-        bee = site.run("bee", f"{line}10m --node-rank 1 {options}", **env)
-        assert (bee.exit_status(), complaint in bee.output) == (2, True)
-    ant.line_with(f"turned away {site.machines['bee'].address}: it did not prove the token")
-    ant.popen.terminate()
-    assert ant.exit_status() == 128 + signal.SIGTERM
-    alone = site.run("bee", f"{line}0.2 --node-rank 1")
-    assert alone.exit_status() == 1
-    assert "node 0, did not come up" in verdict(alone)
-    alone = site.run("ant", f"{line}0.2")
-    assert (alone.exit_status(), verdict(alone)) == (1, "nodes 1-2 did not join in 0.2 s")
-
-
-def test_a_range_starts_with_the_nodes_that_came_and_a_late_one_waits_for_a_restart(site):
-    site.script("while not attempt and not os.path.exists('fail'): time.sleep(0.02)\n1 / attempt")
+def test_a_range_takes_a_late_node_at_its_restart_and_all_share_the_verdict_and_status(site):
+    """The first attempt ends in a deadlock. In the second, the late node loses its output."""
+    site.script(
+        "while not os.path.exists('fail'): time.sleep(0.02)\n"
+        "dist.recv(total, 2) if (rank, attempt) == (3, 0) else dist.barrier()"
+    )
     line = f"--nnodes 2:3 --rdzv-backend c10d --rdzv-endpoint {site.head} --max-restarts 1"
-    line += " --rdzv-conf last_call_timeout=0.1"
-    nodes = [site.run(name, line) for name in ("ant", "cat")]
-    nodes[1].line_with("starting with 2 of up to 3 nodes; the job's size is fixed until a restart")
-    nodes[1].line_with("attempt 0: sum 2 on node 1")
-    spare = site.run("bee", line)
+    line += " --rdzv-conf last_call_timeout=0.1 --deadlock 0.3"
+    ant, cat = (
+        site.run(name, f"{line} --nproc-per-node 2 --log-dir logs") for name in ("ant", "cat")
+    )
+    cat.line_with("starting with 2 of up to 3 nodes; the job's size is fixed until a restart")
+    cat.line_with("attempt 0: sum 4 on node 1")
+    spare = site.join("bee", f"{site.head}:29400")
     spare.line_with("so this node waits for one")
     spare.popen.send_signal(signal.SIGINT)  # It leaves alone.
     assert spare.exit_status() == 128 + signal.SIGINT
-    nodes.append(site.run("bee", line))
-    nodes[2].line_with("so this node waits for one")
+    bee = site.run("bee", line, under=["sh", "-c", 'exec "$@" >/dev/full', "sh"])
+    bee.line_with("so this node waits for one")
     Path(site.folder, "fail").touch()
-    assert statuses(nodes) == [0, 0, 0]
-    for at, node in enumerate(nodes):
-        node.line_with(f"attempt 1: sum 3 on node {at}")
+    assert statuses([ant, cat, bee]) == [1, 1, 1]
+
+    first, second = (json.loads(file.read_text()) for file in site.folder.rglob("report.json"))
+    assert first == second
+    assert (first["kind"], first["ranks"], first["host"]) == ("deadlock", [3], "cat")
+    for at, node in enumerate((ant, cat)):
+        assert node.output.count(f"coordinator: {first['summary']}\n") == 1
+        assert f"attempt 1: sum 5 on node {at}" in node.output
+        assert "output was lost on node 2 (bee)" in node.output
 
 
 def test_a_signal_at_any_node_reaches_every_rank_once(site):
@@ -253,3 +233,33 @@ def test_a_signal_at_any_node_reaches_every_rank_once(site):
     all_say("SIGQUIT on node 1 (bee): stopping the ranks")
     for node in nodes:
         assert re.findall(r"(?m)^\[rank \d\] got (\d+)", node.output) == ["10", "12", "3"]
+
+
+def test_a_node_with_a_wrong_token_or_job_is_told_so(tmp_path, write):
+    write("job.py", "")
+    address = free_address()
+    (token := tmp_path / "token").write_text("secret")
+    line = f"run --nnodes 3 --node-rank 1 --rdzv-endpoint {address}"
+    mistakes = {
+        "wrong token. This node's is from COORDINATOR_TOKEN": ("", "guess"),
+        "its job id is '7', and the coordinating node's is 'none'": ("--rdzv-id 7", "secret"),
+        "its --nnodes is 2, and the coordinating node's is 3": ("--nnodes 2", "secret"),
+    }
+    node = coordinating_node(hosts := Hosts(address, 3, token_file=token))
+    roster = node.serve(listen_for_nodes(node.address), runs_script=True).roster
+    with hosts:
+        for complaint, (options, secret) in mistakes.items():
+            done = run_here(*f"{line} {options} job.py".split(), COORDINATOR_TOKEN=secret)
+            assert (done.returncode, complaint in done.stderr) == (2, True)
+    assert any("it did not prove the token" in line for line in roster.describe_others("ant"))
+
+
+@pytest.mark.parametrize(
+    ("node", "summary"), [(0, "nodes 1-2 did not join in 0.2 s"), (1, "node 0, did not come up")]
+)
+def test_a_node_that_stays_alone_names_those_that_are_missing(write, node, summary):
+    write("job.py", "")
+    line = f"run --nnodes 3 --node-rank {node} --rdzv-endpoint {free_address()}"
+    line += " --rdzv-conf join_timeout=0.2 --max-restarts 3 job.py"
+    done = run_here(*line.split(), COORDINATOR_TOKEN="secret")
+    assert (done.returncode, done.stderr.count(summary)) == (1, 1)

@@ -92,7 +92,7 @@ def test_a_preloaded_module_must_come_before_the_variables_too(prepares):
     assert (prepares(source), prepares(source, "calm")) == (None, f"{Path.cwd()}/job.py, line 2")
 
 
-def test_variables_reach_torch_with_no_side_effect_twice_and_the_job_is_watched(write):
+def test_variables_reach_torch_with_no_side_effect_twice_and_the_job_is_watched(warm, write):
     write(
         "job.py",
         """
@@ -109,18 +109,18 @@ def test_variables_reach_torch_with_no_side_effect_twice_and_the_job_is_watched(
         """,
     )
     write("marked.py", "open('marks', 'a').write('x')")
-    done = coordinator("run", "-n", 3, "--deadlock", "200ms", "--preload", "marked", "job.py", "-x")
+    done = warm("run", "-n", 2, "--deadlock", "200ms", "--preload", "marked", "job.py", "-x")
     assert (
-        done.stdout.count("loaded: []") == done.stdout.count("INFO ['job.py', '-x'] __main__") == 3
+        done.stdout.count("loaded: []") == done.stdout.count("INFO ['job.py', '-x'] __main__") == 2
     )
     assert "--preload has no effect, since the script may set variables" in done.stderr
     assert "coordinator: deadlock in call 'job.py'" in done.stderr
     assert "in <module>: dist.barrier()" in done.stderr
     assert "boot.py" not in done.stderr
-    assert (done.returncode, Path("marks").read_text()) == (1, "xxx")
+    assert (done.returncode, Path("marks").read_text()) == (1, "xx")
 
 
-def test_a_spawned_script_fails_and_ends_as_under_python(write):
+def test_a_spawned_script_fails_and_ends_as_under_python(warm, write):
     write(
         "job.py",
         """
@@ -132,19 +132,18 @@ def test_a_spawned_script_fails_and_ends_as_under_python(write):
             raise KeyError("no such layer")
         """,
     )
-    done = coordinator("run", "--start-method", "spawn", "--max-restarts", 1, "job.py")
+    done = warm("run", "--start-method", "spawn", "--max-restarts", 1, "job.py")
     assert (done.returncode, done.stdout.count("at exit")) == (0, 2), done.stderr
     assert done.stderr.startswith('Traceback (most recent call last):\n  File "' + os.getcwd())
     assert re.search("coordinator: rank 0 .* KeyError", done.stderr)
     assert [gzip.decompress(Path(f"log{n}.gz").read_bytes()) for n in (0, 1)] == [b"False"] * 2
 
 
-def test_a_script_that_replaces_its_process_is_watched_or_says_that_it_is_not(write):
+def test_a_script_that_replaces_its_process_is_watched_or_says_that_it_is_not(warm, write):
     write(
         "job.py",
         """
         import json, os, sys
-        import torch.distributed as dist
 
         if len(sys.argv) == 1:
             try:
@@ -153,19 +152,20 @@ def test_a_script_that_replaces_its_process_is_watched_or_says_that_it_is_not(wr
                 os.execve(sys.executable, [*sys.orig_argv, "again"], {**os.environ, "AGAIN": "1"})
         if len(sys.argv) == 2:
             os.execlp(os.path.basename(sys.executable), "python", "-b", "-m", "job", "a", "b")
+        import torch.distributed as dist
+
         dist.init_process_group("gloo")
         dist.barrier()
         print(json.dumps([os.environ["AGAIN"], sys.flags.bytes_warning, sys.argv[1:]]))
-        if dist.get_rank() == 1:
-            os.execlp("true", "true")
+        os.execlp("true", "true")
         """,
     )
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    done = coordinator("run", "-n", 2, "job.py", env={**os.environ, "PATH": path})
-    assert done.stdout.count(json.dumps(["1", 1, ["a", "b"]])) == 2, done.stderr
+    done = warm("run", "job.py", PATH=path)
+    assert done.stdout.count(json.dumps(["1", 1, ["a", "b"]])) == 1, done.stderr
     # A slow import of torch may also bring a reminder.
     (notice,) = (line for line in done.stderr.splitlines() if "recorded" in line)
-    assert "rank 1 are no longer recorded, because it runs true in its place" in notice
+    assert re.search("no longer (all )?recorded, because it runs true in its place", notice)
     assert done.returncode == 0
 
 
@@ -175,14 +175,13 @@ def test_only_a_script_or_a_module_is_taken_over(words):
     assert read_command(["-X", "dev", "-uO", "a.py", *words]).options == ("-X", "dev", "-uO")
 
 
-@pytest.mark.parametrize("seeded", [True, False])
-def test_a_preloaded_modules_seeds_hold_and_ranks_differ_without_one(write, seeded):
-    seed = "7" if seeded else ""
-    write("data.py", f"import random, numpy\nrandom.seed({seed})\nnumpy.random.seed({seed})")
+def test_a_preloaded_modules_seeds_hold_and_ranks_differ_without_one(write, warm):
+    def numbers(done):
+        return {word for line in done.stdout.splitlines() for word in line.split()[2:]}
+
+    write("job.py", "import random, numpy\nprint(random.random(), numpy.random.rand())")
+    assert len(numbers(warm("run", "-n", 2, "job.py"))) == 4
+    write("data.py", "import random, numpy\nrandom.seed(7)\nnumpy.random.seed(7)")
     write("job.py", "import data, random, numpy\nprint(random.random(), numpy.random.rand())")
-    done = coordinator("run", "-n", 2, "--preload", "data", "job.py")
-    numbers = {word for line in done.stdout.splitlines() for word in line.split()[2:]}
-    if seeded:
-        assert numbers == {"0.32383276483316237", "0.07630828937395717"}
-    else:
-        assert len(numbers) == 4
+    seeded = coordinator("run", "-n", 2, "--preload", "data", "job.py")
+    assert numbers(seeded) == {"0.32383276483316237", "0.07630828937395717"}

@@ -9,12 +9,10 @@ import subprocess
 import termios
 from pathlib import Path
 
-import pytest
-
-from tests.service.harness import COMMAND, PATIENCE, coordinator
+from tests.service.harness import COMMAND, PATIENCE
 
 
-def test_streams_are_saved_as_written_by_attempt_and_rank_and_printed_as_asked(write):
+def test_streams_are_saved_as_written_by_attempt_and_rank_and_printed_as_asked(warm, write):
     write(
         "job.py",
         r"""
@@ -34,7 +32,7 @@ def test_streams_are_saved_as_written_by_attempt_and_rank_and_printed_as_asked(w
     )
     options = "-n 3 --max-restarts 1 --log-dir logs --rdzv-id a/b --tee 0:1,2:3 --redirects 2"
     options += " --local-ranks-filter 0,1 --log-line-prefix-template ${role_name}${local_rank}:"
-    done = coordinator("run", *options.split(), "--role", "w", "job.py")
+    done = warm("run", *options.split(), "--role", "w", "job.py")
     assert done.returncode == 0, done.stderr
     (folder,) = Path("logs").glob("a_b_*")
     files = {str(file.relative_to(folder)): file for file in folder.rglob("*.*")}
@@ -78,11 +76,12 @@ def on_terminal(*arguments):
             os.close(theirs)
 
 
-def test_a_terminal_gets_colours_and_prompts_and_deadlines_wait_for_them(write):
+def test_a_terminal_gets_colours_and_prompts_and_is_usable_after_ctrl_c(write):
+    """Deadlines wait for a prompt, and Ctrl-C reaches the script as a KeyboardInterrupt."""
     write(
         "job.py",
         r"""
-        import torch.distributed as dist
+        import signal, time, torch.distributed as dist
 
         dist.init_process_group("gloo")
         answer = 42 + dist.get_rank()
@@ -91,56 +90,7 @@ def test_a_terminal_gets_colours_and_prompts_and_deadlines_wait_for_them(write):
             breakpoint()
         dist.barrier()
         dist.breakpoint(0)
-        print("went on")
-        """,
-    )
-    with on_terminal("-n", "2", "--stall", "1s", "--deadlock", "0.1", "job.py") as (screen, run):
-        screen.until(b"[rank 1] (Pdb)")
-        screen.type(b"import time; time.sleep(2.5); answer * 1000\n")
-        screen.until(b"43000")
-        screen.type(b"c\n")
-        screen.until(b"[rank 0] (Pdb)")
-        screen.type(b"c\n")
-        screen.until(b"went on")
-        assert run.wait(PATIENCE) == 0, screen.seen
-    assert b"[rank 1] \x1b[32mgreen\x1b[0m \\x1b]0;title\\x07" in screen.seen
-    assert b"1%\r[rank 1] 2%" in screen.seen
-
-
-@pytest.mark.parametrize("node", [0, 1])
-def test_a_prompt_comes_after_what_its_rank_has_printed(write, node, monkeypatch):
-    write(
-        "job.py",
-        f"""
-        import os
-
-        if os.environ["RANK"] == "{node}":
-            print("line\\n" * 5000 + "last", end="")
-            breakpoint()
-        pass
-        """,
-    )
-    monkeypatch.setenv("COORDINATOR_TOKEN", "shared by the two nodes")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        job = "--nnodes", "2", "--rdzv-endpoint", f"127.0.0.1:{free.getsockname()[1]}"
-    with (
-        on_terminal(*job, "--node-rank", "0", "job.py") as first,
-        on_terminal(*job, "--node-rank", "1", "job.py") as second,
-    ):
-        screen, _ = (first, second)[node]
-        screen.until(b"(Pdb)")
-        assert f"[rank {node}] last".encode() in screen.seen.partition(b"(Pdb)")[0]
-        screen.type(b"c\n")
-        assert [run.wait(PATIENCE) for _, run in (first, second)] == [0, 0]
-
-
-def test_ctrl_c_reaches_the_script_as_such_and_leaves_the_terminal_usable(write):
-    write(
-        "job.py",
-        """
-        import torch.distributed as dist, time
-
-        dist.init_process_group("gloo")
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # pdb's `c` has set its own.
         try:
             dist.barrier()
             breakpoint() if dist.get_rank() else time.sleep(600)
@@ -149,9 +99,34 @@ def test_ctrl_c_reaches_the_script_as_such_and_leaves_the_terminal_usable(write)
             print("saved")
         """,
     )
-    with on_terminal("-n", "2", "--grace", "1h", "job.py") as (screen, run):
-        screen.until(b"(Pdb)")
+    options = "-n 2 --stall 1s --deadlock 0.1 --grace 1h job.py"
+    with on_terminal(*options.split()) as (screen, run):
+        screen.until(b"[rank 1] (Pdb)")
+        screen.type(b"import time; time.sleep(2.5); answer * 1000\n")
+        screen.until(b"43000")
+        screen.type(b"c\n")
+        screen.until(b"[rank 0] (Pdb)")
+        screen.type(b"c\n")
+        screen.until(b"[rank 1] (Pdb)")
         screen.type(b"\x03")
         screen.until(b"[rank 0] saved")
-        assert run.wait(PATIENCE) == 130
+        assert run.wait(PATIENCE) == 130, screen.seen
         assert termios.tcgetattr(screen.fd)[3] & termios.ECHO
+    assert b"[rank 1] \x1b[32mgreen\x1b[0m \\x1b]0;title\\x07" in screen.seen
+    assert b"1%\r[rank 1] 2%" in screen.seen
+
+
+def test_on_every_node_a_prompt_comes_after_what_its_rank_has_printed(write, monkeypatch):
+    write("job.py", 'print("line\\n" * 5000 + "last", end="")\nbreakpoint()\npass')
+    monkeypatch.setenv("COORDINATOR_TOKEN", "shared by the two nodes")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = "--nnodes", "2", "--rdzv-endpoint", f"127.0.0.1:{free.getsockname()[1]}"
+    with (
+        on_terminal(*job, "--node-rank", "0", "job.py") as first,
+        on_terminal(*job, "--node-rank", "1", "job.py") as second,
+    ):
+        for node, (screen, _) in enumerate((first, second)):
+            screen.until(b"(Pdb)")
+            assert f"[rank {node}] last".encode() in screen.seen.partition(b"(Pdb)")[0]
+            screen.type(b"c\n")
+        assert [run.wait(PATIENCE) for _, run in (first, second)] == [0, 0]

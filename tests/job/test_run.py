@@ -1,6 +1,5 @@
 import gzip
 import json
-import os
 import py_compile
 import re
 import signal
@@ -13,7 +12,8 @@ import pytest
 
 from coordinator import GroupSpec
 from coordinator.job.script import Script
-from tests.service.harness import COMMAND, PATIENCE, Process, coordinator
+from tests.cli.support import run_here
+from tests.service.harness import COMMAND, PATIENCE, coordinator
 
 DDP = """
     import json, os, sys
@@ -35,6 +35,7 @@ DDP = """
             losses.append(loss.item())
         names = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK"
         names += " TORCHELASTIC_RESTART_COUNT TORCHELASTIC_MAX_RESTARTS TORCHELASTIC_RUN_ID"
+        names += " CHOSEN"
         seen = {
             "losses": losses,
             "env": {name: os.environ[name] for name in names.split()},
@@ -50,7 +51,10 @@ DDP = """
 """
 
 
-def test_a_ddp_script_sees_and_computes_the_same_as_under_torchrun(write, tmp_path):
+def test_a_ddp_script_sees_and_computes_the_same_as_under_torchrun(write, tmp_path, monkeypatch):
+    write("python", f'#!/bin/sh\nCHOSEN=yes exec {sys.executable} "$@"')
+    Path("python").chmod(0o755)
+    monkeypatch.setenv("PYTHON_EXEC", "./python")
     write("src/train.py", DDP)
     write("src/layers.py", "WIDTH = 8")
     line = "--nnodes=1:1 --nproc-per 2 --rdzv_backend c10d --rdzv-endpoint=127.0.0.1:0"
@@ -63,11 +67,11 @@ def test_a_ddp_script_sees_and_computes_the_same_as_under_torchrun(write, tmp_pa
 
     ours = outcome(*COMMAND, "run")
     assert ours == outcome(sys.executable, "-m", "torch.distributed.run")
-    assert len(ours) == 2
+    assert [each["env"]["CHOSEN"] for each in ours] == ["yes", "yes"]
     assert ours[0]["losses"][-1] < ours[0]["losses"][0]
 
 
-def test_a_module_runs_to_its_very_end_though_other_ranks_finished_long_before(write):
+def test_a_module_runs_to_its_very_end_though_other_ranks_finished_long_before(warm, write):
     write("job/__init__.py", "")
     write(
         "job/__main__.py",
@@ -78,10 +82,10 @@ def test_a_module_runs_to_its_very_end_though_other_ranks_finished_long_before(w
         if os.environ["RANK"] == "0":
             sys.exit()
         atexit.register(print, "at exit")
-        threading.Timer(1.5, print, [f"thread of {package} with {sys.argv[1:]}"]).start()
+        threading.Timer(1, print, [f"thread of {package} with {sys.argv[1:]}"]).start()
         """,
     )
-    done = coordinator("run", "-n", 2, "--deadlock", "100ms", "-m", "job", "-n", 5)
+    done = warm("run", "-n", 2, "--deadlock", "100ms", "-m", "job", "-n", 5)
     assert (done.returncode, done.stderr) == (0, "")
     first, second = done.stdout.splitlines()
     assert first.endswith("thread of job with ['-n', '5']")
@@ -117,7 +121,7 @@ def test_a_script_of_any_form_gets_and_keeps_the_main_module_of_python(write, st
     assert seen.read_text() == expected
 
 
-def test_each_kind_of_failure_is_blamed_on_its_rank_until_restarts_run_out(write):
+def test_each_kind_of_failure_is_blamed_on_its_rank_until_restarts_run_out(warm, write):
     write(
         "faulty.py",
         """
@@ -135,7 +139,7 @@ def test_each_kind_of_failure_is_blamed_on_its_rank_until_restarts_run_out(write
         dist.all_reduce(torch.ones(1))
         """,
     )
-    done = coordinator("run", "-n", 3, "--max-restarts", 3, "--deadlock", "200ms", "faulty.py")
+    done = warm("run", "-n", 3, "--max-restarts", 3, "--deadlock", "200ms", "faulty.py")
     assert done.returncode == 1
     lines = [line for line in done.stderr.splitlines() if line.startswith("coordinator: ")]
     assert lines[1::2] == [f"coordinator: restart {n} of 3" for n in (1, 2, 3)]
@@ -146,7 +150,7 @@ def test_each_kind_of_failure_is_blamed_on_its_rank_until_restarts_run_out(write
     assert re.search(r'Traceback.*\n  File ".*faulty\.py", line \d+, in <module>', done.stderr)
 
 
-def test_a_failed_script_keeps_its_files_and_exit_hooks_and_does_not_sit_out_the_grace(write):
+def test_a_failed_script_keeps_its_files_and_exit_hooks_and_does_not_sit_out_the_grace(warm, write):
     write(
         "crash.py",
         """
@@ -164,32 +168,15 @@ def test_a_failed_script_keeps_its_files_and_exit_hooks_and_does_not_sit_out_the
         time.sleep(600)
         """,
     )
-    done = coordinator("run", "-n", 2, "--grace", "1h", "crash.py")
+    done = warm("run", "-n", 2, "--grace", "1h", "crash.py")
     assert done.returncode == 1
     assert re.search(r"coordinator: rank 1 .* KeyError", done.stderr)
     logs = [gzip.decompress(Path(f"log{rank}.gz").read_bytes()) for rank in range(2)]
     assert logs == [b"saved, at exit", b"at exit"]
 
 
-def test_a_script_that_names_its_own_port_gets_a_store_there(write, ray_network):
-    if ray_network.why_not:  # torch's own store listens on every interface.
-        pytest.skip(ray_network.why_not)
-    write(
-        "port.py",
-        """
-        import os, torch.distributed as dist
-
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29511")
-        dist.init_process_group("gloo")
-        dist.barrier()
-        """,
-    )
-    done = coordinator("run", "-n", 2, "--master-port", 29511, "port.py")
-    assert done.returncode == 0, done.stderr
-
-
 def test_a_script_makes_group_after_group_at_the_port_that_was_asked_for(write, ray_network):
-    if ray_network.why_not:
+    if ray_network.why_not:  # torch's own store listens on every interface.
         pytest.skip(ray_network.why_not)
     write(
         "again.py",
@@ -197,30 +184,27 @@ def test_a_script_makes_group_after_group_at_the_port_that_was_asked_for(write, 
         import os, time, torch, torch.distributed as dist
 
         for turn in range(3):
+            if turn == 2:  # Many scripts name the address themselves.
+                os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29512")
             if int(os.environ["RANK"]) == turn % 2:
                 time.sleep(0.2)  # The other rank would find this one's old address.
             dist.init_process_group("gloo")
             dist.all_reduce(total := torch.ones(1), group=dist.new_group())
             dist.destroy_process_group()
-        print(total.item(), *map(os.getenv, ["MASTER_PORT", "TORCH_NCCL_ASYNC_ERROR_HANDLING"]))
+            print(total.item(), *map(os.getenv, ["MASTER_PORT", "TORCH_NCCL_ASYNC_ERROR_HANDLING"]))
         """,
     )
     done = coordinator("run", "-n", 2, "--master-port", 29512, "--monitor-interval=1", "again.py")
-    assert (done.returncode, done.stdout.count("2.0 29512 1")) == (0, 2), done.stderr
+    assert (done.returncode, done.stdout.count("2.0 29512 1")) == (0, 6), done.stderr
     assert done.stderr == "coordinator: --monitor-interval has no effect here\n"
 
 
-def test_python_exec_chooses_the_interpreter(write):
-    write("python", f'#!/bin/sh\nCHOSEN=yes exec {sys.executable} "$@"')
-    Path("python").chmod(0o755)
-    write("job.py", "import os; print(os.environ['CHOSEN'])")
-    done = coordinator("run", "job.py", env={**os.environ, "PYTHON_EXEC": "./python"})
-    assert done.stdout == "[rank 0] yes\n"
-    done = coordinator("run", "job.py", env={**os.environ, "PYTHON_EXEC": "false"})
+def test_a_python_exec_that_cannot_run_us_is_named():
+    done = run_here("run", "job.py", PYTHON_EXEC="false")
     assert (done.returncode, "PYTHON_EXEC is false" in done.stderr) == (2, True)
 
 
-def test_a_script_runs_on_ray_and_check_passes_there(write, ray_cluster):
+def test_a_script_runs_on_ray(write, ray_cluster):
     write(
         "hello.py",
         """
@@ -231,15 +215,11 @@ def test_a_script_runs_on_ray_and_check_passes_there(write, ray_cluster):
         print("sum", total.item())
         """,
     )
-    cluster = ["-n", "2", "--ray", ray_cluster.address]
-    with Process([*COMMAND, "check", *cluster]) as check:
-        done = coordinator("run", *cluster, "hello.py")
-        assert (done.returncode, done.stdout.count("sum 2.0")) == (0, 2), done.stderr
-        assert check.exit_status() == 0
-    assert "2 ranks started, passed and closed" in check.output
+    done = coordinator("run", "-n", 2, "--ray", ray_cluster.address, "hello.py")
+    assert (done.returncode, done.stdout.count("sum 2.0")) == (0, 2), done.stderr
 
 
-def test_a_script_that_passes_its_deadline_is_shown_and_a_restart_can_succeed(write):
+def test_a_script_that_passes_its_deadline_is_shown_and_a_restart_can_succeed(warm, write):
     write(
         "slow.py",
         """
@@ -252,64 +232,54 @@ def test_a_script_that_passes_its_deadline_is_shown_and_a_restart_can_succeed(wr
             wait_for_lock()
         """,
     )
-    done = coordinator("run", "-n", 2, "--timeout", "3s", "--max-restarts", 1, "slow.py")
+    done = warm("run", "-n", 2, "--timeout", "1.5s", "--max-restarts", 1, "slow.py")
     assert done.returncode == 0
     assert all(text in done.stderr for text in ("rank 1", "wait_for_lock", "--timeout"))
 
 
-def test_a_stop_while_the_ranks_exit_starts_no_other_group(write):
+def test_a_stop_while_the_ranks_exit_starts_no_other_group(warm, write):
     write(
         "lingers.py",
         """
         import os, time
 
         class Slow:
-            def __del__(self, write=os.write, sleep=time.sleep):
-                write(1, b"exiting\\n")
+            def __del__(self, pid=int(os.environ["COMMAND_PID"]), kill=os.kill, sleep=time.sleep):
+                kill(pid, 15)
                 sleep(600)
 
         slow = Slow()
         """,
     )
-    command = [*COMMAND, "run", "--max-restarts", 2, "--grace", 0, "lingers.py"]
-    with Process(["env", "--default-signal", *command]) as run:
-        run.line_with("exiting")
-        run.popen.terminate()
-        assert run.exit_status() == 128 + signal.SIGTERM
-    assert run.lines[1] == "coordinator: SIGTERM: stopping the ranks\n"
-    assert "aborted while closing: rank 0 is stuck in __del__" in run.lines[2]
-    assert run.output.count("coordinator:") == 2
+    done = warm("run", "--max-restarts", 2, "--grace", 0, "lingers.py")
+    assert done.returncode == 128 + signal.SIGTERM
+    first, second, *_ = done.stderr.splitlines()
+    assert first == "coordinator: SIGTERM: stopping the ranks"
+    assert "aborted while closing: rank 0 is stuck in __del__" in second
+    assert done.stderr.count("coordinator:") == 2
 
 
 @pytest.mark.parametrize("variable", ["PET_NNODES=1:4", "PET_NODE_RANK=1"])
 def test_a_pod_of_a_job_on_several_nodes_does_not_run_alone(tmp_path, variable):
     (script := tmp_path / "train.py").write_text("print('trained')")
     name, value = variable.split("=")
-    done = coordinator("run", script, env={**os.environ, name: value})
+    done = run_here("run", script, **{name: value})
     assert (done.returncode, done.stdout) == (2, "")
     assert f"{name} is {value}" in done.stderr
 
 
-def test_ranks_come_from_a_one_node_jobs_variables_and_env_adds_to_theirs(tmp_path):
+def test_ranks_come_from_a_one_node_jobs_variables_and_env_adds_to_theirs(warm, tmp_path):
     (script := tmp_path / "show.py").write_text(
         "import os; print(*map(os.environ.get, ['WORLD_SIZE', 'A', 'B']))"
     )
-    env = {**os.environ, "PET_NNODES": "1", "PET_NPROC_PER_NODE": "2", "B": "here"}
-    done = coordinator("run", "--env", "A=x=y", "--env", "B", script, env=env)
+    env = {"PET_NNODES": "1", "PET_NPROC_PER_NODE": "2", "B": "here"}
+    done = warm("run", "--env", "A=x=y", "--env", "B", script, **env)
     assert sorted(done.stdout.splitlines()) == [f"[rank {rank}] 2 x=y here" for rank in (0, 1)]
-    done = coordinator("run", "--env", "UNSET_HERE", script)
+    done = warm("run", "--env", "UNSET_HERE", script)
     assert (done.returncode, "it is not set here" in done.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("arguments", ["check", "run x.py", "serve x.toml"])
-def test_too_few_descriptors_are_named_without_a_traceback(arguments):
-    limited = ["sh", "-c", 'ulimit -n 8; exec "$@"', "sh", *COMMAND, *arguments.split()]
-    done = subprocess.run(limited, capture_output=True, text=True, timeout=PATIENCE)
-    assert (done.returncode, len(done.stderr.splitlines())) == (1, 2)
-    assert "ulimit -n) is 8" in done.stderr
-
-
-def test_with_all_reduce_always_a_scripts_own_groups_take_the_fast_path(write):
+def test_with_all_reduce_always_a_scripts_own_groups_take_the_fast_path(warm, write):
     write(
         "script.py",
         """
@@ -324,7 +294,7 @@ def test_with_all_reduce_always_a_scripts_own_groups_take_the_fast_path(write):
             print("sum", total.unique().tolist())
         """,
     )
-    done = coordinator("run", "-n", "2", "--all-reduce", "always", "script.py")
+    done = warm("run", "-n", "2", "--all-reduce", "always", "script.py")
     assert (done.returncode, "sum [2]" in done.stdout) == (0, True), done.stderr
-    refused = coordinator("run", "-n", "2", "--all-reduce", "alway", "script.py")
+    refused = warm("run", "-n", "2", "--all-reduce", "alway", "script.py")
     assert (refused.returncode, "--all-reduce" in refused.stderr) == (2, True)

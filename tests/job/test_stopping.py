@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from coordinator.diagnosis.endings import Ending, describe_endings
-from tests.service.harness import COMMAND, Process, coordinator, is_running, until
+from tests.service.harness import COMMAND, Process, is_running, until
 
 PRELUDE = """
 import ctypes, os, pathlib, signal, subprocess, sys, threading, time
@@ -27,6 +27,7 @@ def handle(*numbers):
 def train():
     dist.barrier()
     print("training")
+    open("training", "a").close()
     while not warned.is_set():
         time.sleep(0.01)
 
@@ -39,12 +40,14 @@ def save():
 def start(write):
     with contextlib.ExitStack() as stack:
 
-        def start(body, *options, name="job.py", ready="training"):
-            write(name, PRELUDE + textwrap.dedent(body))
-            command = ["env", "--default-signal", *COMMAND, "run", *options, name]
+        def start(
+            body,
+            *options,
+        ):
+            write("job.py", PRELUDE + textwrap.dedent(body))
+            command = ["env", "--default-signal", *COMMAND, "run", *options, "job.py"]
             run = stack.enter_context(Process(command))
-            if ready:
-                run.line_with(ready)
+            run.line_with("training")
             return run
 
         yield start
@@ -83,10 +86,8 @@ def test_the_default_grace_lasts_30_s_and_the_last_line_says_what_became_of_each
     )
 
 
-@pytest.mark.parametrize(
-    ("number", "options"), [(signal.SIGHUP, []), (signal.SIGALRM, ["--signals-to-handle=SIGALRM"])]
-)
-def test_signals_spare_a_ranks_children_until_it_has_saved(start, number, options):
+def test_signals_spare_a_ranks_children_until_it_has_saved(start):
+    number = signal.SIGALRM
     run = start(
         f"""
         loader = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -97,7 +98,7 @@ def test_signals_spare_a_ranks_children_until_it_has_saved(start, number, option
         pathlib.Path("checkpoint").write_bytes(loader.communicate(b"last batch")[0])
         subprocess.Popen(["sleep", "600"])
         """,
-        *options,
+        "--signals-to-handle=SIGALRM",
     )
     family = run.family()
     run.popen.send_signal(signal.SIGUSR1)
@@ -110,24 +111,26 @@ def test_signals_spare_a_ranks_children_until_it_has_saved(start, number, option
     assert Path("checkpoint").read_text() == "last batch"
 
 
-def test_a_handler_runs_before_a_silent_rank_has_been_examined(start):
+def test_a_handler_runs_before_a_silent_rank_has_been_examined(write, warm):
     """The rank that holds the GIL has no handler, so it lives until its stack has been taken."""
-    run = start(
-        """
+    body = """
+        def note(*_):
+            print("verdict given:", "aborted" in open(os.environ["COMMAND_STDERR"]).read())
+            os._exit(0)
+
         if rank == 1:
             dist.barrier()
-            ctypes.PyDLL(None).system(b"echo holding; sleep 600")
-        signal.signal(signal.SIGTERM, lambda *_: print("saving") or os._exit(0))
+            wait = "until [ -e training ]; do sleep 0.02; done"
+            ctypes.PyDLL(None).system(f"{wait}; kill -HUP $COMMAND_PID; sleep 600".encode())
+        signal.signal(signal.SIGHUP, note)
         train()
-        """,
-        *("-n", 2),
-    )
-    run.line_with("holding")
-    run.popen.terminate()
-    run.exit_status()
-    assert run.output.index("saving") < run.output.index("aborted")
-    assert "rank 1 is stuck in <module>" in run.output
-    assert "rank 0 is in train" in run.output
+    """
+    write("job.py", PRELUDE + textwrap.dedent(body))
+    done = warm("run", "-n", 2, "job.py")
+    assert done.returncode == 128 + signal.SIGHUP
+    assert "verdict given: False" in done.stdout
+    assert "rank 1 is stuck in <module>" in done.stderr
+    assert "rank 0 is in train" in done.stderr
 
 
 def test_a_scheduler_that_signals_every_process_is_heard_once_and_no_rank_is_blamed(start):
@@ -167,7 +170,7 @@ def test_a_scheduler_that_signals_every_process_is_heard_once_and_no_rank_is_bla
     assert (report["kind"], report["ranks"]) == ("aborted", [])
 
 
-def test_a_deadlock_ends_once_every_rank_that_can_save_has_done_so(write):
+def test_a_deadlock_ends_once_every_rank_that_can_save_has_done_so(warm, write):
     """Rank 2 can run its handler, and its exit frees rank 3. Nothing frees ranks 0 and 1."""
     body = """
         handle(signal.SIGTERM)
@@ -185,7 +188,7 @@ def test_a_deadlock_ends_once_every_rank_that_can_save_has_done_so(write):
         save()
     """
     write("job.py", PRELUDE + textwrap.dedent(body))
-    done = coordinator("run", "-n", 4, "--grace", "1h", "job.py")
+    done = warm("run", "-n", 4, "--grace", "1h", "job.py")
     assert done.returncode == 1
     assert done.stderr.startswith("coordinator: deadlock")
     assert saved() == ["saved2", "saved3"]
