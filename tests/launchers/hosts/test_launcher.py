@@ -123,10 +123,10 @@ def test_a_port_that_is_taken_is_named(address):
 
 async def test_what_a_lost_node_had_kept_is_built_again_there_alone(address, tmp_path):
     worker = partial(Model, log=(log := tmp_path / "log"))
-    options = {"launcher": Hosts(address, 2), "standby": 1, "max_restarts": 1}
+    options = {"launcher": Hosts(address, 2), "max_restarts": 1}
     async with coordinator.Supervisor(GroupSpec(2), worker=worker, **options) as supervisor:
         with join(address):
-            group = await supervisor.ready(standby=True)
+            group = await supervisor.ready()
         with pytest.raises(GroupError) as caught:
             await group.wait()
         with join(address):
