@@ -199,18 +199,15 @@ def keep_sparse(ctx):
     ctx.keep("huge", lambda: {"w": torch.empty(2, device="meta")})
 
 
-@pytest.mark.parametrize(
-    ("work", "words"),
-    [
-        (keep_more_than_there_is, r"MemoryError: ctx.keep\('huge'\) needs \d+ MiB .* MiB left"),
-        (keep_past_a_limit, r"MemoryError: ctx.keep\('huge'\) needs 5 MiB"),
-        (keep_sparse, "TypeError: .* CPU tensors, not a Tensor on meta"),
-        (lambda ctx: ctx.keep(1, os.getpid), "TypeError: keep.. takes a string and a function"),
-    ],
-    ids=["memory", "limit", "device", "key"],
-)
-async def test_what_cannot_be_kept_is_a_clear_error_and_leaves_the_key_free(local, work, words):
+async def test_what_cannot_be_kept_is_a_clear_error_and_leaves_the_key_free(local):
+    mistakes = {
+        keep_more_than_there_is: r"MemoryError: ctx.keep\('huge'\) needs \d+ MiB .* MiB left",
+        keep_past_a_limit: r"MemoryError: ctx.keep\('huge'\) needs 5 MiB",
+        keep_sparse: "TypeError: .* CPU tensors, not a Tensor on meta",
+        lambda ctx: ctx.keep(1, os.getpid): "TypeError: keep.. takes a string and a function",
+    }
     async with Supervisor(ALONE, launcher=local) as supervisor:
-        with pytest.raises(CallError, match=words):
-            await supervisor.options(recover=(MemoryError, TypeError)).call(work)
+        for work, words in mistakes.items():
+            with pytest.raises(CallError, match=words):
+                await supervisor.options(recover=(MemoryError, TypeError)).call(work)
         assert await supervisor.call(keep_ones, "huge") == [4]
