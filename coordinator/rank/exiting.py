@@ -162,26 +162,29 @@ def _finish_files(files: Iterable[Any]) -> None:
 def _others_sleep() -> bool:
     """Waits a little for other threads to be asleep. In a teardown, one inside torch would abort.
 
-    That is gloo's, which frees a collective's tensors last, or a daemon that computes.
+    That is gloo's, which frees a collective's tensors last, or a daemon that computes. Such a
+    daemon also sleeps while its OpenMP threads work, so a running thread makes us look longer.
     """
 
     def is_busy(thread: int) -> bool:
-        runs = procfs.is_runnable(thread)
         if thread not in used:
-            return runs and "gloo_runloop" in procfs.read(f"/proc/self/task/{thread}/comm")
+            name = procfs.read(f"/proc/self/task/{thread}/comm") if thread in running else ""
+            return "gloo_runloop" in name
         # One that wants the GIL sleeps while we look, but has run since our last look.
         before = used[thread]
         with contextlib.suppress(OSError):  # The thread has ended.
             used[thread] = time.clock_gettime_ns(~thread << 3 | _CPU_TIME)
-        return runs or used[thread] != before
+        return thread in running or used[thread] != before
 
     used = {each.native_id: 0 for each in threading.enumerate()}
-    used.pop(threading.get_native_id(), None)
-    asleep = 0
+    asleep = all_asleep = 0
     for _ in range(100):
         time.sleep(0.001)
-        asleep = 0 if sum(map(is_busy, procfs.own_threads())) else asleep + 1
-        if asleep == 2:
+        others = set(procfs.own_threads()) - {threading.get_native_id()}
+        running = set(filter(procfs.is_runnable, others))
+        asleep = 0 if sum(map(is_busy, others)) else asleep + 1
+        all_asleep = all_asleep + 1 if asleep and not running else 0
+        if all_asleep == 2 or asleep == 50:
             return True
     return False
 
