@@ -186,6 +186,27 @@ class SharedCluster:
         return launcher
 
 
+def _uses_shared_cluster(item):
+    kind = item.callspec.params.get("launcher_kind") if hasattr(item, "callspec") else None
+    return kind in ("ray", "actors") or bool({"ray_cluster", "ray_unconnected"} & _fixtures(item))
+
+
+def _fixtures(item):
+    return set(getattr(item, "fixturenames", ()))
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
+def pytest_collection_modifyitems(items):
+    """One xdist worker gets all tests of the shared cluster, so that it is started once.
+
+    Tests that disconnect come last, since the warm agents and actors go with the connection.
+    """
+    for item in filter(_uses_shared_cluster, items):
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("ray"))
+    items.sort(key=lambda item: bool({"ray_unconnected", "make_cluster"} & _fixtures(item)))
+
+
 @pytest.fixture(scope="session")
 def ray_namespace():
     with contextlib.closing(Network()) as network:

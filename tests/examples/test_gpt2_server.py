@@ -16,6 +16,8 @@ import pytest
 from tests.examples.models import EXAMPLES, GPT2, fetch, offline, plain_texts
 from tests.support import wait_until
 
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("gpt2")]
+
 #: The second is continued with characters that span several tokens.
 PROMPTS = ["The moon is", "日本語の日本語の日本語の"]
 TOKENS = 12

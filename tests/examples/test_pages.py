@@ -13,7 +13,8 @@ def blocks(page):
 
 
 @pytest.mark.parametrize(
-    ("page", "fragments"), [("messages", 1), ("all-reduce", 0), ("failover", 0)]
+    ("page", "fragments"),
+    [("messages", 1), ("all-reduce", 0), pytest.param("failover", 0, marks=pytest.mark.long)],
 )
 def test_a_pages_program_prints_what_its_comments_say(page, fragments):
     program, *rest = blocks(page)

@@ -2,12 +2,15 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.examples.models import EXAMPLES, SMOLLM2, fetch, offline, plain_texts
 from tests.support import show_gpus
 
 QUESTION = "What is the capital of France?"
 
 
+@pytest.mark.long
 def test_three_ranks_say_what_one_plain_process_says():
     fetch(SMOLLM2)
     with ThreadPoolExecutor(1) as pool:

@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from tests.examples.models import EXAMPLES
 
 STEPS = 500
@@ -24,6 +26,7 @@ def train(kill_at=()):
     return rewards, line
 
 
+@pytest.mark.long
 def test_the_trainer_learns_just_the_same_when_the_rollout_dies():
     rewards, last = train(kill_at=(1, 250))
     assert last == "the rollout was restarted 2 times\n"

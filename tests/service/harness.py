@@ -17,6 +17,7 @@ from tests.support import wait_until
 
 COMMAND = [sys.executable, "-m", "coordinator"]
 PATIENCE = 90
+TOKEN = "s3cret-token"
 
 
 def coordinator(*args, **options):

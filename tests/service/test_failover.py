@@ -10,6 +10,8 @@ import pytest
 from tests.service.harness import Service, events, until, write_config
 from tests.support import ROOT
 
+pytestmark = pytest.mark.xdist_group("service-failover")
+
 CONFIG = "[restart]\nstandby = 1\nmax_restarts = 'unlimited'\n[http]\nretries = 2\n"
 
 
@@ -22,8 +24,10 @@ def folder(tmp_path_factory):
 def running(folder):
     with Service(write_config(folder, CONFIG)) as service:
         yield service
-        service.popen.terminate()
-        assert service.exit_status() == 0
+        closed = service.output.count("worker closed")
+        service.popen.send_signal(signal.SIGINT)
+        assert service.exit_status() == 130
+        assert service.output.count("worker closed") >= closed + 2
 
 
 @pytest.fixture
@@ -123,11 +127,22 @@ def test_a_reload_that_hangs_gives_way_to_the_next(service, folder):
         reload(service, "done")
 
 
-def test_an_installed_worker_is_reloaded_without_a_standby_too(tmp_path):
+def test_an_installed_worker_is_reloaded_without_a_standby_and_a_call_may_outlast_the_drain(
+    tmp_path,
+):
     config = tmp_path / "service.toml"
-    config.write_text('worker = "tests.service.shard:Shard"\n[group]\nworld_size = 2')
+    group = '[group]\nworld_size = 2\ntimeouts.drain = "1s"'
+    config.write_text(f'worker = "tests.service.shard:Shard"\n{group}')
     with contextlib.chdir(tmp_path), Service(config, env={"PYTHONPATH": str(ROOT)}) as service:
         before = service.ready()["group"]
         with no_request_or_probe_fails(service):
             reload(service, "done")
         assert service.status()["group"] != before
+
+        with ThreadPoolExecutor(1) as pool:
+            call = pool.submit(service.call, "held", str(tmp_path / "never"))
+            until(lambda: service.status()["in_flight"])
+            service.popen.terminate()
+            assert service.exit_status() == 1
+        assert call.result().status_code == 500
+        assert "(timeouts.drain): held (1)" in call.result().json()["error"]

@@ -13,26 +13,7 @@ import pytest
 
 from tests.service.harness import Service, coordinator, events, is_running, until, write_config
 
-TOKEN = "s3cret-token"
-
-
-@pytest.fixture(scope="module")
-def resilient(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("resilient")
-    (folder / "token").write_bytes(b"\xef\xbb\xbf%b\r\n" % TOKEN.encode())
-    text = """
-        [restart]
-        max_restarts = "unlimited"
-        backoff = 0
-        [http]
-        token_file = "token"
-        methods = ["total", "crash"]
-        [group]
-        world_size = 2
-        timeouts.heartbeat = "2s"
-    """
-    with Service(write_config(folder, text), token=TOKEN) as service:
-        yield service
+pytestmark = pytest.mark.xdist_group("service")
 
 
 @pytest.fixture
@@ -52,48 +33,30 @@ def heard(manager):
     return lines
 
 
-def test_a_slow_start_is_alive_not_ready_and_shows_progress(tmp_path):
-    gate = tmp_path / "gate"
-    with Service(write_config(tmp_path, f'worker_args.gate = "{gate}"')) as service:
-        assert service.http.get("/livez").status_code == 200
-        progress = until(lambda: service.status()["ranks"][1]["progress"])
-        assert progress == "loading <b>shard</b> 1 of 2"
-        assert (service.status()["phase"], service.is_ready()) == ("worker", False)
-        assert service.metric("coordinator_state", state="starting") == 1
-        reply = service.call("total", 1)
-        assert (reply.status_code, "phase worker" in reply.text) == (503, True)
-        gate.touch()
-        service.ready()
-        assert service.results("total", 1) == [3, 3]
-        service.popen.send_signal(signal.SIGINT)
-        assert service.exit_status() == 130
-        assert service.output.count("worker closed") == 2
-
-
 @pytest.mark.parametrize(("number", "kind"), [("SIGKILL", "exit"), ("SIGSTOP", "timeout")])
-def test_a_rank_that_dies_or_freezes_while_idle_is_replaced(resilient, number, kind):
-    before = resilient.ready()
-    failures = resilient.metric("coordinator_failures_total", kind=kind)
+def test_a_rank_that_dies_or_freezes_while_idle_is_replaced(strict, number, kind):
+    before = strict.ready()
+    failures = strict.metric("coordinator_failures_total", kind=kind)
     rank = psutil.Process(before["ranks"][1]["pid"])
     rank.send_signal(signal.Signals[number])
-    after = resilient.ready(before["restarts"] + 1)
+    after = strict.ready(before["restarts"] + 1)
     assert (after["last_error"]["kind"], after["last_error"]["ranks"]) == (kind, [1])
     assert after["error"] is None
     assert not is_running(rank)
-    assert resilient.results("total", 1) == [3, 3]
-    assert resilient.metric("coordinator_failures_total", kind=kind) == failures + 1
-    assert resilient.metric("coordinator_restarts_total") == after["restarts"]
+    assert strict.call("total", 1).json() == {"result": 3}
+    assert strict.metric("coordinator_failures_total", kind=kind) == failures + 1
+    assert strict.metric("coordinator_restarts_total") == after["restarts"]
 
 
-def test_a_call_that_breaks_the_group_gets_the_report(resilient):
-    restarts = resilient.ready()["restarts"]
-    reply = resilient.call("crash", "out of cheese")
+def test_a_call_that_breaks_the_group_gets_the_report(strict):
+    restarts = strict.ready()["restarts"]
+    reply = strict.call("crash", "out of cheese")
     assert reply.status_code == 500
     assert reply.json()["report"]["ranks"] == [1]
     assert re.findall(r"at \S+/(\w+\.py)", reply.json()["report"]["text"]) == ["shard.py"]
     assert all(word in reply.json()["error"] for word in ("'crash'", "out of cheese"))
-    resilient.ready(restarts + 1)
-    assert resilient.results("total", 1) == [3, 3]
+    strict.ready(restarts + 1)
+    assert strict.call("total", 1).json() == {"result": 3}
 
 
 @pytest.mark.parametrize(
@@ -107,24 +70,23 @@ def test_a_call_that_breaks_the_group_gets_the_report(resilient):
         b"Bearer \xe9",
     ],
 )
-def test_a_wrong_token_opens_only_the_probes_and_the_metrics(resilient, offered):
+def test_a_wrong_token_opens_only_the_probes_and_the_metrics(strict, offered):
     def status(verb, path):
-        return resilient.http.request(verb, path, headers={"Authorization": offered}).status_code
+        return strict.http.request(verb, path, headers={"Authorization": offered}).status_code
 
-    resilient.ready()
     assert [status("GET", path) for path in ("/livez", "/readyz", "/metrics")] == [200] * 3
     assert [status("GET", path) for path in ("/", "/status", "/livez/x")] == [401] * 3
     assert [status("POST", path) for path in ("/call/total", "/stream/total")] == [401] * 2
 
 
-def test_with_a_token_any_host_name_will_do(resilient):
-    assert resilient.http.get("/status", headers={"Host": "models.test"}).status_code == 200
+def test_with_a_token_any_host_name_will_do(strict):
+    assert strict.http.get("/status", headers={"Host": "models.test"}).status_code == 200
 
 
-def test_methods_that_are_not_listed_have_no_route(resilient):
-    resilient.ready()
-    reply = resilient.call("echo", 1)
-    assert (reply.status_code, reply.json()["methods"]) == (404, ["total", "crash"])
+def test_methods_that_are_not_listed_have_no_route(strict):
+    reply = strict.call("echo", 1)
+    assert reply.status_code == 404
+    assert reply.json()["methods"] == ["total", "crash", "evaluate", "answer", "open_streams"]
 
 
 def test_it_is_not_ready_during_a_back_off_and_exits_1_when_restarts_run_out(tmp_path):
@@ -140,11 +102,24 @@ def test_it_is_not_ready_during_a_back_off_and_exits_1_when_restarts_run_out(tmp
     assert not any(map(is_running, family))
 
 
-def test_sigterm_to_every_process_loses_no_call_or_stream(tmp_path, manager):
-    gate = tmp_path / "gate"
+def test_a_slow_start_shows_its_progress_and_sigterm_to_every_process_loses_no_call_or_stream(
+    tmp_path, manager
+):
+    loaded, gate = tmp_path / "loaded", tmp_path / "gate"
+    config = write_config(tmp_path, f'worker_args.gate = "{loaded}"')
     env = {"NOTIFY_SOCKET": "@" + manager.getsockname()[1:].decode()}
     told = []
-    with Service(write_config(tmp_path), env=env) as service, ThreadPoolExecutor(6) as pool:
+    with Service(config, env=env) as service, ThreadPoolExecutor(6) as pool:
+        assert service.http.get("/livez").status_code == 200
+        progress = until(lambda: service.status()["ranks"][1]["progress"])
+        assert progress == "loading <b>shard</b> 1 of 2"
+        assert (service.status()["phase"], service.is_ready()) == ("worker", False)
+        assert service.metric("coordinator_state", state="starting") == 1
+        reply = service.call("total", 1)
+        assert (reply.status_code, "phase worker" in reply.text) == (503, True)
+        assert "READY=1" not in heard(manager)
+        loaded.touch()
+
         until(lambda: told.extend(heard(manager)) or "READY=1" in told)
         assert service.is_ready()
         with service.stream("count", 3, gate=str(gate)) as stream:
@@ -164,18 +139,6 @@ def test_sigterm_to_every_process_loses_no_call_or_stream(tmp_path, manager):
     assert not any(map(is_running, family))
     records = [json.loads(line) for line in service.lines]
     assert {r["rank"] for r in records if r["event"] == "worker closed"} == {0, 1}
-
-
-def test_a_call_that_outlasts_the_drain_is_answered_and_the_exit_is_1(tmp_path):
-    config = write_config(tmp_path, '[group]\nworld_size = 2\ntimeouts.drain = "300ms"')
-    with Service(config) as service, ThreadPoolExecutor(1) as pool:
-        service.ready()
-        call = pool.submit(service.call, "held", str(tmp_path / "never"))
-        until(lambda: service.status()["in_flight"])
-        service.popen.terminate()
-        assert service.exit_status() == 1
-        assert call.result().status_code == 500
-        assert "(timeouts.drain): held (1)" in call.result().json()["error"]
 
 
 def test_sigterm_during_the_start_exits_0_and_the_watchdog_is_fed_until_then(tmp_path, manager):

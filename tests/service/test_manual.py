@@ -36,6 +36,7 @@ def commands(*pages):
 LINES = commands("command-line")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("line", [line for line in LINES if "--ray" not in line])
 def test_a_command_for_one_host_runs(line, tmp_path):
     (tmp_path / "package").mkdir()
@@ -47,10 +48,8 @@ def test_a_command_for_one_host_runs(line, tmp_path):
     assert re.search(words, done.stdout + done.stderr)
 
 
-@pytest.mark.parametrize(
-    "line", [line for line in LINES if "--ray" in line] + commands("deploy", "nodes")
-)
-def test_a_command_for_a_cluster_has_real_options(line):
+@pytest.mark.parametrize("line", commands("command-line", "deploy", "nodes"))
+def test_a_command_has_real_options(line):
     name, *words = shlex.split(line)
     with typer.main.get_command(app).commands[name].make_context(name, words) as parsed:
         assert not parsed.args

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 
@@ -150,31 +151,56 @@ def test_an_engine_knows_whether_it_was_the_user_who_asked_for_spawning(inherite
     assert out.split() == [str(asked)] * 2
 
 
-def computing(ctx):
-    end = time.monotonic() + 3
-    while time.monotonic() < end:
+def computing(done):
+    while not done.is_set():
         pass
 
 
-def compiling(ctx):
-    code = "import time\nend = time.monotonic() + 3\nwhile time.monotonic() < end: pass"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def compiling(done):
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as compiler:
+        done.wait()
+        compiler.kill()
 
 
-def reading(ctx):
+def reading(done):
     with open("/dev/zero", "rb", buffering=0) as weights:
-        for _ in range(30):
+        while not done.wait(0.05):
             weights.read(1 << 20)
-            time.sleep(0.1)
 
 
-def waiting_for_a_download(ctx):
+def waiting_for_a_download(done):
     import tempfile
 
     from filelock import FileLock, Timeout
 
-    with tempfile.NamedTemporaryFile() as file, FileLock(file.name), pytest.raises(Timeout):
-        FileLock(file.name).acquire(timeout=3)
+    with tempfile.NamedTemporaryFile() as file, FileLock(file.name):
+        while not done.is_set():
+            with pytest.raises(Timeout):
+                FileLock(file.name).acquire(timeout=0.5)
+
+
+@pytest.mark.parametrize(
+    ("work", "words"),
+    [
+        (computing, "computes"),
+        (compiling, "waits for a process that computes"),
+        (reading, "has moved"),
+        (waiting_for_a_download, "waits for a lock file"),
+    ],
+)
+def test_each_kind_of_work_in_a_load_is_reported_as_progress(local, work, words):
+    def work_until_it_is_seen(ctx):
+        def progress(message):
+            if message.startswith(words):
+                seen.set()
+
+        seen = threading.Event()
+        ActivityWatch(SimpleNamespace(progress=progress, _probe=ctx._probe), 0.8)
+        work(seen)
+        return seen.is_set()
+
+    with coordinator.start_blocking(GroupSpec(1), launcher=local) as group:
+        assert group.options(timeout=PATIENCE).call(work_until_it_is_seen) == [True]
 
 
 def spinning_in_native_code(ctx):
@@ -191,31 +217,25 @@ def spinning_in_a_collective(ctx):
             pass
 
 
-def load(local, work):
-    phases = [Phase("watch", lambda ctx: ActivityWatch(ctx, 2)), Phase("load", work)]
-    spec = GroupSpec(1, timeouts=Timeouts(phases={"load": 2}))
+def load(local, work, limit):
+    phases = [Phase("watch", lambda ctx: ActivityWatch(ctx, limit)), Phase("load", work)]
+    spec = GroupSpec(1, timeouts=Timeouts(phases={"load": limit}))
     return coordinator.start_blocking(spec, phases=phases, launcher=local)
 
 
-@pytest.mark.parametrize("work", [computing, compiling, reading, waiting_for_a_download])
-def test_a_load_that_is_at_work_outlasts_its_limit(local, work):
-    with load(local, work) as group:
-        assert group.status().timings["load"] > 2
-
-
 def reading_beside_a_busy_thread(ctx):
-    threading.Thread(target=computing, args=[ctx], daemon=True).start()
+    threading.Timer(3, (done := threading.Event()).set).start()
+    threading.Thread(target=computing, args=[done]).start()
     with ctx.collective("read"):  # So that the rank's own computing does not count.
-        reading(ctx)
+        reading(done)
 
 
-@pytest.mark.parametrize("work", [computing, reading_beside_a_busy_thread])
-def test_work_is_seen_among_many_processes(local, work):
+def test_a_load_that_is_at_work_outlasts_its_limit_even_among_many_processes(local):
     """Reading /proc for each of them would take longer than the limit, beside a busy thread."""
     with contextlib.ExitStack() as closing:
         for _ in range(200):
             closing.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
-        with load(local, work) as group:
+        with load(local, reading_beside_a_busy_thread, 2) as group:
             assert group.status().timings["load"] > 2
 
 
@@ -224,7 +244,7 @@ def test_work_is_seen_among_many_processes(local, work):
 )
 def test_a_load_that_only_polls_or_waits_does_not(local, work):
     with pytest.raises(GroupError, match="timeout in phase 'load'"):
-        load(local, work)
+        load(local, work, 0.5)
 
 
 def engine_core():

@@ -13,6 +13,18 @@ import coordinator
 from coordinator import GroupError
 from tests.support import wait_until
 
+#: Holds an embedded cluster, for a start that fails before it costs a rank. Prints its runtime_env.
+WITHOUT_RANKS = """
+    import sys, ray, coordinator
+    with coordinator.Ray("local", resources_per_rank={"absent": 1}) as launcher:
+        try:
+            coordinator.start_blocking(coordinator.GroupSpec(1), launcher=launcher)
+        except coordinator.GroupError as error:
+            assert error.kind == "placement", error
+        print(dict(ray.get_runtime_context().runtime_env), flush=True)
+        sys.stdin.read()
+"""
+
 
 def total(ctx):
     import torch

@@ -70,11 +70,17 @@ def test_with_kill_off_actors_blocked_in_gloo_are_freed_for_the_next_group(ray_a
         assert group.call(total) == [3, 3]
 
 
-def test_an_abort_kills_the_actors_for_good_even_those_that_ray_would_restart(ray_cluster):
-    handle = ray.remote(max_restarts=-1, max_task_retries=-1)(Tenant).remote()
-    group = coordinator.start_blocking(
-        GroupSpec(1), launcher=ray_cluster.on_actors([handle], kill=True)
-    )
+def test_an_async_actor_can_be_a_rank_and_an_abort_kills_it_though_ray_would_restart_it(
+    ray_cluster,
+):
+    @ray.remote(max_restarts=-1, max_task_retries=-1)
+    class Engine:
+        async def answer(self):
+            return 42
+
+    launcher = ray_cluster.on_actors([handle := Engine.remote()], kill=True)
+    group = coordinator.start_blocking(GroupSpec(1), launcher=launcher)
+    assert group.call("answer") == [42]
     pid = group.status().ranks[0].pid
     (child,) = group.call(lambda ctx: os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "600"))
     with pytest.raises(GroupError):
@@ -82,7 +88,7 @@ def test_an_abort_kills_the_actors_for_good_even_those_that_ray_would_restart(ra
     assert is_gone(pid)
     wait_until_dead([child])
     with pytest.raises(ray.exceptions.ActorDiedError):
-        ray.get(handle.ping.remote(), timeout=30)
+        ray.get(handle.answer.remote(), timeout=30)
 
 
 def test_a_private_group_opens_beside_a_trainers_default_group(ray_actors, tmp_path):
@@ -127,18 +133,6 @@ def test_a_private_group_opens_beside_a_trainers_default_group(ray_actors, tmp_p
         assert inside(trainer, train) == [2, 2]
     finally:
         inside(trainer, leave)
-
-
-def test_an_async_actor_can_be_a_rank(ray_cluster):
-    @ray.remote
-    class Engine:
-        async def answer(self):
-            return 42
-
-    handles = [*ray_cluster.actors(1), Engine.remote()]
-    with coordinator.start_blocking(GroupSpec(2), launcher=ray_cluster.on_actors(handles)) as group:
-        assert group.options(ranks=[1]).call("answer") == [42]
-        assert group.call(total) == [3, 3]
 
 
 def test_the_wrong_number_of_handles_or_a_repeated_one_is_a_spec_error(ray_actors):

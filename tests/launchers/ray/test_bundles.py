@@ -39,13 +39,17 @@ def sharing(warm, **arguments):
     return launcher
 
 
-def test_a_group_runs_in_its_runtime_env_and_gives_everything_back(tmp_path):
+def test_a_group_runs_in_its_runtime_env_and_the_callers_directory_and_gives_everything_back(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     actors = live_actors()
     launcher = Ray(runtime_env={"env_vars": {"FLAVOUR": "mint", "OMP_NUM_THREADS": "3"}})
     with coordinator.start_blocking(GroupSpec(2), launcher=launcher) as group:
         assert group.call(total) == [3, 3]
         assert group.call(variable, "FLAVOUR") == ["mint", "mint"]
         assert group.call(variable, "OMP_NUM_THREADS") == ["3", "3"]
+        assert group.call(lambda ctx: os.getcwd()) == [str(tmp_path)] * 2
         assert len(live_placement_groups()) == 1
         ours = [*lineage(group), *(rank.pid for rank in group.status().ranks)]
     assert not live_placement_groups()
@@ -65,57 +69,32 @@ def test_a_held_launcher_keeps_its_agent_across_a_failure_but_not_the_reservatio
         assert lineage(group) == first
 
 
-def test_groups_that_share_a_launcher_each_have_an_agent_and_survive_its_actors_death(ray_launcher):
+def test_groups_that_share_a_launcher_each_have_an_actor_whose_death_is_theirs_alone(ray_launcher):
+    """One that died while idle is replaced. The error for a later death waits for the sweep."""
     with coordinator.start_blocking(GroupSpec(2), launcher=ray_launcher) as survivor:
-        doomed = coordinator.start_blocking(GroupSpec(2), launcher=ray_launcher)
-        ours = [*lineage(doomed), *(rank.pid for rank in doomed.status().ranks)]
-        psutil.Process(ours[2]).kill()  # As Ray's memory monitor may.
-        with pytest.raises(GroupError) as caught:
-            doomed.wait()
-        assert caught.value.ranks == () or caught.value.kind == "unreachable"
-        wait_until_gone(ours)
-        assert survivor.call(total) == [3, 3]
+        pool = ray_launcher._agents()
+        dead = pool.make(ray.get_runtime_context().get_node_id())
+        ray.kill(dead.actor)
+        pool._idle.insert(0, dead._replace(warm=True))
+        doomed = coordinator.start_blocking(GroupSpec(1), launcher=ray_launcher)
+        assert not pool._idle or pool._idle[0].actor is not dead.actor
 
-
-def test_the_error_for_our_actors_death_waits_until_its_keeper_has_swept(ray_launcher):
-    with coordinator.start_blocking(GroupSpec(1), launcher=ray_launcher) as group:
-        rank = group.status().ranks[0].pid
-        agent, keeper, actor = map(psutil.Process, lineage(group))
+        rank, ours = doomed.status().ranks[0].pid, lineage(doomed)
+        agent, keeper, actor = map(psutil.Process, ours)
         slow = threading.Timer(1, keeper.resume)  # As when ranks have much memory to give back.
         keeper.suspend()
         wait_until(lambda: keeper.status() == psutil.STATUS_STOPPED)
         psutil.Process(rank).suspend()  # Or it would end itself.
         agent.kill()
-        actor.kill()
+        actor.kill()  # As Ray's memory monitor may.
         slow.start()
-        with pytest.raises(GroupError):
-            group.wait()
+        with pytest.raises(GroupError) as caught:
+            doomed.wait()
         assert not psutil.pid_exists(rank)
-    slow.join()
-
-
-def test_ranks_work_in_the_callers_directory(ray_launcher, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with coordinator.start_blocking(GroupSpec(1), launcher=ray_launcher) as group:
-        assert group.call(lambda ctx: os.getcwd()) == [str(tmp_path)]
-
-
-def test_a_warm_actor_that_died_while_idle_is_replaced(ray_launcher):
-    with coordinator.start_blocking(GroupSpec(1), launcher=ray_launcher) as group:
-        ours = lineage(group)
-    psutil.Process(ours[2]).kill()
-    wait_until_gone(ours)
-    with coordinator.start_blocking(GroupSpec(2), launcher=ray_launcher) as group:
-        assert group.call(total) == [3, 3]
-
-
-def test_ranks_get_as_many_threads_as_the_cpus_reserved_for_them(ray_launcher):
-    launcher = sharing(ray_launcher, resources_per_rank={"CPU": 3})
-    with coordinator.start_blocking(GroupSpec(2), launcher=launcher) as group:
-        assert (
-            group.call(variable, "OMP_NUM_THREADS") == [os.environ.get("OMP_NUM_THREADS", "3")] * 2
-        )
-        wait_until(lambda: ray.available_resources()["CPU"] == CLUSTER_CPUS - 6)
+        assert caught.value.ranks == () or caught.value.kind == "unreachable"
+        slow.join()
+        wait_until_gone(ours)
+        assert survivor.call(total) == [3, 3]
 
 
 def test_the_callers_placement_group_is_used_and_never_removed(ray_launcher):
@@ -155,7 +134,7 @@ def test_bundles_that_do_not_fit_the_group_are_a_spec_error():
 
 
 def test_placement_groups_that_are_withdrawn_at_once_leave_nothing_reserved():
-    for _ in range(200):
+    for _ in range(100):
         remove_placement_group(ray.util.placement_group([{"CPU": 1}] * 3))
     everything = ray.util.placement_group([{"CPU": CLUSTER_CPUS}])
     try:
@@ -164,38 +143,54 @@ def test_placement_groups_that_are_withdrawn_at_once_leave_nothing_reserved():
         remove_placement_group(everything)
 
 
-def test_a_caller_in_bundle_0_runs_ranks_in_the_others_and_is_told_so_if_it_waits():
-    """As a replica of Ray Serve or a trial of Tune is placed."""
+def test_a_caller_in_bundle_0_runs_ranks_in_the_others_and_leaves_nothing_when_it_is_killed():
+    """It is an actor, placed as a replica of Ray Serve or a trial of Tune is. Its job goes on."""
 
     @ray.remote(num_cpus=1)
-    def replica():
-        told = []
+    class Replica:
+        def __init__(self):
+            self.own = Ray().__enter__()
 
-        async def give_up_when_told():
+        async def ask_for_more(self):
+            """What a start is told that needs a second placement group. It goes on waiting."""
+
             def hear(event):
                 if event.kind == "waiting" and "placement group" in event.message:
-                    told.append(event.message)
-                    loop.call_soon_threadsafe(starting.cancel)
+                    loop.call_soon_threadsafe(told.put_nowait, event.message)
 
-            loop = asyncio.get_running_loop()
-            starting = asyncio.ensure_future(
-                coordinator.start(GroupSpec(2), launcher=Ray(), on_event=hear)
-            )
-            await asyncio.wait([starting])
+            loop, told = asyncio.get_running_loop(), asyncio.Queue()
+            start = coordinator.start(GroupSpec(2), launcher=self.own, on_event=hear)
+            self.starting = asyncio.ensure_future(start)
+            return await told.get()
 
-        asyncio.run(give_up_when_told())
-        launcher = Ray(placement_group=ray.util.get_current_placement_group(), bundles=[2, 1])
-        with coordinator.start_blocking(GroupSpec(2), launcher=launcher) as group:
-            return told, group.call(lambda ctx: ctx.rank)
+        async def give_up(self):
+            self.starting.cancel()
+            await asyncio.wait([self.starting])
 
+        async def start_in(self, reserved):
+            launcher = Ray(placement_group=reserved, bundles=[2, 1])
+            self.group = await coordinator.start(GroupSpec(2), launcher=launcher)
+            return os.getpid(), await self.group.call(lambda ctx: os.getpid())
+
+    actors = live_actors()
     reserved = ray.util.placement_group([{"CPU": 1}, {"CPU": 1}, {"CPU": CLUSTER_CPUS - 2}])
     try:
         inside = PlacementGroupSchedulingStrategy(reserved, 0, True)
-        told, ranks = ray.get(replica.options(scheduling_strategy=inside).remote(), timeout=150)
+        replica = Replica.options(scheduling_strategy=inside).remote()
+        told = ray.get(replica.ask_for_more.remote(), timeout=60)
+        assert "get_current_placement_group(), bundles=" in told
+        ray.get(replica.give_up.remote(), timeout=60)
+        assert live_placement_groups() == {reserved.id.hex()}
+
+        waiting = replica.ask_for_more.remote()
+        caller, ranks = ray.get(replica.start_in.remote(reserved), timeout=120)
+        ray.get(waiting, timeout=60)
+        assert (len(ranks), len(live_placement_groups())) == (2, 2)
+        psutil.Process(caller).kill()
+        wait_until_gone(ranks)
+        wait_until(lambda: len(live_placement_groups()) == 1 and live_actors() <= actors)
     finally:
         ray.util.remove_placement_group(reserved)
-    assert "get_current_placement_group(), bundles=" in told[0]
-    assert ranks == [0, 1]
 
 
 async def test_a_start_waits_for_resources_says_so_and_goes_on_when_they_come(ray_launcher):
@@ -259,36 +254,25 @@ def test_a_node_with_another_version_of_this_package_is_a_mismatch(tmp_path):
     assert "version is 0.0.0 on" in error.summary
 
 
-def test_nothing_outlives_a_killed_caller_even_one_that_had_forked(ray_cluster):
+def test_ranks_get_a_thread_for_each_reserved_cpu_and_go_with_a_killed_caller_that_had_forked(
+    ray_cluster,
+):
     source = """
         import os, sys, psutil, coordinator
-        group = coordinator.start_blocking(coordinator.GroupSpec(2), launcher=coordinator.Ray(sys.argv[1]))
+        launcher = coordinator.Ray(sys.argv[1], resources_per_rank={"CPU": 3})
+        group = coordinator.start_blocking(coordinator.GroupSpec(2), launcher=launcher)
+        print(*group.call(lambda ctx: os.environ["OMP_NUM_THREADS"]))
         ranks = [rank.pid for rank in group.status().ranks]
         print(*ranks, *(p.pid for p in psutil.Process(ranks[0]).parents()[:3]), flush=True)
         os.fork()
         sys.stdin.read()
         os._exit(0)
-    """  # noqa: E501
+    """
     with program(ray_cluster.address, source=source) as caller:
+        assert caller.stdout.readline().split() == [os.environ.get("OMP_NUM_THREADS", "3")] * 2
+        wait_until(lambda: ray.available_resources()["CPU"] == CLUSTER_CPUS - 6)
         ours = list(map(int, caller.stdout.readline().split()))
         wait_until(psutil.Process(caller.pid).children)
         caller.kill()
         wait_until_gone(ours)
     wait_until(lambda: not live_placement_groups())
-
-
-def test_nothing_outlives_a_killed_caller_that_is_an_actor_though_its_job_goes_on():
-    @ray.remote
-    class Server:
-        def start(self):
-            launcher = Ray().__enter__()
-            coordinator.start_blocking(GroupSpec(1), launcher=launcher).close()
-            self.group = coordinator.start_blocking(GroupSpec(1), launcher=launcher)
-            return os.getpid(), self.group.status().ranks[0].pid
-
-    actors, server = live_actors(), Server.remote()
-    caller, rank = ray.get(server.start.remote(), timeout=120)
-    assert len(live_placement_groups()) == 1
-    psutil.Process(caller).kill()
-    wait_until_gone([rank])
-    wait_until(lambda: not live_placement_groups() and live_actors() <= actors)

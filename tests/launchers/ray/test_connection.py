@@ -15,6 +15,7 @@ import ray
 import coordinator
 from coordinator import GroupSpec, Ray, SpecError
 from tests.launchers.ray.support import (
+    WITHOUT_RANKS,
     failure,
     live_placement_groups,
     program,
@@ -22,7 +23,7 @@ from tests.launchers.ray.support import (
     wait_until_gone,
 )
 from tests.machines import why_not
-from tests.support import run_caller, wait_until
+from tests.support import wait_until
 
 
 @pytest.mark.parametrize("address", ["local", "127.0.0.1:1"])
@@ -122,24 +123,6 @@ def test_an_embedded_cluster_that_cannot_make_a_token_says_how_to_give_one(ray_n
     assert "has no token: set RAY_AUTH_TOKEN" in failure_in_a_child("local", env)
 
 
-def test_a_connection_of_ours_is_quiet_lasts_while_held_and_leaves_sigterm_alone(ray_unconnected):
-    """A real signal, because `signal.getsignal` can't see a handler that native code has set."""
-    _, err = run_caller(f"""
-        import ray, signal
-        heard = []
-        signal.signal(signal.SIGTERM, lambda *_: heard.append(ray.is_initialized()))
-        with coordinator.Ray({ray_unconnected.address!r}) as launcher:
-            for _ in range(2):
-                with coordinator.start_blocking(coordinator.GroupSpec(2), launcher=launcher) as g:
-                    assert g.call(world_sum) == [2, 2]
-                signal.raise_signal(signal.SIGTERM)
-                assert signal.alarm(0) == 0, "Ray's crash handler has scheduled an abort"
-        signal.raise_signal(signal.SIGTERM)
-        assert heard == [True, True, False], heard
-    """)
-    assert "SIGTERM" not in err and "FutureWarning" not in err
-
-
 def test_a_group_outlives_ray_shutdown_only_as_an_error_and_starts_no_new_cluster(ray_unconnected):
     group = coordinator.start_blocking(GroupSpec(1), launcher=Ray(ray_unconnected.address))
     pid = group.status().ranks[0].pid
@@ -150,12 +133,21 @@ def test_a_group_outlives_ray_shutdown_only_as_an_error_and_starts_no_new_cluste
     assert not ray.is_initialized()
 
 
+# It sends a real signal, because `signal.getsignal` can't see a handler that native code has set.
 EMBEDDED = """
-    import json, os, sys, coordinator
+    import json, os, signal, sys, ray, coordinator
+    heard = []
+    signal.signal(signal.SIGTERM, lambda *_: heard.append(ray.is_initialized()))
     spec = coordinator.GroupSpec(os.cpu_count() % 4 + 2, device="cpu")
-    with coordinator.start_blocking(spec, launcher=coordinator.Ray("local")) as group:
-        print(json.dumps(group.call(lambda ctx: os.environ["HOME"])), flush=True)
-        sys.stdin.read()
+    with coordinator.Ray("local") as launcher:
+        coordinator.start_blocking(spec, launcher=launcher).close()
+        signal.raise_signal(signal.SIGTERM)
+        assert signal.alarm(0) == 0, "Ray's crash handler has scheduled an abort"
+        with coordinator.start_blocking(spec, launcher=launcher) as group:
+            print(json.dumps(group.call(lambda ctx: os.environ["HOME"])), flush=True)
+            sys.stdin.read()
+    signal.raise_signal(signal.SIGTERM)
+    assert heard == [True, False], "the connection lasts for as long as the launcher is held"
 """
 # DNS is dropped but not counted: torch's store looks up the name of each address that it connects.
 COUNT_OUTGOING = """table inet outgoing {
@@ -193,7 +185,9 @@ def as_a_new_user(home):
     return {name: None for name in os.environ if name.startswith("RAY_")} | {"HOME": str(home)}
 
 
-def test_the_embedded_cluster_stays_on_loopback_and_leaves_nothing(ray_network, tmp_path):
+def test_the_embedded_cluster_is_quiet_stays_on_loopback_spares_sigterm_and_leaves_nothing(
+    ray_network, tmp_path
+):
     with (
         false_way_out(ray_network) as outgoing,
         program(source=EMBEDDED, env=as_a_new_user(tmp_path)) as caller,
@@ -212,6 +206,7 @@ def test_the_embedded_cluster_stays_on_loopback_and_leaves_nothing(ray_network, 
         _, errors = caller.communicate(timeout=60)
         assert caller.returncode == 0, errors
         assert "counter packets 0 " in outgoing()
+    assert "SIGTERM" not in errors and "FutureWarning" not in errors
     assert listening
     assert {(name, ip) for name, ip in listening if not ip.endswith("127.0.0.1")} == set()
     wait_until_gone((process.pid for process in family), limit=1)
@@ -226,7 +221,7 @@ def _connections(process):
 
 def test_the_embedded_cluster_dies_with_a_killed_caller(ray_network, tmp_path):
     env = {"RAY_AUTH_TOKEN": "", "HOME": str(tmp_path)}  # An empty token is none.
-    with program(source=EMBEDDED, env=env) as caller:
+    with program(source=WITHOUT_RANKS, env=env) as caller:
         assert caller.stdout.readline(), caller.stderr.read()
         family = psutil.Process(caller.pid).children(recursive=True)
         scratch = Path(family[0].environ()["HOME"])

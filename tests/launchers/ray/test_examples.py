@@ -13,6 +13,8 @@ import torch
 from tests.launchers.ray.support import program
 from tests.support import wait_until
 
+pytestmark = pytest.mark.long
+
 EXAMPLES = Path(__file__).parents[3] / "docs" / "examples"
 
 

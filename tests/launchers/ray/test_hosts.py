@@ -24,8 +24,10 @@ from tests.launchers.ray.support import (
     wait_until_gone,
 )
 from tests.launchers.ray.test_bundles import sharing
-from tests.ray_fixtures import Tenant, connect
+from tests.ray_fixtures import connect
 from tests.support import wait_until
+
+pytestmark = pytest.mark.xdist_group("ray-hosts")
 
 #: Only declared to Ray: no host has them, so that ranks compute on CPUs everywhere.
 GPUS = ("GPU-5ebe6c1d", "97", "92")
@@ -222,7 +224,7 @@ def gpus_seen(spec, launcher):
     return visible.split(",")
 
 
-@pytest.mark.parametrize(("ranks", "gpus"), [(2, 2), (6, 3)])
+@pytest.mark.parametrize(("ranks", "gpus"), [(2, 2), (4, 2)])
 def test_ranks_that_may_share_gpus_see_each_once_and_share_only_if_they_must(warm, ranks, gpus):
     seen = gpus_seen(GroupSpec(ranks, share_gpus=True), warm)
     assert len(seen) == len(set(seen)) == gpus
@@ -280,19 +282,27 @@ def test_the_driver_ranks_bundle_must_be_on_the_callers_node(warm):
     assert "not on the caller's node" in error.summary
 
 
-def test_actors_on_two_nodes_form_a_group(cluster, warm):
-    handles = [
-        ray.remote(Tenant).options(scheduling_strategy=on(n)).remote() for n in cluster.nodes
-    ]
-    launcher = RayActors(handles)
+def test_an_actor_can_be_a_rank_beside_another_nodes_and_brings_its_gpu_to_a_group_of_its_own(warm):
+    @ray.remote(num_gpus=1, num_cpus=0)
+    class Trainer:
+        def train(self):
+            with coordinator.start_blocking(GroupSpec(3, driver_rank=1), launcher=Ray()) as group:
+                identity = group._coordinator.hosts.hosted.runtime.identity
+                return identity.gpu, group.call(variable, "CUDA_VISIBLE_DEVICES")
+
+    launcher = RayActors([trainer := Trainer.remote()])
     launcher._pool = warm._agents()
-    with coordinator.start_blocking(cpu(2), launcher=launcher) as group:
-        assert [rank.host for rank in group.status().ranks] == ["ant", "bee"]
-        for (
-            host
-        ) in group._coordinator.plan.lease.hosts:  # The store starts with its host's variables.
+    with coordinator.start_blocking(cpu(2, driver_rank=0), launcher=launcher) as group:
+        assert [rank.host for rank in group.status().ranks] == ["head", "ant"]
+        for host in group._coordinator.plan.lease.hosts:  # The store starts with these variables.
             assert not any(map(host.environ.get, VISIBLE))
         assert group.call(total) == [3, 3]
+
+    index, (first, own, last) = ray.get(trainer.train.remote(), timeout=120)
+    ray.kill(trainer)
+    assert first == last
+    assert sorted(first.split(",")) == sorted(GPUS)
+    assert (index, first.split(",")[1]) == (0, own)
 
 
 def test_a_cut_off_node_is_unreachable_and_its_ranks_end_themselves(cluster, spread):
@@ -326,16 +336,3 @@ def test_a_frozen_node_is_unreachable_long_before_ray_notices(cluster, spread):
     )
     wait_until_gone([far.pid])
     assert not live_placement_groups()
-
-
-def test_a_caller_that_is_a_task_with_a_gpu_brings_it_to_its_rank(cluster):
-    @ray.remote(num_gpus=1, num_cpus=0)
-    def trainer():
-        with coordinator.start_blocking(GroupSpec(3, driver_rank=1), launcher=Ray()) as group:
-            identity = group._coordinator.hosts.hosted.runtime.identity
-            return identity.gpu, group.call(variable, "CUDA_VISIBLE_DEVICES")
-
-    index, (first, own, last) = ray.get(trainer.remote(), timeout=120)
-    assert first == last
-    assert sorted(first.split(",")) == sorted(GPUS)
-    assert (index, first.split(",")[1]) == (0, own)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.launchers.ray.support import WITHOUT_RANKS
+
 UV = shutil.which("uv", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 pytestmark = pytest.mark.skipif(UV is None, reason="uv is not installed")
 
@@ -38,18 +40,20 @@ def uv_run(folder, *arguments):
     env = {**os.environ, "UV_CACHE_DIR": str(folder.parent / "cache"), "PWD": str(folder)}
     env.pop("UV_RUN_RECURSION_DEPTH", None)
     done = subprocess.run(
-        [*command, *arguments], cwd=folder, env=env, capture_output=True, text=True, timeout=150
+        [*command, *arguments],
+        cwd=folder,
+        env=env,
+        input="",
+        capture_output=True,
+        text=True,
+        timeout=150,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-def test_a_script_on_the_embedded_cluster_keeps_its_checkpoint(ray_network, project):
-    uv_run(
-        project,
-        *["-m", "coordinator", "run", "-n", "1", "--device", "cpu", "--ray", "local", "train.py"],
-    )
-    assert (project / "checkpoint").read_text() == "ww"
+def test_for_the_embedded_cluster_no_copy_is_made(ray_network, project):
+    assert uv_run(project, "-c", textwrap.dedent(WITHOUT_RANKS)) == "{}\n"
 
 
 def test_a_script_on_a_cluster_keeps_its_checkpoint_and_uv_starts_its_python(ray_cluster, project):

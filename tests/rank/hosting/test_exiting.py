@@ -1,6 +1,7 @@
 """A clean close does what Python's own exit does."""
 
 import gzip
+import itertools
 import os
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ import torch
 
 import coordinator
 from coordinator import GroupSpec, Timeouts
+from coordinator.rank import exiting
 from tests.service.harness import coordinator as command
 from tests.support import Events, hang, run_caller, world_sum
 
@@ -60,7 +62,7 @@ def assert_all_saved(folder):
     assert not (folder / "database-wal").exists(), "the connection's native destructor removes it"
 
 
-@pytest.mark.parametrize("how", ["imported", "preloaded", "installed", "beside a busy daemon"])
+@pytest.mark.parametrize("how", ["imported", "preloaded", "beside a busy daemon"])
 def test_files_are_closed_and_destructors_run(local, folder, monkeypatch, how):
     def compute():
         while True:
@@ -74,11 +76,11 @@ def test_files_are_closed_and_destructors_run(local, folder, monkeypatch, how):
             threading.Thread(target=compute, daemon=True).start()
         return audit.Saver("own")
 
-    if how == "installed":
+    if how == "preloaded":  # And installed, so that only its state shows that it needs a teardown.
         (installed := folder / "site-packages").mkdir()
         (folder / "audit.py").rename(installed / "audit.py")
         monkeypatch.syspath_prepend(installed)
-    launcher = coordinator.Local(preload=["audit"]) if how in ("preloaded", "installed") else local
+    launcher = coordinator.Local(preload=["audit"]) if how == "preloaded" else local
     events = Events()
     coordinator.start_blocking(
         GroupSpec(1), worker=worker, launcher=launcher, on_event=events
@@ -122,13 +124,31 @@ def test_what_a_rank_has_put_into_an_installed_module_is_destroyed(start_group, 
     assert zipfile.is_zipfile(tmp_path / "archive.zip")
 
 
-@pytest.mark.parametrize("ending", ["", "raise ValueError"], ids=["ends", "fails"])
-def test_so_they_are_after_a_script(folder, ending):
-    (folder / "main.py").write_text(
-        f"import audit\naudit.write()\nx = audit.Saver('own')\n{ending}"
-    )
-    assert command("run", "main.py").returncode == bool(ending)
-    assert_all_saved(folder)
+SCRIPT = """
+    import fcntl, os
+    os.chdir(rank := os.environ["RANK"])
+    import audit
+    audit.write()
+    x = audit.Saver("own")
+    if rank == "0":
+        fcntl.flock(lock := os.open("lock", os.O_CREAT), fcntl.LOCK_EX)  # Until it has exited.
+        open("../locked", "w").close()
+    else:
+        open("../locked").read()
+        fcntl.flock(os.open("../0/lock", os.O_RDONLY), fcntl.LOCK_EX)
+        raise ValueError("after rank 0 has ended")
+"""
+
+
+def test_so_they_are_after_a_script_that_ends_and_after_one_that_fails(folder):
+    (folder / "main.py").write_text(textwrap.dedent(SCRIPT))
+    os.mkfifo(folder / "locked")
+    for rank in "01":
+        (folder / rank).mkdir()
+    done = command("run", "-n", 2, "main.py")
+    assert (done.returncode, "after rank 0 has ended" in done.stderr) == (1, True), done.stderr
+    for rank in "01":
+        assert_all_saved(folder / rank)
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs cc")
@@ -166,7 +186,7 @@ def test_a_thread_that_never_ends_is_named_and_the_close_goes_on(start_group, tm
         ctx.state["file"] = open(tmp_path / "kept", "w")  # noqa: SIM115
         ctx.state["file"].write("all")
 
-    with start_group.blocking(GroupSpec(1, timeouts=Timeouts(drain=4))) as group:
+    with start_group.blocking(GroupSpec(1, timeouts=Timeouts(drain=3))) as group:
         group.call(step)
     assert "'metrics' in hang (support.py" in capsys.readouterr().err
     assert (tmp_path / "kept").read_text() == "all"
@@ -188,7 +208,7 @@ def test_a_destructor_that_fails_is_named_and_fails_no_finished_group(start_grou
         def __del__(self):
             ending()
 
-    spec = GroupSpec(1, timeouts=Timeouts(drain=4))
+    spec = GroupSpec(1, timeouts=Timeouts(drain=3))
     group = start_group.blocking(spec, worker=Worker, on_event=(events := Events()))
     group.close()
     assert group.status().state == "closed"
@@ -216,3 +236,23 @@ def test_a_daemon_that_runs_between_two_looks_is_not_taken_for_asleep():
         print(exiting._others_sleep())
     """)
     assert out.split() == ["True", "False"]
+
+
+def test_a_daemon_is_watched_for_longer_while_a_native_thread_may_be_working_for_it(monkeypatch):
+    def asleep_if_it_wakes_at(look):
+        looks = itertools.count(1)
+
+        def is_runnable(thread):
+            return thread == pool or next(looks) % look == 0
+
+        monkeypatch.setattr(exiting.procfs, "is_runnable", is_runnable)
+        return exiting._others_sleep()
+
+    done, pool = threading.Event(), -1
+    (daemon := threading.Thread(target=done.wait, daemon=True)).start()
+    monkeypatch.setattr(exiting.procfs, "own_threads", lambda: [daemon.native_id, pool])
+    try:
+        assert not asleep_if_it_wakes_at(20)
+        assert asleep_if_it_wakes_at(1000), "a pool that only spins must not cost the teardown"
+    finally:
+        done.set()

@@ -1,4 +1,4 @@
-"""Requests to one service, whose group must outlive them all."""
+"""Requests to one service. Its group must outlive all but one, for which it has a restart."""
 
 import json
 import socket
@@ -9,7 +9,11 @@ import pytest
 
 from tests.service.harness import Service, events, until, write_config
 
+pytestmark = pytest.mark.xdist_group("service-calls")
+
 CONFIG = """
+[restart]
+max_restarts = 1
 [http]
 max_body = "64KiB"
 max_queued = 8
@@ -27,7 +31,9 @@ def shared(tmp_path_factory):
 
 @pytest.fixture
 def service(shared):
+    group = shared.status()["group"]
     yield shared
+    assert shared.status()["group"] == group
     assert shared.results("total", 1) == [3, 3]
     until(lambda: shared.status()["in_flight"] == 0)
 
@@ -245,3 +251,8 @@ def test_metrics_follow_the_calls(service):
 
 def test_a_workers_own_children_can_still_be_terminated(service):
     assert service.results("end_a_child") == [-15, -15]
+
+
+def test_an_error_that_an_explicit_list_leaves_out_ends_the_group_though_all_ranks_raise_it(shared):
+    assert shared.call("evaluate", "None.x").status_code == 500
+    assert shared.ready(restarts=1)["last_error"]["kind"] == "exception"

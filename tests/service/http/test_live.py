@@ -5,26 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.service.harness import Service, coordinator, events, until, write_config
+from tests.service.harness import coordinator, events, until
+
+pytestmark = pytest.mark.xdist_group("service")
 
 RANK = "self.ctx.rank"
-
-
-@pytest.fixture(scope="module")
-def plain(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("live")
-    (folder / "token").write_text("letmein")
-    with Service(write_config(folder, 'http.token_file = "token"'), token="letmein") as service:
-        service.ready()
-        yield service
-
-
-@pytest.fixture(scope="module")
-def strict(tmp_path_factory):
-    text = "[http]\nreply_from = 1\nrequire_equal_replies = true\nserial_streams = true"
-    with Service(write_config(tmp_path_factory.mktemp("strict"), text)) as service:
-        service.ready()
-        yield service
 
 
 def test_inspect_shows_who_is_awaited_and_needs_the_token(plain, tmp_path):
@@ -99,9 +84,3 @@ def test_a_client_that_leaves_gives_up_its_turn(strict):
         next(events(reply))
     with strict.stream("open_streams", 1) as reply:
         assert next(events(reply)) == ("message", {"result": 1})
-
-
-def test_reply_from_must_be_a_rank(tmp_path):
-    done = coordinator("serve", write_config(tmp_path, "http.reply_from = 2"), "--check")
-    assert done.returncode == 2
-    assert "http.reply_from" in done.stderr

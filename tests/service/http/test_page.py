@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.service.harness import PATIENCE, Service, until, write_config
+from tests.service.harness import PATIENCE, TOKEN, Service, until, write_config
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
+
+pytestmark = pytest.mark.xdist_group("service")
 
 MARKUP = '</pre><img src=x onerror="document.title=1"><script>document.title=1</script>'
 OFFLINE = [
@@ -66,18 +68,20 @@ def test_the_page_follows_a_start_and_a_failure_and_shows_markup_as_text(browser
         assert page.locator("main img, main script, main b").count() == 0
         service.popen.kill()
         expect(page.locator("#state")).to_have_text("unreachable")
+        page.close()
     assert asked == {f"{service.url}/{path}" for path in ("", "status", "inspect?evidence=0")}
     assert crashes == []
 
 
-def test_the_page_shows_who_is_awaited_and_who_straggles(browser, tmp_path):
-    with Service(write_config(tmp_path)) as service, ThreadPoolExecutor() as pool:
-        service.ready()
-        page, gate = browser.new_page(), tmp_path / "gate"
-        page.goto(service.url)
+def test_the_page_shows_who_is_awaited_and_who_straggles(browser, plain, tmp_path):
+    with browser.new_page() as page, ThreadPoolExecutor() as pool:
+        gate = tmp_path / "gate"
+        page.goto(plain.url)
+        page.get_by_label("Token").fill(TOKEN)
+        page.get_by_role("button").click()
         rows = page.locator("#ranks tbody tr")
         expect(rows.nth(0)).to_contain_text("idle")
-        result = pool.submit(service.results, "late", str(gate), MARKUP)
+        result = pool.submit(plain.results, "late", str(gate), MARKUP)
         try:
             expect(page.locator("#doing")).to_contain_text("In call 'late' for")
             expect(page.locator("#findings")).to_contain_text("for rank 1 in all_reduce")
@@ -89,7 +93,7 @@ def test_the_page_shows_who_is_awaited_and_who_straggles(browser, tmp_path):
             gate.touch()
         result.result()
 
-        until(lambda: service.results("uneven", 10) and service.status()["stragglers"])
+        until(lambda: plain.results("uneven", 10) and plain.status()["stragglers"])
         expect(rows.nth(1)).to_contain_text("straggler")
         expect(page.locator("#lines polyline")).to_have_count(2)
         assert len(page.locator("#lines .late").get_attribute("points").split()) > 1
@@ -105,13 +109,12 @@ class Blank(http.server.BaseHTTPRequestHandler):
         pass
 
 
-def test_another_site_cannot_make_a_call(browser, tmp_path):
+def test_another_site_cannot_make_a_call(browser, plain):
     site = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Blank)
     threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
-    with site, Service(write_config(tmp_path)) as service:
-        page = browser.new_page()
+    with site, browser.new_page() as page:
         page.goto(f"http://127.0.0.1:{site.server_port}")
         site.shutdown()
-        with page.expect_response(url := f"{service.url}/call/answer") as reply:
+        with page.expect_response(url := f"{plain.url}/call/answer") as reply:
             page.evaluate("url => fetch(url, {method: 'POST', mode: 'no-cors'})", url)
         assert reply.value.status == 403
