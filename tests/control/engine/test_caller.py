@@ -1,6 +1,5 @@
 """It works whatever the calling process is like."""
 
-import asyncio
 import ctypes
 import logging
 import os
@@ -51,13 +50,6 @@ async def test_the_blocking_front_works_inside_a_running_loop(local):
         assert group.call(rank_of) == [0, 1]
 
 
-def test_a_group_outlives_the_thread_that_started_it():
-    with ThreadPoolExecutor(1) as pool:
-        group = pool.submit(coordinator.start_blocking, GroupSpec(2)).result()
-    with group:
-        assert group.call(world_sum) == [2, 2]
-
-
 def test_ranks_inherit_todays_path_directory_and_environment(local, tmp_path, monkeypatch):
     monkeypatch.setenv("GONE_SOON", "1")
     coordinator.start_blocking(GroupSpec(2), launcher=local).close()
@@ -99,11 +91,12 @@ def test_a_caller_stopped_past_every_deadline_keeps_its_group():
         assert process.communicate(timeout=PATIENCE) == ("[2, 2] [2, 2]\n", "")
 
 
-async def test_groups_that_start_at_once_do_not_collide_and_listen_only_on_loopback():
-    groups = await asyncio.gather(*(coordinator.start(GroupSpec(2)) for _ in range(3)))
-    try:
-        sums = await asyncio.gather(*(g.call(world_sum, n) for n, g in enumerate(groups)))
-        assert sums == [[0, 0], [2, 2], [4, 4]]
+def test_groups_started_at_once_outlive_their_threads_and_listen_apart_on_loopback():
+    with ThreadPoolExecutor(2) as pool:
+        groups = list(pool.map(coordinator.start_blocking, [GroupSpec(2)] * 2))
+    with groups[0], groups[1]:
+        sums = [group.submit(world_sum, value) for value, group in enumerate(groups, 1)]
+        assert [each.result(PATIENCE) for each in sums] == [[2, 2], [4, 4]]
         listening = {
             connection.laddr.ip
             for pid in family(pids_of(groups[0])[0]).values()
@@ -111,8 +104,6 @@ async def test_groups_that_start_at_once_do_not_collide_and_listen_only_on_loopb
             if connection.status == "LISTEN"
         }
         assert listening == {"127.0.0.1"}
-    finally:
-        await asyncio.gather(*(group.close() for group in groups))
 
 
 def test_too_few_descriptors_is_an_error_that_names_the_limit():
@@ -220,4 +211,6 @@ def test_log_records_carry_group_phase_and_rank(local, caplog):
 
 
 def test_a_healthy_group_prints_nothing_on_a_host_without_dns(ray_network):
+    if ray_network.why_not:
+        pytest.skip(ray_network.why_not)
     assert run_caller("coordinator.start_blocking(coordinator.GroupSpec(2)).close()") == ("", "")

@@ -25,6 +25,7 @@ from tests.support import (
     hang,
     pids_of,
     start_daemon,
+    wait_until,
     wait_until_dead,
     world_sum,
 )
@@ -42,20 +43,25 @@ def test_killing_a_process_of_ours_leaves_nothing_and_tells_the_caller(name):
     wait_until_dead(ours.values())
 
 
-def test_killing_the_caller_leaves_nothing_even_if_it_has_forked():
+def test_killing_the_caller_leaves_no_process_or_segment_even_if_it_has_forked():
     source = """
         import json, os, sys
+        from tests.control.engine.test_survivors import make_a_segment
+
         group = coordinator.start_blocking(coordinator.GroupSpec(2))
+        segments = group.call(make_a_segment)
         pids = [*group.call(start_daemon), *family(pids_of(group)[0]).values()]
         if os.fork():
-            print(json.dumps(pids))
+            print(json.dumps([pids, segments]))
         sys.stdin.read()
         os._exit(0)
     """
     with caller(source) as process:
-        pids = json.loads(process.stdout.readline())
+        pids, segments = json.loads(process.stdout.readline())
+        assert all(map(os.path.exists, segments))
         process.kill()
         wait_until_dead(pids)
+        wait_until(lambda: not any(map(os.path.exists, segments)))
 
 
 def test_a_clean_close_on_a_warm_launcher_sweeps_up_daemons(local):
@@ -176,8 +182,8 @@ def test_a_hang_in_destroy_process_group_is_bounded(local):
     assert not existing(pids_of(group))
 
 
-def test_a_rank_that_cannot_be_reaped_is_listed():
-    group = coordinator.start_blocking(GroupSpec(1))
+def test_a_rank_that_cannot_be_reaped_is_listed(local):
+    group = coordinator.start_blocking(GroupSpec(1), launcher=local)
     (pid,) = pids_of(group)
     # A traced process's death goes to its tracer first, and its parent can't reap it until then.
     ptrace_seize = 0x4206
@@ -189,7 +195,8 @@ def test_a_rank_that_cannot_be_reaped_is_listed():
     assert group.status().error.survivors == (pid,) and str(pid) in str(group.status().error)
 
 
-def test_forty_groups_leave_descriptors_threads_and_memory_flat(local):
+@pytest.mark.parametrize("groups", [12, pytest.param(40, marks=pytest.mark.long)])
+def test_many_groups_leave_descriptors_threads_and_memory_flat(local, groups):
     def cycle(number):
         with contextlib.suppress(GroupError):
             spec = GroupSpec(2, custom_all_reduce="auto" if number % 10 == 0 else "off")
@@ -216,9 +223,9 @@ def test_forty_groups_leave_descriptors_threads_and_memory_flat(local):
     threads = set(threading.enumerate())
     agent = cycle(0)
     before, agent_fds, agent_memory = measure(agent), agent.num_fds(), agent.memory_info().rss
-    for number in range(40):
+    for number in range(groups):
         assert cycle(number) == agent
     assert all(now <= then for now, then in zip(measure(agent), before, strict=True))
-    # One group's read buffers alone are 320 KiB, so keeping them would show four times over.
+    # One group's read buffers alone are 320 KiB, so keeping those of ten would show.
     assert agent.memory_info().rss < agent_memory + (3 << 20)
     assert agent.num_fds() <= agent_fds + 1  # It may not have seen the last hang-up yet.

@@ -7,6 +7,7 @@ import pytest
 
 import coordinator
 from coordinator import GroupError, GroupSpec, Phase, SpecError
+from tests.contract.launchers import on
 from tests.support import Events, existing, hang, pids_of, start_daemon, world_sum
 
 
@@ -17,6 +18,7 @@ def owner():
         process.kill()
 
 
+@on("local", "ray")
 def test_a_group_ends_with_its_owner_and_leaves_nothing(launcher, owner):
     group = coordinator.start_blocking(GroupSpec(2), launcher=launcher(2), owner=owner.pid)
     assert group.call(world_sum) == [2, 2]

@@ -4,7 +4,6 @@ import os
 import signal
 import time
 from multiprocessing import shared_memory
-from pathlib import Path
 
 import psutil
 import pytest
@@ -12,7 +11,7 @@ import pytest
 import coordinator
 from coordinator import GroupError, GroupSpec, Timeouts
 from coordinator.system.limits import notes_for
-from tests.support import Events, caller, family, pids_of, wait_until, wait_until_dead
+from tests.support import Events, caller, family, pids_of, wait_until_dead
 
 
 def test_the_store_and_a_rank_that_holds_its_gil_die_with_keeper_and_agent():
@@ -93,17 +92,6 @@ def test_a_crash_leaves_no_segment_in_dev_shm(start_group, make):
     with pytest.raises(GroupError):
         group.call(lambda ctx: os.kill(os.getpid(), 9) if ctx.rank else time.sleep(600))
     assert not any(map(os.path.exists, paths))
-
-
-def test_nor_does_a_killed_caller():
-    with caller("""
-        from tests.control.engine.test_survivors import make_a_segment
-        print(*coordinator.start_blocking(coordinator.GroupSpec(1)).call(make_a_segment))
-        hang()
-    """) as process:
-        path = Path(process.stdout.readline().strip())
-        assert path.exists()
-    wait_until(lambda: not path.exists())
 
 
 def test_an_allocation_that_dev_shm_refused_gets_its_size_though_it_is_empty():

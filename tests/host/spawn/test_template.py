@@ -15,7 +15,7 @@ from coordinator.system.cgroup import usable_cpus
 from tests.support import Events, existing, family, pids_of, world_sum
 
 
-def test_a_forked_rank_cannot_be_told_from_a_spawned_one():
+def test_a_forked_rank_cannot_be_told_from_a_spawned_one(local):
     def look(ctx):
         import gc
         import random
@@ -36,11 +36,12 @@ def test_a_forked_rank_cannot_be_told_from_a_spawned_one():
         }
         return same, (random.random(), numpy.random.rand(), torch.rand(1).double().item())
 
-    looks = {}
-    for method in ("fork", "spawn"):
-        with coordinator.start_blocking(GroupSpec(2), launcher=Local(start_method=method)) as group:
+    looks, events = {}, Events()
+    for method, launcher in ("fork", local), ("spawn", Local(start_method="spawn")):
+        with coordinator.start_blocking(GroupSpec(2), launcher=launcher, on_event=events) as group:
             looks[method], draws = zip(*group.call(look), strict=True)
         assert all(a != b for a, b in zip(*draws, strict=True))
+    assert not events.of("notice")  # One would say that the first ranks were spawned too.
     for forked, spawned in zip(looks["fork"], looks["spawn"], strict=True):
         for aspect in forked:
             assert forked[aspect] == spawned[aspect]
@@ -88,29 +89,28 @@ def preloading(tmp_path, monkeypatch):
 
 
 THREAD = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
+POOL = "import torch; torch.set_num_threads(2); torch.ones(10**6).exp()"
 
 
-@pytest.mark.parametrize(
-    ("source", "why"),
-    [
-        (THREAD, "Python threads"),
-        ("import os; RANK = os.environ.get('RANK')", "RANK differs between ranks"),
-        ("import torch; torch.set_num_threads(2); torch.ones(10**6).exp()", "native threads"),
-    ],
-)
-def test_ranks_are_spawned_where_forking_is_unsafe(preloading, source, why):
-    events = Events()
-    launcher = preloading(source)
+def test_a_rank_is_spawned_where_an_import_has_started_a_thread(preloading):
+    launcher, events = preloading(THREAD), Events()
+    with coordinator.start_blocking(GroupSpec(1), launcher=launcher, on_event=events) as group:
+        assert group.call(world_sum) == [1]
+    assert "Python threads" in events.of("notice")[0].message and not existing(pids_of(group))
+
+
+def test_ranks_are_spawned_where_an_import_reads_a_variable_that_differs_between_them(preloading):
+    launcher, events = preloading("import os; RANK = os.environ.get('RANK')"), Events()
     with coordinator.start_blocking(GroupSpec(2), launcher=launcher, on_event=events) as group:
         assert group.call(world_sum) == [2, 2]
-        if "RANK" in source:
-            assert group.call(lambda ctx: __import__("preloaded").RANK) == ["0", "1"]
-    assert why in events.of("notice")[0].message and not existing(pids_of(group))
+        assert group.call(lambda ctx: __import__("preloaded").RANK) == ["0", "1"]
+    assert "RANK differs between ranks" in events.of("notice")[0].message
+    assert not existing(pids_of(group))
 
 
-def test_a_fork_that_is_insisted_on_fails_where_it_is_unsafe(preloading):
-    with pytest.raises(GroupError, match=r'start_method is "fork", but.*Python threads'):
-        coordinator.start_blocking(GroupSpec(1), launcher=preloading(THREAD, start_method="fork"))
+def test_a_fork_that_is_insisted_on_fails_where_an_import_has_started_native_threads(preloading):
+    with pytest.raises(GroupError, match=r'start_method is "fork", but.*native threads'):
+        coordinator.start_blocking(GroupSpec(1), launcher=preloading(POOL, start_method="fork"))
 
 
 def test_a_warm_template_is_reused_only_where_its_imports_would_go_the_same_way(preloading):

@@ -13,16 +13,19 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from coordinator import GroupError, GroupSpec, Timeouts
+from coordinator import GroupError, GroupSpec, Timeouts, start_blocking
 from coordinator.rank.startup.our_store import OurStore
 from tests.support import run_caller
 
 SPEC = GroupSpec(2, process_group="none", timeouts=Timeouts(call=60))
 JOIN = """
 import os, sys, torch, torch.distributed as dist
-dist.init_process_group("gloo", sys.argv[1], rank=int(os.environ["RANK"]), world_size=2)
-dist.all_reduce(total := torch.ones(1))
-print(total.item())
+for method in sys.argv[1:]:
+    dist.init_process_group("gloo", method, rank=int(os.environ["RANK"]), world_size=2)
+    dist.all_reduce(total := torch.ones(1))
+    print(total.item())
+    dist.barrier()
+    dist.destroy_process_group()
 """
 
 
@@ -51,11 +54,11 @@ def test_a_worker_meets_at_a_store_of_its_own_and_then_at_ours(start_group, own_
 
 
 def test_so_do_a_workers_child_processes(start_group, own_store):
-    def join(ctx, method):
-        return subprocess.check_output([sys.executable, "-c", JOIN, method], text=True).strip()
+    def join(ctx, *methods):
+        return subprocess.check_output([sys.executable, "-c", JOIN, *methods], text=True).split()
 
     with start_group.blocking(SPEC) as group:
-        assert group.call(join, own_store) == group.call(join, "env://") == ["2.0", "2.0"]
+        assert group.call(join, own_store, "env://") == [["2.0", "2.0"]] * 2
 
 
 def test_a_store_at_another_address_is_not_ours_although_it_has_our_port(start_group):
@@ -126,12 +129,13 @@ def test_only_groups_that_meet_at_our_store_are_kept_on_loopback(ray_network):
     out, _ = run_caller(
         """
         import ctypes, socket
-        from tests.rank.startup.test_rendezvous import dist, listening
 
         assert ctypes.CDLL(None).unshare(0x04000000) == 0  # CLONE_NEWUTS
         socket.sethostname("127.0.0.77")
 
         def step(ctx):
+            from tests.rank.startup.test_rendezvous import dist, listening
+
             dist.new_group()
             ours = listening()
             theirs = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
@@ -145,21 +149,8 @@ def test_only_groups_that_meet_at_our_store_are_kept_on_loopback(ray_network):
 
 
 @pytest.mark.parametrize("ending", ["close", "abort"])
-def test_the_end_of_a_hosted_rank_leaves_the_callers_own_things_alone(ending):
-    out, _ = run_caller(f"""
-        import sys
-        from tests.rank.startup.test_rendezvous import outlive_a_rank
-        print(outlive_a_rank({ending!r}))
-    """)
-    assert out == "(b'x', 'mine', True)\n"
-
-
-def outlive_a_rank(ending):
-    """Makes a connection as a native client would, at the moment when gloo makes its own."""
-    from unittest import mock
-
-    import coordinator
-
+def test_the_end_of_a_hosted_rank_leaves_the_callers_own_things_alone(local, monkeypatch, ending):
+    """It makes a connection as a native client would, at the moment when gloo makes its own."""
     pair, real = [], dist.init_process_group
 
     def connecting(*args, **kwargs):
@@ -169,12 +160,16 @@ def outlive_a_rank(ending):
         pair[0].set_inheritable(True)
         real(*args, **kwargs)
 
-    with mock.patch.object(dist, "init_process_group", connecting):
-        group = coordinator.start_blocking(GroupSpec(2, driver_rank=0))
+    monkeypatch.setenv("ROLE_NAME", "before")  # So that these two are put back after the test.
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    with monkeypatch.context() as patch:
+        patch.setattr(dist, "init_process_group", connecting)
+        group = start_blocking(GroupSpec(2, driver_rank=0), launcher=local)
     os.environ["ROLE_NAME"], sys.excepthook = "mine", print
     getattr(group, ending)()
     with pair[0], pair[1]:
         with pytest.raises(BlockingIOError):
             pair[0].recv(1, socket.MSG_DONTWAIT)
         pair[1].send(b"x")
-        return pair[0].recv(1), os.environ["ROLE_NAME"], sys.excepthook is print
+        assert pair[0].recv(1) == b"x"
+    assert (os.environ["ROLE_NAME"], sys.excepthook) == ("mine", print)
