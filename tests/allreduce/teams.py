@@ -11,6 +11,8 @@ import cloudpickle
 from tests.support import show_gpus
 
 LIMIT = 60
+#: `torch.testing.assert_close` imports DTensor, which would take each member a second.
+PRELOAD = ("coordinator.allreduce.negotiation", "torch.distributed.tensor", "hypothesis", "pytest")
 
 
 class Teams:
@@ -18,7 +20,7 @@ class Teams:
 
     def __init__(self, size, device="cpu"):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["coordinator.allreduce.negotiation", __name__])
+        context.set_forkserver_preload([*PRELOAD, __name__])
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         for rank in range(size):

@@ -159,7 +159,7 @@ async def main(faults, seed, folder):
         clients = asyncio.gather(*map(run.client, [math.inf] * CLIENTS + [0] * UNRETRIED))
         for number in range(1, faults + 1):
             await asyncio.wait_for(run.strike(), 120)
-            if number % max(faults // 4, 10) == 0:
+            if number % max(faults // 4, 10) == 0 or number == faults:
                 footprints.append(await run.footprint())
                 print(f"after {number} faults: {footprints[-1]}", flush=True)
         run.going = False

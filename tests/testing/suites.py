@@ -34,6 +34,7 @@ def run_suite(pytester, source, *args, conftest=""):
     pytester.makepyfile(test_suite=source)
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTEST_XDIST_WORKER", raising=False)  # This suite may itself be a worker.
+        patch.setenv("OMP_NUM_THREADS", "1")  # So that one template serves groups of every size.
         result = pytester.runpytest_subprocess("--strict-markers", *args, timeout=150)
     assert result.ret in (0, 1), result.stdout.str() + result.stderr.str()
     reports = {}

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -10,15 +9,21 @@ from coordinator import GroupSpec
 from coordinator.testing import Fault
 from tests.chaos.judge import complaints
 from tests.chaos.plan import Plan, Strike
+from tests.support import ROOT
 
 
-def test_random_faults_against_real_processes_break_no_promise():
-    command = [sys.executable, "-m", "tests.chaos", "--runs=14", "--lanes=2", "--load=0"]
-    root = Path(__file__).parents[2]
-    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=170)
+def output_of(module, *options):
+    command = [sys.executable, "-m", module, *options]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=170)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "14 of 14 runs" in done.stdout
-    assert "kill rank" in done.stdout
+    return done.stdout
+
+
+@pytest.mark.parametrize(("runs", "lanes"), [(9, 1), pytest.param(24, 2, marks=pytest.mark.long)])
+def test_random_faults_against_real_processes_break_no_promise(runs, lanes):
+    output = output_of("tests.chaos", f"--runs={runs}", f"--lanes={lanes}", "--load=0")
+    assert f"{runs} of {runs} runs" in output
+    assert "kill rank" in output
 
 
 def failure(kind, ranks, phase="warmup"):
@@ -51,9 +56,6 @@ def test_the_judge_objects_to_each_broken_promise(changes, landed, complaint):
     assert [text[: len(complaint)] for text in found] == ([complaint] if complaint else [])
 
 
-def test_random_faults_against_a_supervisor_cost_no_request():
-    command = [sys.executable, "-m", "tests.chaos.failover", "--faults=10"]
-    root = Path(__file__).parents[2]
-    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=170)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "after 10 faults" in done.stdout
+@pytest.mark.parametrize("faults", [3, pytest.param(10, marks=pytest.mark.long)])
+def test_random_faults_against_a_supervisor_cost_no_request(faults):
+    assert f"after {faults} faults" in output_of("tests.chaos.failover", f"--faults={faults}")

@@ -130,6 +130,8 @@ async def test_launcher(coordinator_launcher):
     print(type(coordinator_launcher).__name__)
 """
 _reports = {}
+#: These tests look at one run of `SUITE`, which a second worker would repeat.
+one_run = pytest.mark.xdist_group("start_group")
 
 
 @pytest.fixture
@@ -151,6 +153,7 @@ def reports(pytester):
         "test_group_from_a_fixture",
     ],
 )
+@one_run
 def test_start_group_keeps_its_promises(reports, name):
     assert reports[name].outcome == "passed", reports[name].text
 
@@ -163,16 +166,19 @@ def test_start_group_keeps_its_promises(reports, name):
         ("test_unfired_in_a_fixture", "teardown"),
     ],
 )
+@one_run
 def test_a_fault_that_never_fired_fails_the_test(reports, name, when):
     assert reports[name][:2] == (when, "failed")
     assert re.search(r"a fault never fired: \w+ on rank 0 in (call typo|phase)", reports[name].text)
 
 
+@one_run
 def test_a_failure_that_the_test_never_saw_fails_it(reports):
     assert reports["test_unseen_failure"][:2] == ("call", "failed")
     assert "ZeroDivisionError" in reports["test_unseen_failure"].text
 
 
+@one_run
 def test_the_clean_up_does_not_hide_the_tests_own_failure(reports):
     report = reports["test_fails_with_a_busy_group"]
     assert report[:2] == ("call", "failed")
@@ -180,6 +186,7 @@ def test_the_clean_up_does_not_hide_the_tests_own_failure(reports):
     assert "never fired" not in report.text
 
 
+@one_run
 def test_the_launcher_ends_with_the_session(reports):
     assert not psutil.pid_exists(int(reports["test_report"].stdout.split()[1]))
 
@@ -193,22 +200,14 @@ def check_portable(reports, launcher):
 
 
 def test_it_works_with_anyio_under_xdist_when_ranks_cannot_import_the_tests(pytester):
-    options = (
-        "-p",
-        "no:asyncio",
-        "-n",
-        "2",
-        "--import-mode=importlib",
-        "-W",
-        "ignore:Unknown conf",
-    )
+    options = ("-pno:asyncio", "-n1", "--import-mode=importlib", "-Wignore:Unknown conf")
     check_portable(run_suite(pytester, PORTABLE.format(mark="anyio"), *options), "Local")
 
 
-@pytest.mark.usefixtures("ray_network")
-def test_one_option_runs_the_same_tests_on_ray(pytester):
-    suite = PORTABLE.format(mark="asyncio")
-    check_portable(run_suite(pytester, suite, "--coordinator-ray=local"), "Ray")
+@pytest.mark.parametrize("cluster", ["running", pytest.param("local", marks=pytest.mark.long)])
+def test_one_option_runs_the_same_tests_on_ray(pytester, ray_network, ray_shared, cluster):
+    option = f"--coordinator-ray={ray_shared.address if cluster == 'running' else cluster}"
+    check_portable(run_suite(pytester, PORTABLE.format(mark="asyncio"), option), "Ray")
 
 
 def test_a_suite_that_does_not_use_it_pays_nothing(pytester):

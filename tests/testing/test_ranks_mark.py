@@ -6,6 +6,9 @@ import pytest
 
 from tests.testing.suites import run_suite
 
+#: The tests look at one run of the suite, which a second worker would repeat.
+pytestmark = pytest.mark.xdist_group("ranks_mark")
+
 CONFTEST = """
 import pytest
 

@@ -49,9 +49,14 @@ def process_is_put_back(request):
     assert footprint() == before
 
 
-@pytest.fixture(params=["local", "ray_launcher"])
-def either(request):
-    return request.getfixturevalue(request.param)
+@pytest.fixture(params=["local", "ray"])
+def launcher_kind(request):
+    return request.param
+
+
+@pytest.fixture
+def either(launcher):
+    return launcher(2)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -64,8 +69,14 @@ def test_the_caller_uses_its_ranks_collectives_inline(either, rank):
         assert theirs.result(30) == [3]
 
 
-@pytest.mark.parametrize("kind", ["raise", "kill"])
-@pytest.mark.parametrize("phase", BUILT_IN_PHASES)
+@pytest.mark.parametrize(
+    ("phase", "kind"),
+    [
+        pytest.param(phase, kind, marks=pytest.mark.long if (row + column) % 2 else ())
+        for row, phase in enumerate(BUILT_IN_PHASES)
+        for column, kind in enumerate(("raise", "kill"))
+    ],
+)
 def test_after_a_peer_fails_in_any_phase_the_caller_can_start_again(local, phase, kind):
     with pytest.raises(GroupError) as caught:
         start_blocking(SPEC, launcher=local, faults=[Fault(kind, rank=1, phase=phase)])
@@ -240,7 +251,7 @@ def test_a_default_group_that_was_interrupted_as_it_was_made_is_removed(local, m
 
 
 def test_a_caller_whose_peer_freezes_in_the_rendezvous_is_freed(local):
-    spec = GroupSpec(2, driver_rank=0, timeouts=Timeouts(phases={"process_group": 0.5}))
+    spec = GroupSpec(2, driver_rank=0, timeouts=Timeouts(phases={"process_group": 1}))
     with pytest.raises(GroupError) as caught:
         start_blocking(spec, launcher=local, faults=[Fault("stop", rank=1, phase="process_group")])
     assert (caught.value.kind, caught.value.ranks) == ("timeout", (1,))

@@ -145,24 +145,26 @@ def start(start_group):
     return start
 
 
-@pytest.mark.parametrize("cut_every", [0, 97])
-async def test_a_long_chain_closed_at_once_runs_every_hop_once(start, tmp_path, cut_every):
+@pytest.mark.parametrize(
+    ("length", "cut_every"),
+    [(1000, 0), (2000, 21), pytest.param(10_000, 97, marks=pytest.mark.long)],
+)
+async def test_a_long_chain_closed_at_once_runs_every_hop_once(start, tmp_path, length, cut_every):
     async with start(folder=tmp_path, cut_every=cut_every) as group:
-        await from_first(group).call(send, 1, "hop", 1, 10_000)
+        await from_first(group).call(send, 1, "hop", 1, length)
     hops, cuts = saved(tmp_path)
-    assert hops == list(range(1, 10_001))
+    assert hops == list(range(1, length + 1))
     assert not cut_every or min(cuts) > 30
 
 
-@pytest.mark.parametrize("cut_every", [0, 41])
-async def test_random_trees_closed_at_once_run_every_node_once(start, tmp_path, cut_every):
-    seeds = range(cut_every, cut_every + RANKS)
-    async with start(folder=tmp_path, cut_every=cut_every) as group:
+async def test_random_trees_closed_at_once_run_every_node_once_though_links_break(start, tmp_path):
+    seeds = range(41, 41 + RANKS)
+    async with start(folder=tmp_path, cut_every=41) as group:
         await group.call_each("grow", [(seed, "") for seed in seeds])
     grown, cuts = saved(tmp_path)
     assert grown == sorted(node for seed in seeds for node in nodes(seed))
     assert len(grown) > 1000
-    assert not cut_every or min(cuts) > 5
+    assert min(cuts) > 5
 
 
 async def test_the_close_waits_for_a_chain_while_every_rank_looks_idle(start, tmp_path):

@@ -70,8 +70,15 @@ def test_the_status_has_the_share_that_took_the_fast_path(start_group, spec):
     assert "75.0% of torch's all-reduces took the fast path" in str(group.inspect())
 
 
-@pytest.mark.parametrize("launcher_kind", ["local", "hosts"])
-@pytest.mark.parametrize("reduce", [blocking, as_a_function])
+@pytest.mark.parametrize(
+    ("launcher_kind", "reduce"),
+    [
+        ("local", blocking),
+        ("hosts", blocking),
+        ("compiling", as_a_function),
+        pytest.param("hosts", as_a_function, marks=pytest.mark.long),
+    ],
+)
 def test_a_rank_that_skips_it_is_named(start_group, launcher, reduce):
     group = start_group.blocking(always(), launcher=launcher(3))
     with pytest.raises(GroupError, match="all_reduce") as caught:
@@ -119,7 +126,7 @@ def test_even_without_a_log_nobody_waits_for_a_script_that_has_exited(tmp_path):
     assert (done.returncode, "rank 1 exited with status 0" in done.stderr) == (1, True), done.stderr
 
 
-def test_a_groups_timeout_can_be_caught_however_the_caller_waits(start_group):
+def test_a_groups_timeout_can_be_caught_however_the_caller_waits(start_group, compiling):
     def program(ctx):
         from coordinator.wire.error_origin import lost_peer
 
@@ -133,7 +140,7 @@ def test_a_groups_timeout_can_be_caught_however_the_caller_waits(start_group):
             dist.barrier()
         return world_sum(ctx)
 
-    assert start_group.blocking(always(2)).call(program) == [2, 2]
+    assert start_group.blocking(always(2), launcher=compiling).call(program) == [2, 2]
 
 
 def test_a_forked_childs_exit_leaves_its_parents_sums_alone(start_group):

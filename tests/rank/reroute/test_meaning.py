@@ -26,11 +26,17 @@ def count_fast_sums(ctx):
     queue._add = add
 
 
-@pytest.fixture(scope="module", params=["recorded", "unrecorded", "two hosts"])
-def run(request):
+@pytest.fixture(scope="module", params=["local", "compiling", "hosts"])
+def launcher_kind(request):
+    """On `compiling`, ranks have no log, and torch's compiler is imported before our hooks."""
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def run(request, launcher_kind):
     """Runs a function on every rank. Gives its results, and how many of its sums were fast."""
-    launcher = request.getfixturevalue("hosts" if request.param == "two hosts" else "local")
-    spec = GroupSpec(SIZE, custom_all_reduce="always", record=request.param != "unrecorded")
+    launcher = request.getfixturevalue(launcher_kind)
+    spec = GroupSpec(SIZE, custom_all_reduce="always", record=launcher_kind != "compiling")
     with coordinator.start_blocking(spec, launcher=launcher) as group:
         group.call(count_fast_sums)
 

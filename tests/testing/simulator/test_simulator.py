@@ -23,8 +23,9 @@ from coordinator.testing.simulator.simulation import Simulation
 from tests.testing.simulator.scenarios import healthy
 
 
-def test_the_promises_hold_under_every_kind_of_fault():
-    outcomes = [simulate(seed) for seed in range(1500)]
+@pytest.mark.parametrize("runs", [500, pytest.param(3000, marks=pytest.mark.long)])
+def test_the_promises_hold_under_every_kind_of_fault(runs):
+    outcomes = [simulate(seed) for seed in range(runs)]
     struck = {kind for outcome in outcomes for kind in outcome.struck}
     assert struck == {*scenario._IN_CALL, *scenario._TIMED, "no_room", "disagree"}
     endings = {outcome.cause and outcome.cause.kind for outcome in outcomes}
