@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from coordinator import Hosts, Local
+from tests.contract import launchers
 from tests.support import ROOT, free_address
 
 # The tests use CPU tensors under device="auto", so GPUs are hidden from all but those that ask.
@@ -52,7 +53,7 @@ def coordinator_launcher(local):
     return local
 
 
-@pytest.fixture(params=["local", "hosts", "ray", "actors"])
+@pytest.fixture(params=launchers.ALL)
 def launcher_kind(request):
     return request.param
 

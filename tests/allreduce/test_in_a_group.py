@@ -123,14 +123,17 @@ def test_a_forked_child_cant_take_its_parents_turn(ctx):
     assert ctx.tp.all_reduce(torch.ones(1)).item() == 2
 
 
-@pytest.mark.ranks(2, device="cpu")
-def test_a_compiled_function_may_all_reduce(ctx):
-    @torch.compile(backend="eager")
-    def layer(tensor):
-        return ctx.tp.all_reduce(tensor * 2) + 1
+def test_a_compiled_function_may_all_reduce(start_group, compiling):
+    def program(ctx):
+        @torch.compile(backend="eager")
+        def layer(tensor):
+            return ctx.tp.all_reduce(tensor * 2) + 1
 
-    for value, size in enumerate((3, 3, 5, 400_000, 3)):
-        assert layer(torch.full((size,), float(value))).eq(4 * value + 1).all()
+        sizes = enumerate((3, 3, 5, 400_000, 3))
+        return [layer(torch.full((size,), float(value))).unique().item() for value, size in sizes]
+
+    group = start_group.blocking(GroupSpec(2, device="cpu"), launcher=compiling)
+    assert group.call(program) == [[1, 5, 9, 13, 17]] * 2
 
 
 IN_A_CONTAINER = """

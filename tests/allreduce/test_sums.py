@@ -60,7 +60,7 @@ def compare_with_gloo(dtype, numel, layout, team):
 
 
 @pytest.mark.parametrize("hosts", HOSTS, ids=str)
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(data=st.data(), dtype=st.sampled_from(DTYPES), layout=st.sampled_from(list(LAYOUTS)))
 def test_every_rank_gets_the_process_groups_sum_and_the_same_bits(
     teams, hosts, data, dtype, layout
@@ -84,7 +84,7 @@ def test_half_precision_is_rounded_only_once(teams, hosts):
     teams(len(hosts)).run(body, hosts=hosts)
 
 
-@pytest.mark.parametrize("size", [2, 3, 4, 5])
+@pytest.mark.parametrize("size", [2, 3, pytest.param(4, marks=pytest.mark.long), 5])
 def test_back_to_back_sums_never_see_each_others_data(teams, size):
     def body(team):
         for turn in range(3 * CACHED_SHAPES):

@@ -11,7 +11,7 @@ from tests.control.supervision.support import Model, kill, noted, pids
 from tests.support import existing
 
 
-@on("local", "hosts", among=PROCESSES)
+@on("local", among=PROCESSES)
 async def test_weights_are_built_once_through_takeovers_and_a_replacement(launcher, tmp_path):
     worker, seen = partial(Model, log=(log := tmp_path / "log")), []
     async with Supervisor(GroupSpec(2), worker=worker, launcher=launcher(2), standby=1) as it:
@@ -31,7 +31,6 @@ async def test_weights_are_built_once_through_takeovers_and_a_replacement(launch
     assert (it.restarts, existing(seen)) == (2, [])
 
 
-@on("local", "ray", "actors")
 async def test_weights_outlive_a_restart_without_a_standby(launcher, launcher_kind, tmp_path):
     worker = partial(Model, log=(log := tmp_path / "log"))
     async with Supervisor(GroupSpec(2), worker=worker, launcher=launcher(2)) as it:

@@ -311,7 +311,7 @@ def test_a_killed_rank_shows_its_last_operation_and_its_memory(start_group):
     assert int(re.search(r"(\d+) MiB", str(caught.value))[1]) > 300
 
 
-def test_a_lost_peer_outside_the_group_blames_no_rank(start_group):
+def test_a_lost_peer_outside_the_group_blames_no_rank(start_group, compiling):
     def listen(ctx):
         ctx.state["server"] = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         return ctx.state["server"].port
@@ -326,7 +326,8 @@ def test_a_lost_peer_outside_the_group_blames_no_rank(start_group):
 
     head = start_group.blocking(GroupSpec(2)).options(ranks=[0])
     (port,) = head.call(listen)
-    outsider = start_group.blocking(GroupSpec(1)).submit(sync, port, 1)
+    other = start_group.blocking(GroupSpec(2), launcher=compiling)  # It has an agent that is warm.
+    outsider = other.options(ranks=[0]).submit(sync, port, 1)
     with pytest.raises(GroupError, match="lost a peer outside the group") as caught:
         head.call(sync, port, 0)
     assert (caught.value.ranks, outsider.exception().kind) == ((), "exit")

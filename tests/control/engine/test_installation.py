@@ -19,7 +19,7 @@ def run(*command, **options):
 def refusal(*unshare):
     """What a start says in new namespaces."""
     if not shutil.which("unshare") or run("unshare", *unshare, "true").returncode:
-        pytest.skip("can't make namespaces")
+        pytest.skip("needs unshare, and the right to make namespaces")
     source = "import coordinator; coordinator.start_blocking(coordinator.GroupSpec(1))"
     return run("unshare", *unshare, sys.executable, "-c", source, cwd=ROOT).stderr
 

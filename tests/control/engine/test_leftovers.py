@@ -31,7 +31,7 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize("name", ["agent", "keeper", "template", "store"])
+@pytest.mark.parametrize("name", ["agent", "keeper", "template"])
 def test_killing_a_process_of_ours_leaves_nothing_and_tells_the_caller(name):
     with coordinator.start_blocking(GroupSpec(2)) as group:
         daemons = group.call(start_daemon)
@@ -41,6 +41,15 @@ def test_killing_a_process_of_ours_leaves_nothing_and_tells_the_caller(name):
             group.wait()
     assert not existing([*daemons, *pids_of(group)])
     wait_until_dead(ours.values())
+
+
+def test_killing_the_store_leaves_nothing_of_its_group_and_tells_the_caller(local):
+    with coordinator.start_blocking(GroupSpec(2), launcher=local) as group:
+        daemons = group.call(start_daemon)
+        os.kill(store := family(pids_of(group)[0])["coord-store"], signal.SIGKILL)
+        with pytest.raises(GroupError, match="store"):
+            group.wait()
+    assert not existing([store, *daemons, *pids_of(group)])
 
 
 def test_killing_the_caller_leaves_no_process_or_segment_even_if_it_has_forked():

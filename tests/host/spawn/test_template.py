@@ -92,6 +92,7 @@ THREAD = "import threading; threading.Thread(target=threading.Event().wait, daem
 POOL = "import torch; torch.set_num_threads(2); torch.ones(10**6).exp()"
 
 
+@pytest.mark.long  # The two tests below cover this hazard, and the same fallback.
 def test_a_rank_is_spawned_where_an_import_has_started_a_thread(preloading):
     launcher, events = preloading(THREAD), Events()
     with coordinator.start_blocking(GroupSpec(1), launcher=launcher, on_event=events) as group:
@@ -108,9 +109,10 @@ def test_ranks_are_spawned_where_an_import_reads_a_variable_that_differs_between
     assert not existing(pids_of(group))
 
 
-def test_a_fork_that_is_insisted_on_fails_where_an_import_has_started_native_threads(preloading):
-    with pytest.raises(GroupError, match=r'start_method is "fork", but.*native threads'):
-        coordinator.start_blocking(GroupSpec(1), launcher=preloading(POOL, start_method="fork"))
+@pytest.mark.parametrize(("source", "why"), [(THREAD, "Python threads"), (POOL, "native threads")])
+def test_a_fork_that_is_insisted_on_fails_where_it_is_unsafe(preloading, source, why):
+    with pytest.raises(GroupError, match=f'start_method is "fork", but.*{why}'):
+        coordinator.start_blocking(GroupSpec(1), launcher=preloading(source, start_method="fork"))
 
 
 def test_a_warm_template_is_reused_only_where_its_imports_would_go_the_same_way(preloading):
