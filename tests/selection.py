@@ -52,15 +52,15 @@ def _why_left_out(item):
 
 def _shared_by(item):
     """Names what the test shares with others, which only one worker should start."""
-    used = {*item.fixturenames, _DEAR.get(_launcher_kind(item))}
+    # pytest has no public way to learn a fixture's scope, or to tell it from a parameter.
+    fixtures = [overrides[-1] for overrides in item._fixtureinfo.name2fixturedefs.values()]
+    ours = [each for each in fixtures if each.func.__module__.startswith("tests.")]
+    used = {*(each.argname for each in ours), _DEAR.get(_launcher_kind(item))}
     if "make_cluster" in used:  # It asks for the session's cluster only to disconnect from it.
         used.discard("ray_shared")
     for name in _DEAR.values():
         if name in used:
             return name.removesuffix("_shared")
-    # pytest has no public way to learn a fixture's scope before it runs.
-    fixtures = [overrides[-1] for overrides in item._fixtureinfo.name2fixturedefs.values()]
-    ours = [each for each in fixtures if each.func.__module__.startswith("tests.")]
     for fixture in ours:
         if fixture.scope in ("session", "package") and fixture.func.__module__ not in _COMMON:
             return fixture.func.__module__
