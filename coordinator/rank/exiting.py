@@ -42,8 +42,12 @@ def _open_files() -> "weakref.WeakSet[Any]":
 
 
 def _native_libraries() -> set[str]:
-    """The loaded libraries, less the standard library's, which have nothing to save at exit."""
-    return {path for path in procfs.own_libraries() if "/lib-dynload/" not in path}
+    """The loaded libraries, less Python's own and the C library's for looking up names.
+
+    Those have nothing to save at exit.
+    """
+    paths = procfs.own_libraries()
+    return {path for path in paths if "/lib-dynload/" not in path and "/libnss_" not in path}
 
 
 def _is_installed(name: str, module: object) -> bool:

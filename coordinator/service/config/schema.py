@@ -1,5 +1,6 @@
-"""The keys of the configuration file, and what is said about a mistake in one.
+"""The keys of the configuration file, and the spellings that their values may have.
 
+Files outlive releases, so a spelling that was once taken stays.
 A key that defaults to None here takes its default, and its range, from the library.
 """
 
@@ -20,16 +21,36 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _switch(value: Any) -> Any:
+    return "off" if value is False else _word(value)
+
+
+def _variable(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+def _listed(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
 def _restarts(value: Any) -> float:
-    if value in ("unlimited", math.inf):
+    text = str(value).strip().lower().removesuffix(".0")
+    if text in ("inf", "unlimited"):
         return math.inf
-    if not str(value).isdecimal():
+    if not text.isdecimal():
         raise ValueError('must be a whole number from 0, or "unlimited"')
-    return int(value)
+    return int(text)
 
 
 Count = Annotated[int, BeforeValidator(_number)]
 Seconds = Annotated[float, BeforeValidator(seconds)]
+Word = Annotated[str, BeforeValidator(_word)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Variables = dict[str, Annotated[str, BeforeValidator(_variable)]]
 
 
 class ConfigTable(BaseModel):
@@ -56,22 +77,22 @@ class GroupTable(ConfigTable):
     tensor_parallel: Count | None = None
     pipeline_parallel: Count | None = None
     data_parallel: Count | None = None
-    device: str | None = None
-    dtype: str | None = None
+    device: Word | None = None
+    dtype: Word | None = None
     seed: Count | None = None
-    process_group: str | None = None
-    custom_all_reduce: str | None = None
+    process_group: Word | None = None
+    custom_all_reduce: Annotated[str, BeforeValidator(_switch)] | None = None
     interface: str | None = None
     share_gpus: bool | None = None
     record: bool | None = None
-    env: dict[str, str] | None = None
+    env: Variables | None = None
     timeouts: TimeoutsTable = TimeoutsTable()
 
 
 class LauncherTable(ConfigTable):
-    kind: Literal["local", "hosts", "ray"] = "local"
-    preload: tuple[str, ...] = ()
-    start_method: str | None = None
+    kind: Annotated[Literal["local", "hosts", "ray"], BeforeValidator(_word)] = "local"
+    preload: Names = ()
+    start_method: Word | None = None
     address: str | None = None
     nodes: Count | None = None
     job_id: str | None = None
@@ -82,11 +103,11 @@ class LauncherTable(ConfigTable):
 
 
 class HttpTable(ConfigTable):
-    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    host: Annotated[Word, Field(min_length=1)] = "127.0.0.1"
     port: Annotated[Count, Field(ge=0, le=65535)] = 8470
     token_file: Path | None = None
-    methods: tuple[str, ...] | None = None
-    recover: tuple[str, ...] = ("ValueError", "TypeError")
+    methods: Names | None = None
+    recover: Names = ("ValueError", "TypeError")
     max_body: Annotated[ByteSize, BeforeValidator(_number), Field(gt=0)] = ByteSize(1 << 20)
     max_queued: Annotated[Count, Field(ge=1)] = 256
     client_timeout: Annotated[Seconds, Field(gt=0, allow_inf_nan=False)] = 30
@@ -102,15 +123,15 @@ class RestartTable(ConfigTable):
     max_backoff: Seconds = 30
     reset_after: Seconds = 600
     standby: Count = 0
-    standby_before: str | None = None
+    standby_before: Word | None = None
 
     def given(self) -> dict[str, Any]:
         return {"max_restarts": 3 if self.standby else 0} | super().given()
 
 
 class LogTable(ConfigTable):
-    format: Literal["text", "json"] = "text"
-    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Annotated[Literal["text", "json"], BeforeValidator(_word)] = "text"
+    level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_word)] = "info"
 
 
 class Config(ConfigTable):

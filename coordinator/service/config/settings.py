@@ -93,7 +93,7 @@ def _build(config: Config, folder: Path, again: Callable[[], ServiceSettings]) -
         check_standby(restart.pop("standby"), restart.pop("standby_before", None), phases[1:])
         RestartPolicy(**restart)
     with _within("worker:"):
-        reference = _located(config.worker, folders)
+        reference = _located(config.worker.strip(), folders)
     with _within("http.recover:"):
         recover = tuple(_exception(name, folders) for name in config.http.recover)
     with _within("[launcher]"):

@@ -18,7 +18,7 @@ class AccessControl:
     def __init__(self, app: ASGIApp, *, token: str | None, host: str) -> None:
         self._app = app
         self._token = None if token is None else token.encode()
-        self._names = ("localhost", host.lower())
+        self._names = ("localhost", host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_marked(message: Message) -> None:

@@ -15,6 +15,10 @@ from coordinator import CallError, GroupSpec
 from coordinator.diagnosis.operations import Completion
 from tests.probe.record.support import ones, own_log, recorded
 
+# Older torch has only the second names, and newer torch warns of them.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 @pytest.fixture(scope="module")
 def group(local):
@@ -54,8 +58,8 @@ CALLS = {
     "broadcast broadcast": lambda ctx: dist.broadcast_object_list(["text"], 0),
     "reduce": lambda ctx: dist.reduce(ones(), 1),
     "all_gather": lambda ctx: dist.all_gather(pair(), ones()),
-    "all_gather_into_tensor": lambda ctx: dist.all_gather_single(torch.ones(8), ones()),
-    "reduce_scatter_tensor": lambda ctx: dist.reduce_scatter_single(ones(), torch.ones(8)),
+    "all_gather_into_tensor": lambda ctx: all_gather_single(torch.ones(8), ones()),
+    "reduce_scatter_tensor": lambda ctx: reduce_scatter_single(ones(), torch.ones(8)),
     "gather": lambda ctx: dist.gather(ones(), None if ctx.rank else pair(), 0),
     "scatter": lambda ctx: dist.scatter(ones(), None if ctx.rank else pair(), 0),
     "all_to_all_single": lambda ctx: dist.all_to_all_single(ones(), ones()),

@@ -150,7 +150,7 @@ def test_a_kernel_that_another_tool_puts_in_later_ends_the_counting_with_a_notic
     def program(ctx):
         if ctx.rank:
             ctx.state["tool"] = library = torch.library.Library("c10d", "IMPL")
-            library.impl("alltoall_", lambda *args: None, "BackendSelect")
+            library.impl("alltoall_", lambda *args: None, "BackendSelect", allow_override=True)
         return own_log().complete, max(own_log().counts.values()) > 0
 
     assert group.call(program) == [(True, True), (False, False)]

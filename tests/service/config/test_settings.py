@@ -88,7 +88,7 @@ def test_a_doubtful_length_of_time_is_refused(text):
         ('group.device = "gpu"', "device must be one of"),
         ('group.timeouts.call = "soon"', "group.timeouts.call must be a length of time"),
         ("group.timeouts.phases.workr = 3", "(did you mean 'worker'?)"),
-        ("group.env.DEBUG = 1", "group.env.DEBUG must be text in quotes"),
+        ("group.env.DEBUG = true", "group.env.DEBUG must be text in quotes"),
         ("http.port = 70000", "http.port must be less than or equal to 65535"),
         ('http.max_body = "big"', "http.max_body must be a size"),
         ('http.host = "0.0.0.0"', "needs a token"),
@@ -97,10 +97,7 @@ def test_a_doubtful_length_of_time_is_refused(text):
         ('http.token_file = "engine.py"', "must hold one token"),
         ('http.recover = ["ValueErorr"]', "(did you mean 'ValueError'?)"),
         ('http.recover = ["engin:Oops"]', "there is no module 'engin'"),
-        ('http.recover = "ValueError"', "http.recover must be a list of names"),
         ("http.reply_from = 1\ngroup.world_size = 1", "http.reply_from must be a whole number"),
-        ('launcher.kind = "Ray"', "launcher.kind must be 'local', 'hosts' or 'ray', not 'Ray'"),
-        ("group.custom_all_reduce = false", "group.custom_all_reduce must be text in quotes"),
         ("restart.max_restarts = -1", "restart.max_restarts must be a whole number"),
         ('restart.backoff = "inf"', "backoff must be finite"),
         ('launcher.address = "auto"', 'address is for kind = "ray"'),
@@ -174,6 +171,21 @@ def test_every_form_that_the_manual_gives_a_value_is_taken(read):
     assert (settings.config.http.port, settings.config.http.max_body) == (0, 4 << 20)
     assert settings.config.restart.max_restarts == math.inf
     assert read(f'{TEXT}[restart]\nmax_restarts = "5"').config.restart.max_restarts == 5
+
+
+@pytest.mark.parametrize(
+    ("loose", "exact"),
+    [
+        ('group.device = " CPU "', 'group.device = "cpu"'),
+        ("group.custom_all_reduce = false", 'group.custom_all_reduce = "off"'),
+        ("group.env.THREADS = 4", 'group.env.THREADS = "4"'),
+        ('http.recover = "KeyError, OSError"', 'http.recover = ["KeyError", "OSError"]'),
+        ('restart.max_restarts = "inf"', 'restart.max_restarts = "unlimited"'),
+    ],
+)
+def test_a_spelling_that_any_release_has_taken_means_the_same_today(read, loose, exact):
+    one, other = (read(f'worker = "engine:Model"\n{line}').config for line in (loose, exact))
+    assert one == other
 
 
 def test_a_worker_may_be_in_a_folder_without_an_init(read, tmp_path):
