@@ -123,6 +123,7 @@ def test_a_forked_child_cant_take_its_parents_turn(ctx):
     assert ctx.tp.all_reduce(torch.ones(1)).item() == 2
 
 
+@pytest.mark.long
 def test_a_compiled_function_may_all_reduce(start_group, compiling):
     def program(ctx):
         @torch.compile(backend="eager")

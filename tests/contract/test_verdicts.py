@@ -285,15 +285,17 @@ def test_the_collective_timeout_of_a_subgroup_blames_the_absent_rank(failure):
 
 
 def test_a_rank_that_gloo_aborts_still_shows_its_line(failure):
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # From torch 2.13.
+
     def save():
-        dist.all_gather_single(torch.ones(3), torch.ones(1))
+        gather(torch.ones(3), torch.ones(1))
 
     def program(ctx):
-        save() if ctx.rank == 0 else dist.all_gather_single(torch.ones(3000), torch.ones(1000))
+        save() if ctx.rank == 0 else gather(torch.ones(3000), torch.ones(1000))
 
     error = failure(program)
     assert (error.kind, error.ranks) == ("mismatch", (0,))
-    assert "in save: dist.all_gather_single(torch.ones(3)," in str(error)
+    assert "in save: gather(torch.ones(3)," in str(error)
 
 
 def test_a_killed_rank_shows_its_last_operation_and_its_memory(start_group):
@@ -359,7 +361,9 @@ def test_a_slow_call_says_who_is_awaited_and_where_its_loader_worker_is(start_gr
             return index
 
     def program(ctx):
-        for batch in torch.utils.data.DataLoader(Rows(), num_workers=1):
+        for batch in torch.utils.data.DataLoader(
+            Rows(), num_workers=1, multiprocessing_context="fork"
+        ):
             dist.all_reduce(batch)
         return ctx.rank
 

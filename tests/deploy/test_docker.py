@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 
+import pytest
+
 from tests.deploy.conftest import DEPLOY, PATH, answers_over_ipv6, client, total, wait_for_probe
 from tests.service.harness import Process
 
@@ -41,6 +43,7 @@ def test_everything_that_is_copied_exists_and_is_not_ignored():
         assert f"!{source.partition('/')[0]}" in kept
 
 
+@pytest.mark.long
 def test_its_command_serves_as_process_1_and_stops_on_sigterm(box, tmp_path):
     for source in LAST["COPY"].split()[:-1]:
         shutil.copy(DEPLOY.parent / source, tmp_path)

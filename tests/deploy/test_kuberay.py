@@ -78,6 +78,7 @@ def wait_for_head(group):
 
 
 @pytest.mark.timeout(5 * PATIENCE)
+@pytest.mark.long
 def test_the_pods_commands_and_configuration_bring_up_a_service_that_passes_its_probes(
     box, tmp_path
 ):

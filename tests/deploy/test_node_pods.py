@@ -55,6 +55,7 @@ def test_the_pod_templates_and_plain_objects_fit_the_schema_of_kubernetes():
     assert [selector <= each["metadata"]["labels"].items() for each in TEMPLATES] == [True, False]
 
 
+@pytest.mark.long
 def test_a_train_jobs_pods_form_one_group(pod):
     pet = {"PET_NNODES": TRAINER["numNodes"], "PET_NPROC_PER_NODE": TRAINER["numProcPerNode"]}
     pet |= {"PET_MASTER_ADDR": NODE, "PET_MASTER_PORT": 29500}

@@ -42,6 +42,7 @@ def test_shellcheck_finds_nothing():
     assert (done.returncode, done.stdout) == (0, "")
 
 
+@pytest.mark.long
 def test_the_job_serves_from_two_nodes_and_drains_on_slurms_signal(box, job):
     command = [*box, "FLAVOUR=mint", *job, "serve", DEPLOY / "service.toml"]
     with Process(command) as batch, client(8470) as http:

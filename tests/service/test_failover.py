@@ -127,6 +127,7 @@ def test_a_reload_that_hangs_gives_way_to_the_next(service, folder):
         reload(service, "done")
 
 
+@pytest.mark.long
 def test_an_installed_worker_is_reloaded_without_a_standby_and_a_call_may_outlast_the_drain(
     tmp_path,
 ):

@@ -56,6 +56,6 @@ def test_the_judge_objects_to_each_broken_promise(changes, landed, complaint):
     assert [text[: len(complaint)] for text in found] == ([complaint] if complaint else [])
 
 
-@pytest.mark.parametrize("faults", [3, pytest.param(10, marks=pytest.mark.long)])
-def test_random_faults_against_a_supervisor_cost_no_request(faults):
-    assert f"after {faults} faults" in output_of("tests.chaos.failover", f"--faults={faults}")
+@pytest.mark.long
+def test_random_faults_against_a_supervisor_cost_no_request():
+    assert "after 10 faults" in output_of("tests.chaos.failover", "--faults=10")

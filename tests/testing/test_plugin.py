@@ -199,6 +199,7 @@ def check_portable(reports, launcher):
     assert reports["test_launcher"].stdout.strip() == launcher
 
 
+@pytest.mark.long
 def test_it_works_with_anyio_under_xdist_when_ranks_cannot_import_the_tests(pytester):
     options = ("-pno:asyncio", "-n1", "--import-mode=importlib", "-Wignore:Unknown conf")
     check_portable(run_suite(pytester, PORTABLE.format(mark="anyio"), *options), "Local")

@@ -127,6 +127,7 @@ def test_a_rank_on_a_node_that_joined_leads_to_its_whole_group(hosts, gate):
     assert any(" join " in row["command"] for row in inspect_by_each_rank(hosts, gate))
 
 
+@pytest.mark.long
 def test_a_users_actor_leads_to_the_group_whose_rank_it_hosts(ray_actors, gate):
     rows = inspect_by_each_rank(ray_actors(2), gate)
     assert not any(" join " in row["command"] for row in rows)

@@ -150,7 +150,9 @@ def test_a_caller_that_multiprocessing_forked_prints_everything_before_it_exits(
         assert process.stdout.read().count("\n") == 1000
 
 
-@pytest.mark.parametrize("arguments", ["--version", "check", "run main.py"])
+@pytest.mark.parametrize(
+    "arguments", ["--version", pytest.param("check", marks=pytest.mark.long), "run main.py"]
+)
 def test_a_full_disk_is_one_line_and_a_failure(tmp_path, arguments):
     (tmp_path / "main.py").write_text("print('result')")
     with open("/dev/full", "w") as full:

@@ -62,7 +62,9 @@ DEAF = """
 """
 
 
-@pytest.mark.parametrize("call", ["starting()", "calling()", "asyncio.run(main())"])
+@pytest.mark.parametrize(
+    "call", [pytest.param("starting()", marks=pytest.mark.long), "calling()", "asyncio.run(main())"]
+)
 def test_a_second_ctrl_c_cuts_the_grace_short(call):
     with caller(DEAF.format(call)) as process:
         process.stdout.readline()

@@ -33,7 +33,9 @@ def setting(ctx):
     return noting.SETTING
 
 
-@pytest.mark.parametrize("wait", [True, False], ids=["imported", "still importing"])
+@pytest.mark.parametrize(
+    "wait", [pytest.param(True, marks=pytest.mark.long), False], ids=["imported", "still importing"]
+)
 def test_the_group_is_forked_from_the_template_that_was_started_early(importers, wait):
     spec = GroupSpec(2, env=lambda rank: {"SETTING": "early", "OWN": str(rank)})
     with Local(preload=["noting"]) as launcher:

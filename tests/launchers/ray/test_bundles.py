@@ -143,6 +143,7 @@ def test_placement_groups_that_are_withdrawn_at_once_leave_nothing_reserved():
         remove_placement_group(everything)
 
 
+@pytest.mark.long
 def test_a_caller_in_bundle_0_runs_ranks_in_the_others_and_leaves_nothing_when_it_is_killed():
     """It is an actor, placed as a replica of Ray Serve or a trial of Tune is. Its job goes on."""
 

@@ -54,6 +54,7 @@ def drain(name, reason, deadline=0):
     return head.drain_node(node_named(name)["NodeID"], code, "a test", int(deadline * 1000))[0]
 
 
+@pytest.mark.long
 async def test_a_node_that_dies_is_unreachable_and_its_weights_are_built_on_another(
     cluster, tmp_path
 ):

@@ -52,6 +52,7 @@ def uv_run(folder, *arguments):
     return done.stdout
 
 
+@pytest.mark.long
 def test_for_the_embedded_cluster_no_copy_is_made(ray_network, project):
     assert uv_run(project, "-c", textwrap.dedent(WITHOUT_RANKS)) == "{}\n"
 
@@ -62,6 +63,7 @@ def test_a_script_on_a_cluster_keeps_its_checkpoint_and_uv_starts_its_python(ray
     assert int((project / "shipped").read_text()) > 0
 
 
+@pytest.mark.long
 def test_after_the_callers_own_init_ranks_use_its_folder_or_it_is_told(ray_cluster, project):
     source = """
         import json, os, sys, ray, coordinator

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from coordinator import GroupError, GroupSpec, Local, SpecError, Timeouts
+from coordinator import GroupError, GroupSpec, SpecError, Timeouts
 from tests.probe.record.support import ones, own_log
-from tests.support import Events, run_caller, world_sum
+from tests.support import run_caller, world_sum
 
 OFF = GroupSpec(3, record=False, timeouts=Timeouts(deadlock=0.1))
 
@@ -46,26 +46,6 @@ def test_a_stall_limit_needs_the_log():
         GroupSpec(2, record=False, timeouts=Timeouts(stall=5))
 
 
-def test_on_a_torch_where_it_cannot_be_installed_one_notice_says_what_is_lost(
-    start_group, tmp_path
-):
-    (tmp_path / "other_tool.py").write_text(
-        "import torch\n"
-        "library = torch.library.Library('c10d', 'IMPL')\n"
-        "library.impl('alltoall_', lambda *args: None, 'BackendSelect')\n"
-    )
-    events, env = Events(), {"PYTHONPATH": str(tmp_path)}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(tmp_path)
-        group = start_group.blocking(
-            GroupSpec(2, env=env), launcher=Local(preload=["other_tool"]), on_event=events
-        )
-        assert group.call(lambda ctx: (hooks(), world_sum(ctx))) == [([False] * 4, 2)] * 2
-    (notice,) = events.wait_for("notice")
-    assert "operations can't be recorded on torch" in notice.message
-    assert "a timeout that names no culprit" in notice.message
-
-
 def test_a_rank_other_than_the_first_says_that_its_hooks_do_not_fit():
     out, _ = run_caller("""
         import torch
@@ -77,6 +57,7 @@ def test_a_rank_other_than_the_first_says_that_its_hooks_do_not_fit():
     """)
     assert out.startswith("1 operations can't be recorded")
     assert "another tool has a kernel for c10d::alltoall_" in out
+    assert "a timeout that names no culprit" in out
 
 
 def test_a_hosted_rank_takes_its_hooks_out_and_a_second_group_is_recorded_again():

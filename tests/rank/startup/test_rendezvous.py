@@ -53,6 +53,7 @@ def test_a_worker_meets_at_a_store_of_its_own_and_then_at_ours(start_group, own_
         assert group.call(join, own_store) == group.call(join, "env://") == [0, 1]
 
 
+@pytest.mark.long
 def test_so_do_a_workers_child_processes(start_group, own_store):
     def join(ctx, *methods):
         return subprocess.check_output([sys.executable, "-c", JOIN, *methods], text=True).split()
