@@ -221,9 +221,11 @@ def test_a_start_that_is_held_up_shows_its_phase(local, gate):
         release.callback(gate.touch)
         worker = partial(late_sum, gate=gate)
         start = pool.submit(start_blocking, GroupSpec(2), worker=worker, launcher=local)
-        found = inspection(os.getpid(), lambda found: found["phase"] == "worker" and found["waits"])
+        # The first picture with that phase may have evidence from the end of the one before.
+        inspection(os.getpid(), lambda found: found["phase"] == "worker")
+        found = inspection(os.getpid(), lambda found: found["waits"])
     start.result().close()
-    assert (found["state"], found["awaited"]) == ("starting", [1])
+    assert (found["state"], found["phase"], found["awaited"]) == ("starting", "worker", [1])
 
 
 def test_a_process_with_two_groups_shows_both_or_the_one_named(local):

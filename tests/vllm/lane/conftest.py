@@ -12,7 +12,7 @@ def pytest_collection_modifyitems(items):
         if "/vllm/lane/" in str(item.path):
             item.add_marker(pytest.mark.timeout(900))
             if importlib.util.find_spec("vllm") is None:
-                item.add_marker(pytest.mark.skip(reason="needs vLLM: see tests/vllm/lane/setup.sh"))
+                item.add_marker(pytest.mark.skip(reason="needs vLLM; run .ci/lane vllm"))
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,5 @@
 #!/usr/bin/env bash
-# Makes DIR/venv, with vLLM built for CPU and this project installed. Then:
-#
-#   DIR/venv/bin/pytest tests/vllm
+# Makes DIR/venv, with vLLM built for CPU and this project installed. `.ci/lane vllm` runs it.
 #
 # It needs x86-64 with AVX2, g++, 3 GB and about five minutes; a second run skips what is done.
 # vLLM's own CPU build fetches oneDNN and triton-cpu from GitHub. This one uses only its source
