@@ -54,11 +54,25 @@ def owners_of(path: str) -> list[Any]:
     return [owner for owner in found if name in getattr(owner, "__dict__", ())]
 
 
+def prepare() -> None:
+    """Reads ahead what patching must know of torch, so that forks of this process need not."""
+    operators()
+    for path in FUNCTIONS:
+        for owner in owners_of(path):
+            _overloads(getattr(owner, path.rpartition(".")[2]).__doc__ or "")
+
+
 def _signatures(function: Function) -> list[list[str]]:
-    """The names of its parameters. A native function has those of each overload in its text."""
+    """The names of its parameters, for each of its overloads."""
     if inspect.isfunction(inspect.unwrap(function)):
         return [list(inspect.signature(function).parameters)]
-    overloads = re.findall(r"(?m)^(?:\d+\. )?\w+\((.*)\) ->", function.__doc__ or "")
+    return _overloads(function.__doc__ or "")
+
+
+@functools.cache
+def _overloads(docstring: str) -> list[list[str]]:
+    """The same for a native function, which has its signatures only in its docstring."""
+    overloads = re.findall(r"(?m)^(?:\d+\. )?\w+\((.*)\) ->", docstring)
     return [re.findall(r"(?:^|, )(\w+): ", each) for each in overloads if "*args" not in each]
 
 

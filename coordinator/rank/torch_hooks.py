@@ -2,13 +2,18 @@
 
 import contextlib
 
+from ..probe import patches
 from ..probe.engine import EngineCollectives
+from ..probe.record import recorder  # noqa: F401
 from ..protocol.messages import Identity, Setup
 from .context import RankContext
 from .reroute.groups import Introduction, ReroutedGroups
 from .reroute.hooks import Rerouter
 from .startup.our_store import OurStore
 from .startup.rendezvous import tell_stores_apart
+
+# This, and the import of the recorder, happen once for all ranks, before they are forked.
+patches.prepare()
 
 
 def install(

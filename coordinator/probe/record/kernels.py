@@ -72,9 +72,6 @@ _MEANINGS = {
     "recv_any_source_": _Meaning("recv", role=RECV),
 }
 
-# torch builds an operator at its first look-up. This is once for all ranks, before they are forked.
-patches.operators()
-
 
 class DispatchKernels:
     def __init__(

@@ -1,5 +1,6 @@
 """Recording that is turned off, can't be installed, or is taken out again."""
 
+import sys
 import time
 
 import pytest
@@ -39,6 +40,13 @@ def test_switched_off_nothing_proves_that_a_failed_call_left_nothing_half_done(s
 
     with pytest.raises(GroupError, match="a bad request"):
         start_group.blocking(OFF).options(recover=(ValueError,)).call(program)
+
+
+def test_the_template_loads_the_recorder_so_that_no_rank_has_to(start_group):
+    def is_loaded(ctx):
+        return "coordinator.probe.record.recorder" in sys.modules
+
+    assert start_group.blocking(OFF).call(is_loaded) == [True] * 3
 
 
 def test_a_stall_limit_needs_the_log():
