@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from .rank.context import Communicators, RankContext
     from .rank.peers.api import Hold, Peers
     from .rank.peers.reply import Reply
+    from .watching.hook import watch
 
 __all__ = [
     "BlockingCalls",
@@ -70,6 +71,7 @@ __all__ = [
     "__version__",
     "start",
     "start_blocking",
+    "watch",
 ]
 
 _HOMES = {
@@ -89,6 +91,7 @@ _HOMES = {
     "rank.context": "Communicators RankContext",
     "rank.peers.api": "Hold Peers",
     "rank.peers.reply": "Reply",
+    "watching.hook": "watch",
 }
 
 if not TYPE_CHECKING:

@@ -15,7 +15,7 @@ from ..model.errors import CoordinatorError, SpecError
 from ..model.spec import GroupSpec
 from ..model.version import VERSION
 from ..system.limits import notes_for, require_descriptors
-from .exiting import complain, flush_output, outlive_warnings, read_signals
+from .exiting import complain, flush_output, outlive_warnings, read_signals, require_writable
 from .job.torchrun import translate
 
 app = typer.Typer(
@@ -216,6 +216,23 @@ def serve(
     from .serve import serve_group
 
     raise typer.Exit(serve_group(settings))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def watch(
+    command: list[str] = Argument(help="A launcher or a rank, with its arguments."),
+    kill: bool = _flag("End the job at a proven deadlock, or at --stall.", "--kill"),
+    stall: str | None = _option("TIME", "For ranks to wait while no operation completes."),
+    report: Path | None = _option("FILE", "Save the JSON report of a failure."),
+) -> None:
+    """Run a job under its own launcher, and say why it hangs or fails."""
+    from ..watching.settings import stall_seconds
+    from ..watching.wrapper import become
+
+    if stall is not None:
+        stall_seconds("--stall", stall)
+    require_writable(report)
+    raise typer.Exit(become(command, kill, stall, str(report.absolute()) if report else None))
 
 
 @app.command()

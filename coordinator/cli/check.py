@@ -15,11 +15,11 @@ from ..launchers.base import Launcher
 from ..launchers.hosts.launcher import DEFAULT_JOB_ID, Hosts
 from ..launchers.local import Local
 from ..launchers.ray.launchers import Ray
+from ..model.durations import option_seconds
 from ..model.errors import GroupError, SpecError
 from ..model.spec import BUILT_IN_PHASES, GroupSpec, Phase, Timeouts, check_count, check_seconds
 from ..model.status import Status
 from ..rank.startup.collective_checks import check_collectives, check_messages
-from ..service.config.durations import option_seconds
 from ..system.addresses import parse_address
 from ..testing.faults import Fault
 from ..testing.injection import start

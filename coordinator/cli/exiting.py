@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from ..control.engine.printer import finish, say
@@ -36,6 +37,14 @@ def report(data: Mapping[str, Any]) -> None:
     for setting, option in _OPTIONS.items():
         text = re.sub(setting, option, text)
     complain(text)
+
+
+def require_writable(report_file: Path | None) -> None:
+    """Checks `--report` now, and not when the report is all that is left of a long run."""
+    if report_file:
+        writable = os.access(report_file if report_file.exists() else report_file.parent, os.W_OK)
+        if report_file.is_dir() or not writable:
+            raise SpecError(f"--report {report_file}: can't write a file there")
 
 
 def flush_output(status: int) -> int:

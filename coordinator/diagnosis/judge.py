@@ -13,7 +13,7 @@ from .hangs.deadlock import DeadlockDetector
 from .hangs.explain import describe_doubt, who_is_awaited
 from .hangs.stragglers import Straggler, StragglerDetector, WaitSample
 from .hangs.waits import Waits
-from .reminders import Reminders, UsualPauses, Work
+from .reminders import FIRST, Reminders, UsualPauses, Work
 from .report.text import describe_stacks
 
 #: Ranks that have waited for this long, while nothing completed, are said to wait for somebody.
@@ -41,12 +41,13 @@ class Judge:
         grace: float,
         stall: float = math.inf,
         stage_of: Callable[[int], int] = lambda rank: 0,
+        first_reminder: float = FIRST,
     ) -> None:
         """`grace` and `stall` are as `Timeouts.deadlock` and `Timeouts.stall`.
 
         `stage_of` gives a rank's pipeline stage. Stages do different work, so they aren't compared.
         """
-        self._grace, self._stall = grace, stall
+        self._grace, self._stall, self._first_reminder = grace, stall, first_reminder
         self._straggler_detector = StragglerDetector(stage_of)
         self._last_named: dict[int, float] = {}
         #: Replaced and never changed, so that any thread may read it.
@@ -119,8 +120,8 @@ class Judge:
     def _note_progress(self, now: float, timed: list[Work], waits: Waits) -> None:
         earlier, self._reminders = self._reminders, {}
         for each in timed:
-            is_known = each.id in earlier
-            self._reminders[each.id] = earlier.pop(each.id) if is_known else Reminders(self._usual)
+            known = earlier.pop(each.id, None)
+            self._reminders[each.id] = known or Reminders(self._usual, self._first_reminder)
             self._reminders[each.id].observe(now, each, waits)
         for ended in earlier.values():
             ended.learn()

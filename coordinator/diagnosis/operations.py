@@ -190,6 +190,10 @@ class WaitTotals(NamedTuple):
     transfers: Mapping[int, int] = {}
     #: Where torch's all-reduces are rerouted: how many took the backend, and the fast path.
     all_reduces: tuple[int, int] = (0, 0)
+    #: As in `OperationLog`.
+    completions: int = 0
+    #: The age of the oldest wait that goes on, on any thread.
+    longest_wait: float = 0.0
 
 
 def is_mutual(op: str, engine: bool) -> bool:

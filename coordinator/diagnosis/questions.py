@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from .evidence import Evidence, RankView
 
+#: The entries of each log that an `Inspection` takes, unless it is for a trace.
+INSPECTION_TAIL = 32
+
 
 class Depth(enum.IntEnum):
     """How closely to look at a rank."""

@@ -54,13 +54,13 @@ UsualPauses = dict[object, float]
 class Reminders:
     """Follows the progress of one piece of work."""
 
-    def __init__(self, usual: UsualPauses) -> None:
+    def __init__(self, usual: UsualPauses, first: float = FIRST) -> None:
         self._completions: object = None
         self._completed_at = 0.0
         #: By rank: its wait, and when that was first seen.
         self._waits: dict[int, tuple[object, float]] = {}
         self._quiet, self._busy = _Quiet(), False
-        self._usual = usual
+        self._usual, self._first = usual, first
 
     def observe(self, now: float, work: Work, waits: Waits) -> None:
         seen = [waits.evidence[rank] for rank in work.ranks if rank in waits.evidence]
@@ -90,7 +90,8 @@ class Reminders:
     def due(self, now: float) -> float | None:
         """The time without progress, if a reminder of it is due now."""
         quiet, length = self._quiet, now - self._quiet.since
-        first = max(_FIRST_WHILE_BUSY if self._busy else FIRST, 2 * self._usual.get(quiet.place, 0))
+        least = _FIRST_WHILE_BUSY if self._busy else self._first
+        first = max(least, 2 * self._usual.get(quiet.place, 0))
         if length < max(first, quiet.reminded_after + min(quiet.reminded_after, _LONGEST_PAUSE)):
             return None
         self._quiet = quiet._replace(reminded_after=length)
@@ -102,7 +103,7 @@ class Reminders:
     def learn(self) -> None:
         """The latest time without progress has ended well."""
         since, until, _, place, _ = self._quiet
-        if place is not None and 2 * (until - since) > FIRST:
+        if place is not None and 2 * (until - since) > self._first:
             self._usual[place] = max(until - since, self._usual.pop(place, 0.0))
             if len(self._usual) > _MOST_LEARNT:
                 del self._usual[next(iter(self._usual))]

@@ -14,7 +14,7 @@ REPLY = "peers.call"
 #: Not all of `testing`, whose faults stand for the user's code.
 _OURS = re.compile(
     "/coordinator/(?:(?:allreduce|cli|control|diagnosis|host|job|launchers|model|observer|oplog"
-    "|probe|protocol|rank|service|system|vllm|wire)/|testing/rank_body)"
+    "|probe|protocol|rank|service|system|vllm|watching|wire)/|testing/rank_body)"
 )
 _RUNTIME = ("/coordinator/rank/runtime.py", "/coordinator/rank/script/step.py")
 _STANDARD = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!site-packages/|dist-packages/)")

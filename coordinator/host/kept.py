@@ -14,6 +14,7 @@ import socket
 from typing import NamedTuple
 
 from ..system import log
+from ..system.syscalls import is_same_user
 from ..wire import kept
 from ..wire.channel import hang_up
 
@@ -91,7 +92,7 @@ def _accept(listener: socket.socket) -> socket.socket | None:
         sock, _ = listener.accept()
     except (BlockingIOError, ConnectionError):  # Another holder was faster.
         return None
-    if kept.is_ours(sock):
+    if is_same_user(sock):
         sock.setblocking(False)
         return sock
     sock.close()
@@ -150,7 +151,7 @@ async def _fetch(address: bytes) -> tuple[socket.socket, int] | None:
     with kept.packet_socket() as sock, contextlib.suppress(BlockingIOError, ConnectionError):
         sock.setblocking(False)
         sock.connect(address)
-        if not kept.is_ours(sock):
+        if not is_same_user(sock):
             raise PermissionError("another user has taken the file's name")
         if fds := (await _receive(sock))[1]:
             (listener := socket.socket(fileno=fds[0])).setblocking(False)

@@ -7,7 +7,7 @@ import os
 import socket
 from collections.abc import AsyncGenerator, Callable
 
-from ..diagnosis.questions import Depth, Inspect
+from ..diagnosis.questions import INSPECTION_TAIL, Depth, Inspect
 from ..diagnosis.report.activity import Activity
 from ..diagnosis.report.inspection import Inspection
 from ..observer.observer import Observer
@@ -62,7 +62,7 @@ class QueryRelay:
     async def _alone(self, form: str) -> bytes:
         if form == "summary":
             return json.dumps(self._activity().summary()).encode()
-        request = Inspect(0, Depth.LIVE, True, None if form == "trace" else m.INSPECTION_TAIL)
+        request = Inspect(0, Depth.LIVE, True, None if form == "trace" else INSPECTION_TAIL)
         evidence = {seen.rank: seen for seen in await self._observer.examine(request)}
         found = Inspection(evidence, self._activity())
         return await in_thread("query", lambda: found._render(form))

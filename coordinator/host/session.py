@@ -19,7 +19,7 @@ from ..system.limits import notes_for
 from ..wire.auth import listen
 from ..wire.channel import Channel
 from ..wire.frames import encode
-from ..wire.queries import Role, serve_queries
+from ..wire.queries import serve_queries
 from . import environment
 from .children import Children
 from .grace import Grace
@@ -104,7 +104,7 @@ class Session:
                 self.adopt_arrivals()
                 self._beating = self._run(self._heartbeats(min(message.heartbeat / 4, 1.0)))
                 self._run(self._launch(message))
-                role: Role = "node" if self._joined else "agent"
+                role: str = "node" if self._joined else "agent"
                 self._run(serve_queries(role, self.group, self._queries.answer))
             case m.Resume() | m.Count():
                 for handle in self._among(getattr(message, "ranks", None)):

@@ -13,13 +13,15 @@ _MOST = 16
 _ATTEMPTS, _PAUSE = 8, 0.013
 #: torch's workers that load data or compile.
 _LOADER, _COMPILER = "pt_data_worker", re.compile(r"/torch/_inductor/compile_worker/")
+#: The processes of the watch. A rank inherits them if it is its container's first process.
+_OURS = ("coord-observer", "coord-watch")
 
 
 def list_children(pid: int) -> tuple[Child, ...]:
     found = []
     for child in procfs.children_of(pid)[:_MOST]:
         stats, name = procfs.stats(child), procfs.read(f"/proc/{child}/comm").strip()
-        if not stats.is_gone and not cleans_up(child):
+        if not stats.is_gone and not cleans_up(child) and name not in _OURS:
             compiles = bool(_COMPILER.search(procfs.read(f"/proc/{child}/cmdline")))
             found.append(Child(child, name, stats.state, passive=compiles or name == _LOADER))
     return tuple(found)

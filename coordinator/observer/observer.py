@@ -36,10 +36,8 @@ class ObservedRank(abc.ABC):
     def hear_probe(self, message: Hello | Viewed) -> None:
         self.owes_a_view = False
         if isinstance(message, Hello):
-            self._close_log()  # A rank says it again in each new interpreter.
             self._hello = message
-            with log.ignoring("open a rank's operation log", OSError):
-                self._log = LogReader.attach(self.pid, message.log_fd)
+            self._open_log(message)
         elif (future := self._asked.get(message.id)) and not future.done():
             future.set_result(message.view)
 
@@ -68,6 +66,11 @@ class ObservedRank(abc.ABC):
             return await self._asked[number]
         finally:
             del self._asked[number]
+
+    def _open_log(self, hello: Hello) -> None:
+        self._close_log()  # A rank says it again in each new interpreter.
+        with log.ignoring("open a rank's operation log", OSError):
+            self._log = LogReader.attach(self.pid, hello.log_fd)
 
     def _close_log(self) -> None:
         if self._log:

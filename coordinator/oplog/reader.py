@@ -146,7 +146,15 @@ class LogReader:
                 transfers[series.peer] += count
         for series, pool in pools.items():
             transfers[series.peer] += pool.issued
-        return WaitTotals(now, sum(seconds[::2]), mutual, 0.0, dict(transfers), all_reduces)
+        return WaitTotals(
+            now,
+            sum(seconds[::2]),
+            mutual,
+            transfers=dict(transfers),
+            all_reduces=all_reduces,
+            completions=header[layout.COMPLETIONS],
+            longest_wait=now - waits[-1][6] if waits else 0.0,
+        )
 
     def _header(self) -> list[int]:
         return self._words(0, layout.HEADER_WORDS) if self._fd >= 0 else [0] * layout.HEADER_WORDS

@@ -96,6 +96,10 @@ class LogWriter:
         self.our_store = self.counters.counter(OUR_STORE)
         _writers.add(self)
 
+    def follow(self, thread: int) -> None:
+        """Takes that thread for the rank's main one."""
+        self._words[layout.MAIN_THREAD] = self.main_thread = thread
+
     def start(self) -> None:
         """Until this, the observer takes the log for absent."""
         self._words[layout.RECORDING] = 1

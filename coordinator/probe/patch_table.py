@@ -42,9 +42,13 @@ FUNCTIONS = {
     f"{_C10D}._new_process_group_helper": Patch(
         "group_size, group_rank, global_ranks_in_group, backend, store, group_name, ..., timeout, "
         "..., group_desc, ...",
-        "learns each group's members; in our ranks, also sets its interface and its fast path",
+        "learns each group's members; under the watch, also makes the process a rank; in our "
+        "ranks, also sets the group's interface and its fast path",
         required=True,
         by_name=True,
+    ),
+    f"{_C10D}.rendezvous": Patch(
+        "url, rank, world_size, ...", "under the watch, makes the process a rank", required=True
     ),
     f"{_C10D}._set_pg_timeout": Patch("timeout, group", "learns a group's new timeout"),
     f"{_C10D}._get_split_source": Patch("pg, ...", "keeps later groups from splitting our world"),

@@ -7,7 +7,7 @@ import contextlib
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..diagnosis.evidence import WHOLE_JOB, RankView
 from ..diagnosis.questions import Depth, Hello, Inspect, Viewed
@@ -32,6 +32,9 @@ NO_VERDICTS = (
 class Probe:
     """Is made on the rank's main thread. Closing `undo` takes it out of the process again."""
 
+    #: The probes that this process has now.
+    in_use: ClassVar[set["Probe"]] = set()
+
     def __init__(
         self, rank: int, world_size: int, report: Report, undo: contextlib.ExitStack
     ) -> None:
@@ -39,18 +42,22 @@ class Probe:
         self._report, self._undo = report, undo
         self.log = LogWriter(self.tell_of_loss, current_stream)
         undo.callback(self.log.close)
+        self.in_use.add(self)
+        undo.callback(self.in_use.discard, self)
+        #: The native id of the thread that does the rank's work.
+        self._thread = threading.get_native_id()
         #: None until it records.
         self.recorder: Recorder | None = None
 
     def record(
         self,
         is_shared_store: Callable[[object], bool] = lambda store: False,
-        own_client: Callable[[], object] = lambda: None,
+        is_own_client: Callable[[object], bool] = lambda store: False,
     ) -> None:
         """Puts the log's hooks into torch. If one does not fit, it reports that and puts in none.
 
         `is_shared_store` knows the store at which the job's ranks, and only they, make their
-        groups. `own_client` gives a client of it whose keys no other process is meant to set.
+        groups. `is_own_client` knows a client of it whose keys no other process is meant to set.
         """
         import torch
 
@@ -59,7 +66,7 @@ class Probe:
         try:
             with contextlib.ExitStack() as undo:
                 recorder = Recorder(self.log, self.rank, self.world_size, is_shared_store)
-                recorder.install(own_client, self.tell, undo)
+                recorder.install(is_own_client, self.tell, undo)
                 self._undo.enter_context(undo.pop_all())
         except Exception as error:
             self.log.stop()
@@ -89,7 +96,16 @@ class Probe:
                 return Viewed(message.id, look(message.depth))
             return otherwise(message)
 
-        side.start(Hello(dump_fd, threading.get_native_id(), self.log.fd), answer)
+        self._side, self._hello = side, Hello(dump_fd, self._thread, self.log.fd)
+        side.start(self._hello, answer)
+
+    def follow(self, thread: int) -> None:
+        """Takes the thread with this `ident` for the one that does the rank's work from now on."""
+        if thread != self.log.main_thread:
+            native = {each.ident: each.native_id for each in threading.enumerate()}.get(thread)
+            self._thread = native or self._thread
+            self.log.follow(thread)
+            self._side.send(self._hello._replace(thread=self._thread))
 
     def tell(self, fact: str, consequence: str) -> None:
         """Reports a fact, which the user hears of once, from the first rank that meets it."""

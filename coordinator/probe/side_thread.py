@@ -28,6 +28,21 @@ class SideThread:
         self._answer = answer
         daemon_thread("side", self._run, hello).start()
 
+    def send(self, message: object, wait: float = 0) -> None:
+        """From any thread. Waits up to `wait` seconds for the message to have left."""
+        sent = threading.Event()
+
+        def send_now() -> None:
+            if self._channel is None:  # The thread has only just started.
+                self.loop.call_soon(send_now)
+            else:
+                self._channel.send(message)
+                sent.set()
+
+        if not self._stopping.is_set():
+            call_soon(self.loop, send_now)
+            sent.wait(wait)
+
     def stop(self) -> None:
         call_soon(self.loop, self._stopping.set)
 

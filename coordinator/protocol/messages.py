@@ -28,8 +28,6 @@ Address = tuple[str, int]
 AsTuple = tuple[Any, ...]
 #: How long an agent tries to reap what it has killed, in seconds.
 REAP_LIMIT = 5.0
-#: The entries of each log that an `Inspection` takes, unless it is for a trace.
-INSPECTION_TAIL = 32
 #: For the coordinator to answer a `Query`, after which it gives what it knows without the ranks.
 QUERY_LIMIT = 5.0
 #: A scheduler signals many of a job's processes, and all of that is heard of within this time.

@@ -3,7 +3,7 @@
 import contextlib
 
 from ..probe import patches
-from ..probe.engine import EngineCollectives
+from ..probe.engines.blocks import EngineCollectives
 from ..probe.record import recorder  # noqa: F401
 from ..protocol.messages import Identity, Setup
 from .context import RankContext
@@ -38,6 +38,6 @@ def install(
         rerouter.install(undo)
         rerouted = rerouter.groups
     if spec.record:
-        probe.record(store.serves, lambda: vars(ctx).get("store"))
+        probe.record(store.serves, lambda client: client is vars(ctx).get("store"))
     ctx._collective = EngineCollectives(probe, lambda: vars(ctx).get("device"))
     return rerouted

@@ -33,7 +33,7 @@ def keep_alive(sock: socket.socket, idle: int, interval: int) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
 
 
-def _addresses() -> dict[str, list[str]]:
+def addresses_by_interface() -> dict[str, list[str]]:
     """By interface, IPv4 first and without link-local addresses."""
     import psutil
 
@@ -49,7 +49,7 @@ def _addresses() -> dict[str, list[str]]:
 
 
 def own_addresses() -> set[str]:
-    return {address for held in _addresses().values() for address in held}
+    return {address for held in addresses_by_interface().values() for address in held}
 
 
 def _loopback_is_down() -> bool:
@@ -81,7 +81,7 @@ def choose(address: str | None, interface: str | None, env: Mapping[str, str]) -
     wanted = interface or env.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
     if not wanted and address is None:
         return _loopback(), "lo"
-    known = {name: held for name, held in _addresses().items() if held}
+    known = {name: held for name, held in addresses_by_interface().items() if held}
     if wanted in known:
         return address if address in known[wanted] else known[wanted][0], wanted
     if wanted:

@@ -5,6 +5,9 @@ import ctypes
 import fcntl
 import mmap
 import os
+import signal
+import socket
+import struct
 from collections.abc import Iterator
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -15,6 +18,8 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _MAP_FIXED, _MADV_POPULATE_READ = 1, 2, 0x10, 
 _MADV_HUGEPAGE = 14
 _F_ADD_SEALS, _ALL_SEALS = 1033, 0xF
 _PR_SET_TIMERSLACK, _PR_GET_TIMERSLACK = 29, 30
+_CREDENTIALS = struct.Struct("iII")
+_CLOCK_MONOTONIC = 1
 
 
 def _checked(result: int) -> int:
@@ -34,6 +39,30 @@ def pidfd_open(pid: int) -> int:
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:
     _syscall(_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+
+
+def peer_of(sock: socket.socket) -> tuple[int, int]:
+    """The pid and uid at the other end, by the kernel's word."""
+    found = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(found)
+    return pid, uid
+
+
+def is_same_user(sock: socket.socket) -> bool:
+    """Any user can reach an abstract address, or take one that is free."""
+    return peer_of(sock)[1] == os.geteuid()
+
+
+def resume_every(seconds: int) -> None:
+    """Has the kernel send this process SIGCONT that often, so that it never stays stopped."""
+    signal.signal(
+        signal.SIGCONT, lambda *_: None
+    )  # A timer whose signal is ignored may not repeat.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCONT])
+    timers = _libc if hasattr(_libc, "timer_create") else ctypes.CDLL("librt.so.1", use_errno=True)
+    event, timer = struct.pack("Pii48x", 0, signal.SIGCONT, 0), ctypes.c_void_p()
+    _checked(timers.timer_create(_CLOCK_MONOTONIC, event, ctypes.byref(timer)))
+    _checked(timers.timer_settime(timer, 0, struct.pack("4l", seconds, 0, seconds, 0), None))
 
 
 def memfd_create(name: str, *, sealable: bool = False) -> int:

@@ -46,6 +46,11 @@ def exit_status(error: SystemExit) -> int:
 
 
 def capture(error: BaseException) -> RankError:
+    return describe(error)._replace(pickled=_pickle(error))
+
+
+def describe(error: BaseException) -> RankError:
+    """The facts about an exception, without the exception itself."""
     # A task group's own text and stack say nothing, so those of its most telling member are used.
     gist = min(leaves(error), key=lost_peer)
     member = "" if gist is error else f": {type(gist).__name__}: {text_of(gist)}"
@@ -57,7 +62,6 @@ def capture(error: BaseException) -> RankError:
         message=text_of(error) + member,
         traceback=text if len(text) <= origin.MAX_TEXT else f"{text[:9000]}\n...\n{text[-9000:]}",
         stack=tuple(Frame(f.filename, f.lineno or 0, f.name, f.line or "") for f in frames),
-        pickled=_pickle(error),
         module=str(type(error).__module__),
         lost_peer=lost_peer(error) and not notes,
         exit_code=exit_status(error) if isinstance(error, SystemExit) else None,

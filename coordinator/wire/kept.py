@@ -9,8 +9,6 @@ import os
 import socket
 import struct
 
-from .queries import peer_of
-
 #: Whether it is asked for during the start, or after it.
 EARLY, LATE = b"e", b"l"
 FILE, BUILD = b"f", b"b"
@@ -22,11 +20,6 @@ def agent_address(group: str, host: int) -> bytes:
 
 def packet_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-
-
-def is_ours(sock: socket.socket) -> bool:
-    """Any user can reach an abstract address, or take one that is free."""
-    return peer_of(sock)[1] == os.geteuid()
 
 
 def send_packet(sock: socket.socket, data: bytes, *fds: int) -> None:

@@ -13,38 +13,29 @@ import json
 import os
 import re
 import socket
-import struct
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
-from typing import Literal
 
 from ..system import log
+from ..system.syscalls import is_same_user
 from .acceptor import Acceptor
 from .channel import hang_up
 
-#: Who answers: the caller, or an agent. A "node" is the agent of a command that has joined.
-Role = Literal["caller", "agent", "node"]
 #: Gets the form that is wanted, and whether to leave the caller alone.
 Answerer = Callable[[str, bool], AsyncGenerator[bytes, None]]
 FORMS = ("summary", "inspection", "trace")
 #: The second is for a read-only root. Not TMPDIR, which on a cluster may be a network's.
 FOLDERS = ("/tmp", "/dev/shm")
-NAME = re.compile(r"coordinator-inspect\.(caller|agent|node)\.(\w+)\.\w+")
+#: The role of who answers: the caller, or an agent. A "node" is the agent of a command that has
+#: joined. The observer of a watched job adds the pid of the job's command to its role.
+NAME = re.compile(r"coordinator-inspect\.(caller|agent|node|watch\d+)\.(\w+)\.\w+")
 #: How long a caller has to show that it can answer. It may be stopped, or hold its GIL.
 CALLER_LIMIT = 0.5
 #: For a whole exchange, and the most that go on at once.
 _LIMIT, _MOST = 30.0, 16
-_CREDENTIALS = struct.Struct("iII")
 
 
-def peer_of(sock: socket.socket) -> tuple[int, int]:
-    """The pid and uid at the other end, by the kernel's word."""
-    found = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    pid, uid, _ = _CREDENTIALS.unpack(found)
-    return pid, uid
-
-
-def _listen(role: Role, group: str, closing: contextlib.ExitStack) -> socket.socket:
+def _listen(role: str, group: str, closing: contextlib.ExitStack) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     closing.callback(hang_up, listener)
     os.fchmod(listener.fileno(), 0o600)
@@ -59,7 +50,7 @@ def _listen(role: Role, group: str, closing: contextlib.ExitStack) -> socket.soc
 
 
 async def _answer(answerer: Answerer, sock: socket.socket) -> None:
-    if peer_of(sock)[1] != os.geteuid():
+    if not is_same_user(sock):
         return
     loop, line = asyncio.get_running_loop(), b""
     with log.ignoring("answer a query", Exception):  # Nothing that a reader does may harm a group.
@@ -85,7 +76,7 @@ async def _send(sock: socket.socket, data: bytes) -> None:
             await asyncio.sleep(0.002)
 
 
-async def serve_queries(role: Role, group: str, answerer: Answerer) -> None:
+async def serve_queries(role: str, group: str, answerer: Answerer) -> None:
     """Answers until it is cancelled. Where there can be no socket, the group stays unlisted."""
     with log.ignoring("listen for queries", OSError), contextlib.ExitStack() as closing:
         listener = _listen(role, group, closing)

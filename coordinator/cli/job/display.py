@@ -1,7 +1,6 @@
 """What every node of a job shows: its own ranks' output, the news, and the one verdict."""
 
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,20 +8,14 @@ from typing import Any
 from ...control.engine.printer import finish, say
 from ...diagnosis.report.data import traceback_in
 from ...job.logs import AttemptPrinter, LogSettings
-from ...model.errors import SpecError
 from ...model.text import printable
 from ...system.executors import in_thread
-from ..exiting import complain, report
+from ..exiting import complain, report, require_writable
 
 
 class CommandDisplay:
     def __init__(self, logs: LogSettings | None = None, report_file: Path | None = None) -> None:
-        if report_file:  # Now, and not when the report is all that is left of a long run.
-            writable = os.access(
-                report_file if report_file.exists() else report_file.parent, os.W_OK
-            )
-            if report_file.is_dir() or not writable:
-                raise SpecError(f"--report {report_file}: can't write a file there")
+        require_writable(report_file)
         self._logs, self._report_file = logs or LogSettings(), report_file
         #: Where the next report belongs. One that comes between two attempts is the whole job's.
         self._folder = self._logs.folder

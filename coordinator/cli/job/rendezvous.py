@@ -5,9 +5,9 @@ from pathlib import Path
 from ...launchers.hosts.launcher import DEFAULT_JOB_ID
 from ...launchers.hosts.rendezvous import Candidacy, Rendezvous
 from ...launchers.hosts.roster import NodeCount
+from ...model.durations import option_seconds
 from ...model.errors import SpecError
 from ...model.spec import check_count
-from ...service.config.durations import option_seconds
 from ...system.addresses import STATIC_PORT, Address, parse_address
 from ..exiting import complain
 from .sizes import read_count

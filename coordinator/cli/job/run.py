@@ -17,10 +17,10 @@ from ...job.script import Script
 from ...job.task import Job, NodeTask
 from ...launchers.local import Local
 from ...launchers.ray.launchers import Ray
+from ...model.durations import option_seconds
 from ...model.errors import SpecError
 from ...model.spec import GroupSpec, Timeouts, check_choice, check_count, check_seconds
 from ...model.text import printable
-from ...service.config.durations import option_seconds
 from ...system import log
 from ...system.overrides import search_first
 from ..exiting import complain, read_signals

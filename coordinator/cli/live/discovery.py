@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...system import procfs
-from ...wire.queries import FOLDERS, NAME, peer_of
+from ...system.syscalls import peer_of
+from ...wire.queries import FOLDERS, NAME
 
 #: A socket's file has a name for a moment only. One that is older was left by a kill just then.
 _STALE = 10.0
@@ -28,6 +29,7 @@ class ListedGroup(NamedTuple):
 
     id: str
     #: The caller; or where that is elsewhere, the command that joined, or Ray's actor.
+    #: For a watched job it is the launcher, and its observer stands for the caller.
     pid: int
     caller: QuerySocket | None
     agents: tuple[QuerySocket, ...]
@@ -63,9 +65,12 @@ def list_groups() -> list[ListedGroup]:
     """By pid, and in one process by descriptor."""
     _remove_stale()
     by_group: dict[str, list[QuerySocket]] = defaultdict(list)
-    for found in _sockets():
-        by_group[found.group].append(found)
     listed = []
+    for found in _sockets():
+        if found.role.startswith("watch"):
+            listed.append(ListedGroup(found.group, int(found.role[5:]), found, ()))
+        else:
+            by_group[found.group].append(found)
     for id, sockets in by_group.items():
         caller = next((each for each in sockets if each.role == "caller"), None)
         own = tuple(each for each in sockets if caller and each.role == "agent")

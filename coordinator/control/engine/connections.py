@@ -15,11 +15,11 @@ from ...model.errors import Diagnosis, FailureKind, unreachable
 from ...protocol.commands import Send
 from ...protocol.machine import TICK
 from ...protocol.messages import Step
+from ...system.clock import AwakeClock
 from ...system.executors import in_thread
 from ...wire.auth import dial
 from ...wire.channel import Channel, tell
 from ...wire.frames import encode
-from .clock import AwakeClock
 from .plan import StartPlan
 
 if TYPE_CHECKING:

@@ -17,18 +17,18 @@ from ...diagnosis.report.inspection import Inspection
 from ...model.errors import CoordinatorError, Eviction, FailureKind, GroupError
 from ...model.status import EventKind, State, Status
 from ...protocol.commands import Emit, Fail, Finish, Parked, Resolve, Send
-from ...protocol.machine import Machine
+from ...protocol.machine import SLOW_TICK, Machine
 from ...protocol.messages import QUERY_LIMIT, Done, FlushOutput, Output, Query, Resume
 from ...protocol.states.base import MachineState
+from ...system.clock import AwakeClock
 from ...system.executors import SerialExecutor, call_soon, in_thread, on_exit, on_loop_error, wake
 from ...system.limits import require_descriptors
 from ...system.threads import daemon_thread
 from ...wire.exceptions import rebuild
+from ...wire.failure import group_error, verdict_on
 from ...wire.large_payloads import MemfdCache
-from .clock import AwakeClock
 from .connections import AgentConnections
 from .events import EventDispatcher
-from .failure import group_error, verdict_on
 from .pending import OnAnswer, PendingRequests
 from .plan import StartPlan
 from .printer import OutputPrinter, say
@@ -57,7 +57,7 @@ class CoordinatorLoop:
         self._state: State = "starting"
         self._events = EventDispatcher(plan)
         self._printer = printer or OutputPrinter()
-        self._clock = AwakeClock()
+        self._clock = AwakeClock(SLOW_TICK)
         self.pending, self.memfd_cache = PendingRequests(), MemfdCache()
         self._machine.is_awaited = self.pending.is_awaited
         self.hosts = AgentConnections(plan, self._clock, self._receive, self._lost)

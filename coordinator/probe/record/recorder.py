@@ -34,7 +34,7 @@ class Recorder:
 
     def install(
         self,
-        own_client: Callable[[], object],
+        is_own_client: Callable[[object], bool],
         tell: Callable[[str, str], None],
         undo: contextlib.ExitStack,
     ) -> None:
@@ -53,4 +53,4 @@ class Recorder:
         )
         for part in (self.groups, self.handles, self._native, self.graphs, kernels):
             part.install(undo)
-        stores.install(self.log, self._is_shared_store, own_client, undo)
+        stores.install(self.log, self._is_shared_store, is_own_client, undo)

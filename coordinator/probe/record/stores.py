@@ -51,10 +51,10 @@ def limit_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
 def install(
     log: LogWriter,
     is_ours: Callable[[object], bool],
-    own_client: Callable[[], object],
+    is_own_client: Callable[[object], bool],
     undo: contextlib.ExitStack,
 ) -> None:
-    """Records those waits. `own_client` gives the client that is meant for the ranks alone.
+    """Records those waits. `is_own_client` knows the client that is meant for the ranks alone.
 
     Any other client was made from an address, which an outside process may know as well. Only its
     timeout then shows that no key will come.
@@ -66,7 +66,7 @@ def install(
             given = first[:4] if isinstance(first, list | tuple) else [first]
             detail = encode_detail(f"store.{name}", keys=tuple(str(key)[:128] for key in given))
             standing = store.timeout.total_seconds()
-            counts = standing < _STORE_DEFAULT or without_prefixes(store) is not own_client()
+            counts = standing < _STORE_DEFAULT or not is_own_client(without_prefixes(store))
             limit = limit_among(args, kwargs) or ((standing or _GROUP_DEFAULT) if counts else 0.0)
             with log.waiting(log.wait_in(detail, limit, our_store=is_ours(store))):
                 return wait(store, *args, **kwargs)

@@ -4,7 +4,7 @@ import math
 
 from ...diagnosis.blame import Stage
 from ...diagnosis.evidence import Verdict
-from ...diagnosis.questions import Depth
+from ...diagnosis.questions import INSPECTION_TAIL, Depth
 from ...diagnosis.report.inspection import Inspection
 from ...model.errors import FailureKind
 from ...model.text import shorten, signal_name
@@ -34,7 +34,7 @@ class HealthyState(JudgingState):
             found = Inspection(round.evidence, activity._replace(note=self.group.monitor.note))
             self.group.out(Resolve(request_id, {}, {}, inspection=found))
 
-        tail = None if whole_log else m.INSPECTION_TAIL
+        tail = None if whole_log else INSPECTION_TAIL
         self.group.inspector.ask(now, Depth.LIVE, answer, brisk=True, tail=tail)
 
     def drain(self, now: float, request_id: int) -> None:

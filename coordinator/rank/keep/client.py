@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from ...model.text import shorten
 from ...protocol.messages import GroupSettings
+from ...system.syscalls import is_same_user
 from ...wire import kept
 from ...wire.channel import hang_up
 from ..context import RankContext
@@ -54,7 +55,7 @@ class KeepClient:
         deadline = time.monotonic() + _CONNECT_LIMIT
         while (error := sock.connect_ex(self._address)) and time.monotonic() < deadline:
             time.sleep(0.02)
-        if error or not kept.is_ours(sock):
+        if error or not is_same_user(sock):
             raise RuntimeError(f"{what} can't reach this host's agent")
 
     def _answer(self, sock: socket.socket, what: str) -> tuple[bytes, list[int]]:

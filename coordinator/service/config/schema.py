@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 
+from ...model.durations import seconds
 from ...model.text import nearest, shorten
-from .durations import seconds
 
 
 def _number(value: Any) -> Any:

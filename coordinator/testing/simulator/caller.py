@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ...control.engine.clock import AwakeClock
 from ...model.errors import FailureKind
 from ...model.spec import GroupSpec
 from ...protocol import messages as m
 from ...protocol.commands import Command, Emit, Fail, Finish, Resolve, Send
-from ...protocol.machine import Machine
+from ...protocol.machine import SLOW_TICK, Machine
+from ...system.clock import AwakeClock
 from .clock import Pausable
 from .oracle import KEEPS_ORDER, LOSES_NO_WORK, NAMES_THE_CAUSE, Violation
 from .scenario import SimRequest
@@ -35,7 +35,7 @@ class SimCaller:
         self.running = Pausable()
         self.finished = False
         self._world, self._deliver, self._on_finish = world, deliver, on_finish
-        self._awake = AwakeClock(lambda: world.clock.now)
+        self._awake = AwakeClock(SLOW_TICK, lambda: world.clock.now)
         self._script = deque(enumerate(scenario.requests))
         self._pending: dict[int, SimRequest] = {}
         self._awaited: int | None = None

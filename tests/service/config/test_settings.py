@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from coordinator import GroupSpec, Hosts, Ray, SpecError, Supervisor, Timeouts
+from coordinator.model.durations import seconds
 from coordinator.service.config import schema
-from coordinator.service.config.durations import seconds
 from coordinator.service.config.settings import load
 from coordinator.service.worker import Misconfigured, unquote
 

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from coordinator import FailureKind, Timeouts
-from coordinator.control.engine.clock import AwakeClock
 from coordinator.diagnosis import blame
 from coordinator.diagnosis.evidence import Exited
 from coordinator.protocol import drain
@@ -16,6 +15,7 @@ from coordinator.protocol.states.healthy import HealthyState
 from coordinator.protocol.states.killing import KillingState
 from coordinator.protocol.states.starting import StartingState
 from coordinator.protocol.step_tracker import StepTracker
+from coordinator.system.clock import AwakeClock
 from coordinator.testing import SimulationError, simulate
 from coordinator.testing.simulator import oracle, scenario
 from coordinator.testing.simulator.scenario import SimFault, SimRequest

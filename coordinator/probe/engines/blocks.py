@@ -1,20 +1,25 @@
 """Records an engine's own collectives, which torch never sees, as for `ctx.collective`."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ..diagnosis.operations import ENGINE, Communicator, compact
-from ..model.text import ranges
-from ..oplog.counters import SeriesCounter
-from ..oplog.layout import encode_detail
-from ..oplog.writer import Entry, LogWriter
-from .probe import Probe
-from .record.groups import key_of
-from .torch_private import run_while_tracing, stream_of
+from ...diagnosis.operations import ENGINE, Communicator, compact
+from ...model.text import ranges
+from ...oplog.counters import SeriesCounter
+from ...oplog.layout import encode_detail
+from ...oplog.writer import Entry, LogWriter
+from ..probe import Probe
+from ..record.groups import key_of
+from ..torch_private import run_while_tracing, stream_of
+
+#: Gives the block for a collective's name and ranks, as `ctx.collective` does.
+Blocks = Callable[[str, tuple[int, ...]], contextlib.AbstractContextManager[Any]]
 
 _WHEN_COMPILED = (
     "so a hang in it shows only as a timeout, and from now on an error in a call ends the group "
@@ -98,3 +103,31 @@ class EngineCollectives:
         key = key_of(ENGINE, name, members)
         made = Communicator(key, label, members, ENGINE, blocking=gpu is None)
         return log.collectives(made), encode_detail(name, engine=True), gpu
+
+
+def record_method(
+    owner: object,
+    attribute: str,
+    blocks: Blocks,
+    name: str,
+    ranks: tuple[int, ...],
+    inside: threading.local,
+) -> None:
+    """Makes each call of an object's method a block, unless it is being traced.
+
+    Of methods that share `inside` and call each other, only the outermost is one.
+    """
+    method = getattr(owner, attribute)
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or getattr(inside, "is_set", False):
+            return method(*args, **kwargs)
+        inside.is_set = True
+        try:
+            with blocks(name, ranks):
+                return method(*args, **kwargs)
+        finally:
+            inside.is_set = False
+
+    setattr(owner, attribute, call)

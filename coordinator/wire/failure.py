@@ -1,13 +1,13 @@
-"""Turns the state machine's `Verdict` into the `GroupError` that the caller gets."""
+"""Turns a `Verdict` into the `GroupError` that the user gets."""
 
 import signal
 
-from ...diagnosis.evidence import Verdict
-from ...diagnosis.report.data import evidence_to_dict
-from ...model.errors import Diagnosis, FailureKind, GroupError
-from ...model.text import printable
-from ...system.limits import notes_for
-from ...wire.exceptions import capture, stand_in
+from ..diagnosis.evidence import Verdict
+from ..diagnosis.report.data import evidence_to_dict
+from ..model.errors import Diagnosis, FailureKind, GroupError
+from ..model.text import printable
+from ..system.limits import notes_for
+from .exceptions import capture, stand_in
 
 _SIGNALS = {int(number): number for number in signal.Signals}
 

@@ -3,7 +3,7 @@
 import math
 import re
 
-from ...model.errors import SpecError
+from .errors import SpecError
 
 _SPELLINGS = {
     0.001: "ms msec millisecond milliseconds",

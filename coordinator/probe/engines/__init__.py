@@ -1,0 +1,1 @@
+"""Records the collectives that inference engines run without torch. No engine is imported here."""

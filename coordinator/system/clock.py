@@ -1,0 +1,23 @@
+"""The clock that deadlines run on."""
+
+import time
+from collections.abc import Callable
+
+
+class AwakeClock:
+    """Stands still while its reader is stopped or lacks the GIL.
+
+    It is read at least every `longest_gap`, so a longer gap is time in which the reader could
+    neither ask a question nor read an answer. That time is not held against any rank or host.
+    """
+
+    def __init__(self, longest_gap: float, source: Callable[[], float] = time.monotonic) -> None:
+        self._longest_gap, self._source = longest_gap, source
+        self._read_at = source()
+        self._now = 0.0
+
+    def __call__(self) -> float:
+        real = self._source()
+        self._now += min(real - self._read_at, self._longest_gap)
+        self._read_at = real
+        return self._now

@@ -1,0 +1,1 @@
+"""Watches a job whose ranks somebody else has started."""

@@ -1,0 +1,1 @@
+"""The observer process, of which a job has one on each host."""

@@ -1,0 +1,1 @@
+"""The part of one observer that judges the whole job."""

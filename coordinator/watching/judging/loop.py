@@ -1,0 +1,164 @@
+"""The judge of a watched job: it hears every host, runs the monitors, and answers queries."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Sequence
+
+from ...diagnosis.questions import INSPECTION_TAIL, Depth, Inspected
+from ...diagnosis.report.activity import Activity
+from ...diagnosis.report.inspection import Inspection
+from ...system import log
+from ...system.clock import AwakeClock
+from ...wire.queries import FORMS
+from ..link import GREETING_LIMIT, ObserverLink
+from ..messages import Arrival, Introduction, LiveAnswer, LiveQuery, Member, Presence, Remark
+from .arrivals import ArrivalMonitor
+from .hosts import Follower, JobHosts, OwnHost
+from .loss_monitor import LossMonitor
+from .reporter import Reporter
+from .roster import Roster
+from .wait_monitor import WaitMonitor
+
+#: Between two checks. A larger job is checked less often, and one that is ending more.
+_INTERVAL, _RANKS_PER_SECOND, _WHILE_ENDING = 0.5, 2048, 0.05
+#: A longer gap than this is time in which the judge was frozen, and its job most likely too.
+_LONGEST_GAP = 4.0
+#: How long the judge stays for other hosts once its own ranks have ended.
+_LINGER = 1.8
+
+
+class JudgingLoop:
+    def __init__(
+        self, own: OwnHost, arrival: Arrival, inherited: Sequence[Member] | None = None
+    ) -> None:
+        """A successor has `inherited` what the last judge knew of ranks that will not rejoin."""
+        self._own, self._arrival = own, arrival
+        self._is_successor = inherited is not None
+        self._now = AwakeClock(_LONGEST_GAP)
+        self._news = asyncio.Event()
+        self.roster = roster = Roster(is_complete=own.job.is_complete)
+        self.hosts = JobHosts(own, roster)
+        self._reporter = reporter = Reporter(own, self.hosts, kills=arrival.settings.kill)
+        sees_all_hosts = arrival.is_only_host or self._is_successor
+        self.arrivals = ArrivalMonitor(roster, reporter, sees_all_hosts=sees_all_hosts)
+        self._make_monitors()
+        for member in (*(inherited or ()), *own.members):
+            roster.update(0, member)
+        for observer in {member.observer for member in inherited or ()} - {own.name}:
+            roster.lose(0, observer)
+
+    def hear(self, message: Member | Remark) -> None:
+        if isinstance(message, Remark):
+            self._reporter.say_once(message.topic, message.message)
+            return
+        self.roster.update(self._now(), message)
+        if message.presence != Presence.RUNNING or message.error:
+            self._news.set()
+
+    async def run(self) -> None:
+        """Returns when this host's ranks have ended, and what that means has been said."""
+        needed_at = self._now()
+        while True:
+            self._news.clear()
+            await self._check()
+            is_empty = self._own.is_empty.is_set()
+            if not is_empty:
+                needed_at = self._now()
+            elif self._has_all_ended() or self._now() - needed_at >= _LINGER:
+                break
+            pause = max(_INTERVAL, self.roster.size / _RANKS_PER_SECOND)
+            is_ending = is_empty or self._losses.is_failing
+            with contextlib.suppress(TimeoutError):  # There is no news.
+                await asyncio.wait_for(self._news.wait(), _WHILE_ENDING if is_ending else pause)
+        self._own.admit_no_more()
+        await self._losses.check(is_last_chance=True)
+        self.hosts.share_state(is_reported=self._reporter.is_reported)
+        await self.hosts.part()
+
+    async def serve(self, link: ObserverLink) -> None:
+        """Takes another host's observer into the job, for as long as it stays."""
+        messages = link.messages()
+        first = await asyncio.wait_for(anext(messages, None), GREETING_LIMIT)
+        is_of_next_attempt = self.roster.is_over and not self._is_successor
+        if not isinstance(first, Introduction) or is_of_next_attempt:
+            return
+        if first.observer in (self._own.name, *self.hosts.followers):
+            return
+        contact = first.contact._replace(address=link.address)
+        follower = Follower(first.observer, link, contact, first.wants_report)
+        self.hosts.followers[follower.name] = follower
+        link.send(self._own.job)
+        answering: asyncio.Task[None] | None = None
+        try:
+            async for message in messages:
+                if isinstance(message, Inspected):
+                    follower.hear(message)
+                elif isinstance(message, Member):
+                    self.hear(message._replace(observer=follower.name))
+                elif isinstance(message, Remark):
+                    self.hear(message)
+                elif isinstance(message, LiveQuery) and message.form in FORMS:
+                    answering = asyncio.create_task(self._relay(link, message, answering))
+        finally:
+            del self.hosts.followers[follower.name]
+            follower.hang_up()
+            self.roster.lose(self._now(), follower.name)
+            self._news.set()
+
+    async def answer(self, form: str) -> bytes:
+        """For `ps` and `inspect`."""
+        if form == "summary":
+            return json.dumps(self._activity().summary()).encode()
+        tail = None if form == "trace" else INSPECTION_TAIL
+        evidence = await self.hosts.look(Depth.LIVE, brisk=True, tail=tail)
+        return Inspection(evidence, self._activity())._render(form)
+
+    async def _relay(
+        self, link: ObserverLink, query: LiveQuery, earlier: "asyncio.Task[None] | None"
+    ) -> None:
+        """Answers a follower's queries one after the other."""
+        if earlier:
+            await earlier
+        with log.ignoring("answer a query", Exception):
+            link.send(LiveAnswer(query.id, await self.answer(query.form)))
+
+    def _make_monitors(self) -> None:
+        parts = self.hosts, self.arrivals, self._reporter, self._now
+        self._losses = LossMonitor(*parts)
+        self._waits = WaitMonitor(*parts, self._arrival.settings.stall)
+        self._replacements = self.roster.replacements
+
+    async def _check(self) -> None:
+        if self.roster.replacements != self._replacements:  # The launcher has started over.
+            self._reporter.start_over()
+            self._make_monitors()
+        await self._losses.check()
+        if not self._losses.is_failing and self.roster.having(Presence.RUNNING):
+            self.arrivals.check_numbers(self._now())
+            await self._waits.check()
+        self.hosts.share_state(is_reported=self._reporter.is_reported)
+
+    def _has_all_ended(self) -> bool:
+        may_yet_come = self.roster.missing and not self._arrival.is_only_host
+        return not (may_yet_come or self.roster.having(Presence.RUNNING))
+
+    def _activity(self) -> Activity:
+        roster, observers = self.roster, dict[str, int]()
+        for member in roster.holders.values():
+            observers.setdefault(member.observer, len(observers))
+        return Activity(
+            self._own.job.group,
+            "starting" if roster.missing and not roster.is_complete else "ready",
+            "call",
+            roster.size,
+            call="script",
+            is_script=True,
+            seconds=self._now(),
+            note=self._reporter.note,
+            stragglers=self._waits.judge.stragglers,
+            hosts=roster.hosts,
+            agents={rank: observers[member.observer] for rank, member in roster.holders.items()},
+            pids={rank: member.pid for rank, member in roster.holders.items()},
+            waited={rank: totals.seconds for rank, totals in self._waits.totals.items()},
+        )

@@ -1,0 +1,149 @@
+"""What a rank and its observer say to each other, and what observers say among themselves."""
+
+import enum
+from typing import NamedTuple
+
+from ..diagnosis.evidence import Evidence, RankError
+from ..diagnosis.questions import Inspect, Inspected
+from .settings import WatchSettings
+
+#: The most ranks of a job that is watched.
+LARGEST_JOB = 1 << 16
+
+
+class StoreAddress(NamedTuple):
+    """Where the job's ranks meet: at a host and port, in a file, or in a way we can't follow."""
+
+    host: str = ""
+    port: int = 0
+    path: str = ""
+
+
+class Arrival(NamedTuple):
+    """A rank's first message. Its log, its pidfd and its stderr come just before it."""
+
+    rank: int
+    size: int
+    store: StoreAddress
+    settings: WatchSettings
+    #: Its launcher says that the job has no other host.
+    is_only_host: bool
+
+
+class Admitted(NamedTuple):
+    """The observer's answer, which it sends again whenever it changes."""
+
+    #: This is the rank that tells the user if the observer dies.
+    speaks: bool
+    #: Some rank has left this process group for good, so the next one is watched apart from it.
+    is_over: bool
+
+
+class Goodbye(NamedTuple):
+    """The rank's Python is ending, by this exception if there is one."""
+
+    error: RankError | None
+
+
+class MovedOn(NamedTuple):
+    """The rank's process has begun another process group."""
+
+
+class Remark(NamedTuple):
+    """A notice from a probe. The user hears of each topic once."""
+
+    message: str
+    topic: str
+
+
+class Presence(enum.IntEnum):
+    RUNNING = 0
+    #: Its process has exited or has moved on, so its log is final.
+    ENDED = 1
+    #: It may well be running, but we no longer see it.
+    UNSEEN = 2
+
+
+class Member(NamedTuple):
+    """A process that has joined the job, as its observer last described it."""
+
+    #: A random name for that observer.
+    observer: str
+    host: str
+    pid: int
+    rank: int
+    size: int
+    presence: Presence = Presence.RUNNING
+    goodbye: Goodbye | None = None
+    #: Negative for a signal. None where the kernel tells only the parent.
+    status: int | None = None
+    notes: tuple[str, ...] = ()
+    #: Taken when it ended.
+    final: Evidence | None = None
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.observer, self.pid
+
+    @property
+    def error(self) -> RankError | None:
+        return self.goodbye.error if self.goodbye else None
+
+
+class Contact(NamedTuple):
+    """How to reach an observer. The token keeps stray connections out, and is no secret."""
+
+    address: str
+    port: int
+    token: str
+
+
+class Introduction(NamedTuple):
+    """An observer's first message to the judge."""
+
+    observer: str
+    contact: Contact
+    wants_report: bool
+
+
+class JobState(NamedTuple):
+    """What the judge tells every observer, so that another can take its place."""
+
+    group: str
+    #: The one that judges next.
+    successor: Contact | None = None
+    #: Every rank has joined at some time; and one of them has ended since.
+    is_complete: bool = False
+    is_over: bool = False
+    #: The user has been told of a failure, and the job has not gone on since.
+    is_reported: bool = False
+
+
+class SaveReport(NamedTuple):
+    json: bytes
+
+
+class EndJob(NamedTuple):
+    """Only an observer whose own user has asked for `kill` heeds it."""
+
+    #: The ranks that are proven to wait for ever.
+    stuck: tuple[int, ...]
+
+
+class LiveQuery(NamedTuple):
+    """Passes a query of `ps` or `inspect` on to the judge."""
+
+    id: int
+    form: str
+
+
+class LiveAnswer(NamedTuple):
+    id: int
+    json: bytes
+
+
+#: All that travels between hosts. A message's index here is its tag on the wire.
+BETWEEN_HOSTS = (
+    *(Introduction, JobState, Member, Remark, Inspect, Inspected),
+    *(SaveReport, EndJob, LiveQuery, LiveAnswer),
+)

@@ -1,0 +1,1 @@
+"""The part that runs inside the ranks of the job, which it must never harm."""

@@ -1,0 +1,121 @@
+"""Makes this process a watched rank when it begins `init_process_group`."""
+
+import contextlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlparse
+
+import torch.distributed as dist
+
+from ...probe.patches import Function
+from ...probe.probe import Probe
+from ...probe.record.groups import PRETENDING
+from ...probe.record.stores import address_of, without_prefixes
+from .. import local_socket
+from ..messages import LARGEST_JOB, Arrival, StoreAddress
+from ..settings import WatchSettings
+from .session import WatchedRank
+
+#: The variables in which launchers say how many ranks a host has.
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+
+
+class _Place(NamedTuple):
+    rank: int
+    size: int
+    store: StoreAddress
+
+
+_current: WatchedRank | None = None
+#: The place that was taken at the rendezvous of the call that is under way.
+_met_at: _Place | None = None
+_is_making = False
+
+
+def at_url(url: str, rank: int, size: int, settings: WatchSettings) -> None:
+    """Joins before the store exists, so that a wait for the other ranks is seen too."""
+    global _met_at
+    _met_at = place = _read_url(url, rank, size)
+    if place:
+        _join(place, settings)
+
+
+def at_store(
+    make: Function, args: tuple[Any, ...], kwargs: dict[str, Any], settings: WatchSettings
+) -> Callable[[], Any]:
+    """Joins if the store came from elsewhere. Returns what goes on to make the default group."""
+    global _met_at
+    then = partial(make, *args, **kwargs)
+    given = inspect.signature(make).bind(*args, **kwargs).arguments
+    if _is_making or given["backend"] in PRETENDING:
+        return then
+    if given["backend"] == "mpi":
+        raise NotImplementedError("torch's MPI backend meets at no store")
+    place, _met_at = _met_at, None
+    store, before = without_prefixes(given["store"]), _current
+    if not place:
+        _join(_Place(given["group_rank"], given["group_size"], _address_of(store)), settings)
+    if (rank := _current) is None:
+        return then
+    rank.meets_at(store, is_private=place is not None)
+    if rank is not before:  # Its hooks are newer than this call, which must pass through them.
+        outermost = vars(sys.modules[make.__module__])[make.__name__]
+        then = partial(outermost, *args, **kwargs)
+    return partial(_make_world, rank, then)
+
+
+def _make_world(rank: WatchedRank, make: Callable[[], Any]) -> Any:
+    global _is_making
+    _is_making = True
+    try:
+        return make()
+    finally:
+        _is_making = False
+        rank.has_made_the_world()
+
+
+def _read_url(url: str, rank: int, size: int) -> _Place | None:
+    """As torch will read it. None for a scheme of another's, and for a mistake that torch names."""
+    with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError):  # Such a mistake.
+        parts = urlparse(url)
+        query, environ = dict(parse_qsl(parts.query)), os.environ if parts.scheme == "env" else {}
+        rank = int(query.get("rank") or environ["RANK"]) if rank == -1 else int(rank)
+        size = int(query.get("world_size") or environ["WORLD_SIZE"]) if size == -1 else int(size)
+        if parts.scheme == "env":
+            store = StoreAddress(environ["MASTER_ADDR"], int(environ["MASTER_PORT"]))
+            return _Place(rank, size, store)
+        if parts.scheme == "tcp" and parts.hostname and parts.port:
+            return _Place(rank, size, StoreAddress(parts.hostname, parts.port))
+        if parts.scheme == "file" and parts.path:
+            return _Place(rank, size, StoreAddress(path=os.path.abspath(parts.path)))
+    return None
+
+
+def _address_of(store: object) -> StoreAddress:
+    if isinstance(store, dist.TCPStore):
+        return StoreAddress(store.host, store.port)
+    if isinstance(store, dist.FileStore):
+        return StoreAddress(path=os.path.abspath(str(address_of(store))))
+    return StoreAddress()
+
+
+def _join(place: _Place, settings: WatchSettings) -> None:
+    global _current
+    is_only_host = str(place.size) in map(os.environ.get, _LOCAL_SIZES)
+    arrival = Arrival(place.rank, place.size, place.store, settings, is_only_host)
+    if _current and _current.can_go_on_as(arrival):
+        return
+    earlier, _current = _current, None
+    if earlier:
+        earlier.move_on()
+    if place.size > LARGEST_JOB:
+        raise ValueError(f"the job has more than {LARGEST_JOB:,} ranks")
+    if place.size > 1 and not Probe.in_use:  # A rank that we have started has a probe already.
+        _current = WatchedRank(arrival)
+    elif settings.command:
+        with contextlib.suppress(OSError):  # The command is on another host.
+            local_socket.connect(settings.command, 1).close()

@@ -1,0 +1,150 @@
+"""A watched rank: its probe, and its connection to the host's observer."""
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+
+from ...diagnosis.evidence import WHOLE_JOB, RankView
+from ...diagnosis.questions import Depth
+from ...probe import torch_private
+from ...probe.engines.loaded import record_loaded_engines
+from ...probe.probe import Probe
+from ...probe.record.stores import address_of, without_prefixes
+from ...probe.side_thread import SideThread
+from ...probe.view.viewer import Viewer
+from ...system import log
+from ...wire.exceptions import describe
+from ..messages import Admitted, Arrival, Goodbye, MovedOn, Remark
+from ..stderr import say
+from .observer_link import reach_observer
+from .working_thread import working_thread
+
+#: An observer that is about to go turns a rank away, and the rank then starts the next.
+_ATTEMPTS = 4
+#: For a last message to leave, which normally takes a fraction of a millisecond.
+_LAST_WORDS = 0.25
+
+
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """A thread or process that is started in the block takes none of the job's signals."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _uncaught() -> BaseException | None:
+    """The exception that is ending this process, if one is."""
+    ending = sys.exception()
+    if isinstance(ending, SystemExit):  # As `mp.spawn` exits once it has caught one.
+        return ending.__context__ if ending.code else None
+    error = ending or getattr(sys, "last_value", None)
+    trace = error.__traceback__ if error else None
+    # pytest and the interactive prompt leave errors there that ended nothing.
+    is_outermost = trace and not trace.tb_frame.f_back and not hasattr(sys, "ps1")
+    return error if ending or is_outermost else None
+
+
+class WatchedRank:
+    """Is made on the thread that calls `init_process_group`. Raises if it can't be watched."""
+
+    def __init__(self, arrival: Arrival) -> None:
+        self._arrival, self._pid = arrival, os.getpid()
+        self._side: SideThread | None = None
+        self._admitted: Admitted | None = None
+        self._attempts = 0
+        self._remarks: list[Remark] = []
+        self._store_address: object = None
+        self._has_own_client = False
+        self._has_said_goodbye = False
+        with contextlib.ExitStack() as undo:
+            self._probe = probe = Probe(arrival.rank, arrival.size, self._remark, undo)
+            self._viewer, self._first_thread = Viewer(probe.log), probe.log.main_thread
+            probe.record(self._is_shared, self._is_own_client)
+            record_loaded_engines(probe, undo)
+            self._connect()
+            self._prepare_goodbye(undo)
+            self._undo = undo.pop_all()
+
+    def can_go_on_as(self, arrival: Arrival) -> bool:
+        """Whether a new default group has the same processes in the same places as the last."""
+        is_over = self._admitted is not None and self._admitted.is_over
+        return (arrival, os.getpid()) == (self._arrival, self._pid) and not is_over
+
+    def meets_at(self, store: object, *, is_private: bool) -> None:
+        """A store `is_private` if torch has made it for the ranks, and not the user."""
+        self._store_address = address_of(store)
+        self._has_own_client = is_private
+
+    def has_made_the_world(self) -> None:
+        self._probe.log.sites.threads.clear()  # Whichever thread communicates next does the work.
+
+    def move_on(self) -> None:
+        side, self._side = self._side, None
+        if side and os.getpid() == self._pid:
+            side.send(MovedOn(), _LAST_WORDS)
+            side.stop()
+        self._undo.close()
+
+    def _is_shared(self, store: object) -> bool:
+        return self._store_address is not None and address_of(store) == self._store_address
+
+    def _is_own_client(self, store: object) -> bool:
+        world = torch_private.default_group()
+        theirs = None if world is None else without_prefixes(torch_private.store_of(world))
+        return self._has_own_client and store is theirs
+
+    def _connect(self) -> None:
+        self._attempts += 1
+        with _signals_blocked():
+            sock = reach_observer(self._arrival, self._probe.log.fd)
+            self._side = side = SideThread(sock, lambda: self._lost(side))
+            self._probe.serve(side, None, self._view, self._hear)
+        for remark in self._remarks:
+            side.send(remark)
+
+    def _remark(self, message: str, topic: str) -> None:
+        self._remarks.append(remark := Remark(message, topic))
+        if self._side:
+            self._side.send(remark)
+
+    def _hear(self, message: Admitted) -> None:
+        self._admitted = message
+
+    def _view(self, depth: Depth) -> RankView:
+        with log.ignoring("find the thread that does the rank's work", Exception):
+            self._probe.follow(working_thread(self._first_thread, self._probe.log))
+        return self._viewer.view(WHOLE_JOB, depth)
+
+    def _lost(self, side: SideThread) -> None:
+        side.stop()
+        if side is not self._side:
+            return
+        why = "its observer has ended"
+        if self._admitted is None and self._attempts < _ATTEMPTS:
+            try:
+                self._connect()
+                return
+            except Exception as error:
+                why = f"no observer could be started ({error})"
+        if self._admitted is None or self._admitted.speaks:
+            say(f"the job goes on unwatched on {os.uname().nodename}, because {why}")
+        self._admitted = Admitted(speaks=False, is_over=True)
+
+    def _prepare_goodbye(self, undo: contextlib.ExitStack) -> None:
+        atexit.register(self._say_goodbye)
+        undo.callback(atexit.unregister, self._say_goodbye)
+        if helpers := sys.modules.get("multiprocessing.util"):  # Its children may skip `atexit`.
+            undo.callback(helpers.Finalize(None, self._say_goodbye, exitpriority=100).cancel)
+
+    def _say_goodbye(self) -> None:
+        if self._side and os.getpid() == self._pid and not self._has_said_goodbye:
+            self._has_said_goodbye = True
+            with log.ignoring("tell the observer of the exit", Exception):
+                error = _uncaught()
+                self._side.send(Goodbye(None if error is None else describe(error)), _LAST_WORDS)
