@@ -14,7 +14,7 @@ FAST = (
 #: By `launcher_kind`, the fixture that is too dear to start in every worker.
 _DEAR = {"ray": "ray_shared", "actors": "ray_shared", "hosts": "hosts", "compiling": "compiling"}
 #: The modules whose fixtures every worker may have a copy of, unless they are in `_DEAR`.
-_COMMON = ("tests.conftest", "tests.ray_fixtures")
+_COMMON = ("tests.conftest", "tests.ray_fixtures", "tests.watching.conftest")
 _LEFT_OUT = pytest.StashKey[Counter]()
 
 

@@ -86,6 +86,7 @@ class WatchedHost:
         if not self.ranks:
             self._output = JobOutput(rank.arrival.settings, self._stderr)
             self._role = ObserverRole(self, rank.arrival)
+            log.write = self.say
             self._has_begun.set()
         self.ranks.append(rank)
         self.changed(rank)

@@ -9,16 +9,13 @@ from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlparse
 
-import torch.distributed as dist
-
 from ...probe.patches import Function
 from ...probe.probe import Probe
 from ...probe.record.groups import PRETENDING
-from ...probe.record.stores import address_of, without_prefixes
 from .. import local_socket
 from ..messages import LARGEST_JOB, Arrival, StoreAddress
 from ..settings import WatchSettings
-from .session import WatchedRank
+from .session import WatchedRank, store_address
 
 #: The variables in which launchers say how many ranks a host has.
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
@@ -55,13 +52,13 @@ def at_store(
         return then
     if given["backend"] == "mpi":
         raise NotImplementedError("torch's MPI backend meets at no store")
-    place, _met_at = _met_at, None
-    store, before = without_prefixes(given["store"]), _current
-    if not place:
-        _join(_Place(given["group_rank"], given["group_size"], _address_of(store)), settings)
+    place = _Place(given["group_rank"], given["group_size"], store_address(given["store"]))
+    has_joined, _met_at, before = place == _met_at, None, _current
+    if not has_joined:
+        _join(place, settings)
     if (rank := _current) is None:
         return then
-    rank.meets_at(store, is_private=place is not None)
+    rank.has_own_client = has_joined
     if rank is not before:  # Its hooks are newer than this call, which must pass through them.
         outermost = vars(sys.modules[make.__module__])[make.__name__]
         then = partial(outermost, *args, **kwargs)
@@ -93,14 +90,6 @@ def _read_url(url: str, rank: int, size: int) -> _Place | None:
         if parts.scheme == "file" and parts.path:
             return _Place(rank, size, StoreAddress(path=os.path.abspath(parts.path)))
     return None
-
-
-def _address_of(store: object) -> StoreAddress:
-    if isinstance(store, dist.TCPStore):
-        return StoreAddress(store.host, store.port)
-    if isinstance(store, dist.FileStore):
-        return StoreAddress(path=os.path.abspath(str(address_of(store))))
-    return StoreAddress()
 
 
 def _join(place: _Place, settings: WatchSettings) -> None:

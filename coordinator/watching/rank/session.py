@@ -7,6 +7,8 @@ import signal
 import sys
 from collections.abc import Iterator
 
+import torch.distributed as dist
+
 from ...diagnosis.evidence import WHOLE_JOB, RankView
 from ...diagnosis.questions import Depth
 from ...probe import torch_private
@@ -17,7 +19,7 @@ from ...probe.side_thread import SideThread
 from ...probe.view.viewer import Viewer
 from ...system import log
 from ...wire.exceptions import describe
-from ..messages import Admitted, Arrival, Goodbye, MovedOn, Remark
+from ..messages import Admitted, Arrival, Goodbye, MovedOn, Remark, StoreAddress
 from ..stderr import say
 from .observer_link import reach_observer
 from .working_thread import working_thread
@@ -50,6 +52,15 @@ def _uncaught() -> BaseException | None:
     return error if ending or is_outermost else None
 
 
+def store_address(store: object) -> StoreAddress:
+    store = without_prefixes(store)
+    if isinstance(store, dist.TCPStore):
+        return StoreAddress(store.host, store.port)
+    if isinstance(store, dist.FileStore):
+        return StoreAddress(path=os.path.abspath(str(address_of(store))))
+    return StoreAddress()
+
+
 class WatchedRank:
     """Is made on the thread that calls `init_process_group`. Raises if it can't be watched."""
 
@@ -59,8 +70,8 @@ class WatchedRank:
         self._admitted: Admitted | None = None
         self._attempts = 0
         self._remarks: list[Remark] = []
-        self._store_address: object = None
-        self._has_own_client = False
+        #: torch has made the default group's client of the store, and the user has not.
+        self.has_own_client = False
         self._has_said_goodbye = False
         with contextlib.ExitStack() as undo:
             self._probe = probe = Probe(arrival.rank, arrival.size, self._remark, undo)
@@ -76,11 +87,6 @@ class WatchedRank:
         is_over = self._admitted is not None and self._admitted.is_over
         return (arrival, os.getpid()) == (self._arrival, self._pid) and not is_over
 
-    def meets_at(self, store: object, *, is_private: bool) -> None:
-        """A store `is_private` if torch has made it for the ranks, and not the user."""
-        self._store_address = address_of(store)
-        self._has_own_client = is_private
-
     def has_made_the_world(self) -> None:
         self._probe.log.sites.threads.clear()  # Whichever thread communicates next does the work.
 
@@ -92,12 +98,12 @@ class WatchedRank:
         self._undo.close()
 
     def _is_shared(self, store: object) -> bool:
-        return self._store_address is not None and address_of(store) == self._store_address
+        return store_address(store) == self._arrival.store != StoreAddress()
 
     def _is_own_client(self, store: object) -> bool:
         world = torch_private.default_group()
         theirs = None if world is None else without_prefixes(torch_private.store_of(world))
-        return self._has_own_client and store is theirs
+        return self.has_own_client and store is theirs
 
     def _connect(self) -> None:
         self._attempts += 1
