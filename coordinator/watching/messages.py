@@ -26,8 +26,6 @@ class Arrival(NamedTuple):
     size: int
     store: StoreAddress
     settings: WatchSettings
-    #: Its launcher says that the job has no other host.
-    is_only_host: bool
 
 
 class Admitted(NamedTuple):

@@ -59,3 +59,7 @@ def test_the_judge_objects_to_each_broken_promise(changes, landed, complaint):
 @pytest.mark.long
 def test_random_faults_against_a_supervisor_cost_no_request():
     assert "after 10 faults" in output_of("tests.chaos.failover", "--faults=10")
+
+
+def test_faults_of_the_watch_itself_do_not_harm_the_job():
+    assert "6 of 6 runs ended well" in output_of("tests.chaos.watch", "--runs=6")

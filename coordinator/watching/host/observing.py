@@ -11,7 +11,7 @@ from ...diagnosis.evidence import Evidence
 from ...diagnosis.questions import Inspect
 from ...system import log, processes
 from ...system.executors import call_soon, on_loop_error
-from ...system.syscalls import is_same_user, resume_every
+from ...system.syscalls import is_same_user
 from ...wire.acceptor import Acceptor
 from ..messages import Admitted, EndJob, JobState, Member, Remark, SaveReport
 from .output import JobOutput
@@ -144,7 +144,6 @@ class WatchedHost:
 def observe(listener: int) -> NoReturn:
     """Its signals are blocked from the start, since schedulers send theirs to all of a job."""
     processes.set_name("coord-observer")
-    resume_every(1)  # Or else, once stopped, it would hold the job's stderr for ever.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):  # The judge has a connection for each host.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -101,7 +101,7 @@ class ObserverRole:
         """Offers to be the judge for as long as ranks are missing, unless another answers."""
         await asyncio.sleep(pause := _FIRST_PAUSE)
         store = self._arrival.store
-        if self._arrival.is_only_host or store == StoreAddress() or not judging.roster.missing:
+        if store == StoreAddress() or not judging.roster.missing:
             return None
         self._listen()
         meeting = MeetingPoint(store, self._contact.port, self._contact.token)

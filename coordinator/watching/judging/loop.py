@@ -12,7 +12,16 @@ from ...system import log
 from ...system.clock import AwakeClock
 from ...wire.queries import FORMS
 from ..link import GREETING_LIMIT, ObserverLink
-from ..messages import Arrival, Introduction, LiveAnswer, LiveQuery, Member, Presence, Remark
+from ..messages import (
+    Arrival,
+    Introduction,
+    LiveAnswer,
+    LiveQuery,
+    Member,
+    Presence,
+    Remark,
+    StoreAddress,
+)
 from .arrivals import ArrivalMonitor
 from .hosts import Follower, JobHosts, OwnHost
 from .loss_monitor import LossMonitor
@@ -40,7 +49,7 @@ class JudgingLoop:
         self.roster = roster = Roster(is_complete=own.job.is_complete)
         self.hosts = JobHosts(own, roster)
         self._reporter = reporter = Reporter(own, self.hosts, kills=arrival.settings.kill)
-        sees_all_hosts = arrival.is_only_host or self._is_successor
+        sees_all_hosts = arrival.store == StoreAddress() or self._is_successor
         self.arrivals = ArrivalMonitor(roster, reporter, sees_all_hosts=sees_all_hosts)
         self._make_monitors()
         for member in (*(inherited or ()), *own.members):
@@ -140,8 +149,7 @@ class JudgingLoop:
         self.hosts.share_state(is_reported=self._reporter.is_reported)
 
     def _has_all_ended(self) -> bool:
-        may_yet_come = self.roster.missing and not self._arrival.is_only_host
-        return not (may_yet_come or self.roster.having(Presence.RUNNING))
+        return not (self.roster.missing or self.roster.having(Presence.RUNNING))
 
     def _activity(self) -> Activity:
         roster, observers = self.roster, dict[str, int]()

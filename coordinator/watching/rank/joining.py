@@ -17,9 +17,6 @@ from ..messages import LARGEST_JOB, Arrival, StoreAddress
 from ..settings import WatchSettings
 from .session import WatchedRank, store_address
 
-#: The variables in which launchers say how many ranks a host has.
-_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
-
 
 class _Place(NamedTuple):
     rank: int
@@ -94,8 +91,7 @@ def _read_url(url: str, rank: int, size: int) -> _Place | None:
 
 def _join(place: _Place, settings: WatchSettings) -> None:
     global _current
-    is_only_host = str(place.size) in map(os.environ.get, _LOCAL_SIZES)
-    arrival = Arrival(place.rank, place.size, place.store, settings, is_only_host)
+    arrival = Arrival(place.rank, place.size, place.store, settings)
     if _current and _current.can_go_on_as(arrival):
         return
     earlier, _current = _current, None

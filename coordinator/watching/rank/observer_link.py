@@ -3,11 +3,14 @@
 import contextlib
 import errno
 import os
+import signal
 import socket
 import subprocess
+import sys
 
 from ...probe.record.stores import THIS_HOST
 from ...system import boot
+from ...system.processes import wait_for_exit
 from ...system.syscalls import pidfd_open
 from ...wire import frames
 from .. import local_socket
@@ -65,14 +68,17 @@ def _start_observer(name: str) -> None:
         os.sched_yield()  # The rank that has it may be about to listen.
         return
     with listener:
-        command = boot.command("coordinator.watching.host.start", listener.fileno())
-        nowhere = subprocess.DEVNULL
-        subprocess.run(
-            command,
-            stdin=nowhere,
-            stdout=nowhere,
-            stderr=nowhere,
+        starter = subprocess.Popen(
+            boot.command("coordinator.watching.host.start", listener.fileno()),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],
             start_new_session=True,
-            timeout=_FORK_LIMIT,
         )
+    with starter:
+        if not wait_for_exit(starter.pid, _FORK_LIMIT):
+            os.killpg(starter.pid, signal.SIGKILL)
+            raise TimeoutError(f"no observer has started within {_FORK_LIMIT:g} s")
+    if starter.returncode > 0:
+        raise ChildProcessError(f"{sys.executable} could not run an observer")

@@ -53,11 +53,11 @@ class Raised(Exception):
 
 
 class Program:
-    def __init__(self, command, env, log, **pipes):
+    def __init__(self, command, env, log, cwd=ROOT, **pipes):
         self._log = log
         with log.open("w") as file:
             self.process = subprocess.Popen(
-                command, env=env, cwd=ROOT, stdout=file, stderr=file, text=True, **pipes
+                command, env=env, cwd=cwd, stdout=file, stderr=file, text=True, **pipes
             )
 
     @property
@@ -201,6 +201,9 @@ class Sandbox:
         env = {**os.environ, **_VARIABLES, **{n: str(v) for n, v in folders.items()}, **(env or {})}
         return env, self.folder / f"{self._count}.log"
 
+    def run(self, command, env=None, **options):
+        return Program(command, *self._place(env), **options)
+
     def llm(self, env=None, **options):
         return Llm(ENGINE | options, *self._place(env))
 
@@ -222,4 +225,7 @@ class Sandbox:
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not self.processes(), PATIENCE)
         assert [process.cmdline() for process in self.processes()] == []
-        assert set(os.listdir("/dev/shm")) <= self._segments
+        assert self.new_segments() == []
+
+    def new_segments(self):
+        return [each for each in Path("/dev/shm").iterdir() if each.name not in self._segments]
