@@ -4,7 +4,6 @@ Launchers, loader workers and helpers import torch too, and never get that far.
 """
 
 import contextlib
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from ..model.errors import SpecError
 from ..probe import patches, torch_private
 from ..probe.patches import Function
 from ..system import procfs
-from .settings import COMMAND, VARIABLE, WatchSettings, from_variables, stall_seconds
+from .settings import VARIABLE, WatchSettings, from_variables, stall_seconds
 from .stderr import say
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -26,18 +25,25 @@ _settings: WatchSettings | None = None
 
 def watch(
     *,
-    kill: bool = False,
-    stall: float | str = math.inf,
+    kill: bool | None = None,
+    stall: float | str | None = None,
     report: str | os.PathLike[str] | None = None,
 ) -> None:
     """Watch the job that this process is a rank of. Call it before `init_process_group`.
 
     Every rank must call it. A failure is reported once, on one rank's stderr, and saved as JSON
     in the file `report`. Ranks that wait for `stall` seconds while no operation completes count as
-    a failure. With `kill`, such a stall or a proven deadlock also ends the job.
+    a failure. With `kill`, such a stall or a proven deadlock also ends the job. What is not given
+    is as `coordinator watch` or its variables have set it, and otherwise off.
     """
-    path = None if report is None else os.path.abspath(report)
-    settings = WatchSettings(kill, stall_seconds("stall", stall), path, os.environ.get(COMMAND))
+    settings = WatchSettings()
+    with contextlib.suppress(SpecError):  # The import of torch says so.
+        settings = from_variables(os.environ) or settings
+    settings = settings._replace(
+        kill=settings.kill if kill is None else bool(kill),
+        stall=settings.stall if stall is None else stall_seconds("stall", stall),
+        report=settings.report if report is None else os.path.abspath(report),
+    )
     import torch  # noqa: F401
 
     if torch_private.default_group() is not None and _settings is None:

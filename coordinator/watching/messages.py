@@ -26,6 +26,8 @@ class Arrival(NamedTuple):
     size: int
     store: StoreAddress
     settings: WatchSettings
+    #: It is the first time that this process begins a default group.
+    is_first: bool
 
 
 class Admitted(NamedTuple):
@@ -33,8 +35,6 @@ class Admitted(NamedTuple):
 
     #: This is the rank that tells the user if the observer dies.
     speaks: bool
-    #: Some rank has left this process group for good, so the next one is watched apart from it.
-    is_over: bool
 
 
 class Goodbye(NamedTuple):
@@ -44,7 +44,7 @@ class Goodbye(NamedTuple):
 
 
 class MovedOn(NamedTuple):
-    """The rank's process has begun another process group."""
+    """The rank's process has begun another default group, which is watched as another job."""
 
 
 class Remark(NamedTuple):
@@ -56,21 +56,25 @@ class Remark(NamedTuple):
 
 class Presence(enum.IntEnum):
     RUNNING = 0
-    #: Its process has exited or has moved on, so its log is final.
+    #: Its process has exited.
     ENDED = 1
     #: It may well be running, but we no longer see it.
     UNSEEN = 2
+    #: Its log is final, and its process goes on in another default group.
+    MOVED_ON = 3
 
 
 class Member(NamedTuple):
     """A process that has joined the job, as its observer last described it."""
 
-    #: A random name for that observer.
+    #: A random name for that observer, and its number for this arrival.
     observer: str
+    serial: int
     host: str
     pid: int
     rank: int
     size: int
+    is_first: bool = True
     presence: Presence = Presence.RUNNING
     goodbye: Goodbye | None = None
     #: Negative for a signal. None where the kernel tells only the parent.
@@ -81,7 +85,7 @@ class Member(NamedTuple):
 
     @property
     def key(self) -> tuple[str, int]:
-        return self.observer, self.pid
+        return self.observer, self.serial
 
     @property
     def error(self) -> RankError | None:
@@ -102,6 +106,8 @@ class Introduction(NamedTuple):
     observer: str
     contact: Contact
     wants_report: bool
+    #: That of the last judge it has followed, or else its own.
+    group: str
 
 
 class JobState(NamedTuple):
@@ -110,9 +116,8 @@ class JobState(NamedTuple):
     group: str
     #: The one that judges next.
     successor: Contact | None = None
-    #: Every rank has joined at some time; and one of them has ended since.
+    #: All ranks have been running at once, so whoever comes now belongs to another job.
     is_complete: bool = False
-    is_over: bool = False
     #: The user has been told of a failure, and the job has not gone on since.
     is_reported: bool = False
 

@@ -12,6 +12,7 @@ import shutil
 import signal
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from ..system import processes
@@ -23,6 +24,8 @@ from .stderr import say
 #: As a shell's.
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+#: These commands may start all of their ranks on other hosts.
+_REMOTE = ("srun", "sbatch", "salloc", "mpirun", "mpiexec")
 _NO_RANK = (
     "no process of the command began init_process_group under the watch on this host. If one "
     "should have, install rank-coordinator in the Python that runs it."
@@ -41,18 +44,24 @@ def become(command: Sequence[str], kill: bool, stall: str | None, report: str | 
         say(f"{_AUTOLOAD} is not 1, so only ranks that call coordinator.watch() are watched")
     variables[COMMAND] = name = local_socket.name_for(os.urandom(16))
     with contextlib.suppress(OSError):  # Without the helper, reports go to a rank's stderr.
-        _start_helper(name)
+        _start_helper(name, expects_ranks=os.path.basename(command[0]) not in _REMOTE)
     # Python ignores the first two, and the command must not inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], list(command), os.environ | variables)
+        os.execvpe(command[0], list(command), _given_variables() | variables)
     except OSError as error:
         say(f"{command[0]}: {error.strerror}")
         return _NOT_EXECUTABLE
 
 
-def _start_helper(name: str) -> None:
+def _given_variables() -> dict[str, str]:
+    """Those that this process was started with. Python adds a locale where there is none."""
+    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    return {name: value for name, _, value in (each.partition("=") for each in entries) if name}
+
+
+def _start_helper(name: str, expects_ranks: bool) -> None:
     """It is no child of the command, which may wait for all its children."""
     with local_socket.listen(name) as listener, open(pidfd_open(os.getpid()), "rb") as command:
         if child := os.fork():
@@ -62,10 +71,10 @@ def _start_helper(name: str) -> None:
             os.setsid()
             signal.pthread_sigmask(signal.SIG_BLOCK, processes.JOB_SIGNALS)
             if not os.fork():
-                _hand_out_stderr(listener, command.fileno())
+                _hand_out_stderr(listener, command.fileno(), expects_ranks)
 
 
-def _hand_out_stderr(listener: socket.socket, command: int) -> NoReturn:
+def _hand_out_stderr(listener: socket.socket, command: int, expects_ranks: bool) -> NoReturn:
     processes.set_name("coord-watch")
     resume_every(1)
     for fd in set(map(int, os.listdir("/proc/self/fd"))) - {2, listener.fileno(), command}:
@@ -77,7 +86,7 @@ def _hand_out_stderr(listener: socket.socket, command: int) -> NoReturn:
         with contextlib.suppress(OSError), listener.accept()[0] as sock:  # It may have left.
             if is_same_user(sock):
                 has_ranks = True
-                socket.send_fds(sock, [b"2"], [2])
-    if not has_ranks:
+                socket.send_fds(sock, [b"2"], [2, command])
+    if expects_ranks and not has_ranks:
         say(_NO_RANK)
     os._exit(0)

@@ -138,3 +138,28 @@ def test_under_our_own_launcher_the_variable_adds_no_second_report(tmp_path):
     done = run(command, tmp_path, COORDINATOR_WATCH="1", BUG="0")
     assert sum(line.startswith("deadlock") for line in our_lines(done.stderr)) == 1
     assert "in the job" not in done.stderr
+
+
+def test_the_command_gets_no_variable_but_ours(tmp_path):
+    given = {"PATH": os.environ["PATH"], "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    done = subprocess.run([*WATCH, "env"], env=given, capture_output=True, text=True, cwd=tmp_path)
+    names = {line.partition("=")[0] for line in done.stdout.splitlines()}
+    assert names == {*given, "COORDINATOR_WATCH", "COORDINATOR_WATCH_COMMAND"}
+
+
+def test_ranks_that_outlive_the_command_do_not_keep_its_stderr_open(tmp_path):
+    (tmp_path / "serve.py").write_text(
+        "import os, time, torch.distributed as dist\n"
+        "store, rank = f'file://{os.getcwd()}/store', int(os.sys.argv[1])\n"
+        "dist.init_process_group('gloo', store, rank=rank, world_size=2)\n"
+        "while not os.path.exists('end'): time.sleep(0.05)\n"
+    )
+    script = 'for rank in 0 1; do "$0" serve.py $rank >log 2>&1 & done; '
+    script += 'until "$0" -m coordinator inspect $! >log 2>&1; do sleep 0.5; done'
+    try:
+        command = [*WATCH, "sh", "-c", script, sys.executable]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=PATIENCE)
+        assert (done.returncode, done.stderr) == (0, b"")
+    finally:
+        (tmp_path / "end").touch()
+        wait_until(lambda: not processes_in(tmp_path), PATIENCE)

@@ -171,3 +171,18 @@ def test_ps_inspect_and_trace_show_a_watched_job(job):
     assert run_here("inspect", job.ranks[1].pid, "--trace", job.folder / "trace").returncode == 0
     events = json.loads((job.folder / "trace").read_text())["traceEvents"]
     assert sum(event["name"] == "all_reduce" for event in events) == 3
+
+
+def test_an_exception_is_named_although_its_rank_never_gets_through_its_exit(job):
+    body = """
+        import atexit; atexit.register(until, "never"); total()
+        if rank == 1: raise KeyError(5)
+        total()
+    """
+    assert job.start(body).says("KeyError: 5").startswith("rank 1 ")
+
+
+def test_what_the_call_does_not_give_is_taken_from_the_variables(job):
+    env = {"COORDINATOR_WATCH": "kill", "COORDINATOR_WATCH_REPORT": "report.json"}
+    assert 0 not in job.start(CYCLE, env=env).ends()
+    assert saved(job)["ranks"] == [2]

@@ -1,6 +1,7 @@
 """A healthy job goes as it would unwatched, and hears nothing from us, even with `kill`."""
 
 import signal
+import textwrap
 
 import psutil
 import pytest
@@ -172,3 +173,80 @@ def test_a_call_that_comes_too_late_says_so(job):
     assert job.said == [
         "this process is not watched: call coordinator.watch() before init_process_group"
     ]
+
+
+#: After these, rank 0 keeps the others waiting until it is reminded of. None may seem to have left.
+AGAIN = {
+    "after one rank was alone": """
+        if rank == 0:
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            time.sleep(1); dist.destroy_process_group()
+        again("last", rank, 3)
+    """,
+    "after two ranks were a pair": """
+        if rank < 2: again("pair", rank, 2); time.sleep(4); dist.destroy_process_group()
+        again("last", rank, 3)
+    """,
+    "with two numbers swapped": "again('last', -rank % 3, 3)",
+}
+
+
+@pytest.mark.parametrize("middle", AGAIN.values(), ids=AGAIN)
+def test_a_rank_that_has_been_in_another_group_meanwhile_has_not_left(job, middle):
+    init = """
+        store = dist.FileStore("store")
+        def again(name, rank, size):
+            part = dist.PrefixStore(name, store)
+            dist.init_process_group("gloo", store=part, rank=rank, world_size=size); total()
+        again("first", rank, 3); dist.destroy_process_group()
+    """
+    body = f"{textwrap.dedent(middle)}\nrank or until('on'); total()"
+    job.start(body, init=init, watch=KILL).says("rank 0 is in until")
+    job.allow("on")
+    assert job.ends() == [0, 0, 0]
+    assert [line for line in job.said if not line.startswith("no progress")] == []
+
+
+def test_a_new_process_may_take_the_number_of_one_that_retires(job):
+    init = """
+        store, first = dist.FileStore("store"), not os.path.exists("retired")
+        def again(name):
+            part = dist.PrefixStore(name, store)
+            dist.init_process_group("gloo", store=part, rank=rank, world_size=size); total()
+        if first: again("first"); dist.destroy_process_group()
+        if first and rank == 2: mark("retired"); until("on"); sys.exit()
+        again("last")
+    """
+    job.start("rank or until('on'); total()", init=init, watch=KILL).reaches("retired")
+    job.observer_of(2)
+    job.start("total()", [2], size=3, init=init, watch=KILL).says("rank 0 is in until")
+    job.allow("on")
+    assert (job.ends(), len(job.said)) == ([0] * 4, 1)
+
+
+def test_a_wait_that_ran_out_and_was_caught_has_lost_no_peer(job):
+    body = """
+        import datetime
+        if rank == 0:
+            try: dist.irecv(torch.zeros(1), 1).wait(datetime.timedelta(seconds=0.2))
+            except RuntimeError: mark("caught")
+        until("caught"); time.sleep(rank == 0)
+    """
+    assert (job.start(body, 2).ends(), job.said) == ([0, 0], [])
+
+
+def test_a_rank_that_is_done_may_be_killed(job):
+    job.start("total(); dist.destroy_process_group(); mark(f'in{rank}'); until('on')", 2)
+    job.reaches("in1")
+    job.ranks[1].signal(signal.SIGKILL)
+    job.ranks[1].wait()
+    job.ranks[0].signal(signal.SIGTERM)
+    job.ends()
+    assert job.said == []
+
+
+def test_none_of_our_descriptors_takes_the_place_of_a_closed_stream(job):
+    init = f"os.close(0); os.close(2); {INIT}"
+    body = "links = os.popen(f'ls -l /proc/{os.getpid()}/fd/[02] 2>&1').read(); print(links)"
+    assert job.start(body, 2, init=init).ends() == [0, 0]
+    assert "memfd" not in job.output and "pidfd" not in job.output

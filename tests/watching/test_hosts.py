@@ -148,10 +148,11 @@ def test_ranks_that_run_without_the_watch_are_not_taken_for_absent(job):
     assert (job.ends(), len(job.said)) == ([0, 0, 0], 1)
 
 
-def send_junk(port, token, rng):
+def send_junk(port, token, rng, group=""):
     """With the token, as from somebody who has read the store, and without."""
     greeting = link._proof(token, "observer")
-    joined = greeting + link.encode(Introduction(f"{rng.random()}", Contact("", 1, ""), True))
+    introduction = Introduction(f"{rng.random()}", Contact("", 1, ""), True, group)
+    joined = greeting + link.encode(introduction)
     framed = struct.pack("<IB", 64, rng.randrange(12)) + rng.randbytes(64)
     for data in (b"", rng.randbytes(999), greeting + framed, joined + framed, joined + b"\xff" * 9):
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)) as sock:
@@ -165,8 +166,9 @@ def send_junk(port, token, rng):
 def test_junk_at_the_judges_port_harms_neither_the_job_nor_its_verdict(job):
     judge = judge_of(job.start(SKIP, hosts=2, watch="kill=True"))
     contact = json.loads(dist.TCPStore("127.0.0.1", job.port).get("coordinator/judge"))
+    group = json.loads(run_here("inspect", "--json", job.ranks[0].pid).stdout)["group"]
     for seed in range(20):
-        send_junk(listening_port(judge), contact[2], random.Random(seed))
+        send_junk(listening_port(judge), contact[2], random.Random(seed), group)
     assert all(rank.is_running for rank in job.ranks)
     assert (judge.status() != psutil.STATUS_ZOMBIE, job.said) == (True, [])
     job.allow("on")
@@ -186,3 +188,8 @@ async def test_the_installed_torchs_store_understands_our_request(use_libuv, cap
     assert (await first.propose()).port == 0
     assert await first.propose(replacing=True) is None
     assert [line for line in capfd.readouterr().err.splitlines() if "hostname" not in line] == []
+
+
+def test_a_failure_of_rank_0_before_the_hosts_have_met_is_reported_once(job):
+    job.start("if rank == 0: raise KeyError(5)\ntotal()", hosts=3).ends()
+    assert [line.split()[:2] for line in job.said] == [["rank", "0"]]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import resource
 import socket
@@ -38,9 +39,10 @@ class WatchedHost:
         self.ranks: list[ForeignRank] = []
         self.remarks: list[Remark] = []
         self.job = JobState(self.name[:8])
-        #: Set while no rank is running here.
+        #: Set once no rank is running here any more.
         self.is_empty = asyncio.Event()
         self._has_begun = asyncio.Event()
+        self._serials = itertools.count()
         self._loop = asyncio.get_running_loop()
         self._endings: list[asyncio.Task[None]] = []
         self._live_view: asyncio.Task[None] | None = None
@@ -69,18 +71,14 @@ class WatchedHost:
             earlier, self.job = self.job, message
             if message.group != earlier.group:
                 self._list_the_job()
-            if message.is_over:
+            if message.is_complete:
                 self.admit_no_more()
-            self._tell_ranks()
         elif isinstance(message, SaveReport):
             self._output.save(message.json, lambda why: call_soon(self._loop, self.say, why))
         elif isinstance(message, EndJob) and any(rank.may_be_ended for rank in self.ranks):
             self._endings.append(asyncio.create_task(self._end_ranks(frozenset(message.stuck))))
 
     def admits(self, rank: ForeignRank) -> bool:
-        """A process that comes a second time has begun another job, and so this one is over."""
-        if any(each.pid == rank.pid for each in self.ranks):
-            self.admit_no_more()
         if self._acceptor is None:
             return False
         if not self.ranks:
@@ -95,12 +93,12 @@ class WatchedHost:
     def changed(self, rank: ForeignRank) -> None:
         running = [each for each in self.ranks if each.is_running]
         if running:
-            self.is_empty.clear()
             for each in self.ranks:  # Whoever reads an ended rank's stderr waits for its end.
                 if not each.is_running:
                     each.let_go_of_stderr()
         else:
             self.is_empty.set()
+            self.admit_no_more()
         self._tell_ranks()
         self._role.tell_judge(rank.member)
 
@@ -111,10 +109,11 @@ class WatchedHost:
     async def _receive(self, sock: socket.socket) -> None:
         if not is_same_user(sock):
             raise PermissionError("that is another user's process")
-        ForeignRank(self.name, sock, await receive_descriptors(sock), self)
+        descriptors = await receive_descriptors(sock)
+        ForeignRank((self.name, next(self._serials)), sock, descriptors, self)
 
     def admit_no_more(self) -> None:
-        """Frees the socket's name for the observer of the job's next attempt."""
+        """Frees the socket's name for the observer of the job's next attempt, or next group."""
         if self._acceptor:
             self._acceptor.close()
             self._acceptor = None
@@ -127,7 +126,7 @@ class WatchedHost:
     def _tell_ranks(self) -> None:
         running = sorted((each for each in self.ranks if each.is_running), key=lambda r: r.rank)
         for rank in running:
-            rank.tell(Admitted(rank is running[0], self._acceptor is None))
+            rank.tell(Admitted(speaks=rank is running[0]))
 
     def _stderr(self) -> int | None:
         in_order = sorted(self.ranks, key=lambda rank: rank.rank)

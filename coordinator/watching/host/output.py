@@ -1,5 +1,6 @@
 """Where an observer's words go: to the stderr of `coordinator watch`, or else to a rank's."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -8,13 +9,15 @@ from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
-from ...system.executors import SerialExecutor
+from ...system.executors import SerialExecutor, call_soon
 from .. import local_socket
 from ..settings import WatchSettings
 from ..stderr import write_line
 
 #: For the command's helper to answer.
 _HELPER_LIMIT = 2.0
+#: The command's stderr is kept for this long after the command, which ranks may outlive.
+_AFTER_THE_COMMAND = 2.5
 #: Further lines are dropped while this many wait for a reader.
 _MOST_QUEUED = 64
 
@@ -26,6 +29,7 @@ class JobOutput:
         self._report, self._ranks_stderr = settings.report, ranks_stderr
         self._lines, self._files = SerialExecutor("lines"), SerialExecutor("files")
         self._commands_stderr: int | None = None
+        self._loop = asyncio.get_running_loop()
         if settings.command:
             self._lines.put(partial(self._fetch_stderr, settings.command))
 
@@ -53,7 +57,18 @@ class JobOutput:
     def _fetch_stderr(self, name: str) -> None:
         # The command may be on another host, or may have ended.
         with contextlib.suppress(OSError), local_socket.connect(name, _HELPER_LIMIT) as sock:
-            self._commands_stderr = next(iter(socket.recv_fds(sock, 1, 1)[1]), None)
+            if len(descriptors := socket.recv_fds(sock, 1, 2)[1]) == 2:
+                self._commands_stderr, command = descriptors
+                call_soon(self._loop, self._loop.add_reader, command, self._command_ended, command)
+
+    def _command_ended(self, pidfd: int) -> None:
+        def let_go() -> None:
+            fd, self._commands_stderr = self._commands_stderr, None
+            if fd is not None:
+                os.close(fd)
+
+        self._loop.remove_reader(pidfd)
+        self._loop.call_later(_AFTER_THE_COMMAND, self._lines.put, let_go)
 
     def _write(self, ranks_stderr: int | None, text: str) -> None:
         fd = ranks_stderr if self._commands_stderr is None else self._commands_stderr

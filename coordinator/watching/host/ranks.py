@@ -42,13 +42,13 @@ class ForeignRank(ObservedRank):
     member: Member
 
     def __init__(
-        self, observer: str, sock: socket.socket, descriptors: list[int], owner: RankListener
+        self, key: tuple[str, int], sock: socket.socket, descriptors: list[int], owner: RankListener
     ) -> None:
         super().__init__(-1, peer_of(sock)[0])
-        log, self._pidfd, *stderr = descriptors
-        #: None once it has been let go, or if the rank has none.
-        self.stderr = next(iter(stderr), None)
-        self._log, self._observer, self._owner = LogReader(log), observer, owner
+        log, self._pidfd, stderr = descriptors
+        #: None once it has been let go.
+        self.stderr: int | None = stderr
+        self._log, self._key, self._owner = LogReader(log), key, owner
         self._oom_kills = oom_kills()
         self._loop = asyncio.get_running_loop()
         self._admitted: Admitted | None = None
@@ -113,8 +113,10 @@ class ForeignRank(ObservedRank):
     def _hear(self, message: object) -> None:
         if isinstance(message, Arrival):
             self.arrival, self.rank = message, message.rank
-            host = socket.gethostname()
-            self.member = Member(self._observer, host, self.pid, message.rank, message.size)
+            (observer, serial), host = self._key, socket.gethostname()
+            self.member = Member(
+                observer, serial, host, self.pid, message.rank, message.size, message.is_first
+            )
             self.alive = True
             if not self._owner.admits(self):
                 self._turn_away()
@@ -125,7 +127,7 @@ class ForeignRank(ObservedRank):
         elif isinstance(message, Goodbye):
             self._update(self.member._replace(goodbye=message))
         elif isinstance(message, MovedOn):
-            self._end(Presence.ENDED, 0)
+            self._end(Presence.MOVED_ON, 0)
 
     def _turn_away(self) -> None:
         self.rank = -1
@@ -157,7 +159,7 @@ class ForeignRank(ObservedRank):
 
     async def _look_last(self, presence: Presence, status: int | None) -> None:
         final: Evidence | None = None
-        if presence == Presence.ENDED:
+        if presence != Presence.UNSEEN:
             # No process has the pid 0, and so nothing is read of one that has taken the rank's.
             target = self.target(Depth.PROCFS, spared=True)._replace(pid=0, thread=None)
             (final,) = await examine([target], Inspect(0, Depth.PROCFS, tail=_FINAL_TAIL))
@@ -181,7 +183,7 @@ async def receive_descriptors(sock: socket.socket) -> list[int]:
     finally:
         loop.remove_reader(sock)
     _, descriptors, _, _ = socket.recv_fds(sock, 1, 3)
-    if len(descriptors) < 2:
+    if len(descriptors) < 3:
         raise ConnectionError("that was no rank")
     return descriptors
 

@@ -99,14 +99,19 @@ class ObserverRole:
 
     async def _look_for_a_judge(self, judging: JudgingLoop) -> ObserverLink | None:
         """Offers to be the judge for as long as ranks are missing, unless another answers."""
-        await asyncio.sleep(pause := _FIRST_PAUSE)
-        store = self._arrival.store
-        if store == StoreAddress() or not judging.roster.missing:
+
+        async def wait_for_all(seconds: float) -> None:
+            with contextlib.suppress(TimeoutError):  # Some are still missing.
+                await asyncio.wait_for(judging.has_all.wait(), seconds)
+
+        store, pause = self._arrival.store, _FIRST_PAUSE
+        await wait_for_all(_LONGEST_PAUSE if store.path else pause)  # Better to make no file.
+        if store == StoreAddress() or not judging.roster.expects_more:
             return None
         self._listen()
         meeting = MeetingPoint(store, self._contact.port, self._contact.token)
         with contextlib.closing(meeting):
-            while judging.roster.missing:
+            while not judging.has_all.is_set():
                 with log.ignoring("meet the other hosts' observers", OSError):
                     contact = await meeting.propose()
                     judging.arrivals.sees_all_hosts = True
@@ -114,7 +119,7 @@ class ObserverRole:
                         if link := await self._join(contact):
                             return link
                         contact = await meeting.propose(replacing=True)
-                await asyncio.sleep(pause := min(1.3 * pause, _LONGEST_PAUSE))
+                await wait_for_all(pause := min(1.3 * pause, _LONGEST_PAUSE))
         if not judging.hosts.followers and self._acceptor:
             self._acceptor.close()
             self._acceptor = None
@@ -153,7 +158,9 @@ class ObserverRole:
     async def _join(self, contact: Contact) -> ObserverLink | None:
         """None unless the judge there takes us. That of an earlier attempt does not."""
         wants_report = self._arrival.settings.report is not None
-        introduction = Introduction(self._host.name, self._contact, wants_report)
+        introduction = Introduction(
+            self._host.name, self._contact, wants_report, self._host.job.group
+        )
         with log.ignoring("join the job's judge", OSError, ValueError, OverflowError):
             link, state = await ObserverLink.dial(contact, introduction)
             self._host.hear_judge(state)
@@ -176,7 +183,6 @@ class ObserverRole:
         await asyncio.wait([listening, emptied], return_when=asyncio.FIRST_COMPLETED)
         is_done = not listening.done()
         if is_done:
-            self._host.admit_no_more()
             link.finish()
             await asyncio.wait([listening], timeout=_PARTING_LIMIT)
         self._judge = None

@@ -36,8 +36,7 @@ class ArrivalMonitor:
         """
         logs = (seen.log for seen in evidence.values() if seen.log)
         backends = (used.backend for log in logs for used in log.communicators.values())
-        roster = self._roster
-        return bool(roster.missing) and not roster.is_complete and "gloo" not in backends
+        return self._roster.expects_more and "gloo" not in backends
 
     def verdict(self, evidence: AllEvidence) -> Verdict:
         """For a wait for the missing ranks that has run out."""

@@ -24,7 +24,7 @@ class OwnHost(Protocol):
     name: str
     job: JobState
     remarks: list[Remark]
-    #: Set while none of its ranks is running.
+    #: Set once none of its ranks is running any more.
     is_empty: asyncio.Event
 
     @property
@@ -32,7 +32,6 @@ class OwnHost(Protocol):
     async def examine(self, request: Inspect) -> tuple[Evidence, ...]: ...
     def hear_judge(self, message: object) -> None: ...
     def say(self, text: str) -> None: ...
-    def admit_no_more(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -107,9 +106,7 @@ class JobHosts:
         """Tells every host how the job stands, and the successor all that it could not ask for."""
         roster, successor = self.roster, next(iter(self.followers.values()), None)
         contact = successor.contact if successor else None
-        state = JobState(
-            self._own.job.group, contact, roster.is_complete, roster.is_over, is_reported
-        )
+        state = JobState(self._own.job.group, contact, roster.is_complete, is_reported)
         if state != self._own.job:
             self.tell_all(state)
         if successor is None:

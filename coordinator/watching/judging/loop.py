@@ -43,13 +43,14 @@ class JudgingLoop:
     ) -> None:
         """A successor has `inherited` what the last judge knew of ranks that will not rejoin."""
         self._own, self._arrival = own, arrival
-        self._is_successor = inherited is not None
         self._now = AwakeClock(_LONGEST_GAP)
         self._news = asyncio.Event()
+        #: Set once no further rank is expected.
+        self.has_all = asyncio.Event()
         self.roster = roster = Roster(is_complete=own.job.is_complete)
         self.hosts = JobHosts(own, roster)
         self._reporter = reporter = Reporter(own, self.hosts, kills=arrival.settings.kill)
-        sees_all_hosts = arrival.store == StoreAddress() or self._is_successor
+        sees_all_hosts = arrival.store == StoreAddress() or inherited is not None
         self.arrivals = ArrivalMonitor(roster, reporter, sees_all_hosts=sees_all_hosts)
         self._make_monitors()
         for member in (*(inherited or ()), *own.members):
@@ -62,7 +63,14 @@ class JudgingLoop:
             self._reporter.say_once(message.topic, message.message)
             return
         self.roster.update(self._now(), message)
-        if message.presence != Presence.RUNNING or message.error:
+        has_departed = message.presence != Presence.RUNNING or message.error is not None
+        is_last = len(self.roster.holders) >= self.roster.size and not self.has_all.is_set()
+        if is_last and not self.roster.expects_more:
+            self.has_all.set()
+        # At once, since the next group's ranks may be near, and a scheduler may end this host.
+        if is_last or (has_departed and message.observer == self._own.name):
+            self.hosts.share_state(is_reported=self._reporter.is_reported)
+        if has_departed:
             self._news.set()
 
     async def run(self) -> None:
@@ -80,7 +88,6 @@ class JudgingLoop:
             is_ending = is_empty or self._losses.is_failing
             with contextlib.suppress(TimeoutError):  # There is no news.
                 await asyncio.wait_for(self._news.wait(), _WHILE_ENDING if is_ending else pause)
-        self._own.admit_no_more()
         await self._losses.check(is_last_chance=True)
         self.hosts.share_state(is_reported=self._reporter.is_reported)
         await self.hosts.part()
@@ -89,10 +96,10 @@ class JudgingLoop:
         """Takes another host's observer into the job, for as long as it stays."""
         messages = link.messages()
         first = await asyncio.wait_for(anext(messages, None), GREETING_LIMIT)
-        is_of_next_attempt = self.roster.is_over and not self._is_successor
-        if not isinstance(first, Introduction) or is_of_next_attempt:
+        if not isinstance(first, Introduction):
             return
-        if first.observer in (self._own.name, *self.hosts.followers):
+        is_of_another_job = self.roster.is_complete and first.group != self._own.job.group
+        if is_of_another_job or first.observer in (self._own.name, *self.hosts.followers):
             return
         contact = first.contact._replace(address=link.address)
         follower = Follower(first.observer, link, contact, first.wants_report)
@@ -145,7 +152,8 @@ class JudgingLoop:
         await self._losses.check()
         if not self._losses.is_failing and self.roster.having(Presence.RUNNING):
             self.arrivals.check_numbers(self._now())
-            await self._waits.check()
+            if self.roster.agrees_on_its_size:
+                await self._waits.check()
         self.hosts.share_state(is_reported=self._reporter.is_reported)
 
     def _has_all_ended(self) -> bool:
@@ -157,7 +165,7 @@ class JudgingLoop:
             observers.setdefault(member.observer, len(observers))
         return Activity(
             self._own.job.group,
-            "starting" if roster.missing and not roster.is_complete else "ready",
+            "starting" if roster.expects_more else "ready",
             "call",
             roster.size,
             call="script",

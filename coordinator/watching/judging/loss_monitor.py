@@ -44,8 +44,8 @@ class LossMonitor:
         if has_heard_all or is_last_chance or self._now() - self._failing_since >= loss.patience:
             loss = await self._find(Depth.LIVE)
             self._failing_since = None
-            if loss:
-                self._reporter.report(self._decide(loss.facts))
+            if loss and (verdict := self._decide(loss.facts)):
+                self._reporter.report(verdict)
 
     async def _find(self, depth: Depth) -> Loss | None:
         evidence, roster = await self._hosts.look(depth, brisk=True), self._roster
@@ -53,11 +53,13 @@ class LossMonitor:
         running = roster.having(Presence.RUNNING)
         return find_loss(roster.departures, running, evidence, roster.hosts, self._silent_host())
 
-    def _decide(self, facts: rules.FailureFacts) -> Verdict:
+    def _decide(self, facts: rules.FailureFacts) -> Verdict | None:
+        """None if the cause lies with ranks that we have never seen, whose own observer knows."""
         has_only_victims = facts.weight == blame.Weight.VICTIM and not facts.left
-        if has_only_victims and self._arrivals.are_awaited(facts.evidence):
-            return self._arrivals.verdict(facts.evidence)
-        return rules.decide(facts)
+        if not (has_only_victims and self._roster.expects_more):
+            return rules.decide(facts)
+        is_awaited = self._arrivals.are_awaited(facts.evidence)
+        return self._arrivals.verdict(facts.evidence) if is_awaited else None
 
     def _silent_host(self) -> Verdict | None:
         now, names = self._now(), self._roster.hosts

@@ -13,8 +13,8 @@ from ...diagnosis import rules
 from ...diagnosis.blame import Report, Stage
 from ...diagnosis.evidence import AllEvidence, Exited, Failed, RankError, Verdict
 from ...diagnosis.hangs.waits import Waits
-from ...diagnosis.operations import STORE, Operation
-from ..messages import Member, Presence
+from ...diagnosis.operations import Operation
+from ..messages import Member
 from .roster import Departure
 
 STAGE = Stage("call", "in the job")
@@ -54,9 +54,16 @@ def _lost_wait(evidence: AllEvidence, rank: int, gone: Collection[int]) -> Opera
     log = evidence[rank].log if rank in evidence else None
     wait = log.failed if log else None
     used = log.communicator(wait) if log and wait else None
-    if not (wait and wait.series and used) or wait.series.role == STORE:
+    if not (log and wait and used) or not any(r != rank and r in used.members for r in gone):
         return None
-    return wait if any(other != rank and other in used.members for other in gone) else None
+    # One that the backend has refused is no entry. One that has used up its limit was a poll.
+    entry = next((each for each in log.recent if each.number == wait.number), None)
+    return wait if entry and not 0 < wait.limit <= entry.completed - wait.issued else None
+
+
+def _has_destroyed_its_world(evidence: AllEvidence, rank: int) -> bool:
+    log = evidence[rank].log if rank in evidence else None
+    return bool(log and log.communicators and log.communicators.keys() <= log.destroyed)
 
 
 def _was_kept_waiting(evidence: AllEvidence, rank: int) -> bool:
@@ -72,6 +79,8 @@ def _fate(member: Member, has_lost_a_peer: bool, evidence: AllEvidence) -> _Fate
         if error.type == "KeyboardInterrupt":
             return _Fate.STOPPED
         return _Fate.VICTIM if error.lost_peer else _Fate.FAILED
+    if status == -signal.SIGKILL and _has_destroyed_its_world(evidence, member.rank):
+        return _Fate.LEFT  # As when a driver kills the workers that are done.
     if status in _STOP_STATUSES:
         return _Fate.STOPPED
     if status == -signal.SIGKILL or (status is None and not member.goodbye):
@@ -146,7 +155,7 @@ def find_loss(
         reports,
         dict.fromkeys(reports, STAGE),
         evidence,
-        idle=[rank for rank, member in members.items() if member.presence == Presence.ENDED],
+        idle=[rank for rank, member in members.items() if member.final],
         unheard=[rank for rank in running if rank not in reports],
         left=left,
         left_earlier=left,

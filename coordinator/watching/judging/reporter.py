@@ -39,7 +39,7 @@ class Reporter:
         self.is_reported = own.job.is_reported
         #: What `ps` says of the job, beside its state.
         self.note = ""
-        self._has_asked_to_end = False
+        self._has_asked_to_end = self._has_announced_the_end = False
         self._topics = {remark.topic for remark in own.remarks}
 
     def say(self, *lines: str) -> None:
@@ -58,12 +58,15 @@ class Reporter:
         verdict = verdict._replace(hints=tuple(map(_reworded, verdict.hints)))
         error = group_error(verdict, self._own.job.group)
         self._hosts.save((json.dumps(error.to_dict(), indent=1) + "\n").encode())
-        self._own.say(f"{error}\n  {_ENDING}" if is_fatal and self._kills else str(error))
+        self._has_announced_the_end = is_fatal and self._kills
+        self._own.say(f"{error}\n  {_ENDING}" if self._has_announced_the_end else str(error))
 
     def end_job(self, stuck: Collection[int]) -> None:
         """Each host does so only if its own user has asked for `kill`."""
         if not self._has_asked_to_end:
             self._has_asked_to_end = True
+            if self._kills and not self._has_announced_the_end:
+                self.say(f"the other ranks can't go on; {_ENDING}")
             self._hosts.tell_all(EndJob(tuple(stuck)))
 
     def job_has_gone_on(self) -> None:

@@ -47,8 +47,12 @@ class Roster:
         return [rank for rank in range(self.size) if rank not in self.holders]
 
     @property
-    def is_over(self) -> bool:
-        return self.is_complete and bool(self.having(Presence.ENDED) or self.unseen_at)
+    def expects_more(self) -> bool:
+        return not self.is_complete and bool(self.missing)
+
+    @property
+    def agrees_on_its_size(self) -> bool:
+        return len(self._sizes) <= 1
 
     @property
     def departures(self) -> list[Departure]:
@@ -62,6 +66,11 @@ class Roster:
     @property
     def final_evidence(self) -> dict[int, Evidence]:
         return {rank: member.final for rank, member in self.holders.items() if member.final}
+
+    @property
+    def gone_for_good(self) -> set[int]:
+        """The ranks that can never do their part. Before all came, one may be an old attempt's."""
+        return self.having(Presence.ENDED) if self.is_complete else set()
 
     def having(self, presence: Presence) -> set[int]:
         return {rank for rank, member in self.holders.items() if member.presence == presence}
@@ -88,8 +97,10 @@ class Roster:
 
     def misnumbering(self) -> Verdict | None:
         """If running processes have given a number twice, or do not agree on the job's size."""
-        sizes = {rank: self.holders[rank].size for rank in self.having(Presence.RUNNING)}
-        sides = group_ranks(sizes, int)
+        running = {rank: self.holders[rank] for rank in self.having(Presence.RUNNING)}
+        if not all(each.is_first for each in (*running.values(), *self.strays.values())):
+            return None  # Some may be in a group that the others leave out, and meet them later.
+        sides = group_ranks(running, lambda member: member.size)
         if len(sides) > 1:
             given = (f"{name_ranks(ranks)} gave world_size={size}" for size, ranks in sides.items())
             culprits, summary = minority(sides.values()), ", ".join(given)
@@ -127,7 +138,7 @@ class Roster:
             self.unseen_at.setdefault(member.rank, now)
         else:
             self.unseen_at.pop(member.rank, None)
-        if member.presence == Presence.ENDED or member.error:
+        if member.final or member.error:
             self._departed_at.setdefault(member.rank, now)
         if self._is_vacant(member):  # The next attempt's rank may have come before this one ended.
             heirs = (each for each in self.strays.values() if each.rank == member.rank)

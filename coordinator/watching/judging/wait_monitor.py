@@ -13,7 +13,6 @@ from ...diagnosis.questions import Depth
 from ...diagnosis.reminders import Work
 from ...model.spec import Timeouts
 from ...model.text import name_ranks, shorten
-from ..messages import Presence
 from . import idle
 from .arrivals import ArrivalMonitor
 from .hosts import JobHosts
@@ -82,8 +81,10 @@ class WaitMonitor:
             self._reporter.note = ""
 
     async def _look(self) -> None:
-        left = self._roster.having(Presence.ENDED)
-        evidence = await self._hosts.look(Depth.LIGHT)
+        left = self._roster.gone_for_good
+        in_doubt = self._roster.final_evidence.keys() - left
+        answers = await self._hosts.look(Depth.LIGHT)
+        evidence = {rank: seen for rank, seen in answers.items() if rank not in in_doubt}
         self._looked_at = now = self._now()
         living = [seen for rank, seen in evidence.items() if rank not in left]
         if any(seen.is_gone for seen in living):
@@ -119,7 +120,7 @@ class WaitMonitor:
                 await self._remind(seconds)
 
     async def _remind(self, seconds: float) -> None:
-        left = self._roster.having(Presence.ENDED)
+        left = self._roster.final_evidence.keys()
         waits = waits_without(await self._hosts.look(Depth.LIVE), left)
         if any(map(waits.of, waits.evidence)):
             line, details = describe_holdup(waits, waits.evidence.keys() - left)
@@ -146,7 +147,7 @@ class WaitMonitor:
         if self._arrivals.are_awaited(evidence):
             verdict = self._arrivals.verdict(evidence)
         else:
-            unfinished = evidence.keys() - self._roster.having(Presence.ENDED)
+            unfinished = evidence.keys() - self._roster.final_evidence.keys()
             found = explain(evidence, unfinished, STAGE.phase, overdue=True)
             found = found._replace(details=(*self._out_of_sight(evidence), *found.details))
             verdict = blame.place(found, STAGE, self._roster.hosts, evidence)

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import os
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ class _Place(NamedTuple):
 _current: WatchedRank | None = None
 #: The place that was taken at the rendezvous of the call that is under way.
 _met_at: _Place | None = None
-_is_making = False
+_is_making = _has_joined = False
 
 
 def at_url(url: str, rank: int, size: int, settings: WatchSettings) -> None:
@@ -90,10 +91,12 @@ def _read_url(url: str, rank: int, size: int) -> _Place | None:
 
 
 def _join(place: _Place, settings: WatchSettings) -> None:
-    global _current
-    arrival = Arrival(place.rank, place.size, place.store, settings)
-    if _current and _current.can_go_on_as(arrival):
-        return
+    """Each default group is watched as a job of its own, since it may have other members."""
+    global _current, _has_joined
+    arrival = Arrival(place.rank, place.size, place.store, settings, is_first=not _has_joined)
+    if not _has_joined:
+        _has_joined = True
+        threading._register_atexit(_tell_of_an_error)  # type: ignore[attr-defined]
     earlier, _current = _current, None
     if earlier:
         earlier.move_on()
@@ -104,3 +107,9 @@ def _join(place: _Place, settings: WatchSettings) -> None:
     elif settings.command:
         with contextlib.suppress(OSError):  # The command is on another host.
             local_socket.connect(settings.command, 1).close()
+
+
+def _tell_of_an_error() -> None:
+    """Runs before the exit joins threads and calls the job's own `atexit` handlers."""
+    if _current:
+        _current.tell_of_an_error()

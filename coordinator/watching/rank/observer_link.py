@@ -50,7 +50,7 @@ def reach_observer(arrival: Arrival, log_fd: int) -> socket.socket:
 def _introduce(sock: socket.socket, arrival: Arrival, log_fd: int) -> None:
     try:
         with open(pidfd_open(os.getpid()), "rb") as process:
-            descriptors = [log_fd, process.fileno()] + [2] * os.path.exists("/proc/self/fd/2")
+            descriptors = [log_fd, process.fileno(), 2]
             socket.send_fds(sock, [b"r"], descriptors, socket.MSG_NOSIGNAL)
         frames.send(sock, arrival)
     except OSError:

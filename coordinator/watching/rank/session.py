@@ -40,6 +40,16 @@ def _signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+@contextlib.contextmanager
+def _standard_streams_taken() -> Iterator[None]:
+    """If the job has closed one, a descriptor of ours would get its number, and then its output."""
+    with contextlib.ExitStack() as taken:
+        fd = 0
+        while fd <= 2:
+            taken.callback(os.close, fd := os.open(os.devnull, os.O_RDWR))
+        yield
+
+
 def _uncaught() -> BaseException | None:
     """The exception that is ending this process, if one is."""
     ending = sys.exception()
@@ -73,7 +83,7 @@ class WatchedRank:
         #: torch has made the default group's client of the store, and the user has not.
         self.has_own_client = False
         self._has_said_goodbye = False
-        with contextlib.ExitStack() as undo:
+        with _standard_streams_taken(), contextlib.ExitStack() as undo:
             self._probe = probe = Probe(arrival.rank, arrival.size, self._remark, undo)
             self._viewer, self._first_thread = Viewer(probe.log), probe.log.main_thread
             probe.record(self._is_shared, self._is_own_client)
@@ -81,11 +91,6 @@ class WatchedRank:
             self._connect()
             self._prepare_goodbye(undo)
             self._undo = undo.pop_all()
-
-    def can_go_on_as(self, arrival: Arrival) -> bool:
-        """Whether a new default group has the same processes in the same places as the last."""
-        is_over = self._admitted is not None and self._admitted.is_over
-        return (arrival, os.getpid()) == (self._arrival, self._pid) and not is_over
 
     def has_made_the_world(self) -> None:
         self._probe.log.sites.threads.clear()  # Whichever thread communicates next does the work.
@@ -140,13 +145,18 @@ class WatchedRank:
                 why = f"no observer could be started ({error})"
         if self._admitted is None or self._admitted.speaks:
             say(f"the job goes on unwatched on {os.uname().nodename}, because {why}")
-        self._admitted = Admitted(speaks=False, is_over=True)
+        self._admitted = Admitted(speaks=False)
 
     def _prepare_goodbye(self, undo: contextlib.ExitStack) -> None:
         atexit.register(self._say_goodbye)
         undo.callback(atexit.unregister, self._say_goodbye)
         if helpers := sys.modules.get("multiprocessing.util"):  # Its children may skip `atexit`.
             undo.callback(helpers.Finalize(None, self._say_goodbye, exitpriority=100).cancel)
+
+    def tell_of_an_error(self) -> None:
+        """For the first moment of the exit, since a launcher may not let the rank get further."""
+        if _uncaught() is not None:
+            self._say_goodbye()
 
     def _say_goodbye(self) -> None:
         if self._side and os.getpid() == self._pid and not self._has_said_goodbye:
