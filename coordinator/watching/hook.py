@@ -4,11 +4,11 @@ Launchers, loader workers and helpers import torch too, and never get that far.
 """
 
 import contextlib
+import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from ..model.errors import SpecError
 from ..probe import patches, torch_private
@@ -16,6 +16,9 @@ from ..probe.patches import Function
 from ..system import procfs
 from .settings import VARIABLE, WatchSettings, from_variables, stall_seconds
 from .stderr import say
+
+if TYPE_CHECKING:
+    from .rank.joining import Joiner
 
 _C10D = "torch.distributed.distributed_c10d"
 #: The variables in which launchers give a rank its number.
@@ -92,8 +95,19 @@ def _install(settings: WatchSettings) -> None:
         raise OSError(f"rank-coordinator needs Linux, not {sys.platform}")
     with contextlib.ExitStack() as undo:
         patches.wrap(f"{_C10D}.rendezvous", _before_the_rendezvous, undo)
-        patches.wrap(f"{_C10D}._new_process_group_helper", _before_the_world, undo)
+        _hook_the_world(undo)
         undo.pop_all()
+
+
+def _hook_the_world(undo: contextlib.ExitStack) -> None:
+    patches.wrap(f"{_C10D}._new_process_group_helper", _before_the_world, undo)
+
+
+@functools.cache
+def _joiner() -> "Joiner":
+    from .rank.joining import Joiner
+
+    return Joiner(_hook_the_world)
 
 
 def _is_in_init(depth: int) -> bool:
@@ -108,9 +122,7 @@ def _before_the_rendezvous(rendezvous: Function) -> Function:
     def meet(url: Any, rank: Any = -1, world_size: Any = -1, **options: Any) -> Any:
         if _settings and _is_in_init(1):
             with _harmless():
-                from .rank import joining
-
-                joining.at_url(url, rank, world_size, _settings)
+                _joiner().at_url(url, rank, world_size, _settings)
         return rendezvous(url, rank, world_size, **options)
 
     return meet
@@ -118,12 +130,10 @@ def _before_the_rendezvous(rendezvous: Function) -> Function:
 
 def _before_the_world(make: Function) -> Function:
     def make_group(*args: Any, **kwargs: Any) -> Any:
-        then: Callable[[], Any] = partial(make, *args, **kwargs)
+        then = make
         if _settings and _is_in_init(1):
             with _harmless():
-                from .rank import joining
-
-                then = joining.at_store(make, args, kwargs, _settings)
-        return then()
+                then = _joiner().at_store(make, args, kwargs, _settings)
+        return then(*args, **kwargs)
 
     return make_group

@@ -20,7 +20,7 @@ from ..diagnosis.evidence import Evidence
 from ..diagnosis.questions import Inspected
 from ..system import log
 from ..system.network import keep_alive
-from .messages import BETWEEN_HOSTS, LARGEST_JOB, Contact, Introduction, JobState, Member
+from .messages import BETWEEN_HOSTS, LARGEST_JOB, Contact, JobMember, JobState, ObserverHello
 
 _HEAD = struct.Struct("<IB")
 #: The most bytes of a message, and of those that wait to be sent.
@@ -44,7 +44,7 @@ def _with_members(seen: Evidence, change: Callable[[Any], Sequence[int]]) -> Evi
 def _in_evidence(message: Any, change: Callable[[Any], Sequence[int]]) -> Any:
     if isinstance(message, Inspected):
         return message._replace(evidence=tuple(_with_members(e, change) for e in message.evidence))
-    if isinstance(message, Member) and message.final:
+    if isinstance(message, JobMember) and message.final:
         return message._replace(final=_with_members(message.final, change))
     return message
 
@@ -126,7 +126,7 @@ class ObserverLink:
         return cls(*await asyncio.open_connection(sock=sock))
 
     @classmethod
-    async def dial(cls, contact: Contact, introduction: Introduction) -> tuple[Self, JobState]:
+    async def dial(cls, contact: Contact, introduction: ObserverHello) -> tuple[Self, JobState]:
         """Raises `OSError` unless that very observer answers, and takes this one into its job."""
         async with asyncio.timeout(GREETING_LIMIT), contextlib.AsyncExitStack() as on_error:
             reader, writer = await asyncio.open_connection(contact.address, contact.port)

@@ -28,6 +28,8 @@ class Arrival(NamedTuple):
     settings: WatchSettings
     #: It is the first time that this process begins a default group.
     is_first: bool
+    #: How many default groups of this size it has begun before.
+    turn: int
 
 
 class Admitted(NamedTuple):
@@ -35,6 +37,10 @@ class Admitted(NamedTuple):
 
     #: This is the rank that tells the user if the observer dies.
     speaks: bool
+
+
+class TurnedAway(NamedTuple):
+    """The rank belongs to another job than this observer's after all, and should look again."""
 
 
 class Goodbye(NamedTuple):
@@ -64,7 +70,7 @@ class Presence(enum.IntEnum):
     MOVED_ON = 3
 
 
-class Member(NamedTuple):
+class JobMember(NamedTuple):
     """A process that has joined the job, as its observer last described it."""
 
     #: A random name for that observer, and its number for this arrival.
@@ -74,7 +80,9 @@ class Member(NamedTuple):
     pid: int
     rank: int
     size: int
+    #: As in `Arrival`.
     is_first: bool = True
+    turn: int = 0
     presence: Presence = Presence.RUNNING
     goodbye: Goodbye | None = None
     #: Negative for a signal. None where the kernel tells only the parent.
@@ -100,7 +108,7 @@ class Contact(NamedTuple):
     token: str
 
 
-class Introduction(NamedTuple):
+class ObserverHello(NamedTuple):
     """An observer's first message to the judge."""
 
     observer: str
@@ -116,8 +124,9 @@ class JobState(NamedTuple):
     group: str
     #: The one that judges next.
     successor: Contact | None = None
-    #: All ranks have been running at once, so whoever comes now belongs to another job.
-    is_complete: bool = False
+    #: The `size` and `turn` of its ranks, once all have been running at once. Whoever comes from
+    #: then on belongs to another job.
+    complete_as: tuple[int, int] | None = None
     #: The user has been told of a failure, and the job has not gone on since.
     is_reported: bool = False
 
@@ -147,6 +156,6 @@ class LiveAnswer(NamedTuple):
 
 #: All that travels between hosts. A message's index here is its tag on the wire.
 BETWEEN_HOSTS = (
-    *(Introduction, JobState, Member, Remark, Inspect, Inspected),
+    *(ObserverHello, JobState, JobMember, Remark, Inspect, Inspected),
     *(SaveReport, EndJob, LiveQuery, LiveAnswer),
 )

@@ -250,3 +250,18 @@ def test_none_of_our_descriptors_takes_the_place_of_a_closed_stream(job):
     body = "links = os.popen(f'ls -l /proc/{os.getpid()}/fd/[02] 2>&1').read(); print(links)"
     assert job.start(body, 2, init=init).ends() == [0, 0]
     assert "memfd" not in job.output and "pidfd" not in job.output
+
+
+def test_a_look_at_a_rank_keeps_none_of_its_objects_alive(job):
+    body = """
+        import gc, weakref; gc.disable()
+        def step():
+            x = torch.ones(1); rank or until("on"); total()
+            return weakref.ref(x)
+        total(); gone = step()
+        deadline = time.monotonic() + 10  # A look that is under way holds it for a moment.
+        while gone() is not None: assert time.monotonic() < deadline
+    """
+    job.start(body, 2).says("no progress")
+    job.allow("on")
+    assert job.ends() == [0, 0]

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from coordinator.watching import link
 from coordinator.watching.host.meeting import MeetingPoint
-from coordinator.watching.messages import Contact, EndJob, Introduction, StoreAddress
+from coordinator.watching.messages import Contact, EndJob, ObserverHello, StoreAddress
 from tests.cli.support import run_here
 from tests.support import PATIENCE, wait_until
 
@@ -102,6 +102,8 @@ def test_a_host_that_goes_with_its_observer_is_named(job):
     have_met(job.start("while True: total(); time.sleep(0.01)", hosts=3, watch="report='report'"))
     observer = job.observer_of(1)
     job.ranks[1].signal(signal.SIGSTOP)
+    threads = [psutil.Process(each.id) for each in psutil.Process(job.ranks[1].pid).threads()]
+    wait_until(lambda: {each.status() for each in threads} == {psutil.STATUS_STOPPED}, PATIENCE)
     observer.kill()
     job.ranks[1].signal(signal.SIGKILL)
     job.ends()
@@ -151,7 +153,7 @@ def test_ranks_that_run_without_the_watch_are_not_taken_for_absent(job):
 def send_junk(port, token, rng, group=""):
     """With the token, as from somebody who has read the store, and without."""
     greeting = link._proof(token, "observer")
-    introduction = Introduction(f"{rng.random()}", Contact("", 1, ""), True, group)
+    introduction = ObserverHello(f"{rng.random()}", Contact("", 1, ""), True, group)
     joined = greeting + link.encode(introduction)
     framed = struct.pack("<IB", 64, rng.randrange(12)) + rng.randbytes(64)
     for data in (b"", rng.randbytes(999), greeting + framed, joined + framed, joined + b"\xff" * 9):
@@ -193,3 +195,21 @@ async def test_the_installed_torchs_store_understands_our_request(use_libuv, cap
 def test_a_failure_of_rank_0_before_the_hosts_have_met_is_reported_once(job):
     job.start("if rank == 0: raise KeyError(5)\ntotal()", hosts=3).ends()
     assert [line.split()[:2] for line in job.said] == [["rank", "0"]]
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, 24))]
+)
+def test_the_last_of_several_groups_in_quick_succession_is_judged_as_one_job(job, seed):
+    rng = random.Random(seed)
+    init = f"""
+        import random; random.seed({seed} * 3 + rank)
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store = dist.TCPStore(*address, is_master=rank == 0, wait_for_workers=False)
+        for turn in range({rng.randint(2, 6)}):
+            if turn: dist.barrier(); time.sleep(random.random() / 2); dist.destroy_process_group()
+            part = dist.PrefixStore(str(turn), store)
+            dist.init_process_group("gloo", store=part, rank=rank, world_size=size); total()
+    """
+    job.start("dist.barrier() if rank == 1 else total()", init=init, hosts=rng.randint(2, 3))
+    assert "rank 1 calls barrier, ranks 0,2 call all_reduce" in job.says("deadlock")

@@ -19,7 +19,7 @@ from coordinator.diagnosis.operations import (
 )
 from coordinator.diagnosis.questions import Inspected
 from coordinator.watching import link
-from coordinator.watching.messages import BETWEEN_HOSTS, EndJob, Goodbye, Member, Remark
+from coordinator.watching.messages import BETWEEN_HOSTS, EndJob, Goodbye, JobMember, Remark
 from tests.support import ROOT
 
 
@@ -38,7 +38,7 @@ def evidence(members):
 
 @pytest.mark.parametrize("members", [range(0, 65536, 2), (3, 1, 2)])
 def test_evidence_arrives_as_it_was_and_a_large_group_stays_small(members):
-    member = Member("observer", 0, "host", 5, 0, 4, final=evidence(members))
+    member = JobMember("observer", 0, "host", 5, 0, 4, final=evidence(members))
     for message in (Inspected(1, (evidence(members),)), member):
         assert sent(message) == message
         assert len(link.encode(message)) < 1000
@@ -46,7 +46,7 @@ def test_evidence_arrives_as_it_was_and_a_large_group_stays_small(members):
 
 def test_a_file_name_that_is_no_utf8_arrives_escaped():
     error = RankError("OSError", "caf\udce9", "")
-    member = Member(
+    member = JobMember(
         "observer", 0, "host", 5, 0, 4, goodbye=Goodbye(error), final=evidence(range(4))
     )
     assert sent(member).error.message == r"caf\udce9"

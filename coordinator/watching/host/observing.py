@@ -14,7 +14,7 @@ from ...system import log, processes
 from ...system.executors import call_soon, on_loop_error
 from ...system.syscalls import is_same_user
 from ...wire.acceptor import Acceptor
-from ..messages import Admitted, EndJob, JobState, Member, Remark, SaveReport
+from ..messages import Admitted, EndJob, JobMember, JobState, Remark, SaveReport
 from .output import JobOutput
 from .queries import serve_live_view
 from .ranks import ForeignRank, examine_running, receive_descriptors
@@ -51,7 +51,7 @@ class WatchedHost:
         )
 
     @property
-    def members(self) -> list[Member]:
+    def members(self) -> list[JobMember]:
         return [rank.member for rank in self.ranks]
 
     async def run(self) -> None:
@@ -71,8 +71,14 @@ class WatchedHost:
             earlier, self.job = self.job, message
             if message.group != earlier.group:
                 self._list_the_job()
-            if message.is_complete:
-                self.admit_no_more()
+            if message.complete_as:
+                self._admit_no_more()
+                for rank in self.ranks:
+                    if (
+                        rank.is_running
+                        and (rank.member.size, rank.member.turn) != message.complete_as
+                    ):
+                        rank.send_away()
         elif isinstance(message, SaveReport):
             self._output.save(message.json, lambda why: call_soon(self._loop, self.say, why))
         elif isinstance(message, EndJob) and any(rank.may_be_ended for rank in self.ranks):
@@ -98,7 +104,7 @@ class WatchedHost:
                     each.let_go_of_stderr()
         else:
             self.is_empty.set()
-            self.admit_no_more()
+            self._admit_no_more()
         self._tell_ranks()
         self._role.tell_judge(rank.member)
 
@@ -112,7 +118,7 @@ class WatchedHost:
         descriptors = await receive_descriptors(sock)
         ForeignRank((self.name, next(self._serials)), sock, descriptors, self)
 
-    def admit_no_more(self) -> None:
+    def _admit_no_more(self) -> None:
         """Frees the socket's name for the observer of the job's next attempt, or next group."""
         if self._acceptor:
             self._acceptor.close()

@@ -19,7 +19,7 @@ from ...system.cgroup import oom_kills
 from ...system.processes import foreign_status
 from ...system.syscalls import peer_of, pidfd_send_signal
 from ...wire.channel import Channel
-from ..messages import Admitted, Arrival, Goodbye, Member, MovedOn, Presence, Remark
+from ..messages import Admitted, Arrival, Goodbye, JobMember, MovedOn, Presence, Remark, TurnedAway
 
 #: From SIGTERM to SIGKILL, as under `coordinator run`; and for a rank that can run no handler.
 _GRACE, _STUCK_GRACE = 30.0, 1.0
@@ -27,7 +27,7 @@ _GRACE, _STUCK_GRACE = 30.0, 1.0
 _FINAL_TAIL = 64
 
 
-class RankListener(Protocol):
+class RankOwner(Protocol):
     """Whoever owns the ranks."""
 
     def admits(self, rank: "ForeignRank") -> bool: ...
@@ -39,10 +39,10 @@ class ForeignRank(ObservedRank):
     """A rank that somebody else has started. It owns the socket and the descriptors."""
 
     arrival: Arrival
-    member: Member
+    member: JobMember
 
     def __init__(
-        self, key: tuple[str, int], sock: socket.socket, descriptors: list[int], owner: RankListener
+        self, key: tuple[str, int], sock: socket.socket, descriptors: list[int], owner: RankOwner
     ) -> None:
         super().__init__(-1, peer_of(sock)[0])
         log, self._pidfd, stderr = descriptors
@@ -70,9 +70,13 @@ class ForeignRank(ObservedRank):
         self._channel.send(question)
 
     def tell(self, admitted: Admitted) -> None:
-        if admitted != self._admitted:
+        if self.alive and admitted != self._admitted:
             self._admitted = admitted
             self._channel.send(admitted)
+
+    def send_away(self) -> None:
+        self._channel.send(TurnedAway())
+        self._end(Presence.UNSEEN, None)
 
     def let_go_of_stderr(self) -> None:
         if self.stderr is not None:
@@ -114,9 +118,8 @@ class ForeignRank(ObservedRank):
         if isinstance(message, Arrival):
             self.arrival, self.rank = message, message.rank
             (observer, serial), host = self._key, socket.gethostname()
-            self.member = Member(
-                observer, serial, host, self.pid, message.rank, message.size, message.is_first
-            )
+            member = JobMember(observer, serial, host, self.pid, message.rank, message.size)
+            self.member = member._replace(is_first=message.is_first, turn=message.turn)
             self.alive = True
             if not self._owner.admits(self):
                 self._turn_away()
@@ -169,7 +172,7 @@ class ForeignRank(ObservedRank):
             self.member._replace(presence=presence, status=status, notes=notes, final=final)
         )
 
-    def _update(self, member: Member) -> None:
+    def _update(self, member: JobMember) -> None:
         self.member = member
         self._owner.changed(self)
 

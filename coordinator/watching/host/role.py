@@ -22,10 +22,10 @@ from ..link import ObserverLink, greet
 from ..messages import (
     Arrival,
     Contact,
-    Introduction,
+    JobMember,
     LiveAnswer,
     LiveQuery,
-    Member,
+    ObserverHello,
     Remark,
     StoreAddress,
 )
@@ -51,7 +51,7 @@ class ObserverRole:
         self._queries: dict[int, asyncio.Future[bytes]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def tell_judge(self, message: Member | Remark) -> None:
+    def tell_judge(self, message: JobMember | Remark) -> None:
         if self._judging:
             self._judging.hear(message)
         elif self._judge:
@@ -73,7 +73,7 @@ class ObserverRole:
     async def run(self) -> None:
         """Returns once this host's ranks have ended, and the job has no more need of it."""
         while self._judging and (judge := await self._judge_until_another_does(self._judging)):
-            self._judging, inherited = None, dict[object, Member]()
+            self._judging, inherited = None, dict[object, JobMember]()
             self._has_taken_over.clear()
             link: ObserverLink | None = judge
             while link:
@@ -106,7 +106,7 @@ class ObserverRole:
 
         store, pause = self._arrival.store, _FIRST_PAUSE
         await wait_for_all(_LONGEST_PAUSE if store.path else pause)  # Better to make no file.
-        if store == StoreAddress() or not judging.roster.expects_more:
+        if store == StoreAddress() or judging.roster.is_complete:
             return None
         self._listen()
         meeting = MeetingPoint(store, self._contact.port, self._contact.token)
@@ -115,8 +115,10 @@ class ObserverRole:
                 with log.ignoring("meet the other hosts' observers", OSError):
                     contact = await meeting.propose()
                     judging.arrivals.sees_all_hosts = True
-                    while contact and not judging.hosts.followers:
+                    while contact and not judging.has_all.is_set():
                         if link := await self._join(contact):
+                            self._judging = None
+                            judging.hosts.refer_to(contact)
                             return link
                         contact = await meeting.propose(replacing=True)
                 await wait_for_all(pause := min(1.3 * pause, _LONGEST_PAUSE))
@@ -158,11 +160,12 @@ class ObserverRole:
     async def _join(self, contact: Contact) -> ObserverLink | None:
         """None unless the judge there takes us. That of an earlier attempt does not."""
         wants_report = self._arrival.settings.report is not None
-        introduction = Introduction(
+        introduction = ObserverHello(
             self._host.name, self._contact, wants_report, self._host.job.group
         )
         with log.ignoring("join the job's judge", OSError, ValueError, OverflowError):
             link, state = await ObserverLink.dial(contact, introduction)
+            log.debug("following a judge", observer=self._host.name, state=state)
             self._host.hear_judge(state)
             return link
         return None
@@ -173,7 +176,7 @@ class ObserverRole:
         is_another = successor and successor.token != self._contact.token
         return await self._join(successor) if successor and is_another else None
 
-    async def _follow(self, link: ObserverLink, inherited: dict[object, Member]) -> bool:
+    async def _follow(self, link: ObserverLink, inherited: dict[object, JobMember]) -> bool:
         """Returns whether this host is done. Otherwise the judge has gone."""
         self._judge = link
         for message in (*self._host.members, *self._host.remarks):
@@ -191,7 +194,7 @@ class ObserverRole:
         link.close()
         return is_done
 
-    async def _hear_judge(self, link: ObserverLink, inherited: dict[object, Member]) -> None:
+    async def _hear_judge(self, link: ObserverLink, inherited: dict[object, JobMember]) -> None:
         async def look(request: Inspect) -> None:
             link.send(Inspected(request.id, await self._host.examine(request)))
 
@@ -199,7 +202,7 @@ class ObserverRole:
             if isinstance(message, Inspect):
                 if len(self._tasks) < _MOST_GREETING:
                     self._start(look(message))
-            elif isinstance(message, Member):
+            elif isinstance(message, JobMember):
                 inherited[message.key] = message
             elif isinstance(message, LiveAnswer):
                 asked = self._queries.get(message.id)

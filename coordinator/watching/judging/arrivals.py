@@ -1,15 +1,18 @@
 """Speaks of ranks that have not joined the watch, or have joined under a wrong number."""
 
+from collections.abc import Collection
+
 from ...diagnosis import blame
 from ...diagnosis.blame import Stage
-from ...diagnosis.evidence import AllEvidence, Verdict
+from ...diagnosis.evidence import AllEvidence, Evidence, Verdict
 from ...diagnosis.hangs.waits import Waits
 from ...diagnosis.hangs.wording import conjugate, describe
 from ...model.errors import FailureKind
 from ...model.text import name_ranks
+from ..messages import Presence
 from ..settings import VARIABLE
-from .reporter import Reporter
-from .roster import Roster
+from .reporter import JobReporter
+from .roster import RankRoster
 
 _STAGE = Stage("process_group", "in init_process_group")
 #: Ranks take their time to import torch, so a missing one is named this long after the last came.
@@ -22,37 +25,47 @@ _HOW_TO_WATCH = (
 )
 
 
+def _has_met_all(seen: Evidence) -> bool:
+    """gloo makes no group until all of its members have come."""
+    return (
+        any(used.backend == "gloo" for used in seen.log.communicators.values())
+        if seen.log
+        else False
+    )
+
+
 class ArrivalMonitor:
-    def __init__(self, roster: Roster, reporter: Reporter, *, sees_all_hosts: bool) -> None:
+    def __init__(self, roster: RankRoster, reporter: JobReporter, *, sees_all_hosts: bool) -> None:
         self._roster, self._reporter = roster, reporter
         #: False until the job's store has answered, without which hosts can't find each other.
         self.sees_all_hosts = sees_all_hosts
         self._due = _ARRIVAL
 
     def are_awaited(self, evidence: AllEvidence) -> bool:
-        """Whether ranks are missing that have not shown that they run unwatched.
+        """Whether ranks are missing that have not shown that they run unwatched."""
+        return self._roster.expects_more and not any(map(_has_met_all, evidence.values()))
 
-        gloo makes no group until all of its members have come.
-        """
-        logs = (seen.log for seen in evidence.values() if seen.log)
-        backends = (used.backend for log in logs for used in log.communicators.values())
-        return self._roster.expects_more and "gloo" not in backends
+    def of_another_group(self, evidence: AllEvidence) -> set[int]:
+        """The ranks that may still be in an earlier default group than the rest."""
+        turns = {rank: self._roster.holders[rank].turn for rank in evidence}
+        latest = max(turns.values(), default=0)
+        if any(_has_met_all(evidence[rank]) for rank, turn in turns.items() if turn == latest):
+            return set()
+        return {rank for rank, turn in turns.items() if turn < latest}
 
     def verdict(self, evidence: AllEvidence) -> Verdict:
         """For a wait for the missing ranks that has run out."""
         return blame.place(self._never_arrived(evidence), _STAGE, self._roster.hosts, evidence)
 
+    def misnumbering(self, ranks: Collection[int]) -> Verdict | None:
+        verdict = None if self._roster.is_complete else self._roster.misnumbering(ranks)
+        return verdict and blame.place(verdict, _STAGE, self._roster.hosts)
+
     def check_numbers(self, now: float) -> None:
-        roster = self._roster
-        is_suspect = roster.strays or not roster.is_complete
-        if not is_suspect or now - roster.last_arrival < _MISNUMBERED:
+        if self._roster.is_complete or now - self._roster.last_arrival < _MISNUMBERED:
             return
-        if (verdict := roster.misnumbering()) is None:
-            return
-        if roster.is_complete:  # That process may be another job's, and this job be well.
-            self._reporter.say_once("numbers", verdict.summary)
-        else:
-            self._reporter.report(blame.place(verdict, _STAGE, roster.hosts), is_fatal=True)
+        if verdict := self.misnumbering(self._roster.having(Presence.RUNNING)):
+            self._reporter.report(verdict, is_fatal=True)
             self._reporter.end_job(())
 
     def check_missing(self, now: float, evidence: AllEvidence, *, is_waiting: bool) -> bool:

@@ -8,8 +8,8 @@ from typing import Protocol
 from ...diagnosis.evidence import Evidence
 from ...diagnosis.questions import Depth, Inspect, Inspected
 from ..link import ObserverLink
-from ..messages import Contact, JobState, Member, Presence, Remark, SaveReport
-from .roster import Roster
+from ..messages import Contact, JobMember, JobState, Presence, Remark, SaveReport
+from .roster import RankRoster
 
 #: For the hosts to answer. A light look waits a second for a silent rank, and a deep one three.
 _LIMITS = {Depth.TOTALS: 2.0, Depth.PROCFS: 1.0, Depth.LIGHT: 2.0, Depth.LIVE: 4.0}
@@ -28,7 +28,7 @@ class OwnHost(Protocol):
     is_empty: asyncio.Event
 
     @property
-    def members(self) -> list[Member]: ...
+    def members(self) -> list[JobMember]: ...
     async def examine(self, request: Inspect) -> tuple[Evidence, ...]: ...
     def hear_judge(self, message: object) -> None: ...
     def say(self, text: str) -> None: ...
@@ -46,7 +46,7 @@ class Follower:
     #: It has let a question's time run out, and is not asked again until it has answered.
     is_behind: bool = False
     #: What it has been told of other hosts' ranks, as the successor.
-    knows: dict[int, Member] = field(default_factory=dict)
+    knows: dict[int, JobMember] = field(default_factory=dict)
 
     def hear(self, answer: Inspected) -> None:
         self.is_behind = False
@@ -70,9 +70,11 @@ class Follower:
 
 
 class JobHosts:
-    def __init__(self, own: OwnHost, roster: Roster) -> None:
+    def __init__(self, own: OwnHost, roster: RankRoster) -> None:
         self._own, self.roster = own, roster
         self.followers: dict[str, Follower] = {}
+        #: False once this observer has stopped judging.
+        self.is_open = True
         self._ids = itertools.count()
 
     async def look(
@@ -104,9 +106,11 @@ class JobHosts:
 
     def share_state(self, *, is_reported: bool) -> None:
         """Tells every host how the job stands, and the successor all that it could not ask for."""
+        if not self.is_open:
+            return
         roster, successor = self.roster, next(iter(self.followers.values()), None)
         contact = successor.contact if successor else None
-        state = JobState(self._own.job.group, contact, roster.is_complete, is_reported)
+        state = JobState(self._own.job.group, contact, roster.complete_as, is_reported)
         if state != self._own.job:
             self.tell_all(state)
         if successor is None:
@@ -117,8 +121,16 @@ class JobHosts:
                 successor.knows[rank] = member
                 successor.link.send(member)
 
+    def refer_to(self, judge: Contact) -> None:
+        """Sends the followers on to another observer, which this one is to follow too."""
+        self.is_open = False
+        for follower in self.followers.values():
+            follower.link.send(self._own.job._replace(successor=judge))
+            follower.link.finish()
+
     async def part(self) -> None:
         """Lets the followers read our last messages before this process ends."""
+        self.is_open = False
         links = [follower.link for follower in self.followers.values()]
         for link in links:
             link.finish()

@@ -14,10 +14,10 @@ from ...wire.queries import FORMS
 from ..link import GREETING_LIMIT, ObserverLink
 from ..messages import (
     Arrival,
-    Introduction,
+    JobMember,
     LiveAnswer,
     LiveQuery,
-    Member,
+    ObserverHello,
     Presence,
     Remark,
     StoreAddress,
@@ -25,8 +25,8 @@ from ..messages import (
 from .arrivals import ArrivalMonitor
 from .hosts import Follower, JobHosts, OwnHost
 from .loss_monitor import LossMonitor
-from .reporter import Reporter
-from .roster import Roster
+from .reporter import JobReporter
+from .roster import RankRoster
 from .wait_monitor import WaitMonitor
 
 #: Between two checks. A larger job is checked less often, and one that is ending more.
@@ -39,17 +39,17 @@ _LINGER = 1.8
 
 class JudgingLoop:
     def __init__(
-        self, own: OwnHost, arrival: Arrival, inherited: Sequence[Member] | None = None
+        self, own: OwnHost, arrival: Arrival, inherited: Sequence[JobMember] | None = None
     ) -> None:
         """A successor has `inherited` what the last judge knew of ranks that will not rejoin."""
         self._own, self._arrival = own, arrival
         self._now = AwakeClock(_LONGEST_GAP)
         self._news = asyncio.Event()
-        #: Set once no further rank is expected.
+        #: Set once the roster is complete.
         self.has_all = asyncio.Event()
-        self.roster = roster = Roster(is_complete=own.job.is_complete)
+        self.roster = roster = RankRoster(own.job.complete_as)
         self.hosts = JobHosts(own, roster)
-        self._reporter = reporter = Reporter(own, self.hosts, kills=arrival.settings.kill)
+        self._reporter = reporter = JobReporter(own, self.hosts, kills=arrival.settings.kill)
         sees_all_hosts = arrival.store == StoreAddress() or inherited is not None
         self.arrivals = ArrivalMonitor(roster, reporter, sees_all_hosts=sees_all_hosts)
         self._make_monitors()
@@ -58,14 +58,15 @@ class JudgingLoop:
         for observer in {member.observer for member in inherited or ()} - {own.name}:
             roster.lose(0, observer)
 
-    def hear(self, message: Member | Remark) -> None:
+    def hear(self, message: JobMember | Remark) -> None:
         if isinstance(message, Remark):
             self._reporter.say_once(message.topic, message.message)
             return
         self.roster.update(self._now(), message)
+        log.debug("a rank has changed", judge=self._own.name, member=message._replace(final=None))
         has_departed = message.presence != Presence.RUNNING or message.error is not None
-        is_last = len(self.roster.holders) >= self.roster.size and not self.has_all.is_set()
-        if is_last and not self.roster.expects_more:
+        is_last = self.roster.is_complete and not self.has_all.is_set()
+        if is_last:
             self.has_all.set()
         # At once, since the next group's ranks may be near, and a scheduler may end this host.
         if is_last or (has_departed and message.observer == self._own.name):
@@ -96,7 +97,7 @@ class JudgingLoop:
         """Takes another host's observer into the job, for as long as it stays."""
         messages = link.messages()
         first = await asyncio.wait_for(anext(messages, None), GREETING_LIMIT)
-        if not isinstance(first, Introduction):
+        if not (isinstance(first, ObserverHello) and self.hosts.is_open):
             return
         is_of_another_job = self.roster.is_complete and first.group != self._own.job.group
         if is_of_another_job or first.observer in (self._own.name, *self.hosts.followers):
@@ -110,7 +111,7 @@ class JudgingLoop:
             async for message in messages:
                 if isinstance(message, Inspected):
                     follower.hear(message)
-                elif isinstance(message, Member):
+                elif isinstance(message, JobMember):
                     self.hear(message._replace(observer=follower.name))
                 elif isinstance(message, Remark):
                     self.hear(message)

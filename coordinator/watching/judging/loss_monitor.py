@@ -9,7 +9,7 @@ from ..messages import Presence
 from .arrivals import ArrivalMonitor
 from .hosts import JobHosts
 from .losses import STAGE, Loss, find_loss
-from .reporter import Reporter
+from .reporter import JobReporter
 
 #: A host that went out of sight this recently is why ranks have lost their peers.
 _JUST_LOST = 60.0
@@ -20,7 +20,7 @@ class LossMonitor:
         self,
         hosts: JobHosts,
         arrivals: ArrivalMonitor,
-        reporter: Reporter,
+        reporter: JobReporter,
         now: Callable[[], float],
     ) -> None:
         self._hosts, self._roster, self._arrivals = hosts, hosts.roster, arrivals
@@ -55,6 +55,8 @@ class LossMonitor:
 
     def _decide(self, facts: rules.FailureFacts) -> Verdict | None:
         """None if the cause lies with ranks that we have never seen, whose own observer knows."""
+        if misnumbering := self._arrivals.misnumbering(self._roster.holders):
+            return misnumbering
         has_only_victims = facts.weight == blame.Weight.VICTIM and not facts.left
         if not (has_only_victims and self._roster.expects_more):
             return rules.decide(facts)

@@ -14,7 +14,7 @@ from ...diagnosis.blame import Report, Stage
 from ...diagnosis.evidence import AllEvidence, Exited, Failed, RankError, Verdict
 from ...diagnosis.hangs.waits import Waits
 from ...diagnosis.operations import Operation
-from ..messages import Member
+from ..messages import JobMember
 from .roster import Departure
 
 STAGE = Stage("call", "in the job")
@@ -68,12 +68,13 @@ def _has_destroyed_its_world(evidence: AllEvidence, rank: int) -> bool:
 
 def _was_kept_waiting(evidence: AllEvidence, rank: int) -> bool:
     """Whether it waited on its GPU for an absent rank, as when NCCL's watchdog fires."""
-    wait = Waits(evidence, failed=[rank]).blocked.get(rank)
-    is_queued = bool(wait and wait.used and not wait.used.blocking)
-    return bool(is_queued and wait and wait.need and wait.need.absent)
+    if rank not in evidence:
+        return False
+    wait = Waits({**evidence, rank: evidence[rank]._replace(state="S")}).of(rank)
+    return bool(wait and wait.used and not wait.used.blocking and wait.need and wait.need.absent)
 
 
-def _fate(member: Member, has_lost_a_peer: bool, evidence: AllEvidence) -> _Fate:
+def _fate(member: JobMember, has_lost_a_peer: bool, evidence: AllEvidence) -> _Fate:
     error, status = member.error, member.status
     if error:
         if error.type == "KeyboardInterrupt":
@@ -99,7 +100,7 @@ def _as_victim(rank: int, error: RankError | None, wait: Operation | None) -> Fa
     return Failed(rank, None, error or stand_in._replace(lost_peer=True))
 
 
-def _own_report(member: Member) -> Report:
+def _own_report(member: JobMember) -> Report:
     if member.error:
         return Failed(member.rank, None, member.error)
     return Exited(member.rank, member.status, notes=member.notes)
@@ -107,7 +108,7 @@ def _own_report(member: Member) -> Report:
 
 def _first_to_be_ended(
     departures: list[Departure], fates: Mapping[int, _Fate], lost: Collection[int]
-) -> Member | None:
+) -> JobMember | None:
     """The rank that a signal from outside has taken from a job that was well until then."""
     first_victim: float | None = None
     for member, at in departures:
@@ -165,7 +166,7 @@ def find_loss(
 
 
 def _has_ended_the_job(
-    members: Mapping[int, Member],
+    members: Mapping[int, JobMember],
     fates: Mapping[int, _Fate],
     reports: Mapping[int, Report],
     running: Collection[int],

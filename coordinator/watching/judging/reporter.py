@@ -32,7 +32,7 @@ def _reworded(hint: str) -> str:
     return hint
 
 
-class Reporter:
+class JobReporter:
     def __init__(self, own: OwnHost, hosts: JobHosts, *, kills: bool) -> None:
         self._own, self._hosts, self._kills = own, hosts, kills
         #: A failure has been reported, so what follows from it is not.

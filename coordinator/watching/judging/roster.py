@@ -1,12 +1,13 @@
 """Which process is which rank of the job, and what has become of it. It does no I/O."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ...diagnosis.evidence import Evidence, Verdict
 from ...model.errors import FailureKind
 from ...model.text import group_ranks, minority, name_ranks
-from ..messages import LARGEST_JOB, Member, Presence
+from ..messages import LARGEST_JOB, JobMember, Presence
 
 _NUMBERING = (
     "Each process must give init_process_group a rank of its own, from 0 to world_size - 1, and "
@@ -17,25 +18,29 @@ _NUMBERING = (
 class Departure(NamedTuple):
     """A rank that has raised or ended, and when the judge first heard of that."""
 
-    member: Member
+    member: JobMember
     at: float
 
 
-class Roster:
-    def __init__(self, *, is_complete: bool = False) -> None:
+class RankRoster:
+    def __init__(self, complete_as: tuple[int, int] | None = None) -> None:
         #: By rank: the process that has that number.
-        self.holders: dict[int, Member] = {}
+        self.holders: dict[int, JobMember] = {}
         #: By key: running processes whose number is taken, or is not one of the job's.
-        self.strays: dict[object, Member] = {}
+        self.strays: dict[object, JobMember] = {}
         self._departed_at: dict[int, float] = {}
         #: By rank: when it went out of sight.
         self.unseen_at: dict[int, float] = {}
         self._sizes: Counter[int] = Counter()
-        #: All ranks have been running at once. From then on, nobody takes an ended rank's place.
-        self.is_complete = is_complete
+        #: As in `JobState`. Until it is set, a new process may take an ended rank's place.
+        self.complete_as = complete_as
         self.last_arrival = 0.0
         #: How often a new process has taken an ended one's number, as after a restart.
         self.replacements = 0
+
+    @property
+    def is_complete(self) -> bool:
+        return self.complete_as is not None
 
     @property
     def size(self) -> int:
@@ -75,9 +80,10 @@ class Roster:
     def having(self, presence: Presence) -> set[int]:
         return {rank for rank, member in self.holders.items() if member.presence == presence}
 
-    def update(self, now: float, member: Member) -> None:
+    def update(self, now: float, member: JobMember) -> None:
         holder = self.holders.get(member.rank)
         is_valid = 0 <= member.rank < member.size <= LARGEST_JOB
+        is_valid &= self.complete_as in (None, (member.size, member.turn))
         is_running = member.presence == Presence.RUNNING
         if is_valid and holder and holder.key == member.key:
             self._hold(now, member)
@@ -95,14 +101,14 @@ class Roster:
             if member.observer == observer and member.presence == Presence.RUNNING:
                 self.update(now, member._replace(presence=Presence.UNSEEN))
 
-    def misnumbering(self) -> Verdict | None:
-        """If running processes have given a number twice, or do not agree on the job's size."""
-        running = {rank: self.holders[rank] for rank in self.having(Presence.RUNNING)}
-        if not all(each.is_first for each in (*running.values(), *self.strays.values())):
+    def misnumbering(self, ranks: Collection[int]) -> Verdict | None:
+        """If a number has been given twice, or these ranks do not agree on the job's size."""
+        members = {rank: self.holders[rank] for rank in ranks}
+        if not all(each.is_first for each in (*members.values(), *self.strays.values())):
             return None  # Some may be in a group that the others leave out, and meet them later.
-        sides = group_ranks(running, lambda member: member.size)
+        sides = group_ranks(members, lambda member: member.size)
         if len(sides) > 1:
-            given = (f"{name_ranks(ranks)} gave world_size={size}" for size, ranks in sides.items())
+            given = (f"{name_ranks(side)} gave world_size={size}" for size, side in sides.items())
             culprits, summary = minority(sides.values()), ", ".join(given)
         elif strays := list(self.strays.values()):
             culprits, summary = tuple(sorted({s.rank for s in strays})), self._claims(strays[0])
@@ -110,17 +116,17 @@ class Roster:
             return None
         return Verdict(FailureKind.MISMATCH, culprits, summary, hints=(_NUMBERING,))
 
-    def _claims(self, stray: Member) -> str:
+    def _claims(self, stray: JobMember) -> str:
         holder, missing = self.holders.get(stray.rank), self.missing
         who = " and ".join(f"pid {each.pid} on {each.host}" for each in (holder, stray) if each)
         what = "was taken twice" if holder else f"is not in a job of {stray.size} ranks"
         nobody = f"; nobody has joined as {name_ranks(missing)}" if missing else ""
         return f"rank {stray.rank} {what}, by {who}{nobody}"
 
-    def _is_vacant(self, holder: Member) -> bool:
+    def _is_vacant(self, holder: JobMember) -> bool:
         return not self.is_complete and holder.presence != Presence.RUNNING
 
-    def _take(self, now: float, member: Member) -> None:
+    def _take(self, now: float, member: JobMember) -> None:
         if earlier := self.holders.get(member.rank):
             self.replacements += 1
             self._sizes -= Counter([earlier.size])
@@ -129,10 +135,13 @@ class Roster:
         self._sizes[member.size] += 1
         self.last_arrival = now
         self._hold(now, member)
-        if len(self.holders) == member.size and len(self._sizes) == 1:
-            self.is_complete |= len(self.having(Presence.RUNNING)) == member.size
+        if len(self.holders) == member.size and not self.is_complete:
+            # While groups follow each other quickly, some ranks may be in the next one already.
+            states = {(each.presence, each.size, each.turn) for each in self.holders.values()}
+            if states == {(Presence.RUNNING, member.size, member.turn)}:
+                self.complete_as = member.size, member.turn
 
-    def _hold(self, now: float, member: Member) -> None:
+    def _hold(self, now: float, member: JobMember) -> None:
         self.holders[member.rank] = member
         if member.presence == Presence.UNSEEN:
             self.unseen_at.setdefault(member.rank, now)

@@ -7,17 +7,18 @@ from ...diagnosis.evidence import WHOLE_JOB, AllEvidence, Evidence, Verdict
 from ...diagnosis.hangs.explain import explain
 from ...diagnosis.hangs.stragglers import WaitSample
 from ...diagnosis.hangs.waits import Waits
-from ...diagnosis.judge import Findings, Judge, describe_holdup, waits_without
+from ...diagnosis.judge import Findings, Judge, describe_holdup
 from ...diagnosis.operations import WaitTotals
 from ...diagnosis.questions import Depth
 from ...diagnosis.reminders import Work
 from ...model.spec import Timeouts
 from ...model.text import name_ranks, shorten
+from ..messages import Presence
 from . import idle
 from .arrivals import ArrivalMonitor
 from .hosts import JobHosts
 from .losses import STAGE
-from .reporter import Reporter
+from .reporter import JobReporter
 
 #: A wait of this age has the ranks looked at. Without one, they are every so often.
 _LONG_WAIT, _EVERY_SO_OFTEN = 0.25, 10.0
@@ -32,7 +33,7 @@ class WaitMonitor:
         self,
         hosts: JobHosts,
         arrivals: ArrivalMonitor,
-        reporter: Reporter,
+        reporter: JobReporter,
         now: Callable[[], float],
         stall: float,
     ) -> None:
@@ -81,9 +82,12 @@ class WaitMonitor:
             self._reporter.note = ""
 
     async def _look(self) -> None:
-        left = self._roster.gone_for_good
+        left, holders = self._roster.gone_for_good, dict(self._roster.holders)
         in_doubt = self._roster.final_evidence.keys() - left
         answers = await self._hosts.look(Depth.LIGHT)
+        if any(self._roster.holders[rank].key != each.key for rank, each in holders.items()):
+            return  # Some of it may be about the process that had that number before.
+        in_doubt |= self._arrivals.of_another_group(answers)
         evidence = {rank: seen for rank, seen in answers.items() if rank not in in_doubt}
         self._looked_at = now = self._now()
         living = [seen for rank, seen in evidence.items() if rank not in left]
@@ -119,9 +123,15 @@ class WaitMonitor:
             if seconds >= _WHILE_IT_COMPUTES or not is_computing:
                 await self._remind(seconds)
 
+    async def _look_closely(self) -> AllEvidence:
+        """With stacks and sources, and without the ranks that may be another group's."""
+        evidence, roster = await self._hosts.look(Depth.LIVE), self._roster
+        doubtful = self._arrivals.of_another_group(evidence)
+        doubtful |= set() if roster.is_complete else roster.having(Presence.MOVED_ON)
+        return {rank: seen for rank, seen in evidence.items() if rank not in doubtful}
+
     async def _remind(self, seconds: float) -> None:
-        left = self._roster.final_evidence.keys()
-        waits = waits_without(await self._hosts.look(Depth.LIVE), left)
+        waits, left = Waits(await self._look_closely()), self._roster.final_evidence.keys()
         if any(map(waits.of, waits.evidence)):
             line, details = describe_holdup(waits, waits.evidence.keys() - left)
             headline = f"no progress for {seconds:.0f} s; {line}"
@@ -130,7 +140,7 @@ class WaitMonitor:
     async def _fail(self, deadlock: Verdict | None, stuck: Collection[int]) -> None:
         """For a deadlock, or without one for a stall."""
         if not self._reporter.is_reported:
-            evidence = await self._hosts.look(Depth.LIVE)
+            evidence = await self._look_closely()
             placed = deadlock and blame.place(deadlock, STAGE, self._roster.hosts, evidence)
             if (verdict := placed or self._stalled(evidence)) is None:
                 return

@@ -5,7 +5,8 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
@@ -19,13 +20,13 @@ from ...probe.side_thread import SideThread
 from ...probe.view.viewer import Viewer
 from ...system import log
 from ...wire.exceptions import describe
-from ..messages import Admitted, Arrival, Goodbye, MovedOn, Remark, StoreAddress
+from ..messages import Admitted, Arrival, Goodbye, MovedOn, Remark, StoreAddress, TurnedAway
 from ..stderr import say
 from .observer_link import reach_observer
 from .working_thread import working_thread
 
 #: An observer that is about to go turns a rank away, and the rank then starts the next.
-_ATTEMPTS = 4
+_ATTEMPTS = 8
 #: For a last message to leave, which normally takes a fraction of a millisecond.
 _LAST_WORDS = 0.25
 
@@ -74,11 +75,13 @@ def store_address(store: object) -> StoreAddress:
 class WatchedRank:
     """Is made on the thread that calls `init_process_group`. Raises if it can't be watched."""
 
-    def __init__(self, arrival: Arrival) -> None:
+    def __init__(
+        self, arrival: Arrival, hook_again: Callable[[contextlib.ExitStack], None]
+    ) -> None:
         self._arrival, self._pid = arrival, os.getpid()
         self._side: SideThread | None = None
         self._admitted: Admitted | None = None
-        self._attempts = 0
+        self._attempts, self._connecting = 0, threading.Lock()
         self._remarks: list[Remark] = []
         #: torch has made the default group's client of the store, and the user has not.
         self.has_own_client = False
@@ -87,8 +90,10 @@ class WatchedRank:
             self._probe = probe = Probe(arrival.rank, arrival.size, self._remark, undo)
             self._viewer, self._first_thread = Viewer(probe.log), probe.log.main_thread
             probe.record(self._is_shared, self._is_own_client)
+            hook_again(undo)
             record_loaded_engines(probe, undo)
-            self._connect()
+            with self._connecting:
+                self._connect()
             self._prepare_goodbye(undo)
             self._undo = undo.pop_all()
 
@@ -96,8 +101,11 @@ class WatchedRank:
         self._probe.log.sites.threads.clear()  # Whichever thread communicates next does the work.
 
     def move_on(self) -> None:
-        side, self._side = self._side, None
-        if side and os.getpid() == self._pid:
+        # The side thread may be on its way to another observer, unless this process is a fork.
+        is_ours = os.getpid() == self._pid
+        with self._connecting if is_ours else contextlib.nullcontext():
+            side, self._side = self._side, None
+        if side and is_ours:
             side.send(MovedOn(), _LAST_WORDS)
             side.stop()
         self._undo.close()
@@ -124,8 +132,8 @@ class WatchedRank:
         if self._side:
             self._side.send(remark)
 
-    def _hear(self, message: Admitted) -> None:
-        self._admitted = message
+    def _hear(self, message: Admitted | TurnedAway) -> None:
+        self._admitted = message if isinstance(message, Admitted) else None
 
     def _view(self, depth: Depth) -> RankView:
         with log.ignoring("find the thread that does the rank's work", Exception):
@@ -134,15 +142,16 @@ class WatchedRank:
 
     def _lost(self, side: SideThread) -> None:
         side.stop()
-        if side is not self._side:
-            return
         why = "its observer has ended"
-        if self._admitted is None and self._attempts < _ATTEMPTS:
-            try:
-                self._connect()
+        with self._connecting:
+            if side is not self._side:
                 return
-            except Exception as error:
-                why = f"no observer could be started ({error})"
+            if self._admitted is None and self._attempts < _ATTEMPTS:
+                try:
+                    self._connect()
+                    return
+                except Exception as error:
+                    why = f"no observer could be started ({error})"
         if self._admitted is None or self._admitted.speaks:
             say(f"the job goes on unwatched on {os.uname().nodename}, because {why}")
         self._admitted = Admitted(speaks=False)

@@ -18,9 +18,10 @@ def working_thread(first: int, log: LogWriter) -> int:
     communicating = log.sites.threads
     with no_collection():
         frames = sys._current_frames()
+    # First, or a cycle would keep the other frames alive, and with them a destroyed group.
+    del frames[threading.get_ident()]
     if first in frames and first in communicating:
         return first
-    del frames[threading.get_ident()]
     in_users_code = [
         thread
         for thread, frame in frames.items()
