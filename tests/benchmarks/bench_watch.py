@@ -14,6 +14,7 @@ import psutil
 from coordinator.diagnosis.judge import Judge
 from coordinator.diagnosis.questions import Inspected
 from coordinator.watching import link
+from coordinator.watching.host.observing import OBJECTS_PER_COLLECTION
 from tests.benchmarks.bench_verdicts import different, pipeline, skipped
 from tests.benchmarks.measure import Row
 from tests.diagnosis.samples import World
@@ -88,12 +89,12 @@ def steps(ranks, count):
 
 
 def one_pair():
-    """The milliseconds of a step, watched and not; and the observer's MiB and share of a core."""
+    """A step's milliseconds, the percent that the watch adds, and the observer's MiB and CPU."""
     with job(TRAINING, True) as (watched, folder), job(TRAINING, False) as (plain, _):
         samples = {True: [], False: []}
-        for turn in range(31):
+        for turn in range(81):
             for is_watched in (True, False)[:: -1 if turn % 2 else 1]:
-                samples[is_watched].append(steps(watched if is_watched else plain, 10))
+                samples[is_watched].append(steps(watched if is_watched else plain, 3))
         (observer,) = (each for each in processes_in(folder) if each.name() == "coord-observer")
 
         def used():
@@ -104,8 +105,8 @@ def one_pair():
         steps(watched, 200)
         cpu, seconds = (after - earlier for earlier, after in zip(before, used(), strict=True))
         memory = psutil.Process(observer.pid).memory_info().rss / 2**20
-    on, off = (statistics.mean(samples[each][1:]) for each in (True, False))
-    return on, off, memory, 100 * cpu / seconds
+    slower = [100 * (on / off - 1) for on, off in zip(*samples.values(), strict=True)][1:]
+    return statistics.median(samples[False]), statistics.median(slower), memory, 100 * cpu / seconds
 
 
 def judging(hang):
@@ -130,15 +131,17 @@ def judging(hang):
 
 def run():
     starts = {True: [], False: []}
-    for turn in range(10):
+    for turn in range(20):
         for watched in (True, False)[:: -1 if turn % 2 else 1]:
             starts[watched].append(start(watched))
-    on, off, memory, cpu = map(list, zip(*(one_pair() for _ in range(5)), strict=True))
+    later = [on - off for on, off in zip(*starts.values(), strict=True)]
+    step, slower, memory, cpu = map(list, zip(*(one_pair() for _ in range(7)), strict=True))
     entry = [float(subprocess.check_output([sys.executable, "-c", ENTRY_POINT])) for _ in range(7)]
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
     slowest = [max(map(judging, (skipped, different, pipeline))) for _ in range(3)]
     return [
-        Row("A DDP step, watched", "ms", on, floor_name="unwatched", floor=off),
-        Row("Start of 2 ranks, watched", "s", starts[True], "", [], "unwatched", starts[False]),
+        Row("Added to a DDP step", "%", slower, floor_name="a step, in ms", floor=step),
+        Row("Added to the start", "s", later, floor_name="unwatched", floor=starts[False]),
         Row("An observer's memory", "MiB", memory),
         Row("An observer's CPU", "% of a core", cpu),
         Row("`import torch` without the variable, added", "ms", entry),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import os
 import resource
@@ -25,6 +26,8 @@ _FIRST_RANK_LIMIT = 10.0
 #: For a report to be written before its job is ended, and before this process goes.
 _OUTPUT_LIMIT = 2.0
 _MOST_ARRIVING = 1024
+#: A large job's evidence is millions of tuples, and the usual collections would double its cost.
+OBJECTS_PER_COLLECTION = 200_000
 
 
 class WatchedHost:
@@ -149,6 +152,7 @@ class WatchedHost:
 def observe(listener: int) -> NoReturn:
     """Its signals are blocked from the start, since schedulers send theirs to all of a job."""
     processes.set_name("coord-observer")
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):  # The judge has a connection for each host.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
