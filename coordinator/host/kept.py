@@ -14,6 +14,7 @@ import socket
 from typing import NamedTuple
 
 from ..system import log
+from ..system.executors import until_readable
 from ..system.syscalls import is_same_user
 from ..wire import kept
 from ..wire.channel import hang_up
@@ -106,12 +107,7 @@ def _share(file: _HeldFile) -> None:
 
 
 async def _receive(sock: socket.socket) -> tuple[bytes, list[int]]:
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(sock, readable.set)
-    try:
-        await readable.wait()
-    finally:
-        loop.remove_reader(sock)
+    await until_readable(sock)
     return kept.receive_packet(sock)
 
 

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import queue
+import socket
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
@@ -81,6 +82,22 @@ def call_soon(loop: asyncio.AbstractEventLoop, work: Callable[..., object], *arg
 def wake(loop: asyncio.AbstractEventLoop, future: asyncio.Future[T], value: T) -> None:
     """Complete `future` from any thread, unless it was cancelled."""
     call_soon(loop, lambda: None if future.done() else future.set_result(value))
+
+
+async def until_readable(sock: socket.socket) -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(sock)
+
+
+async def until_set(event: asyncio.Event, seconds: float) -> None:
+    """Waits at most that long. Python 3.11's `wait_for` would lose a cancellation at the set."""
+    with contextlib.suppress(TimeoutError):  # The caller looks at the event, if it cares.
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from ...observer.observer import ObservedRank
 from ...oplog.reader import LogReader
 from ...system import procfs
 from ...system.cgroup import oom_kills
+from ...system.executors import until_readable
 from ...system.processes import foreign_status
 from ...system.syscalls import peer_of, pidfd_send_signal
 from ...wire.channel import Channel
@@ -179,12 +180,7 @@ class ForeignRank(ObservedRank):
 
 async def receive_descriptors(sock: socket.socket) -> list[int]:
     """Those that a rank sends first: its log, its pidfd and its stderr."""
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(sock, readable.set)
-    try:
-        await readable.wait()
-    finally:
-        loop.remove_reader(sock)
+    await until_readable(sock)
     _, descriptors, _, _ = socket.recv_fds(sock, 1, 3)
     if len(descriptors) < 3:
         raise ConnectionError("that was no rank")

@@ -15,6 +15,7 @@ from typing import Any
 
 from ...diagnosis.questions import Inspect, Inspected
 from ...system import log
+from ...system.executors import until_set
 from ...wire.acceptor import Acceptor
 from ..judging.hosts import OwnHost
 from ..judging.loop import JudgingLoop
@@ -99,13 +100,9 @@ class ObserverRole:
 
     async def _look_for_a_judge(self, judging: JudgingLoop) -> ObserverLink | None:
         """Offers to be the judge for as long as ranks are missing, unless another answers."""
-
-        async def wait_for_all(seconds: float) -> None:
-            with contextlib.suppress(TimeoutError):  # Some are still missing.
-                await asyncio.wait_for(judging.has_all.wait(), seconds)
-
         store, pause = self._arrival.store, _FIRST_PAUSE
-        await wait_for_all(_LONGEST_PAUSE if store.path else pause)  # Better to make no file.
+        # A job on one host should not find a file of ours beside its store.
+        await until_set(judging.has_all, _LONGEST_PAUSE if store.path else pause)
         if store == StoreAddress() or judging.roster.is_complete:
             return None
         self._listen()
@@ -121,7 +118,7 @@ class ObserverRole:
                             judging.hosts.refer_to(contact)
                             return link
                         contact = await meeting.propose(replacing=True)
-                await wait_for_all(pause := min(1.3 * pause, _LONGEST_PAUSE))
+                await until_set(judging.has_all, pause := min(1.3 * pause, _LONGEST_PAUSE))
         if not judging.hosts.followers and self._acceptor:
             self._acceptor.close()
             self._acceptor = None
@@ -153,7 +150,7 @@ class ObserverRole:
             contextlib.closing(await ObserverLink.accept(sock)) as link,
         ):
             if not self._judging:  # It may have noticed the old judge's end before we have.
-                await asyncio.wait_for(self._has_taken_over.wait(), _TAKEOVER_LIMIT)
+                await until_set(self._has_taken_over, _TAKEOVER_LIMIT)
             if self._judging:
                 await self._judging.serve(link)
 

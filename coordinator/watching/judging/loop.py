@@ -1,7 +1,6 @@
 """The judge of a watched job: it hears every host, runs the monitors, and answers queries."""
 
 import asyncio
-import contextlib
 import json
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ from ...diagnosis.report.activity import Activity
 from ...diagnosis.report.inspection import Inspection
 from ...system import log
 from ...system.clock import AwakeClock
+from ...system.executors import until_set
 from ...wire.queries import FORMS
 from ..link import GREETING_LIMIT, ObserverLink
 from ..messages import (
@@ -87,8 +87,7 @@ class JudgingLoop:
                 break
             pause = max(_INTERVAL, self.roster.size / _RANKS_PER_SECOND)
             is_ending = is_empty or self._losses.is_failing
-            with contextlib.suppress(TimeoutError):  # There is no news.
-                await asyncio.wait_for(self._news.wait(), _WHILE_ENDING if is_ending else pause)
+            await until_set(self._news, _WHILE_ENDING if is_ending else pause)
         await self._losses.check(is_last_chance=True)
         self.hosts.share_state(is_reported=self._reporter.is_reported)
         await self.hosts.part()
