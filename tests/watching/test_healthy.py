@@ -265,3 +265,15 @@ def test_a_look_at_a_rank_keeps_none_of_its_objects_alive(job):
     job.start(body, 2).says("no progress")
     job.allow("on")
     assert job.ends() == [0, 0]
+
+
+@pytest.mark.long
+def test_a_rank_that_compiles_is_named_only_after_a_minute(job):
+    init = f"import torch._dynamo; torch.compile(torch.cos, backend='eager')(torch.ones(1)); {INIT}"
+    body = """
+        rank or torch.compile(lambda x: x + 1, backend=lambda *_: until("never"))(torch.ones(1))
+        total()
+    """
+    job.start(body, 2, init=init)
+    (line,) = wait_until(lambda: job.said, 2 * PATIENCE)
+    assert 50 <= int(line.split()[3]) < 100

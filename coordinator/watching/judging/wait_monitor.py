@@ -14,7 +14,7 @@ from ...diagnosis.reminders import Work
 from ...model.spec import Timeouts
 from ...model.text import name_ranks, shorten
 from ..messages import Presence
-from . import idle
+from . import usual_waits
 from .arrivals import ArrivalMonitor
 from .hosts import JobHosts
 from .losses import STAGE
@@ -22,8 +22,8 @@ from .reporter import JobReporter
 
 #: A wait of this age has the ranks looked at. Without one, they are every so often.
 _LONG_WAIT, _EVERY_SO_OFTEN = 0.25, 10.0
-#: From the first look at a wait to the first reminder; and the same if the awaited rank computes.
-_FIRST_REMINDER, _WHILE_IT_COMPUTES = 3.4, 6.0
+#: From the first look at a wait to the first reminder, by what the awaited rank does.
+_FIRST_REMINDER, _WHILE_IT_COMPUTES, _WHILE_IT_COMPILES = 3.4, 6.0, 50.0
 #: A rank that has used this many seconds of CPU since the last look computes.
 _COMPUTING = 0.1
 
@@ -109,7 +109,7 @@ class WaitMonitor:
             await self._fail(found.deadlock, waiting if is_hopeless else ())
         elif not (is_starting or self._reporter.is_reported):
             self._reporter.note = ""
-            if waiting and not idle.waits_for_requests(found.waits):
+            if waiting and not usual_waits.waits_for_requests(found.waits):
                 await self._speak_of_waits(found, [seen.rank for seen in living], cpu_before)
 
     async def _speak_of_waits(
@@ -118,9 +118,11 @@ class WaitMonitor:
         holdups = self.judge.holdups(Work(WHOLE_JOB, "", living, living))
         self._reporter.note = f"waiting for {name_ranks(holdups)}" if holdups else ""
         used = [self._cpu_seconds.get(rank, 0) - cpu_before.get(rank, 0) for rank in holdups]
-        is_computing = min(used, default=0) > _COMPUTING
+        patience = _WHILE_IT_COMPUTES if min(used, default=0) > _COMPUTING else 0.0
+        if holdups and all(usual_waits.compiles(found.waits.evidence[rank]) for rank in holdups):
+            patience = _WHILE_IT_COMPILES
         for _, seconds in found.reminders:
-            if seconds >= _WHILE_IT_COMPUTES or not is_computing:
+            if seconds >= patience:
                 await self._remind(seconds)
 
     async def _look_closely(self) -> AllEvidence:

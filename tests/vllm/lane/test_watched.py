@@ -43,6 +43,7 @@ def test_a_rank_that_hangs_in_a_step_is_named_with_its_line(sandbox, nodes):
 
     shape = {"nnodes": 2, "master_addr": "127.0.0.1", "master_port": 29600} if nodes > 1 else {}
     with contextlib.ExitStack() as stack:
+        stack.callback(lambda: [segment.unlink() for segment in sandbox.new_segments()])
         programs = [server := stack.enter_context(sandbox.serve(WATCHED, **STOCK, **shape))]
         if nodes > 1:  # Another name for the store gives it an observer of its own.
             shape |= {"master_addr": "127.0.0.2", "node_rank": 1, "headless": True}
@@ -62,5 +63,3 @@ def test_a_rank_that_hangs_in_a_step_is_named_with_its_line(sandbox, nodes):
         assert "rank 0 waits in " in line
         for process in sandbox.processes():  # A server with a hung worker does not end by itself.
             process.kill()
-    for segment in sandbox.new_segments():
-        segment.unlink()

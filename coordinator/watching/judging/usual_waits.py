@@ -1,7 +1,6 @@
-"""Tells a server that waits for requests from a job that hangs. It does no I/O.
+"""Knows the waits of healthy jobs that are not worth a reminder. It does no I/O.
 
-In many servers one rank waits for a request, and the others wait for it to broadcast that. Stacks
-decide only whether to remind the user here, and never a verdict.
+Stacks decide only whether to remind the user here, and never a verdict.
 """
 
 from ...diagnosis import stacks
@@ -17,6 +16,16 @@ _LISTENING = (
     ("/multiprocessing/queues.py", "get"),
     ("/zmq/sugar/poll.py", "poll"),
 )
+#: torch is in one of these files while it compiles, and not while it runs what it has compiled.
+_COMPILING = (
+    *("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py"),
+    *("/torch/_inductor/codecache.py", "/torch/utils/cpp_extension.py"),
+)
+
+
+def compiles(seen: Evidence) -> bool:
+    """Ranks often do so in turn, for a lock on the cache or because one has found it warm."""
+    return any(frame.file.endswith(_COMPILING) for frame in seen.stack)
 
 
 def _listens(seen: Evidence) -> bool:
@@ -30,7 +39,10 @@ def _listens(seen: Evidence) -> bool:
 
 
 def waits_for_requests(waits: Waits) -> bool:
-    """Whether all that wait do so for a broadcast, from a rank that listens for work."""
+    """Whether all that wait do so for a broadcast, from a rank that listens for work.
+
+    Many servers are idle in that way.
+    """
     waiting = {rank: wait for rank in waits.evidence if (wait := waits.of(rank))}
     if not all(family(wait.operation.op) in FROM_ROOT for wait in waiting.values()):
         return False
