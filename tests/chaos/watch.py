@@ -38,7 +38,7 @@ def ours(job):
     """Observers, from the first moment of their start."""
 
     def is_ours(process):
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             return "coordinator.watching.host.start" in process.cmdline()
 
     return list(filter(is_ours, processes_in(job.folder)))
@@ -56,7 +56,7 @@ def strike(job, fault, rng):
     """Returns what it has hit, or None if there was nothing to hit yet."""
     if not (found := ours(job)):
         return None
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error, OSError):
         target = rng.choice(found)
         connections = target.net_connections()
         ports = [each.laddr.port for each in connections if each.status == "LISTEN"]

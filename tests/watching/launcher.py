@@ -92,7 +92,7 @@ def reserved_port():
 
 def processes_in(folder):
     def is_inside(process):
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             return process.status() != "zombie" and process.cwd() == str(folder)
 
     return list(filter(is_inside, psutil.process_iter()))
@@ -152,7 +152,7 @@ class Job(contextlib.ExitStack):
 
     def observers(self):
         def is_observer(process):
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 return process.name() == "coord-observer"
 
         return list(filter(is_observer, processes_in(self.folder)))
@@ -161,7 +161,7 @@ class Job(contextlib.ExitStack):
         """That of the rank which was started as the `number`th, once it has admitted that rank."""
 
         def holds_its_log(process):
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 return any(f.path.endswith(f"/{number}.log") for f in process.open_files())
 
         return wait_until(lambda: list(filter(holds_its_log, self.observers())), PATIENCE)[0]

@@ -177,6 +177,7 @@ def test_junk_at_the_judges_port_harms_neither_the_job_nor_its_verdict(job):
     assert "rank 2 calls barrier" in job.says("deadlock")
 
 
+@pytest.mark.filterwarnings("ignore:TCPStore use_libuv")  # torch 2.16 has only that one.
 @pytest.mark.parametrize("use_libuv", [True, False])
 async def test_the_installed_torchs_store_understands_our_request(use_libuv, capfd):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, use_libuv=use_libuv)

@@ -48,6 +48,13 @@ def test_a_rank_that_ended_before_all_had_come_proves_nothing_and_is_replaced():
     assert roster.gone_for_good == {0}
 
 
+def test_a_wrong_size_is_named_also_once_the_others_have_ended_but_not_after_a_restart():
+    first, odd = [member(rank, size=3) for rank in (0, 1)], member(2, size=4)
+    gone = [ended(rank, 0, size=3) for rank in (0, 1)]
+    assert roster_of(*first, odd, *gone).misnumbering().ranks == (2,)
+    assert roster_of(*first, *gone, odd).misnumbering() is None
+
+
 @pytest.mark.parametrize(("size", "is_held"), [(65536, True), (65537, False), (-1, False)])
 def test_a_job_may_have_65536_ranks(size, is_held):
     assert bool(roster_of(member(0, size=size)).holders) == is_held

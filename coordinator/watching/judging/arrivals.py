@@ -1,6 +1,5 @@
 """Speaks of ranks that have not joined the watch, or have joined under a wrong number."""
 
-from collections.abc import Collection
 
 from ...diagnosis import blame
 from ...diagnosis.blame import Stage
@@ -9,7 +8,6 @@ from ...diagnosis.hangs.waits import Waits
 from ...diagnosis.hangs.wording import conjugate, describe
 from ...model.errors import FailureKind
 from ...model.text import name_ranks
-from ..messages import Presence
 from ..settings import VARIABLE
 from .reporter import JobReporter
 from .roster import RankRoster
@@ -57,14 +55,14 @@ class ArrivalMonitor:
         """For a wait for the missing ranks that has run out."""
         return blame.place(self._never_arrived(evidence), _STAGE, self._roster.hosts, evidence)
 
-    def misnumbering(self, ranks: Collection[int]) -> Verdict | None:
-        verdict = None if self._roster.is_complete else self._roster.misnumbering(ranks)
+    def misnumbering(self) -> Verdict | None:
+        verdict = None if self._roster.is_complete else self._roster.misnumbering()
         return verdict and blame.place(verdict, _STAGE, self._roster.hosts)
 
     def check_numbers(self, now: float) -> None:
         if self._roster.is_complete or now - self._roster.last_arrival < _MISNUMBERED:
             return
-        if verdict := self.misnumbering(self._roster.having(Presence.RUNNING)):
+        if verdict := self.misnumbering():
             self._reporter.report(verdict, is_fatal=True)
             self._reporter.end_job(())
 

@@ -55,7 +55,7 @@ class LossMonitor:
 
     def _decide(self, facts: rules.FailureFacts) -> Verdict | None:
         """None if the cause lies with ranks that we have never seen, whose own observer knows."""
-        if misnumbering := self._arrivals.misnumbering(self._roster.holders):
+        if misnumbering := self._arrivals.misnumbering():
             return misnumbering
         has_only_victims = facts.weight == blame.Weight.VICTIM and not facts.left
         if not (has_only_victims and self._roster.expects_more):

@@ -1,7 +1,6 @@
 """Which process is which rank of the job, and what has become of it. It does no I/O."""
 
 from collections import Counter
-from collections.abc import Collection
 from typing import NamedTuple
 
 from ...diagnosis.evidence import Evidence, Verdict
@@ -101,9 +100,11 @@ class RankRoster:
             if member.observer == observer and member.presence == Presence.RUNNING:
                 self.update(now, member._replace(presence=Presence.UNSEEN))
 
-    def misnumbering(self, ranks: Collection[int]) -> Verdict | None:
-        """If a number has been given twice, or these ranks do not agree on the job's size."""
-        members = {rank: self.holders[rank] for rank in ranks}
+    def misnumbering(self) -> Verdict | None:
+        """If a number has been given twice, or the ranks do not agree on the job's size."""
+        # One that had ended before the last came may be of an earlier attempt, with another size.
+        earlier = {rank for rank, at in self._departed_at.items() if at < self.last_arrival}
+        members = {rank: each for rank, each in self.holders.items() if rank not in earlier}
         if not all(each.is_first for each in (*members.values(), *self.strays.values())):
             return None  # Some may be in a group that the others leave out, and meet them later.
         sides = group_ranks(members, lambda member: member.size)
