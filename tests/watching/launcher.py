@@ -122,7 +122,8 @@ class Job(contextlib.ExitStack):
         numbers = range(ranks) if isinstance(ranks, int) else ranks
         script = self.folder / f"train{len(self.ranks) or ''}.py"
         call = "" if watch is None else f"coordinator.watch({watch})"
-        script.write_text(f"{HEAD}{call}\n{textwrap.dedent(init)}\n{textwrap.dedent(body)}\n")
+        parts = HEAD, call, textwrap.dedent(init), "mark(f'made{rank}')", textwrap.dedent(body)
+        script.write_text("\n".join(parts))
         for number in numbers:
             variables = {"RANK": number, "WORLD_SIZE": size or len(numbers)}
             variables |= {"MASTER_ADDR": f"127.0.0.{1 + number % hosts}", "MASTER_PORT": self.port}

@@ -49,14 +49,14 @@ def test_kill_does_not_wait_for_handlers_that_a_deadlock_keeps_from_running(job)
 
 
 def test_at_a_stall_a_rank_gets_to_save_its_work(job):
-    job.start(SAVING.format(seconds=2, then="saved"), 2, watch="kill=True, stall=1").ranks[0].wait()
+    job.start(SAVING.format(seconds=2, then="saved"), 2, watch="kill=True, stall=3").ranks[0].wait()
     assert (job.folder / "saved").exists()
     assert "rank 0 is in until" in job.says("timeout")
 
 
 @pytest.mark.long
 def test_a_save_gets_30_seconds_and_no_more(job):
-    job.start(SAVING.format(seconds=28, then="never"), 2, watch="kill=True, stall=1").says("time")
+    job.start(SAVING.format(seconds=28, then="never"), 2, watch="kill=True, stall=3").says("time")
     began = time.monotonic()
     assert job.ranks[0].wait() == -signal.SIGKILL
     assert (job.folder / "saved").exists()
@@ -69,7 +69,7 @@ def test_a_job_that_goes_on_after_a_stall_is_reported_at_its_next_failure_too(jo
         for _ in range(200): total(); time.sleep(0.01)
         dist.barrier() if rank == 1 else total()
     """
-    job.start(body, watch="stall=1").says("timeout")
+    job.start(body, watch="stall=3").says("timeout in the job")
     job.allow("on")
     assert "rank 1 calls barrier" in job.says("deadlock")
 
@@ -158,7 +158,7 @@ def test_work_on_another_thread_than_the_one_that_made_the_group_is_judged(job):
 
 
 def test_ps_inspect_and_trace_show_a_watched_job(job):
-    job.start("total(); mark(f'in{rank}'); rank == 1 and until('never'); total()", hosts=2)
+    job.start("total(); rank == 1 and until('never'); total()", hosts=2)
     job.says("waiting for rank 1")
     for rank in job.ranks[:2]:  # One is on the judge's host, and the other is not.
         found = json.loads(run_here("inspect", "--json", rank.pid).stdout)

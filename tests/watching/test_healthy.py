@@ -64,12 +64,13 @@ def test_cancelling_it_blames_nobody(job, number):
 
 
 def test_time_for_which_it_is_suspended_is_no_stall(job, new_job):
-    job.start("mark(f'in{rank}'); rank or until('on'); total()", 2, watch="kill=True, stall=2")
+    job.start("mark(f'in{rank}'); rank or until('on'); total()", 2, watch="kill=True, stall=4")
+    job.reaches("in0")
     job.reaches("in1")
     for rank in job.ranks:
         rank.signal(signal.SIGSTOP)
     # Another job shows when more than that limit has passed.
-    new_job().start("rank or until('never'); total()", 2, watch="stall=3").says("timeout")
+    new_job().start("rank or until('never'); total()", 2, watch="stall=5").says("timeout")
     job.allow("on")
     for rank in job.ranks:
         rank.signal(signal.SIGCONT)

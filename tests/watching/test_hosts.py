@@ -22,6 +22,10 @@ SKIP = "until('on')\ndist.barrier() if rank == 2 else total()"
 
 
 def have_met(job):
+    """Waits until the ranks have made their group, and their observers have one judge."""
+    for rank in range(len(job.ranks)):
+        job.reaches(f"made{rank}")
+
     def sees_all():
         done = run_here("inspect", "--json", job.ranks[0].pid)
         return done.stdout and all(each["pid"] for each in json.loads(done.stdout)["ranks"])

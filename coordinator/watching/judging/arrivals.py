@@ -1,6 +1,5 @@
 """Speaks of ranks that have not joined the watch, or have joined under a wrong number."""
 
-
 from ...diagnosis import blame
 from ...diagnosis.blame import Stage
 from ...diagnosis.evidence import AllEvidence, Evidence, Verdict
