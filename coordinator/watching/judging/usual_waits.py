@@ -19,7 +19,8 @@ _LISTENING = (
 #: torch is in one of these files while it compiles, and not while it runs what it has compiled.
 _COMPILING = (
     *("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py"),
-    *("/torch/_inductor/codecache.py", "/torch/utils/cpp_extension.py"),
+    *("/torch/_inductor/codecache.py", "/torch/_inductor/async_compile.py"),
+    *("/torch/_inductor/cpp_builder.py", "/torch/utils/cpp_extension.py"),
 )
 
 

@@ -1,5 +1,6 @@
 """Samples how long a job's ranks wait, looks closer when they stand still, and acts on that."""
 
+import math
 from collections.abc import Callable, Collection
 
 from ...diagnosis import blame
@@ -24,6 +25,8 @@ from .reporter import JobReporter
 _LONG_WAIT, _EVERY_SO_OFTEN = 0.25, 10.0
 #: From the first look at a wait to the first reminder, by what the awaited rank does.
 _FIRST_REMINDER, _WHILE_IT_COMPUTES, _WHILE_IT_COMPILES = 3.4, 6.0, 50.0
+#: A look may miss the compiler, between two graphs or in a very deep stack, for this long.
+_STILL_COMPILING = 3.0
 #: A rank that has used this many seconds of CPU since the last look computes.
 _COMPUTING = 0.1
 
@@ -43,7 +46,7 @@ class WaitMonitor:
         #: By rank, at the last sample.
         self.totals: dict[int, WaitTotals] = {}
         self._cpu_seconds: dict[int, float] = {}
-        self._looked_at = now()
+        self._looked_at, self._compiled_at = now(), -math.inf
         #: No rank waited at the last look, and none has completed anything since.
         self._is_at_rest = False
         self._has_reported_a_hang = False
@@ -120,6 +123,8 @@ class WaitMonitor:
         used = [self._cpu_seconds.get(rank, 0) - cpu_before.get(rank, 0) for rank in holdups]
         patience = _WHILE_IT_COMPUTES if min(used, default=0) > _COMPUTING else 0.0
         if holdups and all(usual_waits.compiles(found.waits.evidence[rank]) for rank in holdups):
+            self._compiled_at = self._now()
+        if self._now() - self._compiled_at < _STILL_COMPILING:
             patience = _WHILE_IT_COMPILES
         for _, seconds in found.reminders:
             if seconds >= patience:
