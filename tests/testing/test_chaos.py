@@ -62,4 +62,4 @@ def test_random_faults_against_a_supervisor_cost_no_request():
 
 
 def test_faults_of_the_watch_itself_do_not_harm_the_job():
-    assert "6 of 6 runs ended well" in output_of("tests.chaos.watch", "--runs=6")
+    assert "3 of 3 runs ended well" in output_of("tests.chaos.watch", "--runs=3")

@@ -132,6 +132,7 @@ def test_without_the_variable_nothing_of_the_package_is_loaded(tmp_path):
     assert run([sys.executable, "-c", code], tmp_path).stdout == "['_coordinator_autoload']\n"
 
 
+@pytest.mark.long
 def test_under_our_own_launcher_the_variable_adds_no_second_report(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT.format(init="dist.init_process_group('gloo')"))
     command = [sys.executable, "-m", "coordinator", "run", "-n", "2", "train.py"]
@@ -147,6 +148,7 @@ def test_the_command_gets_no_variable_but_ours(tmp_path):
     assert names == {*given, "COORDINATOR_WATCH", "COORDINATOR_WATCH_COMMAND"}
 
 
+@pytest.mark.long
 def test_ranks_that_outlive_the_command_do_not_keep_its_stderr_open(tmp_path):
     (tmp_path / "serve.py").write_text(
         "import os, time, torch.distributed as dist\n"

@@ -62,9 +62,9 @@ def test_a_skipped_kernel_of_an_engines_is_judged_on_a_device_whatever_its_name(
     def on_a_device(ctx):
         import torch
 
-        from coordinator.probe import engine
+        from coordinator.probe.engines import blocks
 
-        ctx.device, engine.stream_of = torch.device("meta"), lambda device: 7
+        ctx.device, blocks.stream_of = torch.device("meta"), lambda device: 7
 
     def step(ctx):
         if ctx.rank != 1:
