@@ -32,6 +32,8 @@ class RosterEntry:
     seat: int | None = None
     #: Pings that it has not answered. One that is frozen or cut off keeps its connection a while.
     unanswered: int = 0
+    #: The signal for which it leaves, once its groups have ended.
+    leaving: int | None = None
 
     @property
     def number(self) -> int | None:
@@ -65,7 +67,8 @@ class Roster(Generic[M]):
 
     @property
     def present(self) -> list[M]:
-        return [member for member in self.members if not member.unanswered]
+        """Those that can be in the next group. One that is leaving still answers for a moment."""
+        return [member for member in self.members if not (member.unanswered or member.leaving)]
 
     def objection(self, join: Join) -> str | None:
         least, most, _ = self.count

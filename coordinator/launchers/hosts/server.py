@@ -44,8 +44,6 @@ class JoinedNode(RosterEntry):
     #: By lease: its latest answer, if it has given one.
     leases: dict[int, m.Opened | m.OpenFailed | None] = field(default_factory=dict)
     survivors: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    #: The signal for which it leaves, once its groups have ended.
-    leaving: int | None = None
     #: It has been told that it waits for a restart.
     is_spare: bool = False
     #: Whether it could write all of its ranks' output, once it has said.
@@ -213,7 +211,9 @@ class JoinServer:
         gate.close()
         self._send_to_all(m.JobEnded(status))
         # They hang up first. A close of ours could discard what they have not yet read.
-        await self._wait_while(lambda: bool(self.roster.present), 2 * ANSWER_LIMIT)
+        await self._wait_while(
+            lambda: any(not node.unanswered for node in self.roster.members), 2 * ANSWER_LIMIT
+        )
         for channel in self._channels:
             channel.close()
 

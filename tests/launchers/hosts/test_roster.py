@@ -27,6 +27,15 @@ def test_nodes_are_numbered_by_name_and_keep_their_numbers_when_one_is_replaced(
     assert seated(made) == ["gpu9", "aaa", "gpu11"]
 
 
+def test_a_node_that_was_told_to_stop_is_not_in_the_next_group_although_it_still_answers():
+    made = roster((2, 2), Join("evicted"))
+    assert seated(made) == ["evicted"]
+    made.members[0].leaving = 15
+    assert (made.ready_at(0), made.describe_missing()) == (None, "node 1 (evicted)")
+    made.members.append(RosterEntry(Join("new")))
+    assert seated(made) == ["new"]
+
+
 def test_a_range_waits_for_more_after_the_latest_arrival_and_closes_gaps():
     made = roster((2, 4, 15), Join("d", node_rank=3))
     made.arrived_at = 7
