@@ -52,6 +52,8 @@ class Barrier:
 
     def __init__(self, memory: mmap.mmap, layout: Layout, member: int, timeout: float) -> None:
         self.timeout = timeout
+        #: Is called when a wait has outlasted its spinning.
+        self.before_sleep: Callable[[], None] | None = None
         self._memory = memory
         self._others = _semaphores(memory, layout)
         self._leader = self._others[0]
@@ -107,6 +109,8 @@ class Barrier:
                 raise PeerLost("A peer gave up in the middle of an all-reduce")
 
     def _sleep(self) -> None:
+        if self.before_sleep:
+            self.before_sleep()
         # Naps are counted, not timed, so time spent stopped or suspended is not held against peers.
         left = self.timeout
         while left > 0:

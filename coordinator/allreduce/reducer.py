@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import cast
 
 import torch
@@ -16,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..model.errors import Diagnosis, FailureKind, PeerLost
 from ..oplog.counters import SeriesCounter
-from ..oplog.writer import LogWriter
+from ..oplog.writer import Entry, LogWriter
 from . import signature
 from .arena import CACHED_SHAPES, HALVES, Arena, SlotPlan
 from .team import Team
@@ -85,7 +86,8 @@ class Reducer(abc.ABC):
         if self._recording is None:
             return contextlib.nullcontext()
         log, counter, describe = self._recording
-        return log.waiting(log.begin(counter, describe(tensor)))
+        log.accept(entry := log.begin(counter, describe(tensor)))
+        return log.waiting(entry)
 
     def reduce(self, tensor: Tensor) -> Tensor:
         """Sums `tensor` over the team, in place, and returns it."""
@@ -211,6 +213,10 @@ class SharedMemoryReducer(Reducer):
     def __init__(self, team: Team, arena: Arena) -> None:
         super().__init__(team, arena)
         self._shapes: dict[tuple[torch.dtype, torch.Size], _Shape] = {}
+        #: Most small sums end within microseconds, and are logged in one go afterwards. This is
+        #: the detail of such a sum while it runs, and its entry once it has had to sleep.
+        self._unlogged = b""
+        self._entry: Entry | None = None
 
     def reduce(self, tensor: Tensor) -> Tensor:
         # A model repeats a few small shapes, for which deciding costs as much as adding. This
@@ -228,26 +234,45 @@ class SharedMemoryReducer(Reducer):
         arena = self._arena
         if known is None or arena is None or self._broken or not self._busy.acquire(False):
             return super().reduce(tensor)
-        plan, signed, detail = known
-        recording, entry = self._recording, None
+        plan, signed, self._unlogged = known
+        recording, began = self._recording, monotonic()
         try:
-            if recording:
-                entry = recording[0].begin(recording[1], detail)
             table = arena.sum_chunk(plan, tensor, signed)
+            if recording and self._unlogged:
+                recording[0].record(recording[1], self._unlogged, began)
+            elif recording and self._entry:
+                recording[0].end(self._entry)
         except BaseException as error:
             self._break(error)
-            if recording and entry:
-                recording[0].fail(entry)
+            self._log_the_wait()
+            if recording and self._entry:
+                recording[0].fail(self._entry)
             raise
         finally:
+            self._unlogged, self._entry = b"", None
             self._busy.release()
-        if recording and entry:
-            recording[0].end(entry)
         if table:
             raise signature.mismatch(self.team, range(self.team.size), table)
         return tensor
 
+    def record(
+        self, log: LogWriter, counter: SeriesCounter, describe: Callable[[Tensor], bytes]
+    ) -> None:
+        super().record(log, counter, describe)
+        self._shapes = {}
+        if arena := self._arena:
+            arena.barrier.before_sleep = self._log_the_wait
+
+    def _log_the_wait(self) -> None:
+        detail, self._unlogged = self._unlogged, b""
+        if detail and self._recording:
+            log, counter, _ = self._recording
+            self._entry = log.begin(counter, detail)
+            log.accept(self._entry)
+
     def close(self) -> None:
+        if arena := self._arena:
+            arena.barrier.before_sleep = None
         super().close()
         self._shapes = {}
 

@@ -14,7 +14,7 @@ from .hangs.parting import describe_parting
 from .hangs.post_mortem import last_operation
 from .hints import hints_for
 from .report.text import describe_stacks
-from .stacks import is_users
+from .stacks import OUR_FILE, is_ours, is_users
 
 Report = Failed | Exited
 #: The name of each rank's host, once it has one.
@@ -28,10 +28,7 @@ _VICTIM_ABORT = re.compile(
     r"gloo::IoException|gloo/transport/.*Connection (closed|reset) by peer|ncclRemoteError"
     f"|remote process exited or there was a network error|{_WATCHDOG.pattern}"
 )
-_NOISE = re.compile(
-    r"Extension modules"
-    r'|  File "(<string>", .*<module>|.*/coordinator/(cli|host|job|probe|rank|system)/)'
-)
+_NOISE = re.compile(f'Extension modules|  File "(<string>", .*<module>|.*{OUR_FILE})')
 _TIMED_OUT = re.compile(r"(?i)timed? ?out|monitoredBarrier in \d+ ms")
 _FATAL_HEADER = "Fatal Python error"
 
@@ -105,10 +102,7 @@ def error_details(error: RankError) -> list[str]:
     rest = error.message.strip().splitlines()[1:]
     # A message that quotes a traceback, as a DataLoader's does, ends in the reason.
     lines = [shorten(line) for line in (rest if len(rest) <= 5 else [*rest[:3], "...", rest[-1]])]
-    ours = re.compile(
-        r"/coordinator/((cli|host|job|probe|rank|service|system|vllm|wire)/|testing/rank_body)"
-    )
-    theirs = [frame for frame in error.stack if not ours.search(frame.file)]
+    theirs = [frame for frame in error.stack if not is_ours(frame)]
     theirs = [frame for frame, _ in itertools.groupby(theirs)]  # Recursion repeats them.
     shown = theirs[-5:]
     if not any(map(is_users, shown)) and (own := list(filter(is_users, theirs))):
@@ -196,7 +190,9 @@ def place(
     host = _name_hosts(hosts, ranks)
     headline, *rest = verdict.summary.splitlines() or [""]
     parted = kind in (FailureKind.DEADLOCK, FailureKind.MISMATCH, FailureKind.TIMEOUT)
-    parting = describe_parting(evidence, ranks) if evidence and parted else []
+    parting = verdict.parting
+    if parting is None:
+        parting = tuple(describe_parting(evidence, ranks) if evidence and parted else ())
     stacks = describe_stacks(evidence, ranks) if evidence else []
     return verdict._replace(
         summary=f"{kind} {stage.where}{f' on {host}' if host else ''}: {headline}",

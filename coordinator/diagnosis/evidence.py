@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..model.errors import FailureKind
+from .digests import Digests
 from .operations import OperationLog, Stack, WaitTotals
 
 #: Makes a rank write its stack. It is SIGRTMAX - 3; applications mostly count up from SIGRTMIN.
@@ -145,7 +146,8 @@ class RankView(NamedTuple):
     stack: Stack
     #: The stacks of other threads and tasks that run the user's code, by name.
     threads: dict[str, Stack]
-    #: Something besides the main thread may still enter a collective or bring more work.
+    #: Something besides the main thread may still enter a collective or bring more work. A thread
+    #: that waits in an operation does not count, since the log shows what it needs.
     background: bool
     #: The exception that the main thread has in flight, as in a slow `finally`.
     unwinding: RankError | None = None
@@ -163,6 +165,8 @@ class RankView(NamedTuple):
     is_handled: bool = False
     #: It has sent or handled a peer message before.
     uses_messages: bool = False
+    #: The main thread sleeps with no limit, and only threads that wait in operations can wake it.
+    is_parked: bool = False
 
     @property
     def is_idle(self) -> bool:
@@ -196,6 +200,8 @@ class Evidence(NamedTuple):
     children: tuple[Child, ...] = ()
     #: Read only at `Depth.TOTALS`.
     totals: WaitTotals | None = None
+    #: Read only at `Depth.DIGESTS`.
+    digests: Digests | None = None
 
     @property
     def stack(self) -> Stack:
@@ -240,6 +246,8 @@ class Verdict(NamedTuple):
     status: int | None = None
     victims: tuple[int, ...] = ()
     evidence: AllEvidence | None = None
+    #: The lines on where the ranks parted, if the evidence is not to be searched for that.
+    parting: tuple[str, ...] | None = None
 
 
 class Counters(NamedTuple):

@@ -19,6 +19,8 @@ RENDEZVOUS, UNKNOWN_WAIT = "a rendezvous", "wait()"
 SYMMETRIC = frozenset({"all_reduce", "all_gather", "reduce_scatter", "barrier"})
 #: Nobody gets through these without the root, and the root not through those without everybody.
 FROM_ROOT, TO_ROOT = frozenset({"broadcast", "scatter"}), frozenset({"gather", "reduce"})
+#: The dtypes in which any tensor's bytes may be moved.
+RAW_BYTES = frozenset({"Byte", "Char"})
 #: A queue with this bit is a GPU's stream, and any other a thread.
 STREAM = 1 << 63
 #: The rest of such a queue's number is the GPU's index, above the stream's address.
@@ -113,6 +115,8 @@ class Operation(NamedTuple):
     nbytes: int = -1
     #: For a store.
     keys: tuple[str, ...] = ()
+    #: As `ReduceOp` names it. Empty for an operation that only moves data.
+    reduction: str = ""
     #: The innermost few frames of the user's code, and the function of torch's that it called.
     site: Stack = ()
     thread: int = 0
@@ -156,6 +160,8 @@ class OperationLog(NamedTuple):
     forgetful: bool = False
     #: The keys of the communicators that it has destroyed, and not yet forgotten.
     destroyed: frozenset[str] = frozenset()
+    #: The last wait for other ranks that raised with no limit to end it, however long ago.
+    lost: Operation | None = None
 
     def is_pooled(self, series: Series) -> bool:
         """Whether any operations of `series` are counted in a pool. Tag 0 never is."""

@@ -3,6 +3,7 @@
 import enum
 from typing import NamedTuple
 
+from .digests import Wanted
 from .evidence import Evidence, RankView
 
 #: The entries of each log that an `Inspection` takes, unless it is for a trace.
@@ -12,6 +13,7 @@ INSPECTION_TAIL = 32
 class Depth(enum.IntEnum):
     """How closely to look at a rank."""
 
+    DIGESTS = -2  # only what it has done together with others
     TOTALS = -1  # only how long the rank has waited
     PROCFS = 0  # /proc and the log alone; immediate
     LIGHT = 1  # also asks its probe
@@ -28,6 +30,8 @@ class Inspect(NamedTuple):
     brisk: bool = False
     #: How many entries of each log, in place of what the depth takes.
     tail: int | None = None
+    #: For `Depth.DIGESTS`.
+    wanted: Wanted | None = None
 
 
 class Inspected(NamedTuple):
@@ -53,3 +57,8 @@ class Hello(NamedTuple):
     thread: int
     #: The descriptor of its operation log.
     log_fd: int
+
+
+def sampling_interval(size: int) -> float:
+    """Between two samples of the logs. It grows with the job, to bound the judge's work."""
+    return max(0.48, size / 2048)

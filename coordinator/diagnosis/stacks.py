@@ -11,11 +11,12 @@ from .operations import Frame, Stack
 #: A wait for the answer to a peer message.
 REPLY = "peers.call"
 
-#: Not all of `testing`, whose faults stand for the user's code.
-_OURS = re.compile(
+#: Matches the path of a file of ours. Not all of `testing`, whose faults stand for the user's code.
+OUR_FILE = (
     "/coordinator/(?:(?:allreduce|cli|control|diagnosis|host|job|launchers|model|observer|oplog"
     "|probe|protocol|rank|service|system|vllm|watching|wire)/|testing/rank_body)"
 )
+_OURS = re.compile(OUR_FILE)
 _RUNTIME = ("/coordinator/rank/runtime.py", "/coordinator/rank/script/step.py")
 _STANDARD = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!site-packages/|dist-packages/)")
 _TORCH = re.compile(r"-packages/torch/|/torch/(distributed|autograd)/")

@@ -30,7 +30,7 @@ _MOMENT = 0.2
 
 def _position(seen: Evidence | None) -> object:
     """Where a rank waits, such that it changes once a handler runs. None if that can't be told."""
-    if not (seen and seen.log and seen.view) or seen.view.background:
+    if not (seen and seen.log and seen.view) or seen.view.background or seen.view.threads:
         return None
     # A wait of ours polls, and so moves about in our frames and the standard library's.
     theirs = [f[:3] for f in seen.stack if not (stacks.is_ours(f) or stacks.is_standard(f))]
@@ -115,7 +115,8 @@ class Grace:
         await asyncio.sleep(self._held_until - time.monotonic())
         ours = [each for each in self._handles.values() if each.may_be_signalled]
         number = kill.signal if self.runs_script else signal.SIGTERM
-        self._signal([each for each in ours if each.alive], number)
+        exiting = frozenset(kill.left if self.runs_script else ())
+        self._signal([each for each in ours if each.alive and each.rank not in exiting], number)
         left = max(self._began + kill.grace - time.monotonic(), min(kill.grace, _MOMENT))
         waits = [
             asyncio.create_task(self._until_gone(ours)),
@@ -127,7 +128,11 @@ class Grace:
         for wait in waits:
             wait.cancel()
         await asyncio.gather(*waits, return_exceptions=True)
-        told = ours if self._stop_signal else [h for h in ours if h.rank in self._signalled]
+        told = (
+            ours
+            if self._stop_signal
+            else [h for h in ours if h.rank in self._signalled or (h.alive and h.rank in exiting)]
+        )
         return tuple(map(self._ending, told))
 
     def _ending(self, handle: RankHandle) -> Ending:

@@ -227,7 +227,7 @@ class Session:
     async def _inspect(self, request: Inspect) -> None:
         spared = [rank for rank, handle in self._handles.items() if self.grace.spares(handle)]
         evidence = await self._observer.examine(request, spared=spared)
-        if request.depth != Depth.TOTALS:
+        if request.depth > Depth.TOTALS:
             # Whatever happened before this look must reach the coordinator ahead of it.
             self._children.reap()
             for seen in evidence:

@@ -8,6 +8,7 @@ from functools import cache, partial
 from linecache import checkcache, getline
 from typing import NamedTuple
 
+from ..diagnosis.digests import Digests, Wanted
 from ..diagnosis.evidence import Evidence, RankView
 from ..diagnosis.operations import Operation, OperationLog, Stack
 from ..diagnosis.questions import Depth, Inspect
@@ -122,6 +123,18 @@ def _totals(target: InspectionTarget) -> Evidence:
     return Evidence(target.rank, "", 0.0, totals=totals and totals._replace(for_cpu=for_cpu))
 
 
+async def _digests(targets: Sequence[InspectionTarget], wanted: Wanted) -> tuple[Evidence, ...]:
+    evidence = tuple(
+        Evidence(
+            each.rank, "", 0.0, digests=each.log.digests(each.rank, wanted) if each.log else None
+        )
+        for each in targets
+    )
+    if not any(seen.digests and seen.digests.histories for seen in evidence):
+        return evidence
+    return await _annotated(evidence, partial(_annotate_histories, evidence))
+
+
 async def _examine(target: InspectionTarget, request: Inspect) -> Evidence:
     depth = min(request.depth, Depth.LIVE) if target.spared else request.depth
     patience = _BRISK if request.brisk else 1
@@ -176,7 +189,26 @@ def _annotate(seen: Evidence, sourced: Callable[[Stack], Stack]) -> Evidence:
             recent=with_sites(seen.log.recent),
             waits=with_sites(seen.log.waits),
             failed=seen.log.failed and with_sites([seen.log.failed])[0],
+            lost=seen.log.lost and with_sites([seen.log.lost])[0],
         ),
+    )
+
+
+def _annotate_histories(evidence: Sequence[Evidence]) -> tuple[Evidence, ...]:
+    checkcache()
+    sourced = cache(_with_sources)
+
+    def annotate(digests: Digests) -> Digests:
+        histories = {
+            key: each._replace(
+                operations=[e._replace(site=sourced(e.site)) for e in each.operations]
+            )
+            for key, each in digests.histories.items()
+        }
+        return digests._replace(histories=histories)
+
+    return tuple(
+        seen._replace(digests=seen.digests and annotate(seen.digests)) for seen in evidence
     )
 
 
@@ -204,6 +236,8 @@ def _annotate_all(
 async def examine(targets: Sequence[InspectionTarget], request: Inspect) -> tuple[Evidence, ...]:
     """Takes no time to read /proc, at most a second for a light look, and otherwise three."""
     targets, depth = list(targets), request.depth
+    if depth == Depth.DIGESTS:
+        return await _digests(targets, request.wanted or Wanted())
     if depth == Depth.TOTALS:
         return tuple(map(_totals, targets))
     if depth == Depth.PROCFS:
@@ -211,11 +245,15 @@ async def examine(targets: Sequence[InspectionTarget], request: Inspect) -> tupl
     else:
         evidence = tuple(await asyncio.gather(*(_examine(target, request) for target in targets)))
     if depth >= Depth.LIVE:
-        annotate = partial(_annotate_all, targets, evidence)
-    elif depth == Depth.PROCFS and any(seen.is_gone and seen.log for seen in evidence):
-        annotate = partial(_annotate_the_dead, evidence)
-    else:
-        return evidence
+        return await _annotated(evidence, partial(_annotate_all, targets, evidence))
+    if depth == Depth.PROCFS and any(seen.is_gone and seen.log for seen in evidence):
+        return await _annotated(evidence, partial(_annotate_the_dead, evidence))
+    return evidence
+
+
+async def _annotated(
+    evidence: tuple[Evidence, ...], annotate: Callable[[], tuple[Evidence, ...]]
+) -> tuple[Evidence, ...]:
     # On a thread that can be left behind: the rank may be stuck on the files that we read.
     with log.ignoring("add source lines and the host's notes to the evidence", Exception):
         return await asyncio.wait_for(in_thread("facts", annotate), _FILES_LIMIT)

@@ -7,11 +7,15 @@ come late share a few pools, and the counters of a group that is gone are given 
 import itertools
 import mmap
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from ..diagnosis.operations import (
+    ANY,
     COLLECTIVE,
+    RECV,
     WEIGHT_MODULUS,
     Communicator,
     Completion,
@@ -26,16 +30,28 @@ from .text import TextArea
 OWN_TAGS = 2048
 #: So many groups keep their counters once they are gone, since other members may still be in them.
 KEPT_GROUPS = 128
+#: One that has been used keeps them for so many seconds too, in which its members are compared.
+KEPT_SECONDS = 3.0
+#: A count that stays negative.
+UNKNOWN = -(1 << 62)
 
 
 class SeriesCounter:
     """Numbers the operations of one series. Without a series it leaves no count in the log."""
 
-    __slots__ = ("communicator", "id", "issued", "outcome", "series", "slot", "totals", "word")
+    __slots__ = (
+        *("accepted", "communicator", "digest", "id", "issued", "mark", "outcome", "reported"),
+        *("series", "slot", "totals", "word"),
+    )
 
     def __init__(self, series: Series | None = None, communicator: Communicator | None = None):
         self.series, self.communicator = series, communicator
         self.issued = 0
+        #: The operations that the backend has taken, and their digest. The count is negative if
+        #: it may be out of line with the other members'.
+        self.accepted = self.digest = 0
+        #: The count that the rank itself last told of.
+        self.reported = 0
         #: What it means that a wait has returned.
         blocks = communicator is None or communicator.blocking
         self.outcome = int(Completion.DONE if blocks else Completion.QUEUED)
@@ -46,6 +62,10 @@ class SeriesCounter:
         self.slot, self.id = slot, number
         self.word = layout.COUNTERS_AT // layout.WORD + layout.COUNTER_WORDS * slot
         self.totals = layout.TOTALS_AT // layout.WORD + layout.TOTALS * slot
+        self.mark = layout.MARKS_AT + layout.MARK.size * slot
+
+    def stop_comparing(self, words: memoryview) -> None:
+        words[self.mark // layout.WORD] = self.accepted = UNKNOWN
 
     def take_back(self, sequence: int, words: memoryview) -> None:
         """Frees the turn of an operation that the backend refused, unless a later one is taken."""
@@ -88,6 +108,16 @@ class _PooledTransfer(SeriesCounter):
             self._pool.add(self._tag, -1, words)
 
 
+class _GoneGroup(NamedTuple):
+    """A group that is gone."""
+
+    #: Those of its communicators.
+    keys: Collection[str]
+    #: The number of the log's last entry by then.
+    last_entry: int
+    kept_until: float
+
+
 class CounterTable:
     def __init__(self, memory: mmap.mmap, on_full: Callable[[], None]) -> None:
         self._words, self._seconds = memoryview(memory).cast("q"), memoryview(memory).cast("d")
@@ -97,9 +127,10 @@ class CounterTable:
         self._ids = itertools.count(1)
         self._free_slots: list[int] = []
         self._own_tags = 0
+        #: The communicators on which the rank has received from anyone.
+        self._open_to_anyone: set[str] = set()
         self._by_group: dict[str, list[SeriesCounter]] = defaultdict(list)
-        #: For each group that is gone: its communicators' keys, and the log's last entry by then.
-        self._released: deque[tuple[Collection[str], int]] = deque()
+        self._released: deque[_GoneGroup] = deque()
         self.by_series: dict[Series, SeriesCounter] = {}
         self.pools: dict[Series, PoolCounter] = {}
         #: For operations whose other side is unknown, and those for which no counter was left.
@@ -112,6 +143,8 @@ class CounterTable:
         with self._lock:
             if known := self.by_series.get(series):
                 return known
+            if series.role == RECV and series.peer == ANY:
+                self._open(series.group)
             if series.tag and (pool := self.pools.get(pool_of(series))):
                 return _PooledTransfer(pool, series.tag, self._words)
             if series.tag and self._own_tags >= OWN_TAGS:
@@ -123,6 +156,8 @@ class CounterTable:
                 return self.uncounted
             self.by_series[series] = counter
             self._own_tags += bool(series.tag)
+            if series.role == RECV and series.group in self._open_to_anyone:
+                counter.stop_comparing(self._words)
             return counter
 
     def release(self, keys: Collection[str]) -> None:
@@ -130,13 +165,24 @@ class CounterTable:
         for key in keys:
             if counter := self.by_series.get(Series(key)):
                 self._words[counter.word + layout.DESTROYED] = 1
-        self._released.append((keys, self._words[layout.ISSUED]))
+        own = (each for key in keys for each in self._by_group.get(key, ()))
+        kept = KEPT_SECONDS if any(each.accepted for each in own) else 0.0
+        self._released.append(_GoneGroup(keys, self._words[layout.ISSUED], time.monotonic() + kept))
+
+    def _open(self, key: str) -> None:
+        """A receive from anyone takes a message that no count shows, so the rest no longer pair."""
+        if key not in self._open_to_anyone:
+            self._open_to_anyone.add(key)
+            for each in self._by_group.get(key, ()):
+                if each.series and each.series.role == RECV:
+                    each.stop_comparing(self._words)
 
     def _add(self, counter: SeriesCounter) -> bool:
         # A series that once went uncounted would begin at a wrong number.
         if self._words[layout.INCOMPLETE]:
             return False
-        while len(self._released) > KEPT_GROUPS:
+        now = time.monotonic()
+        while len(self._released) > KEPT_GROUPS and self._released[0].kept_until <= now:
             self._forget_oldest()
         while not self._publish(counter):
             if not self._released:
@@ -165,9 +211,10 @@ class CounterTable:
         return True
 
     def _forget_oldest(self) -> None:
-        keys, self.forgotten_until = self._released.popleft()
+        keys, self.forgotten_until, _ = self._released.popleft()
         self._words[layout.FORGETFUL] = 1
         for key in keys:
+            self._open_to_anyone.discard(key)
             for counter in self._by_group.pop(key, ()):
                 self._forget(counter)
 
@@ -179,10 +226,11 @@ class CounterTable:
         else:
             del self.by_series[series]
             self._own_tags -= bool(series.tag)
-        slot, word, totals = counter.slot, counter.word, counter.totals
+        slot, word, totals, mark = counter.slot, counter.word, counter.totals, counter.mark
         counter.place(0, 0)  # A handle or a graph may still hold it.
         words[word + layout.ID] = 0
         words[word] = words[word + layout.WEIGHT] = 0
+        layout.MARK.pack_into(words, mark, 0, 0, 0)
         for kind in range(layout.TOTALS):  # The rank's total must not shrink.
             spent, seconds[totals + kind] = seconds[totals + kind], 0.0
             seconds[counter.totals + kind] += spent

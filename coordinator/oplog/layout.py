@@ -1,4 +1,4 @@
-"""Where things are in a log's memory: a header, counters, totals, waits, the ring, and text.
+"""Where things are in a log's memory: a header, counters, waits, the ring, history and text.
 
 An entry's first word is its number, and is stored last, on its own. So an entry that is half
 written, also by a rank that died there, has the wrong number or none.
@@ -8,7 +8,10 @@ A page takes memory only once it is written, so room that a job does not use cos
 
 import marshal
 import struct
+from functools import lru_cache
+from typing import Any
 
+from ..diagnosis.digests import argument_weight
 from ..diagnosis.operations import is_mutual
 
 NAME = "coordinator-log"
@@ -33,12 +36,25 @@ TAG_SHIFT = 32
 #: For each counter, the seconds spent in its waits. An index is a wait's kind, plus 1 if it is not
 #: on the thread that runs steps. The kind is the first byte of the entry's detail.
 TOTALS, MUTUAL, ONE_SIDED = 4, 0, 2
-#: Threads that can be seen to wait at once. The slot before theirs has the last wait that failed.
+#: Threads that can be seen to wait at once. The two slots before theirs have waits that failed.
 WAITS = 4096
 RING = 1024
 DESCRIPTION_BYTES, SITE_BYTES = 8 << 20, 4 << 20
 
-DETAIL_BYTES = 176
+#: For each counter: the operations that its backend has accepted, their digest, and a check.
+MARK = struct.Struct("=qqq")
+#: An accepted operation: its counter's id and count, the digest then, its site, and its detail's
+#: number. That comes last, and is 0 while the record is half written.
+RECORD = struct.Struct("=qqqII")
+HISTORY = 1 << 17
+#: The different details that the history can refer to.
+DETAILS = 8192
+
+DETAIL_BYTES = 192
+#: A detail begins with the kind of its wait, and its weight in a digest.
+DETAIL_HEAD = struct.Struct("=Bq")
+#: A detail, between two copies of its number.
+NUMBERED_DETAIL = struct.Struct(f"=I{DETAIL_BYTES}sI")
 #: After the number: counter, site, sequence, thread, queue, limit, time and detail.
 BODY = struct.Struct(f"=qqqQQdd{DETAIL_BYTES}s")
 THREAD_WORD, TIME_WORD = 4, 7
@@ -51,10 +67,14 @@ LENGTH = struct.Struct("=I")
 
 COUNTERS_AT = HEADER_WORDS * WORD
 TOTALS_AT = COUNTERS_AT + COUNTERS * COUNTER_WORDS * WORD
-FAILED_WAIT_AT = TOTALS_AT + COUNTERS * TOTALS * WORD
+MARKS_AT = TOTALS_AT + COUNTERS * TOTALS * WORD
+LOST_WAIT_AT = MARKS_AT + COUNTERS * MARK.size
+FAILED_WAIT_AT = LOST_WAIT_AT + ENTRY
 WAITS_AT = FAILED_WAIT_AT + ENTRY
 RING_AT = WAITS_AT + WAITS * ENTRY
-DESCRIPTIONS_AT = RING_AT + RING * ENTRY
+HISTORY_AT = RING_AT + RING * ENTRY
+DETAILS_AT = HISTORY_AT + HISTORY * RECORD.size
+DESCRIPTIONS_AT = DETAILS_AT + DETAILS * NUMBERED_DETAIL.size
 SITES_AT = DESCRIPTIONS_AT + DESCRIPTION_BYTES
 SIZE = SITES_AT + SITE_BYTES
 
@@ -68,12 +88,26 @@ def encode_detail(
     dtypes: tuple[str, ...] = (),
     nbytes: int = -1,
     keys: tuple[str, ...] = (),
+    reduction: str = "",
     *,
     engine: bool = False,
 ) -> bytes:
-    """The fields of `Operation` from `op` to `keys`. Tensors and keys that don't fit are cut."""
+    """The fields of `Operation` from `op` to `reduction`, less tensors and keys that don't fit."""
     op = op.encode(errors="replace")[:_LONGEST_NAME].decode(errors="ignore")
-    while len(detail := marshal.dumps((op, root, sizes, dtypes, nbytes, keys))) >= DETAIL_BYTES:
+    weight = argument_weight(op, root, dtypes[0] if dtypes else "", nbytes, reduction)
+    head = DETAIL_HEAD.pack(MUTUAL if is_mutual(op, engine) else ONE_SIDED, weight)
+    while True:
+        detail = head + marshal.dumps((op, root, sizes, dtypes, nbytes, keys, reduction))
+        if len(detail) <= DETAIL_BYTES:
+            return detail
         sizes, dtypes = sizes[:-1], dtypes[:-1]
         keys = keys[:-1] if len(keys) != 1 else (keys[0][: len(keys[0]) * 3 // 4],)
-    return bytes([MUTUAL if is_mutual(op, engine) else ONE_SIDED]) + detail
+
+
+@lru_cache(1024)
+def decode_detail(detail: bytes) -> Any:
+    return marshal.loads(detail[DETAIL_HEAD.size :])
+
+
+def weight_of(detail: bytes) -> int:
+    return int(DETAIL_HEAD.unpack_from(detail)[1])

@@ -4,9 +4,9 @@ import marshal
 import os
 import time
 from collections import Counter
-from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
+from ..diagnosis.digests import Digests, History, Mark, Wanted, is_compared, mark_of
 from ..diagnosis.operations import (
     COLLECTIVE,
     RECV,
@@ -23,16 +23,16 @@ from ..diagnosis.operations import (
     WaitTotals,
 )
 from . import layout
+from .history import HistoryReader
 from .layout import BODY, COUNTER_WORDS, ENDING, ENDING_AT, ENTRY, RING, RING_AT, WORD
 
 #: The most entries that a read gives. The rest of the ring is room for the writer to go on in.
 LONGEST_TAIL = RING // 4
+#: The fields of an `Operation` after its site, which the history does not keep.
+_UNTIMED = Operation(0, None, 0, "")[Operation._fields.index("site") + 1 :]
+#: A wait of this age may be one that never ends.
+_A_WHILE = 0.2
 _IDS = 1 << layout.TAG_SHIFT
-
-
-@lru_cache(1024)
-def _decode_detail(detail: bytes) -> Any:
-    return marshal.loads(detail[1:])
 
 
 class _Described(NamedTuple):
@@ -86,13 +86,13 @@ class LogReader:
         self.issued = issued
         numbers = range(max(issued - min(tail, LONGEST_TAIL), 0) + 1, issued + 1)
         ring = self._entries(RING_AT, RING, numbers.start, len(numbers))
-        used = 1 + header[layout.WAITS_USED]
-        slots = self._entries(layout.FAILED_WAIT_AT, used, 0, used)
+        used = 2 + header[layout.WAITS_USED]
+        slots = self._entries(layout.LOST_WAIT_AT, used, 0, used)
         # After the entries, so that every counter which they name is known.
         counts, pools = self._counts()
         # After the counts, so that these explain whatever is missing there.
         flags = self._words(0, layout.HEADER_WORDS)
-        failed, *waits = map(self._decode, slots)
+        lost, failed, *waits = map(self._decode, slots)
         recent = (
             entry
             for number, entry in zip(numbers, map(self._decode, ring), strict=True)
@@ -115,6 +115,7 @@ class LogReader:
             pools,
             bool(flags[layout.FORGETFUL]),
             frozenset(self._destroyed),
+            lost,
         )
 
     def totals(self) -> WaitTotals | None:
@@ -126,9 +127,7 @@ class LogReader:
         each, (counts, pools) = layout.TOTALS, self._counts()
         size = (1 + max((c.slot for c in self._counters.values()), default=0)) * each * WORD
         seconds = memoryview(os.pread(self._fd, size, layout.TOTALS_AT)).cast("d").tolist()
-        used = header[layout.WAITS_USED]
-        slots = filter(None, self._entries(layout.WAITS_AT, layout.WAITS, 0, used))
-        waits = sorted((BODY.unpack_from(slot, WORD) for slot in slots), key=lambda body: -body[6])
+        waits = self._wait_bodies(header)
         outermost, now = {body[3]: body for body in waits}, time.monotonic()
         for thread, (counter, *_, began, detail) in outermost.items():
             known = self._counters.get(counter % _IDS)
@@ -155,6 +154,51 @@ class LogReader:
             completions=header[layout.COMPLETIONS],
             longest_wait=now - waits[-1][6] if waits else 0.0,
         )
+
+    def digests(self, rank: int, wanted: Wanted) -> Digests | None:
+        """The latest mark of each series, and what the history still has of what is `wanted`."""
+        header = self._header()
+        if not header[layout.RECORDING]:
+            return None
+        self._counts()
+        history, slots = HistoryReader(self._fd), self._table()[1]
+        latest = history.latest_marks(max(slots.values(), default=0))
+        slots = self._table()[1]  # A slot that has changed hands meanwhile has another's mark.
+        groups = {
+            each.series.group: each.communicator
+            for each in self._counters.values()
+            if each.communicator
+        }
+        marks, histories = list[Mark](), {}
+        for number, (slot, series, _, is_pool) in self._counters.items():
+            used = groups.get(series.group)
+            if is_pool or number not in slots or not (used and is_compared(series, used)):
+                continue
+            if (mark := latest[slot]) is None:
+                continue
+            marks.append(mark_of(rank, series, used, *mark))
+            key, size, _, _ = marks[-1]
+            if 0 < (asked := wanted.marks.get(key, 0)) < mark[0]:
+                found = history.records(number, asked, asked, mark[0])
+                marks += [(key, size, asked, each.digest) for each in found]
+            if (span := wanted.histories.get(key)) and (not span.ranks or rank in span.ranks):
+                records = history.records(number, span.first, span.last, mark[0])
+                indices, kinds = history.describe(records, span)
+                operations = tuple(
+                    Operation._make((0, series, 0, *fields, self._site(site), *_UNTIMED))
+                    for site, fields in kinds
+                )
+                histories[key] = History(used, span.first, indices, operations)
+        is_waiting = any(
+            time.monotonic() - body[6] >= _A_WHILE for body in self._wait_bodies(header)
+        )
+        return Digests(marks, histories, is_waiting, any(self._words(layout.LOST_WAIT_AT, 1)))
+
+    def _wait_bodies(self, header: list[int]) -> list[tuple[Any, ...]]:
+        """Those of the waits that go on, the youngest first."""
+        slots = self._entries(layout.WAITS_AT, layout.WAITS, 0, header[layout.WAITS_USED])
+        bodies = (BODY.unpack_from(slot, WORD) for slot in slots if slot)
+        return sorted(bodies, key=lambda body: -body[6])
 
     def _header(self) -> list[int]:
         return self._words(0, layout.HEADER_WORDS) if self._fd >= 0 else [0] * layout.HEADER_WORDS
@@ -229,5 +273,11 @@ class LogReader:
             return None
         (number,) = memoryview(entry)[:WORD].cast("q")
         counter, site, sequence, *rest, detail = BODY.unpack_from(entry, WORD)
-        what = number, self._series(counter), sequence, *_decode_detail(detail), self._site(site)
+        what = (
+            number,
+            self._series(counter),
+            sequence,
+            *layout.decode_detail(detail),
+            self._site(site),
+        )
         return Operation._make((*what, *rest, *ENDING.unpack_from(entry, ENDING_AT)))

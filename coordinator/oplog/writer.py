@@ -8,21 +8,42 @@ import contextlib
 import mmap
 import os
 import struct
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from threading import get_ident
 from time import monotonic
 
-from ..diagnosis.operations import OUR_STORE, STREAM, Communicator, Completion, Series
+from ..diagnosis.digests import MASK, MULTIPLIER
+from ..diagnosis.operations import COLLECTIVE, OUR_STORE, STREAM, Communicator, Completion, Series
 from ..system.syscalls import memfd_create, remap
 from . import layout
-from .counters import CounterTable, SeriesCounter
-from .layout import BODY, COMPLETIONS, ENDING, ENDING_AT, ENTRY, ISSUED, RING, RING_AT, WORD
-from .sites import CallSites
+from .counters import UNKNOWN, CounterTable, SeriesCounter
+from .history import DetailTable
+from .layout import (
+    BODY,
+    COMPLETIONS,
+    ENDING,
+    ENDING_AT,
+    ENTRY,
+    HISTORY,
+    HISTORY_AT,
+    ISSUED,
+    RING,
+    RING_AT,
+    WORD,
+)
+from .sites import CallSites, Site
 from .text import TextArea
 
 _pack_body, _pack_ending = BODY.pack, ENDING.pack_into
 _pack_unended = struct.Struct(f"{BODY.format}{ENDING.size}x").pack
+_pack_ended = struct.Struct(BODY.format + ENDING.format[1:]).pack
+_pack_record, _pack_mark, _RECORD = (
+    layout.RECORD.pack_into,
+    layout.MARK.pack_into,
+    layout.RECORD.size,
+)
 _THREAD, _TIME, _ENTRY_WORDS = layout.THREAD_WORD, layout.TIME_WORD, ENTRY // WORD
 _DONE = int(Completion.DONE)
 #: The number of a wait that is no entry of the ring.
@@ -49,7 +70,7 @@ os.register_at_fork(after_in_child=_disown)
 
 
 #: Its number, counter, site, sequence, queue, limit and detail; and the slot of a wait on it, or 0.
-Entry = tuple[int, SeriesCounter, int, int, int, float, bytes, int]
+Entry = tuple[int, SeriesCounter, Site, int, int, float, bytes, int]
 
 
 class LogWriter:
@@ -89,6 +110,7 @@ class LogWriter:
         self.counts_lost = 0
         self.sites = CallSites(TextArea(self._memory, layout.SITES_AT, layout.SITE_BYTES).store)
         self._find_site = self.sites.find
+        self._details = DetailTable(self._memory)
         self.counters = CounterTable(self._memory, self._out_of_counters)
         self.uncounted = self.counters.uncounted
         #: For operations that meet nobody.
@@ -135,6 +157,18 @@ class LogWriter:
         """On any thread."""
         return len(self._free) < len(self._wait_places)
 
+    def main_wait_began(self) -> float:
+        """When the main thread began its oldest wait. 0 if it is in none."""
+        own = (at for at in self._waits() if self._words[at + _THREAD] == self.main_thread)
+        return min((self._seconds[at + _TIME] for at in own), default=0.0)
+
+    def waiting_threads(self) -> set[int]:
+        """Those that wait in an operation, whose end will show in the log."""
+        return {self._words[at + _THREAD] for at in self._waits() if self._words[at] > 0}
+
+    def _waits(self) -> list[int]:
+        return [word for word, _ in list(self._wait_places.values()) if self._words[word]]
+
     def count_all_reduce(self, fast: bool) -> None:
         self._words[layout.ALL_REDUCES + fast] += 1
 
@@ -146,7 +180,8 @@ class LogWriter:
 
     def lose_count(self, counter: SeriesCounter) -> None:
         """Some of its operations will go unrecorded."""
-        self._words[counter.word] = counter.issued = -(1 << 62)
+        self._words[counter.word] = counter.issued = UNKNOWN
+        counter.stop_comparing(self._words)
         self.counts_lost += 1
 
     def lose_all_counts(self, reason: str) -> None:
@@ -174,7 +209,7 @@ class LogWriter:
         queue = queue or thread
         self.issued = number = self.issued + 1
         counter.issued = sequence = counter.issued + 1
-        body = _pack_unended(counter.id, site, sequence, thread, queue, limit, now, detail)
+        body = _pack_unended(counter.id, site[0], sequence, thread, queue, limit, now, detail)
         word, rest = _RING_PLACES[number % RING]
         memory[rest] = body
         words[word] = number
@@ -186,12 +221,51 @@ class LogWriter:
             words[word] = number
         return number, counter, site, sequence, queue, limit, detail, slot
 
+    def accept(self, entry: Entry) -> None:
+        """The backend has taken the operation, so it is compared with the other members'."""
+        number, counter, (site, site_weight), sequence, _, _, detail, _ = entry
+        if not counter.issued == sequence == counter.accepted + 1:
+            # Two threads were issuing at once, and only the backend knows which came first.
+            counter.stop_comparing(self._words)
+        detail_number, weight = self._details[detail]
+        counter.accepted = count = counter.accepted + 1
+        counter.digest = digest = (counter.digest * MULTIPLIER + weight + site_weight) & MASK
+        at, memory = HISTORY_AT + number % HISTORY * _RECORD, self._memory
+        _pack_record(memory, at, counter.id, count, digest, site, detail_number)
+        count, digest = counter.accepted, counter.digest
+        _pack_mark(memory, counter.mark, count, digest, count ^ digest)
+
+    def record(self, counter: SeriesCounter, detail: bytes, began: float) -> None:
+        """`begin`, `accept` and `end` in one, for an operation that ran without a long wait.
+
+        Only one thread at a time may use the counter. Flat, as calls are most of the cost.
+        """
+        site, site_weight = self._find_site(3, thread := get_ident())
+        detail_number, weight = self._details[detail]
+        now, memory, words, id = monotonic(), self._memory, self._words, counter.id
+        self.issued = number = self.issued + 1
+        counter.issued = counter.accepted = words[counter.word] = count = counter.issued + 1
+        counter.digest = digest = (counter.digest * MULTIPLIER + weight + site_weight) & MASK
+        word, rest = _RING_PLACES[number % RING]
+        memory[rest] = _pack_ended(
+            id, site, count, thread, thread, 0.0, began, detail, _DONE, number, now, 0
+        )
+        words[word] = number
+        words[ISSUED] = self.issued
+        words[COMPLETIONS] += 1
+        at = HISTORY_AT + number % HISTORY * _RECORD
+        _pack_record(memory, at, id, count, digest, site, detail_number)
+        _pack_mark(memory, counter.mark, count, digest, count ^ digest)
+        used = len(self._wait_places)
+        if len(self._free) == used or thread not in self._waiters[:used]:
+            self._seconds[counter.totals + detail[0] + (thread != self.main_thread)] += now - began
+
     def wait(self, entry: Entry, limit: float = 0.0) -> Entry:
         """This thread waits for an earlier operation. The wait outlasts the entry in the ring."""
         number, counter, site, sequence, queue, own_limit, detail, _ = entry
         limit = limit or own_limit
         body = _pack_body(
-            counter.id, site, sequence, get_ident(), queue, limit, monotonic(), detail
+            counter.id, site[0], sequence, get_ident(), queue, limit, monotonic(), detail
         )
         if slot := self._free.pop() if self._free else self._new_slot():
             self._memory[slot + WORD : slot + ENDING_AT] = body
@@ -249,18 +323,42 @@ class LogWriter:
     def fail(self, entry: Entry, *, refused: bool = False) -> None:
         """The wait has raised. An operation that was `refused` has not taken its turn."""
         number, counter, _, sequence, _, _, _, slot = entry
-        words, last = self._words, layout.FAILED_WAIT_AT
+        words = self._words
         if slot:
-            words[last // WORD] = 0
-            self._memory[last + WORD : last + ENTRY] = self._memory[slot + WORD : slot + ENTRY]
-            words[layout.FAILED_AT], words[last // WORD] = words[COMPLETIONS], number
+            words[layout.FAILED_AT] = words[COMPLETIONS]
+            self._copy_wait(slot, layout.FAILED_WAIT_AT)
+            if not refused and self._has_lost_a_peer(entry):
+                self._copy_wait(slot, layout.LOST_WAIT_AT)
         self.leave(entry)
         if refused:
             counter.take_back(sequence, words)
+        elif counter.accepted < sequence:  # Nothing shows whether the backend has counted it.
+            counter.stop_comparing(words)
         at = RING_AT + number % RING * ENTRY
         if words[at // WORD] == number:
             outcome = Completion.REFUSED if refused else Completion.FAILED
             _pack_ending(self._memory, at + ENDING_AT, outcome, 0, monotonic(), 0)
+
+    def _copy_wait(self, slot: int, to: int) -> None:
+        self._words[to // WORD] = 0
+        self._memory[to + WORD : to + ENTRY] = self._memory[slot + WORD : slot + ENTRY]
+        self._words[to // WORD] = self._words[slot // WORD]
+
+    def _has_lost_a_peer(self, entry: Entry) -> bool:
+        """Whether a wait that has raised was one that the rank's work depends on.
+
+        One that has used up its own limit was a poll. A daemon, or a thread that listens for
+        messages, is often still waiting when a healthy job ends.
+        """
+        _, counter, _, _, _, limit, _, slot = entry
+        if (
+            not counter.communicator
+            or 0 < limit <= monotonic() - self._seconds[slot // WORD + _TIME]
+        ):
+            return False
+        is_collective = counter.series is not None and counter.series.role == COLLECTIVE
+        lasts = not threading.current_thread().daemon
+        return get_ident() == self.main_thread or (is_collective and lasts)
 
 
 def without_wait(entry: Entry) -> Entry:

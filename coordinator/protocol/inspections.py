@@ -5,12 +5,20 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ..diagnosis.digests import Wanted
 from ..diagnosis.evidence import Evidence
 from ..diagnosis.questions import Depth, Inspect, Inspected
 from .commands import Out, Send
 from .members import Members
 
-_LIMITS = {Depth.TOTALS: 2.0, Depth.PROCFS: 0.5, Depth.LIGHT: 2.0, Depth.LIVE: 4.0, Depth.FULL: 4.0}
+_LIMITS = {
+    Depth.DIGESTS: 2.0,
+    Depth.TOTALS: 2.0,
+    Depth.PROCFS: 0.5,
+    Depth.LIGHT: 2.0,
+    Depth.LIVE: 4.0,
+    Depth.FULL: 4.0,
+}
 #: A brisk round does without a silent host after this, if another has answered.
 _BRISK_LIMIT = 1.2
 
@@ -42,6 +50,7 @@ class Inspector:
         *,
         brisk: bool = False,
         tail: int | None = None,
+        wanted: Wanted | None = None,
     ) -> None:
         """`then` runs later, never from inside this call."""
         hosts, number = self.members.hosts_of(), next(self._ids)
@@ -49,7 +58,7 @@ class Inspector:
         partial_deadline = now + _BRISK_LIMIT if brisk else deadline
         left = frozenset(self.members.left)
         self._open[number] = Round(deadline, set(hosts), then, left, partial_deadline)
-        self.out(Send(hosts, Inspect(number, depth, brisk, tail)))
+        self.out(Send(hosts, Inspect(number, depth, brisk, tail, wanted)))
 
     def receive(self, now: float, host: int, answer: Inspected) -> None:
         if round := self._open.get(answer.id):

@@ -10,6 +10,7 @@ import enum
 from signal import SIGTERM
 from typing import Any, Literal, NamedTuple
 
+from ..diagnosis.digests import Mark
 from ..diagnosis.endings import Ending
 from ..diagnosis.evidence import (
     CommSummary,
@@ -169,6 +170,8 @@ class Kill(NamedTuple):
     signal: int = SIGTERM
     #: After a deadlock: the ranks that wait. Their agents then keep sending `OnlyStuck`.
     stuck: tuple[int, ...] = ()
+    #: The ranks whose script has ended well. They may be writing out files, and get no signal.
+    left: tuple[int, ...] = ()
 
 
 class Stop(NamedTuple):
@@ -223,6 +226,8 @@ class Done(NamedTuple):
     comm: CommSummary | None = None
     #: A stream's generator has ended.
     exhausted: bool = False
+    #: Of the series that the rank has used since its last `Done`.
+    marks: tuple[Mark, ...] = ()
 
 
 class Deferred(NamedTuple):

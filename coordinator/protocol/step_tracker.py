@@ -10,6 +10,7 @@ the call's clock runs on.
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
+from ..diagnosis.digests import SeriesKey
 from ..diagnosis.evidence import CommSummary, Failed, RankError, Recovery
 from .messages import Action, Deferred, Done, Payload, Step
 
@@ -35,6 +36,8 @@ class PendingStep:
         self.tentative: dict[int, float] = {}
         self.comms: dict[int, CommSummary] = {}
         self.exhausted: tuple[int, ...] = ()
+        #: The series that its ranks have used, each with the highest count that one has reported.
+        self.counts: dict[SeriesKey, int] = {}
 
     @property
     def is_call(self) -> bool:
@@ -102,6 +105,8 @@ class StepTracker:
     def done(self, done: Done, now: float) -> PendingStep:
         step = self._answer(done, now)
         step.values[done.rank] = done.value
+        for key, _, count, _ in done.marks:
+            step.counts[key] = max(count, step.counts.get(key, 0))
         if done.exhausted:
             step.exhausted += (done.rank,)
         if done.rank not in step.deferred:

@@ -12,6 +12,7 @@ from functools import partial
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
+from ..diagnosis.digests import Mark
 from ..diagnosis.evidence import CommSummary, Failed, Recovery
 from ..model.errors import Diagnosis, Unanimous
 from ..model.text import nearest
@@ -109,6 +110,9 @@ class StepExecutor:
             self.past_worker_phase.wait()
         return self.resolve(target)
 
+    def marks(self) -> tuple[Mark, ...]:
+        return self._comms().marks()
+
     def run_phase(self, step: Step) -> None:
         """The user's function for this phase, if there is one."""
         if step.payload is not None:
@@ -140,39 +144,51 @@ class StepExecutor:
                 raise
             return Failed(rank, step.id, capture(error), recovery, comm)
         comm = comms.since(before, counted=bool(recover))
+        marks = comms.marks()
         if step.action == Action.CALL and isinstance(value, Future):
-            late = LateAnswer(value, partial(self._from_future, step, value, recover, comm))
+            late = LateAnswer(value, partial(self._from_future, step, value, recover, comm, marks))
             return late.make() if value.done() else late
-        return self._answer(step, value, recover, comm)
+        return self._answer(step, value, recover, comm, marks)
 
     def _from_future(
-        self, step: Step, future: Future[Any], recover: Recover, comm: CommSummary | None
+        self,
+        step: Step,
+        future: Future[Any],
+        recover: Recover,
+        comm: CommSummary | None,
+        marks: tuple[Mark, ...],
     ) -> Done | Failed:
         """On whichever thread completed it."""
         # `comm` ends where the target returned. What a thread did since may be this call's too.
-        if recover and comm and not self._comms().only_steps_communicate():
-            comm = comm._replace(unproven=True)
+        if not self._comms().only_steps_communicate():
+            comm = comm._replace(unproven=True) if recover and comm else comm
+            marks += self._comms().marks()
         try:
             value = future.result()
         except Exception as error:
             if not (recovery := _recovery(error, recover)):
                 raise
             return Failed(self._ctx.rank, step.id, capture(error), recovery, comm)
-        return self._answer(step, value, recover, comm)
+        return self._answer(step, value, recover, comm, marks)
 
     def _answer(
-        self, step: Step, value: Any, recover: Recover, comm: CommSummary | None
+        self,
+        step: Step,
+        value: Any,
+        recover: Recover,
+        comm: CommSummary | None,
+        marks: tuple[Mark, ...],
     ) -> Done | Failed:
         rank = self._ctx.rank
         try:
             if step.action == Action.OPEN:
                 self._open(step, value, recover)
             elif value is _END:
-                return Done(rank, step.id, None, comm, exhausted=True)
+                return Done(rank, step.id, None, comm, True, marks)
             elif type(value) in _GENERATORS:
                 raise TypeError(f"{step.name!r} gives a generator; iterate over it with stream()")
             elif value is not None and (step.reply is None or rank in step.reply):
-                return Done(rank, step.id, serialize(value, "borrow"), comm)
+                return Done(rank, step.id, serialize(value, "borrow"), comm, False, marks)
         except Exception as error:
             if is_device_error(error):  # Copying a result is where a kernel's error first shows.
                 raise
@@ -182,7 +198,7 @@ class StepExecutor:
         finally:
             if comm and comm.partners and step.action in (Action.OPEN, Action.NEXT):
                 self._has_communicated(step.id if step.action == Action.OPEN else step.payload)
-        return Done(rank, step.id, None, comm)
+        return Done(rank, step.id, None, comm, False, marks)
 
     def _prepare(self, step: Step) -> tuple[Callable[[], Any], Recover]:
         if step.action == Action.SHUT:

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 
+from ..diagnosis.digests import Mark, is_compared, mark_of
 from ..diagnosis.evidence import CollectiveCount, CommSummary, Route
 from ..diagnosis.operations import (
     ANY,
@@ -44,6 +45,10 @@ class CallSummaries:
             return CommSummary(0) if counted else None
         return CommSummary((1 << self._world_size) - 1, unproven=counted)
 
+    def marks(self) -> tuple[Mark, ...]:
+        """Those of the series that have moved since this was last called."""
+        return ()
+
     def awaits_outsiders(self, before: Counts, ranks: Collection[int]) -> bool:
         """Whether an operation since `before`, with a partner outside `ranks`, is unfinished."""
         return len(ranks) < self._world_size
@@ -61,6 +66,20 @@ class LoggedSummaries(CallSummaries):
         self._log, self._completed = log, completed
         self._masks: dict[SeriesCounter, int] = {}
         self._counts_lost = 0
+        #: The operations that had been issued at the last marks.
+        self._marked = 0
+
+    def marks(self) -> tuple[Mark, ...]:
+        # Another thread's operation may have been issued by then, and accepted only since.
+        if self._marked == self._log.issued and self.only_steps_communicate():
+            return ()
+        self._marked, marks = self._log.issued, []
+        for series, counter in list(self._log.counters.by_series.items()):
+            count, digest, used = counter.accepted, counter.digest, counter.communicator
+            if count > counter.reported and used and is_compared(series, used):
+                counter.reported = count
+                marks.append(mark_of(self._rank, series, used, count, digest))
+        return tuple(marks)
 
     def counts(self) -> Counts:
         """The same object for as long as nothing happens."""

@@ -31,7 +31,7 @@ class Workload:
             with self._hosting.around_phase(step.name):
                 value = getattr(self._phases, step.name)()
         self._executor.run_phase(step)
-        return Done(self._ctx.rank, step.id, value)
+        return Done(self._ctx.rank, step.id, value, marks=self._executor.marks())
 
     def run(self, step: Step) -> Done | Failed | LateAnswer:
         if step.action == Action.PHASE:
@@ -50,7 +50,7 @@ class Workload:
             self._join_threads(step.payload / 2)  # Those that the last messages have started.
             self._hosting.leave()
             self._hosting.run_exit_hooks()
-        return Done(self._ctx.rank, step.id, value)
+        return Done(self._ctx.rank, step.id, value, marks=self._executor.marks())
 
     def _join_threads(self, limit: float) -> None:
         if threads := self._hosting.join_threads(limit):

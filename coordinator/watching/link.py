@@ -17,6 +17,7 @@ from typing import Any, Self
 import msgspec
 
 from ..diagnosis.evidence import Evidence
+from ..diagnosis.operations import Communicator
 from ..diagnosis.questions import Inspected
 from ..system import log
 from ..system.network import keep_alive
@@ -34,11 +35,16 @@ _RANGE = -1
 
 
 def _with_members(seen: Evidence, change: Callable[[Any], Sequence[int]]) -> Evidence:
+    def changed(used: Communicator) -> Communicator:
+        return used._replace(members=change(used.members))
+
+    if seen.digests and (found := seen.digests.histories):
+        histories = {key: each._replace(used=changed(each.used)) for key, each in found.items()}
+        seen = seen._replace(digests=seen.digests._replace(histories=histories))
     if seen.log is None:
         return seen
-    known = seen.log.communicators.items()
-    changed = {key: used._replace(members=change(used.members)) for key, used in known}
-    return seen._replace(log=seen.log._replace(communicators=changed))
+    known = {key: changed(used) for key, used in seen.log.communicators.items()}
+    return seen._replace(log=seen.log._replace(communicators=known))
 
 
 def _in_evidence(message: Any, change: Callable[[Any], Sequence[int]]) -> Any:

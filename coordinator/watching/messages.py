@@ -142,6 +142,10 @@ class EndJob(NamedTuple):
     stuck: tuple[int, ...]
 
 
+class Dismissed(NamedTuple):
+    """The judge has no more questions about this host's ranks, which have all ended."""
+
+
 class LiveQuery(NamedTuple):
     """Passes a query of `ps` or `inspect` on to the judge."""
 
@@ -157,5 +161,5 @@ class LiveAnswer(NamedTuple):
 #: All that travels between hosts. A message's index here is its tag on the wire.
 BETWEEN_HOSTS = (
     *(ObserverHello, JobState, JobMember, Remark, Inspect, Inspected),
-    *(SaveReport, EndJob, LiveQuery, LiveAnswer),
+    *(SaveReport, EndJob, LiveQuery, LiveAnswer, Dismissed),
 )

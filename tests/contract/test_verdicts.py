@@ -338,9 +338,72 @@ def test_a_lost_peer_outside_the_group_blames_no_rank(start_group, compiling):
 # Doubt
 
 
-def test_an_idle_thread_leaves_the_kill_to_the_stall_limit_and_the_user_is_told(failure):
+def test_threads_that_can_never_communicate_do_not_keep_a_deadlock_from_its_verdict(start_group):
+    def metrics():
+        while True:
+            time.sleep(0.1)
+            os.times()
+
     def program(ctx):
-        threading.Thread(target=hang, name="metrics", daemon=True).start()
+        threading.Thread(target=metrics, name="metrics", daemon=True).start()
+        if ctx.rank != 2:
+            reduce()
+
+    with pytest.raises(GroupError) as caught:
+        start_group.blocking(GroupSpec(3, timeouts=QUICK), on_event=(told := Events())).call(
+            program
+        )
+    assert (caught.value.kind, caught.value.ranks) == ("deadlock", (2,))
+    assert "thread 'metrics' can't end the wait" in str(caught.value)
+    assert "waiting for rank 2" in told.wait_for("waiting")[0].message
+
+
+def save_on_a_thread(ctx, wait):
+    side = dist.new_group()
+    if ctx.rank == 0:
+        wait(concurrent.futures.ThreadPoolExecutor(1).submit(dist.barrier, side), side)
+    else:
+        reduce()
+        dist.barrier(side)
+
+
+def test_a_rank_that_only_awaits_its_threads_hopeless_collective_is_in_the_deadlock(failure):
+    error = failure(lambda ctx: save_on_a_thread(ctx, lambda future, side: future.result()))
+    assert (error.kind, error.ranks) == ("deadlock", (0,))
+    assert "rank 0 waits in barrier #1 of group 'ranks 0-2' on another thread" in str(error)
+
+
+def with_a_limit(future, side):
+    concurrent.futures.wait([future], timeout=2)
+    reduce()
+    future.result()
+
+
+def until_another_thread_wakes_it(future, side):
+    def wake():
+        time.sleep(2)
+        woken.set()
+
+    woken = threading.Event()
+    threading.Thread(target=wake, daemon=True).start()
+    woken.wait()
+    reduce()
+    future.result()
+
+
+@pytest.mark.parametrize("wait", [with_a_limit, until_another_thread_wakes_it])
+def test_a_rank_that_something_else_may_wake_is_not_in_a_deadlock(start_group, wait):
+    group = start_group.blocking(GroupSpec(3, timeouts=QUICK))
+    assert group.call(save_on_a_thread, wait) == [None] * 3
+
+
+def test_a_thread_that_may_communicate_leaves_the_kill_to_the_stall_limit(failure):
+    def metrics():
+        hang()
+        reduce()
+
+    def program(ctx):
+        threading.Thread(target=metrics, name="metrics", daemon=True).start()
         if ctx.rank != 2:
             reduce()
 

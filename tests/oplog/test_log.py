@@ -162,3 +162,18 @@ def test_a_forked_child_does_not_write_to_its_parents_log():
 def test_a_descriptor_that_is_no_log_is_refused(tmp_path):
     with (tmp_path / "file").open("w") as file, pytest.raises(OSError, match="not an operation"):
         LogReader.attach(os.getpid(), file.fileno())
+
+
+def test_a_site_under_a_library_has_the_users_own_line_each_time(log):
+    scope = {"begin": lambda: log.begin(log.collectives(WORLD), SUM)}
+    scope["begin"].__code__ = scope["begin"].__code__.replace(co_filename="/x-packages/lib.py")
+    exec(
+        compile("def run(n): return run(n - 1) if n else begin()", "/x-packages/lib.py", "exec"),
+        scope,
+    )
+    for _ in range(2):
+        log.end(scope["run"](9))
+        log.end(scope["run"](9))
+    sites = [entry.site for entry in read(log).recent]
+    assert {(len(site), site[0].file) for site in sites} == {(5, __file__)}
+    assert [site[0].line - sites[0][0].line for site in sites] == [0, 1, 0, 1]

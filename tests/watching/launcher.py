@@ -17,6 +17,7 @@ import uuid
 
 import psutil
 
+from tests.cli.support import run_here
 from tests.support import PATIENCE, ROOT, wait_until
 
 HEAD = """\
@@ -147,6 +148,18 @@ class Job(contextlib.ExitStack):
 
     def reaches(self, name):
         wait_until((self.folder / name).exists, PATIENCE, 0.01)
+
+    def has_met(self):
+        """Waits until the ranks have made their group, and their observers have one judge."""
+        for rank in range(len(self.ranks)):
+            self.reaches(f"made{rank}")
+
+        def sees_all():
+            done = run_here("inspect", "--json", self.ranks[0].pid)
+            return done.stdout and all(each["pid"] for each in json.loads(done.stdout)["ranks"])
+
+        wait_until(sees_all, PATIENCE)
+        return self
 
     def allow(self, name):
         (self.folder / name).touch()

@@ -21,19 +21,6 @@ from tests.support import PATIENCE, wait_until
 SKIP = "until('on')\ndist.barrier() if rank == 2 else total()"
 
 
-def have_met(job):
-    """Waits until the ranks have made their group, and their observers have one judge."""
-    for rank in range(len(job.ranks)):
-        job.reaches(f"made{rank}")
-
-    def sees_all():
-        done = run_here("inspect", "--json", job.ranks[0].pid)
-        return done.stdout and all(each["pid"] for each in json.loads(done.stdout)["ranks"])
-
-    wait_until(sees_all, PATIENCE)
-    return job
-
-
 def listening_port(observer):
     return next(c.laddr.port for c in observer.net_connections() if c.status == "LISTEN")
 
@@ -43,7 +30,7 @@ def judge_of(job):
         port = listening_port(observer)
         return any(c.raddr and c.laddr.port == port for c in observer.net_connections())
 
-    (judge,) = filter(has_followers, have_met(job).observers())
+    (judge,) = filter(has_followers, job.has_met().observers())
     return judge
 
 
@@ -66,7 +53,7 @@ def test_only_a_host_whose_own_user_has_asked_for_it_kills(job):
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_rank_that_dies_is_named_once_even_if_it_held_the_store(job, culprit):
     job.start("while True: total(); time.sleep(0.01)", hosts=3)
-    have_met(job).ranks[culprit].signal(signal.SIGKILL)
+    job.has_met().ranks[culprit].signal(signal.SIGKILL)
     job.ends()
     assert [line.split()[:2] for line in job.said] == [["rank", str(culprit)]]
 
@@ -103,7 +90,7 @@ def test_when_the_judge_is_killed_its_host_says_so_and_the_rest_is_still_judged(
 
 
 def test_a_host_that_goes_with_its_observer_is_named(job):
-    have_met(job.start("while True: total(); time.sleep(0.01)", hosts=3, watch="report='report'"))
+    job.start("while True: total(); time.sleep(0.01)", hosts=3, watch="report='report'").has_met()
     observer = job.observer_of(1)
     job.ranks[1].signal(signal.SIGSTOP)
     threads = [psutil.Process(each.id) for each in psutil.Process(job.ranks[1].pid).threads()]
@@ -137,7 +124,7 @@ def test_observers_meet_beside_a_file_store_and_leave_no_file(job):
         path = os.path.abspath(f"host{rank}/store")
         dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=size)
     """
-    have_met(job.start(SKIP, init=init, watch="kill=True"))
+    job.start(SKIP, init=init, watch="kill=True").has_met()
     assert len(job.observers()) == 3
     job.allow("on")
     job.ends()

@@ -44,7 +44,9 @@ def _log_is_unread() -> bool:
 
 
 def is_reminder(event: Event) -> bool:
-    """Whether it says that a started group makes no progress."""
+    """Whether it says that a started group makes no progress, or shows ranks that are at odds."""
+    if event.kind == "notice":
+        return bool(event.details)
     return event.kind == "waiting" and event.phase in ("call", "close")
 
 

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from ...model.text import group_ranks, minority
 from ..operations import COLLECTIVE, STORE, Completion, Operation, meeting
-from .parting import has_shifted, site_lines
+from .parting import has_shifted
+from .sites import site_lines
 from .waits import Waits
 
 _Graph = dict[Hashable, list[Hashable]]

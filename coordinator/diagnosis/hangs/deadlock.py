@@ -18,7 +18,14 @@ from .mismatch import find_collision, find_mismatch
 from .needs import is_definite
 from .proof import may_act, never_end, uses_messages
 from .waits import Waits
-from .wording import contrast, describe, describe_handling, describe_needs, doing
+from .wording import (
+    contrast,
+    describe,
+    describe_handling,
+    describe_harmless_threads,
+    describe_needs,
+    doing,
+)
 
 #: How long ranks stand still before a proof is believed. A judgement takes the whole grace period.
 _SETTLE = 1.0
@@ -95,6 +102,7 @@ def deadlock_verdict(
         summary, hint = contrast(waits, found.ranks, stuck), _SKIPPED
     else:
         summary, hint = contrast(waits, found.ranks, found.core.difference(found.ranks)), _EXTRA
+    details += describe_harmless_threads(waits.evidence, found.core)
     if found.tie:
         details.append(f"it is a tie: among {name_ranks(found.core)} no side is the smaller")
     on_store = any(w.need is waits.matcher.store for w in map(waits.of, found.core) if w)
@@ -138,7 +146,7 @@ class DeadlockDetector:
             if rank in patient
             or ((wait := waits.of(rank)) and wait.need and is_definite(wait.need, wait.used))
         }
-        helpers = {rank for rank, seen in waits.evidence.items() if may_act(seen)}.difference(left)
+        helpers = {rank for rank in waits.evidence if may_act(waits, rank)}.difference(left)
         at_work = {rank for rank in waits.evidence if running.get(rank, 0) is not None} | helpers
         if stuck := never_end(waits, standing, (), helpers):
             return self._judge(waits, stuck, (), tired, at_work)

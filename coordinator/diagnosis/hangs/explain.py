@@ -95,7 +95,7 @@ def describe_doubt(waits: Waits) -> list[str]:
     """Why a wait that looks hopeless has not been called a deadlock."""
     evidence, finished = waits.evidence, _finished(waits)
     weak = {rank for rank, seen in evidence.items() if is_weak_doubt(seen)}
-    helpers = {rank for rank, seen in evidence.items() if may_act(seen) and not seen.is_gone}
+    helpers = {rank for rank, seen in evidence.items() if may_act(waits, rank) and not seen.is_gone}
     stuck = never_end(waits, evidence, finished, helpers - weak) if weak else set()
     if not stuck or never_end(waits, evidence, finished, helpers):
         return []

@@ -1,30 +1,66 @@
 """Finds one collective that its members entered differently, and groups that share a name."""
 
+import enum
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...model.errors import FailureKind
 from ...model.text import group_ranks, minority, name_ranks, printable, ranges
-from ..evidence import Verdict
-from ..operations import ANY, COLLECTIVE, CREATION, Communicator, Completion, Operation, family
+from ..evidence import AllEvidence, Verdict
+from ..operations import (
+    ANY,
+    COLLECTIVE,
+    CREATION,
+    CUSTOM,
+    RAW_BYTES,
+    RECV,
+    SEND,
+    Communicator,
+    Completion,
+    Operation,
+    family,
+)
 from .needs import Logs
+from .sites import describe_entries, site_lines
 from .waits import Waits
 from .wording import clauses, conjugate, describe_handling, name_place, tensors
 
 _SAME_ORDER = "Every member of a group must enter the same collectives in the same order."
+_OTHER_LINES = (
+    "These ranks came from different functions, so one side has most likely skipped a "
+    f"collective, or left a loop early. {_SAME_ORDER}"
+)
 SAME_SIZE = "Both sides of a transfer, and all members of a collective, must agree on its size."
+SAME_ARGUMENTS = (
+    "Both sides of a transfer, and all members of a collective, must give the same dtype and "
+    "reduction."
+)
 _EVERY_GROUP = (
     "Every rank must call new_group for every group, in the same order, also for those that it "
     "is not in; or else pass use_local_synchronization=True."
 )
+_ARGUMENTS = slice(Operation._fields.index("op"), Operation._fields.index("site"))
 
 
 class Meeting(NamedTuple):
-    """The members' entries of one collective, by rank."""
+    """The members' entries of one collective, or the two of a transfer, by rank."""
 
     used: Communicator
     entries: dict[int, Operation]
+
+    @property
+    def sequence(self) -> int:
+        return next(iter(self.entries.values())).sequence
+
+
+class Difference(enum.Enum):
+    """What must agree, in the order of what says the most. A value is a word for the report."""
+
+    KIND = "collectives"
+    SIZE = "sizes"
+    DTYPE = "dtypes"
+    REDUCTION = "reductions"
 
 
 class Mismatch(NamedTuple):
@@ -38,14 +74,43 @@ class Mismatch(NamedTuple):
     provisional: bool
 
 
-def _kind(entry: Operation) -> tuple[str, int]:
-    return family(entry.op), entry.root
+def _dtype(entry: Operation) -> str | None:
+    """An empty tensor is a placeholder, and raw bytes may stand for anything that is only moved."""
+    if not entry.dtypes or 0 in entry.sizes[0]:
+        return None
+    return None if entry.dtypes[0] in RAW_BYTES and not entry.reduction else entry.dtypes[0]
+
+
+#: Each gives an entry's own value, or None if that goes with any other.
+_VALUES: dict[Difference, Callable[[Operation], Hashable]] = {
+    Difference.KIND: lambda entry: (SEND if entry.op == RECV else family(entry.op), entry.root),
+    Difference.SIZE: lambda entry: entry.nbytes if entry.nbytes >= 0 else None,
+    Difference.DTYPE: _dtype,
+    Difference.REDUCTION: lambda entry: entry.reduction or None,
+}
+
+
+def _differ_in(difference: Difference, entries: Collection[Operation]) -> bool:
+    return len(set(map(_VALUES[difference], entries)) - {None}) > 1
 
 
 def differ(one: Operation, other: Operation) -> bool:
-    sizes_differ = one.nbytes != other.nbytes and min(one.nbytes, other.nbytes) >= 0
-    other_op = one.op != other.op and family(one.op) != family(other.op)
-    return sizes_differ or other_op or one.root != other.root
+    return any(_differ_in(each, (one, other)) for each in Difference)
+
+
+def dtypes_differ(one: Operation, other: Operation) -> bool:
+    return _differ_in(Difference.DTYPE, (one, other))
+
+
+def difference_in(met: Meeting) -> Difference | None:
+    distinct = {entry[_ARGUMENTS]: entry for entry in met.entries.values()}.values()
+    found = (each for each in Difference if _differ_in(each, distinct))
+    return next(found, None) if len(distinct) > 1 else None
+
+
+def _sides(met: Meeting, difference: Difference) -> list[list[int]]:
+    sides = group_ranks(met.entries, _VALUES[difference])
+    return [ranks for value, ranks in sides.items() if value is not None]
 
 
 def mismatched(logs: Logs) -> Iterator[Meeting]:
@@ -56,12 +121,11 @@ def mismatched(logs: Logs) -> Iterator[Meeting]:
             if (series := entry.series) and series.role == COLLECTIVE and entry.sequence > 0:
                 found[entry.sequence, series.group][rank] = entry
     for (_, key), entries in sorted(found.items(), key=lambda item: item[0]):
-        distinct = {(e.op, e.root, e.nbytes): e for e in entries.values()}.values()
-        model = max(distinct, key=lambda entry: entry.nbytes)
-        if any(differ(model, entry) for entry in distinct) and all(
-            logs[rank].communicators[key].exact for rank in entries
-        ):
-            yield Meeting(logs[next(iter(entries))].communicators[key], entries)
+        met = Meeting(logs[next(iter(entries))].communicators[key], entries)
+        # Our own all-reduce compares by itself, and raises on every member.
+        is_odd = met.used.backend != CUSTOM and difference_in(met)
+        if is_odd and all(logs[rank].communicators[key].exact for rank in entries):
+            yield met
 
 
 def _calls(entry: Operation, used: Communicator, with_root: bool) -> str:
@@ -80,33 +144,65 @@ def _awaited_side(waits: Waits, sides: list[list[int]], absent: Collection[int])
 def judge(waits: Waits, met: Meeting, waiting: Collection[int], ended: Collection[int]) -> Mismatch:
     """`ended` are the ranks that will enter nothing more."""
     used, entries = met
-    rank, first = next(iter(entries.items()))
-    by_kind = list(group_ranks(entries, _kind).values())
-    sized = {rank: entry for rank, entry in entries.items() if entry.nbytes >= 0}
-    sides = by_kind if by_kind[1:] else list(group_ranks(sized, lambda e: e.nbytes).values())
-    absent = waits.matcher.absent(rank, first)[0]
+    difference = difference_in(met)
+    assert difference
+    sides = _sides(met, difference)
+    absent = waits.matcher.absent(*next(iter(entries.items())))[0]
     held_up = _awaited_side(waits, sides, absent)
     coming = {r for r in absent if r not in ended and not _is_held(waits, r, entries)}
     *_, second, largest = map(len, sides)
     culprits = minority(sides) if second + len(coming) < largest else tuple(held_up)
-    details = describe_handling(waits.evidence, entries)
-    provisional = bool(coming) and not culprits
-    if not culprits:
-        everyone = tuple(sorted(rank for side in sides for rank in side))
-        culprits = everyone if len(everyone) < len(waits.evidence) else ()
+    verdict = collective_verdict(met, waits.evidence, len(waits.evidence), culprits)
+    fatal = difference is Difference.KIND or (difference is Difference.SIZE and not used.blocking)
+    return Mismatch(verdict, entries, frozenset(waiting), fatal, bool(coming) and not culprits)
+
+
+def collective_verdict(
+    met: Meeting, evidence: AllEvidence, world_size: int, culprits: tuple[int, ...] | None = None
+) -> Verdict:
+    """Unless the `culprits` are given, they are the smaller side. Without any it is a tie."""
+    (used, entries), difference = met, difference_in(met)
+    assert difference
+    sides, details = _sides(met, difference), describe_handling(evidence, entries)
+    everyone = tuple(sorted(rank for side in sides for rank in side))
+    if not (culprits := minority(sides) if culprits is None else culprits):
+        culprits = everyone if len(everyone) < world_size else ()
         details.append(f"it is a tie: among {name_ranks(everyone)} no side is the smaller")
+    first = entries[sides[-1][0]]
     place = name_place(first, used)
-    if by_kind[1:]:
+    if difference is Difference.KIND:
         with_root = len({family(entry.op) for entry in entries.values()}) == 1
         ops = {rank: _calls(entry, used, with_root) for rank, entry in entries.items()}
-        kind, summary = FailureKind.DEADLOCK, f"{clauses(ops)}, as collective {place}"
-    else:
-        gives = clauses({rank: f"gives {tensors(entry)}" for rank, entry in sized.items()})
-        kind, summary = FailureKind.MISMATCH, f"sizes differ in {first.op} {place}: {gives}"
-    hint = _SAME_ORDER if by_kind[1:] else SAME_SIZE
-    verdict = Verdict(kind, culprits, printable(summary), tuple(details), (hint,))
-    fatal = bool(by_kind[1:]) or not used.blocking
-    return Mismatch(verdict, entries, frozenset(waiting), fatal, provisional)
+        summary = printable(f"{clauses(ops)}, as collective {place}")
+        return Verdict(FailureKind.DEADLOCK, culprits, summary, tuple(details), (_SAME_ORDER,))
+    what = _VALUES[difference] if difference is Difference.REDUCTION else tensors
+    gives = clauses({rank: f"gives {what(entries[rank])}" for rank in everyone})
+    summary = printable(f"{difference.value} differ in {first.op} {place}: {gives}")
+    hint = SAME_SIZE if difference is Difference.SIZE else SAME_ARGUMENTS
+    if _have_other_callers(first, entries[sides[0][0]]):
+        hint = _OTHER_LINES
+    return Verdict(FailureKind.MISMATCH, culprits, summary, tuple(details), (hint,))
+
+
+def _have_other_callers(one: Operation, other: Operation) -> bool:
+    """Two lines of one function may be the branches of one step, as a root often has its own."""
+    return [name for _, name in site_lines(one)] != [name for _, name in site_lines(other)]
+
+
+def transfer_verdict(
+    sender: int, send: Operation, receiver: int, receive: Operation, world_size: int
+) -> Verdict:
+    """For the two ends of a transfer that differ."""
+    difference = Difference.SIZE if send.nbytes != receive.nbytes else Difference.DTYPE
+    summary = (
+        f"{difference.value} differ in message {send.sequence}: rank {sender} sends "
+        f"{tensors(send)}, rank {receiver} receives {tensors(receive)}"
+    )
+    lines = describe_entries([([sender], send), ([receiver], receive)])
+    details = ("it is a tie: either end may be the wrong one", *lines)
+    ranks = tuple(sorted((sender, receiver))) if world_size > 2 else ()
+    hint = SAME_SIZE if difference is Difference.SIZE else SAME_ARGUMENTS
+    return Verdict(FailureKind.MISMATCH, ranks, printable(summary), details, (hint,), parting=())
 
 
 def _is_held(waits: Waits, rank: int, by: Collection[int]) -> bool:

@@ -6,15 +6,14 @@ Call sites may differ in a healthy program, so they never prove a deadlock.
 from collections import Counter
 from collections.abc import Collection
 
-from ...model.text import name_ranks, printable, shorten
+from ...model.text import group_ranks, printable
 from ..evidence import AllEvidence
-from ..operations import COLLECTIVE, Operation, OperationLog, Stack
-from ..stacks import describe_frame, is_torch
-from .mismatch import differ
+from ..operations import COLLECTIVE, Operation, OperationLog
+from .mismatch import Meeting, differ
 from .needs import Logs
-from .wording import name_place, tensors
+from .sites import describe_entries, site_lines
+from .wording import name_place
 
-_FRAMES = 3
 #: The fields that are equal on ranks which do the same from the same place.
 _WHAT = slice(Operation._fields.index("op"), Operation._fields.index("site") + 1)
 #: By communicator and sequence number.
@@ -27,11 +26,6 @@ def _collectives(log: OperationLog) -> _Collectives:
         for entry in log.recent
         if entry.series and entry.series.role == COLLECTIVE and entry.sequence > 0
     }
-
-
-def site_lines(entry: Operation) -> tuple[tuple[int, str], ...]:
-    """Without files and sources, which another host may keep elsewhere or fail to read."""
-    return tuple(frame[1:3] for frame in entry.site)
 
 
 def _first_difference(ours: _Collectives, theirs: _Collectives) -> tuple[str, int] | None:
@@ -62,14 +56,13 @@ def has_shifted(logs: Logs, rank: int) -> bool:
     return sum(parted) >= 2 and 2 * sum(parted) > len(parted)
 
 
-def describe_site(site: Stack) -> list[str]:
-    """Outermost first, as in a traceback."""
-    own = [frame for frame in site if not is_torch(frame)] or site
-    return [printable(shorten(describe_frame(frame), 156)) for frame in own[-_FRAMES:]]
+def describe_parting(
+    evidence: AllEvidence, culprits: Collection[int], before: Meeting | None = None
+) -> list[str]:
+    """Compares a culprit, or in a tie any rank, with the others.
 
-
-def describe_parting(evidence: AllEvidence, culprits: Collection[int]) -> list[str]:
-    """Compares a culprit, or in a tie any rank, with the others."""
+    With `before`, it says nothing unless they parted earlier in that same group.
+    """
     logs = {rank: seen.log for rank, seen in evidence.items() if seen.log}
     if (one := next((rank for rank in (*culprits, *logs) if rank in logs), None)) is None:
         return []
@@ -80,16 +73,20 @@ def describe_parting(evidence: AllEvidence, culprits: Collection[int]) -> list[s
     if not firsts:
         return []
     key = min(firsts, key=lambda key: (-firsts[key], ours[key].number))
-    sides: dict[object, list[int]] = {}
-    for rank in sorted(rank for rank in logs if key in everyone[rank]):
-        entry = everyone[rank][key]
-        sides.setdefault((entry.op, entry.nbytes, site_lines(entry)), []).append(rank)
-    place = name_place(ours[key], logs[one].communicators[key[0]])
-    lines = [printable(f"the ranks first parted at collective {place}:")]
-    for ranks in sorted(sides.values(), key=lambda side: (one not in side, -len(side)))[:2]:
-        entry = everyone[ranks[0]][key]
-        lines.append(
-            printable(f"  {name_ranks(ranks)} called {entry.op} {tensors(entry)}".rstrip())
-        )
-        lines += [f"    {line}" for line in describe_site(entry.site)]
-    return lines
+    if before and (key[0] != before.used.key or key[1] >= before.sequence):
+        return []
+    entries = {rank: everyone[rank][key] for rank in logs if key in everyone[rank]}
+    return describe_meeting(Meeting(logs[one].communicators[key[0]], entries), [one])
+
+
+def describe_meeting(met: Meeting, culprits: Collection[int]) -> list[str]:
+    """A culprit's side of the collective at which the ranks parted, and the largest other side."""
+    one = next(iter(culprits), min(met.entries))
+    sides = group_ranks(
+        met.entries, lambda e: (e.op, e.nbytes, e.dtypes, e.reduction, site_lines(e))
+    )
+    shown = sorted(sides.values(), key=lambda side: (one not in side, -len(side), side))[:2]
+    lines = describe_entries((side, met.entries[side[0]]) for side in shown)
+    place = name_place(met.entries[shown[0][0]], met.used)
+    heading = printable(f"the ranks first parted at collective {place}:")
+    return [heading, *(f"  {line}" for line in lines)]

@@ -10,11 +10,11 @@ from ..evidence import AllEvidence, Exited, Failed, Verdict
 from ..operations import ANY, RECV, RENDEZVOUS, SEND, Operation, meeting
 from .culprits import blame
 from .deadlock import deadlock_verdict
-from .mismatch import SAME_SIZE, Mismatch, find_collision, judge, mismatched
-from .parting import describe_site
+from .mismatch import SAME_SIZE, Mismatch, find_collision, judge, mismatched, transfer_verdict
 from .proof import never_end
+from .sites import describe_site
 from .waits import Waits
-from .wording import name_operation, tensors
+from .wording import name_operation
 
 Reports = Mapping[int, Failed | Exited]
 _SIZE_ABORT = re.compile(r"op\.preamble\.length <= op\.nbytes\.? *(?:(\d+) vs (\d+))?")
@@ -82,30 +82,14 @@ def size_abort(evidence: AllEvidence, reports: Reports) -> Verdict | None:
         for entry in log.recent if log else ():
             source = sent.get(meeting(rank, entry)) if _is_receive(entry) else None
             if source and source[1].nbytes > entry.nbytes >= 0:
-                return _too_much_sent(*source, rank, entry, len(evidence), _outcome(reports))
+                found = transfer_verdict(*source, rank, entry, len(evidence))
+                return found._replace(details=(_outcome(reports), *found.details), parting=None)
     summary = f"sizes differ between sender and receiver; {_outcome(reports)}"
     return Verdict(FailureKind.MISMATCH, (), summary, hints=(SAME_SIZE,))
 
 
 def _is_receive(entry: Operation) -> bool:
     return entry.series is not None and entry.series.role == RECV and entry.series.peer != ANY
-
-
-def _too_much_sent(
-    sender: int, send: Operation, receiver: int, receive: Operation, world_size: int, outcome: str
-) -> Verdict:
-    summary = (
-        f"sizes differ in message {send.sequence}: rank {sender} sends {tensors(send)}, "
-        f"rank {receiver} receives {tensors(receive)}"
-    )
-    details = [outcome, "it is a tie: either end may have the wrong size"]
-    for rank, entry in ((sender, send), (receiver, receive)):
-        details += [
-            f"rank {rank} called {entry.op}",
-            *(f"  {x}" for x in describe_site(entry.site)),
-        ]
-    ranks = tuple(sorted((sender, receiver))) if world_size > 2 else ()
-    return Verdict(FailureKind.MISMATCH, ranks, summary, tuple(details), (SAME_SIZE,))
 
 
 def odd_model(evidence: AllEvidence, reports: Reports) -> Verdict | None:

@@ -12,9 +12,15 @@ from .needs import Need
 from .waits import Waits
 
 
-def may_act(seen: Evidence) -> bool:
-    """Whether something besides its main thread could issue an operation, for all that is known."""
-    return not (seen.view and seen.log) or seen.view.background or bool(seen.log.other_waits)
+def may_act(waits: Waits, rank: int) -> bool:
+    """Whether something besides its main thread could issue an operation, for all that is known.
+
+    A thread that only other ranks can free can't, until they have.
+    """
+    seen = waits.evidence[rank]
+    if not (seen.view and seen.log) or seen.view.background:
+        return True
+    return not all(wait.used and wait.can_be_judged for wait in waits.of_threads(rank))
 
 
 def is_weak_doubt(seen: Evidence) -> bool:
@@ -42,9 +48,14 @@ def never_end(
     }
     if store in blocked.values() and _anyone_else_may_set_a_key(waits):
         blocked = {rank: need for rank, need in blocked.items() if need is not store}
-    hosts = {rank: [need, *waits.in_flight(rank)] for rank, need in blocked.items()}
-    hosts |= {rank: waits.in_flight(rank) for rank in finished}
-    hosts = {rank: needs for rank, needs in hosts.items() if rank not in helpers}
+    parked = [rank for rank in waits.through if rank in standing and _is_parked(waits, rank)]
+    hosts: dict[int, list[Need]] = {rank: [] for rank in (*finished, *parked)}
+    hosts |= {rank: [need] for rank, need in blocked.items()}
+    hosts = {
+        rank: [*needs, *waits.in_flight(rank), *(w.need for w in waits.of_threads(rank) if w.need)]
+        for rank, needs in hosts.items()
+        if rank not in helpers
+    }
     devices = {
         rank: [wait.need for wait in bound if wait.need]
         for rank, bound in waits.bound.items()
@@ -53,7 +64,12 @@ def never_end(
     confined = {rank for rank in waits.confined if rank not in helpers}
     ending = _free(hosts, devices, confined, set(blocked.values()))
     stuck = {rank for rank, need in blocked.items() if need not in ending}
-    return stuck | {rank for rank in devices if rank in standing}
+    return stuck | (hosts.keys() & parked) | {rank for rank in devices if rank in standing}
+
+
+def _is_parked(waits: Waits, rank: int) -> bool:
+    view = waits.evidence[rank].view
+    return bool(view and view.is_parked and not view.is_idle and not may_act(waits, rank))
 
 
 def _anyone_else_may_set_a_key(waits: Waits) -> bool:

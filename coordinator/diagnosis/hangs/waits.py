@@ -59,8 +59,8 @@ class Waits:
             for rank, entries in queued.items()
             if _is_alive(evidence[rank])
         }
-        #: What another thread is blocked in, while the step only sleeps until it is woken. Nothing
-        #: shows that it is this thread that the step waits for, so it explains and proves nothing.
+        #: What another thread is blocked in, while the step only sleeps until it is woken. That
+        #: proves something only of a rank that `is_parked`.
         self.through: dict[int, Wait] = {}
         for rank, log in logs.items():
             seen, wait = evidence[rank], main_wait(log)
@@ -74,6 +74,11 @@ class Waits:
     def _wait(self, rank: int, operation: Operation) -> Wait:
         used = self.matcher.logs[rank].communicator(operation)
         return Wait(operation, self.matcher.need(rank, operation), used)
+
+    def of_threads(self, rank: int) -> list[Wait]:
+        """What its other threads are blocked in."""
+        log = self.matcher.logs.get(rank)
+        return [self._wait(rank, each) for each in (log.other_waits if log else ())]
 
     def of(self, rank: int) -> Wait | None:
         """The wait that best says why this rank does not go on."""

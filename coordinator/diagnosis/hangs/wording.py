@@ -89,7 +89,9 @@ def _working(seen: Evidence) -> str:
         return f"has not completed the future that it returned{thread}"
     if not view.is_idle:
         return f"is in {stacks.place(seen.stack)}"
-    busy = other and not view.weak_doubt
+    busy = (
+        other and (view.background or (seen.log and seen.log.other_waits)) and not view.weak_doubt
+    )
     return f"has background work in {stacks.place(other)}" if busy else "has finished"
 
 
@@ -148,3 +150,15 @@ def describe_handling(evidence: AllEvidence, ranks: Collection[int]) -> list[str
         if (seen := evidence.get(rank)) and seen.view and (error := seen.view.unwinding)
     }
     return [clauses(handled)] if handled else []
+
+
+def describe_harmless_threads(evidence: AllEvidence, ranks: Collection[int]) -> list[str]:
+    """A proof that has had to rule out threads of the application says so, for one of them."""
+    for rank in sorted(ranks):
+        view, log = evidence[rank].view, evidence[rank].log
+        if view and log and view.threads and not (view.background or log.other_waits):
+            thread = f"rank {rank}'s thread {shorten(next(iter(view.threads)), 60)!r}"
+            return [
+                printable(f"{thread} can't end the wait: no code that it can reach communicates")
+            ]
+    return []

@@ -11,9 +11,7 @@ from ..hangs.waits import Waits
 from ..operations import ANY, COLLECTIVE, CREATION, Completion, Operation, OperationLog, Stack
 from .text import STATES
 
-_OUR_FRAME = re.compile(
-    r'(?m)^  File ".*/coordinator/(?:cli|job|probe|rank|service|system|vllm)/.*\n(?:    .*\n)*'
-)
+_OUR_FRAME = re.compile(rf'(?m)^  File ".*{stacks.OUR_FILE}.*\n(?:    .*\n)*')
 #: Of each rank, beside those that are unfinished.
 _LAST_OPERATIONS = 16
 
@@ -31,6 +29,7 @@ def _operation_to_dict(entry: Operation, log: OperationLog) -> dict[str, Any]:
         "op": entry.op,
         "sizes": [list(size) for size in entry.sizes],
         "dtypes": list(entry.dtypes),
+        "reduction": entry.reduction or None,
         "done": entry.outcome in (Completion.DONE, Completion.QUEUED),
         "peer": series.peer if series and series.peer != ANY else None,
         "keys": list(entry.keys),

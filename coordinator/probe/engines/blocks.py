@@ -37,6 +37,7 @@ class _Block:
     def __enter__(self) -> None:
         queue = stream_of(self._gpu) if self._gpu else 0
         self._entries.append(self._log.begin(self._counter, self._detail, queue))
+        self._log.accept(self._entries[-1])
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         (self._log.fail if kind else self._log.end)(self._entries.pop())

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 
+from ...diagnosis.digests import extended
 from ...oplog.counters import SeriesCounter
+from ...oplog.layout import weight_of
 from ...oplog.writer import LogWriter
 from ..patches import Function, wrap
 from ..torch_private import stream_of
 
-#: For each series: how many of its operations the graph holds, and the last one's detail.
-_Held = dict[SeriesCounter, tuple[int, bytes]]
+#: For each series: how many operations the graph holds before its last, their digest, and the
+#: last one's detail.
+_Held = dict[SeriesCounter, tuple[int, int, bytes]]
 
 
 class GraphCounter:
@@ -28,8 +31,10 @@ class GraphCounter:
         if not (queued and torch.cuda.is_current_stream_capturing()):
             return False
         held = self.capturing[-1]
-        count, _ = held.pop(counter, (0, b""))
-        held[counter] = count + 1, detail
+        count, digest, last = held.pop(counter, (0, 0, b""))
+        if last:
+            count, digest = count + 1, extended(digest, 1, weight_of(last))
+        held[counter] = count, digest, detail
         return True
 
     def install(self, undo: contextlib.ExitStack) -> None:
@@ -58,9 +63,12 @@ class GraphCounter:
                 held = self._held.get(graph, {})
                 queue = stream_of(torch.device("cuda")) if held else 0
                 entries = []
-                for counter, (count, detail) in held.items():
-                    counter.issued += count - 1
+                for counter, (count, digest, detail) in held.items():
+                    counter.issued += count
+                    counter.accepted += count
+                    counter.digest = extended(counter.digest, count, digest)
                     entries.append(log.begin(counter, detail, queue))
+                    log.accept(entries[-1])
                 with contextlib.ExitStack() as waits:
                     for entry in entries:
                         waits.enter_context(log.waiting(entry))

@@ -6,7 +6,7 @@ import inspect
 import math
 import os
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -31,6 +31,8 @@ _SHORT_TIMEOUT, _SHORTENED_TIMEOUT = 30.0, 300.0
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 #: Stands for the address of the store that our ranks share, by whatever name a rank reaches it.
 _OURS = "ours"
+#: So many of the latest groups that torch has numbered are remembered, in case a number repeats.
+_MOST_NUMBERED = 4096
 
 
 def key_of(backend: str, *identity: object) -> str:
@@ -82,7 +84,8 @@ class RecordedGroups:
         """`found` is told of each group before its first operation."""
         self._log, self._place = log, (rank, world_size)
         self._is_our_store, self._found = is_our_store, found
-        self._known: weakref.WeakKeyDictionary[Any, RecordedGroup] = weakref.WeakKeyDictionary()
+        #: A `WeakKeyDictionary` would do, but runs a Python function for each operation.
+        self._known: dict[weakref.ref[Any], RecordedGroup] = {}
         self._foreign = RecordedGroup(log, log.uncounted, log.uncounted)
         self._alone = RecordedGroup(log, log.alone, log.alone)
         self._older = weakref.WeakSet(torch_private.registered_groups())
@@ -90,10 +93,14 @@ class RecordedGroups:
         self._worlds: Counter[object] = Counter()
         self._world = ""
         self._made: Counter[object] = Counter()
+        self._numbered: deque[object] = deque()
         self._making_ours, self._default_timeout = False, math.inf
 
     def __getitem__(self, group: Any) -> RecordedGroup:
-        return self._known.get(group) or self._discover(group)
+        return self._known.get(weakref.ref(group)) or self._discover(group)
+
+    def _remember(self, group: Any, recorded: RecordedGroup) -> RecordedGroup:
+        return self._known.setdefault(weakref.ref(group, self._known.pop), recorded)
 
     def install(self, undo: contextlib.ExitStack) -> None:
         def making(make: Function) -> Function:
@@ -103,7 +110,7 @@ class RecordedGroups:
                 given = signature.bind(*args, **kwargs).arguments
                 group, store = self._make(given, lambda: make(*args, **kwargs))
                 if isinstance(group, dist.ProcessGroup):
-                    self._known.setdefault(group, self._unrecorded(group, given["backend"]))
+                    self._remember(group, self._unrecorded(group, given["backend"]))
                     self._found(group)
                 return group, store
 
@@ -165,7 +172,7 @@ class RecordedGroups:
         limit = self._limit(given["timeout"], is_default=not ranks)
         with self._creating(made, op, limit):
             group, store = make()
-        if isinstance(group, dist.ProcessGroup) and group not in self._known:
+        if isinstance(group, dist.ProcessGroup) and weakref.ref(group) not in self._known:
             self._add(group, made._replace(backend=str(given["backend"]))).set_limit(limit)
         return group, store
 
@@ -219,6 +226,10 @@ class RecordedGroups:
     def _describe(self, name: str, label: str | None, ranks: Sequence[int]) -> Communicator:
         members = compact(ranks)
         self._made[name, members] += 1
+        if name.rpartition("/")[2].isdecimal():  # These repeat only if torch's count is set back.
+            self._numbered.append((name, members))
+            if len(self._numbered) > _MOST_NUMBERED:
+                del self._made[self._numbered.popleft()]
         key = key_of(CREATION, name, members, self._made[name, members])
         labels = {"default_pg": "world", "undefined": "", None: ""}
         label = labels.get(label, label) or f"ranks {ranges(members)}"
@@ -242,7 +253,9 @@ class RecordedGroups:
         gpu = next((name for device, name in names.items() if device != "cpu"), None)
         cpu = names.get("cpu") or gpu
         assert cpu
-        self._known[group] = recorded = RecordedGroup(self._log, counter(cpu), counter(gpu or cpu))
+        recorded = self._remember(
+            group, RecordedGroup(self._log, counter(cpu), counter(gpu or cpu))
+        )
         keys = made.key, key(cpu), key(gpu or cpu)
         weakref.finalize(group, self._log.counters.release, keys).atexit = False
         torch_private.record_starts(group)
@@ -255,6 +268,6 @@ class RecordedGroups:
         has_own_number = ranks[group.rank() : group.rank() + 1] == self._place[:1]
         in_world = has_own_number and self._is_part_of_our_world(torch_private.store_of(group))
         if unrecorded is self._alone or not in_world:
-            return self._known.setdefault(group, unrecorded)
+            return self._remember(group, unrecorded)
         made = self._describe(f"{self._world}/{group.group_name}", group.group_desc, ranks)
         return self._add(group, made._replace(certain=False, exact=group not in self._older))

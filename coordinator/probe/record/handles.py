@@ -43,9 +43,9 @@ _UNKNOWN = encode_detail(UNKNOWN_WAIT)
 
 
 class _Current(threading.local):
-    #: The thread is in a method of `ProcessGroup`, whose kernel leaves its `entry` here.
-    from_python = False
-    entry: Entry | None = None
+    #: While the thread is in a method of `ProcessGroup`: its last argument, and the entry that its
+    #: kernel has made.
+    method: list[Any] | None = None
     #: The operations since `_start_coalescing`, which share one handle.
     batch: list[Entry] | None = None
     #: The group in whose Python method the thread is. That method has recorded the operation.
@@ -88,12 +88,12 @@ class Handles:
         current, give = self.current, self.give
 
         def issue(*args: Any, **kwargs: Any) -> Any:
-            current.from_python, current.entry = True, None
+            current.method = call = [args[-1], None]
             try:
                 handle = method(*args, **kwargs)
             finally:
-                current.from_python = False
-            if entry := current.entry:
+                current.method = None
+            if entry := call[1]:
                 give(handle, entry)
             return handle
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import AllreduceOptions, ProcessGroup
 
 from ...diagnosis.operations import ANY, COLLECTIVE, RECV, SEND
 from ...oplog.layout import encode_detail
@@ -25,7 +25,9 @@ from .groups import RecordedGroups
 from .handles import Handles
 from .native_waits import NativeWaits
 from .stores import own_limit
-from .tensors import describe, describe_one
+from .tensors import NO_REDUCTION, describe, describe_one
+
+_OPTIONS: Any = AllreduceOptions
 
 
 class _Even(enum.IntEnum):
@@ -153,18 +155,15 @@ class DispatchKernels:
         at = {argument.name: i for i, argument in enumerate(operator._schema.arguments)}
         group_at, root_at, tag_at = at["process_group"], at.get("root_rank"), at.get("tag")
         peer_at, timeout_at = at.get("dst") or at.get("src"), at.get("timeout", len(at))
+        reduction_at = at.get("reduce_op")
         op, data_at, evenness, role = meaning
         monitored, splits = op == "monitored_barrier", evenness == _Even.WITHOUT_SPLITS
         on_cpu_only, uneven = evenness == _Even.ON_CPU, evenness == _Even.NOWHERE
         bare = encode_detail(op) if op.endswith("barrier") else b""
         log, groups, graphs, native = self._log, self._groups, self._graphs, self._native
         estimating, simulates = self._estimates.threads, self._estimates.simulates
-        begin, leave, current, unbox = (
-            log.begin,
-            log.leave,
-            self._handles.current,
-            ProcessGroup.unbox,
-        )
+        begin, accept, leave = log.begin, log.accept, log.leave
+        current, unbox = self._handles.current, ProcessGroup.unbox
 
         def kernel(keys: Any, *args: Any) -> Any:
             data = args[data_at]
@@ -173,7 +172,7 @@ class DispatchKernels:
                 return redispatch(keys & below, *args)
             if (given := unbox(args[group_at])) is current.backend:
                 return redispatch(keys & below, *args)
-            on_cpu, group = first.is_cpu, groups[given]
+            on_cpu, group, method = first.is_cpu, groups[given], current.method
             if tag_at is None:
                 counter = group.collectives[on_cpu]
             else:
@@ -187,10 +186,16 @@ class DispatchKernels:
                     or (splits and (args[group_at + 1] or args[group_at + 2]))
                     or first.is_sparse
                 )
-                if len(tensors) == 1:
-                    detail = describe_one(op, root, first.shape, first.dtype, even)
+                if reduction_at is None:
+                    reduction = NO_REDUCTION
+                elif method and type(options := method[0]) is _OPTIONS:
+                    reduction = int(options.reduceOp.op)  # A third of what the boxed one costs.
                 else:
-                    detail = describe(op, root, tensors, even)
+                    reduction = args[reduction_at].op()
+                if len(tensors) == 1:
+                    detail = describe_one(op, root, first.shape, first.dtype, even, reduction)
+                else:
+                    detail = describe(op, root, tensors, even, reduction)
             if estimating and simulates(counter):
                 return redispatch(keys & below, *args)
             if graphs.capturing and graphs.capture(counter, detail):
@@ -206,12 +211,13 @@ class DispatchKernels:
             except BaseException:
                 log.fail(entry, refused=not monitored)
                 raise
+            accept(entry)
             if monitored:  # It has no handle, and has done its waiting.
                 log.end(entry)
                 return result
             leave(entry)
-            if current.from_python:
-                current.entry = entry
+            if method:
+                method[1] = entry
             else:
                 native.issued(entry, args[0], op)
             return result

@@ -14,9 +14,18 @@ from ..patches import Function, replace
 from ..torch_private import stream_of
 from .groups import RecordedGroup
 from .handles import METHODS, Handles
-from .tensors import describe
+from .tensors import NO_REDUCTION, describe
 
 _EVEN = ("all_reduce", "broadcast", "reduce")
+
+
+def _reduction(op: str, arguments: list[Any]) -> int:
+    """A backend may be given options, a bare `ReduceOp`, or neither."""
+    if "reduce" not in op:
+        return NO_REDUCTION
+    given = (getattr(each, "reduceOp", each) for each in arguments)
+    kinds = (getattr(each, "op", each) for each in given)
+    return int(next((each.value for each in kinds if type(each) is dist.ReduceOp.RedOpType), 0))
 
 
 class PythonBackends:
@@ -58,7 +67,7 @@ class PythonBackends:
             rooted = family(op) in FROM_ROOT | TO_ROOT
             root = getattr(given[-1], "rootRank", ANY) if rooted else ANY
             queue = 0 if on_cpu else stream_of(tensors[0].device)
-            detail = describe(op, root, tensors, op in _EVEN)
+            detail = describe(op, root, tensors, op in _EVEN, _reduction(op, given))
             entry = log.begin(counter, detail, queue, recorded.limits[on_cpu])
             outer, inside.backend = inside.backend, group
             try:
@@ -68,6 +77,7 @@ class PythonBackends:
                 raise
             finally:
                 inside.backend = outer
+            log.accept(entry)
             log.leave(entry)
             for kind in self._new_classes(handle, dist.Work):
                 replace(kind, "wait", self._handles.waiting, self.patches)

@@ -16,6 +16,7 @@ from ...wire.exceptions import capture
 from .. import torch_private
 from . import frames, in_flight
 from .tasks import suspended
+from .threads import ThreadSurvey
 
 _EXITING = ("join_threads", "run_exit_hooks", "finalize")
 
@@ -42,7 +43,8 @@ class Viewer:
         `busy` says whether work is queued elsewhere, the `inherited` threads belong to whoever
         hosts the rank, and `loop` gives the event loop of its main thread.
         """
-        self._log, self._busy, self._inherited, self._loop = log, busy, inherited, loop
+        self._log, self._busy, self._loop = log, busy, loop
+        self._threads = ThreadSurvey(log, inherited)
 
     def view(self, work: int | None, depth: Depth) -> RankView:
         """Describes a rank whose main thread is in `work`.
@@ -62,10 +64,11 @@ class Viewer:
             others = sys._current_frames()
         del others[threading.get_ident()]
         main, waits = self._log.main_thread, self._log.is_waiting
-        stack = frames.stack_of(others.pop(main, None), sources=deep)
-        found = frames.other_threads(others, self._inherited, sources=deep)
+        top = others.pop(main, None)
+        stack = frames.stack_of(top, sources=deep)
+        found = self._threads.take(top, others, is_idle=work is None, deep=deep)
         threads: dict[str, Stack] = {}
-        for ident, (name, theirs) in found.items():
+        for ident, (name, theirs) in found.shown.items():
             threads[f"{name}-{ident}" if name in threads else name] = theirs
         # No task runs while the work blocks the loop's thread.
         busy = busy or (tasks.alive and not (work is not None and waits))
@@ -76,11 +79,14 @@ class Viewer:
             work,
             stack + tasks.main,
             threads | dict(tasks.others),
-            background=busy or bool(found),
+            background=busy or found.may_act,
             unwinding=error,
             is_handled=handled,
             traffic=tcp_bytes() if waits else 0,
-            weak_doubt=bool(found) and not busy and self._log.sites.threads.isdisjoint(found),
+            weak_doubt=found.may_act
+            and not busy
+            and self._log.sites.threads.isdisjoint(found.shown),
             on_gpu=next(iter(torch_private.unfinished_on_gpu()), None) if deep else None,
             exiting=any(stacks.is_ours(f) and f.function in _EXITING for f in stack),
+            is_parked=found.is_parked and not busy,
         )

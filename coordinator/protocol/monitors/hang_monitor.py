@@ -8,7 +8,7 @@ from ...diagnosis.evidence import Verdict
 from ...diagnosis.hangs.deadlock import LATER_CALL
 from ...diagnosis.hangs.explain import who_is_awaited
 from ...diagnosis.hangs.waits import Waits
-from ...diagnosis.hangs.wording import describe
+from ...diagnosis.hangs.wording import describe, describe_harmless_threads
 from ...diagnosis.judge import Judge, describe_holdup, waits_without
 from ...diagnosis.questions import Depth
 from ...diagnosis.reminders import Work
@@ -139,11 +139,20 @@ class HangMonitor:
                 return
         if found.stuck:
             stuck = slow[found.stuck.id]
+            if found.deadlock:
+                self._say_what_was_ruled_out(now, stuck, found.waits)
             self._found(now, stuck, found.deadlock and _with_hints_for(stuck, found.deadlock))
         for due, seconds in found.reminders:
             if slow[due.id].is_call:
                 remind = partial(self._remind_of_call, slow[due.id], seconds)
                 self._inspector.ask(now, Depth.LIVE, remind)
+
+    def _say_what_was_ruled_out(self, now: float, step: PendingStep, waits: Waits) -> None:
+        """Listeners hear who is awaited before a call is ended beside running threads."""
+        details = describe_harmless_threads(waits.evidence, waits.evidence)
+        if details and step.is_call and step.action != Action.SCRIPT:
+            line = who_is_awaited(waits, step.waiting)[1]
+            self._say_of_call(step, now - step.progressed, line, tuple(details))
 
     def _slow_steps(self, now: float, oldest: PendingStep) -> dict[int, PendingStep]:
         """By id: the oldest, and the calls that have been running for a while on other ranks."""
@@ -182,9 +191,14 @@ class HangMonitor:
     def _remind_of_call(self, step: PendingStep, quiet: float, now: float, round: Round) -> None:
         if step.id in self._steps.running and step.waiting:
             line, details = describe_holdup(waits_without(round.evidence, round.left), step.waiting)
-            call = "" if step.action == Action.SCRIPT else f" in call {shorten(step.name, 60)!r}"
-            message = printable(f"no progress{call} for {quiet:.0f} s; {line}")
-            self._out(Emit("waiting", "call", None, message, details))
+            self._say_of_call(step, quiet, line, details)
+
+    def _say_of_call(
+        self, step: PendingStep, quiet: float, line: str, details: tuple[str, ...]
+    ) -> None:
+        call = "" if step.action == Action.SCRIPT else f" in call {shorten(step.name, 60)!r}"
+        message = printable(f"no progress{call} for {quiet:.0f} s; {line}")
+        self._out(Emit("waiting", "call", None, message, details))
 
     def remind_of_exits(self, now: float) -> None:
         """For ranks whose work is done, and whose processes do not end."""

@@ -5,15 +5,11 @@ from functools import partial
 
 from ...diagnosis.hangs.stragglers import WaitSample
 from ...diagnosis.judge import Judge
-from ...diagnosis.questions import Depth
+from ...diagnosis.questions import Depth, sampling_interval
 from ...model.spec import GroupSpec
 from ..commands import Emit
 from ..inspections import Inspector, Round
 from ..step_tracker import StepTracker
-
-_INTERVAL = 0.48
-#: A larger group is sampled less often, which bounds the coordinator's work.
-_RANKS_PER_SECOND = 2048
 
 
 class StragglerMonitor:
@@ -23,7 +19,7 @@ class StragglerMonitor:
         self._steps, self._inspector, self._members = steps, inspector, inspector.members
         self._judge = judge
         size = len(self._members.everyone)
-        self._interval = max(_INTERVAL, size / _RANKS_PER_SECOND)
+        self._interval = sampling_interval(size)
         counts = spec.record or spec.custom_all_reduce == "always"
         self._next = 0.0 if counts and size > 1 else math.inf
         #: The count of steps at the last sample, if the group was idle then.

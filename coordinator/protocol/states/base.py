@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ...diagnosis.blame import Stage
-from ...diagnosis.evidence import RankError, Verdict
+from ...diagnosis.evidence import AllEvidence, RankError, Verdict
 from ...diagnosis.judge import Judge
 from ...diagnosis.report.activity import Activity
 from ...model.layout import stage_of
@@ -20,6 +20,7 @@ from ..drain import Drain
 from ..held_calls import HeldCalls
 from ..inspections import Inspector
 from ..members import Members
+from ..monitors.agreement_monitor import AgreementMonitor
 from ..monitors.debugger_pause import DebuggerPause
 from ..monitors.hang_monitor import HangMonitor
 from ..monitors.stop_tracker import StopTracker
@@ -75,6 +76,13 @@ class SharedState:
             self._holds_up_caller,
         )
         self.stragglers = StragglerMonitor(self.judge, spec, steps, self.inspector)
+        self.agreement = AgreementMonitor(
+            spec.record,
+            steps,
+            self.inspector,
+            lambda *found: self.current.disagreed(*found),
+            lambda: self.phase,
+        )
 
     @property
     def phase(self) -> str:
@@ -201,6 +209,11 @@ class MachineState:
 
     def deadlocked(self, now: float, step: PendingStep, verdict: Verdict | None) -> None:
         """The hang monitor has found that this step can never end, or with None, that it stalls."""
+
+    def disagreed(
+        self, now: float, step: PendingStep | None, explain: Callable[[AllEvidence], Verdict]
+    ) -> None:
+        """The ranks have not done the same, in this step if it is known."""
 
     def receive(self, now: float, host: int, message: m.FromHost) -> None:
         """An agent has sent a message."""

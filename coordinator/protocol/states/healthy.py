@@ -1,9 +1,10 @@
 """What starting, running and closing have in common: nothing is wrong yet, and deadlines run."""
 
 import math
+from collections.abc import Callable
 
 from ...diagnosis.blame import Stage
-from ...diagnosis.evidence import Verdict
+from ...diagnosis.evidence import AllEvidence, Verdict
 from ...diagnosis.questions import INSPECTION_TAIL, Depth
 from ...diagnosis.report.inspection import Inspection
 from ...model.errors import FailureKind
@@ -40,7 +41,8 @@ class HealthyState(JudgingState):
     def drain(self, now: float, request_id: int) -> None:
         def drained(now: float) -> None:
             del self.group.drain_requests[request_id]
-            self.group.out(Resolve(request_id, {}, {}))
+            answer = Resolve(request_id, {}, {})
+            self.group.agreement.after_check(now, None, lambda now: self.group.out(answer))
 
         if self.group.state != "starting":
             self.group.drain_requests[request_id] = drained
@@ -80,6 +82,11 @@ class HealthyState(JudgingState):
             setting = "--stall" if step.action == m.Action.SCRIPT else "Timeouts.stall"
             self._window(now, self.group.stage(step)).overdue(now, step, summary, setting)
 
+    def disagreed(
+        self, now: float, step: PendingStep | None, explain: Callable[[AllEvidence], Verdict]
+    ) -> None:
+        self._window(now, self.group.stage(step)).stuck(now, explain)
+
     def tick(self, now: float) -> None:
         if self.group.debuggers.active:
             return
@@ -87,6 +94,7 @@ class HealthyState(JudgingState):
         if self.group.current is self:
             self.group.drain.tick(now)
             self.group.monitor.tick(now)
+            self.group.agreement.tick(now)
 
     def _window(self, now: float, stage: Stage) -> FailureWindow:
         return FailingState(self.group).enter(now, stage)
@@ -99,8 +107,12 @@ class HealthyState(JudgingState):
         self.group.drain.receive(now, counted)
 
     def _step_ended(self, now: float, step: PendingStep) -> None:
+        def pass_barrier(now: float) -> None:
+            if self.group.current is self:
+                self._pass_barrier(now, step)
+
         if not step.is_call:
-            self._pass_barrier(now, step)
+            self.group.agreement.after_check(now, step, pass_barrier)
         elif self.group.drain.active:
             self.group.drain.restart(now)
 

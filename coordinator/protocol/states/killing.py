@@ -38,7 +38,8 @@ class KillingState(MachineState):
         self._cut_short = False
         group.current = self
         stuck = _stuck_ranks(cause) if cause and grace else ()
-        self._kill(m.Kill(grace, cause is None, group.stop_signal or SIGTERM, stuck))
+        left = tuple(group.members.left) if grace and not group.stop_signal else ()
+        self._kill(m.Kill(grace, cause is None, group.stop_signal or SIGTERM, stuck, left))
 
     @property
     def wake_at(self) -> float:

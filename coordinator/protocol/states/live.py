@@ -109,6 +109,8 @@ class LiveState(MachineState, abc.ABC):
 
     def _done(self, now: float, done: m.Done) -> None:
         step, members = self.group.steps.done(done, now), self.group.members
+        if done.marks:
+            self.group.agreement.comparison.note(done.rank, done.marks)
         if self.group.state == "starting":
             members.seconds.setdefault(step.name, {})[done.rank] = now - step.began
         elif step.action in m.LAST_ACTIONS:
@@ -130,7 +132,8 @@ class LiveState(MachineState, abc.ABC):
             if step.is_call:
                 if paused:
                     group.out(Send(group.members.hosts_of(paused), m.Resume(paused)))
-                group.out(Resolve(step.id, step.values, step.errors, step.exhausted))
+                answer = Resolve(step.id, step.values, step.errors, step.exhausted)
+                group.agreement.after_check(now, step, lambda now: group.out(answer))
             self._step_ended(now, step)
 
     def _warn_ranks(self, signal: int) -> None:

@@ -18,7 +18,7 @@ from ...wire.acceptor import Acceptor
 from ..messages import Admitted, EndJob, JobMember, JobState, Remark, SaveReport
 from .output import JobOutput
 from .queries import serve_live_view
-from .ranks import ForeignRank, examine_running, receive_descriptors
+from .ranks import ForeignRank, examine_ranks, receive_descriptors
 from .role import ObserverRole
 
 #: For the rank that has started this process to introduce itself.
@@ -67,7 +67,7 @@ class WatchedHost:
         self._output.say(text)
 
     async def examine(self, request: Inspect) -> tuple[Evidence, ...]:
-        return await examine_running(self.ranks, request)
+        return await examine_ranks(self.ranks, request)
 
     def hear_judge(self, message: object) -> None:
         if isinstance(message, JobState):

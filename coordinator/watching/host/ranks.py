@@ -96,12 +96,15 @@ class ForeignRank(ObservedRank):
         self._signal(signal.SIGKILL)
 
     def close(self) -> None:
+        self._let_go_of_the_process()
+        super().close()
+
+    def _let_go_of_the_process(self) -> None:
         if self._pidfd >= 0:
             self._loop.remove_reader(self._pidfd)
             os.close(self._pidfd)
             self._pidfd = -1
         self._channel.close()
-        super().close()
 
     def _waits(self) -> tuple[Operation, ...]:
         log = self._log.read(0) if self._log else None
@@ -168,7 +171,10 @@ class ForeignRank(ObservedRank):
             target = self.target(Depth.PROCFS, spared=True)._replace(pid=0, thread=None)
             (final,) = await examine([target], Inspect(0, Depth.PROCFS, tail=_FINAL_TAIL))
         notes = exit_notes(status, self._oom_kills) if final else ()
-        self.close()
+        if final:  # Its log is still to be compared with the others'.
+            self._let_go_of_the_process()
+        else:
+            self.close()
         self._update(
             self.member._replace(presence=presence, status=status, notes=notes, final=final)
         )
@@ -187,8 +193,10 @@ async def receive_descriptors(sock: socket.socket) -> list[int]:
     return descriptors
 
 
-async def examine_running(ranks: Collection[ForeignRank], request: Inspect) -> tuple[Evidence, ...]:
+async def examine_ranks(ranks: Collection[ForeignRank], request: Inspect) -> tuple[Evidence, ...]:
     """Of two processes with one number, the first counts. No rank is ever sent a signal for it."""
     by_number = {each.rank: each for each in reversed(list(ranks)) if each.alive}
+    if request.depth == Depth.DIGESTS:
+        by_number = {each.rank: each for each in ranks if each.rank >= 0} | by_number
     targets = [each.target(request.depth, spared=True) for each in by_number.values()]
     return await examine(targets, request)

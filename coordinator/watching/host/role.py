@@ -23,6 +23,7 @@ from ..link import ObserverLink, greet
 from ..messages import (
     Arrival,
     Contact,
+    Dismissed,
     JobMember,
     LiveAnswer,
     LiveQuery,
@@ -34,7 +35,8 @@ from .meeting import MeetingPoint
 
 #: The first pause lets the host's other ranks arrive. Later ones grow to the second.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
-#: For the judge to read our last messages, for it to answer a query, and for us to succeed it.
+#: For the judge to dismiss us or read our last messages, for it to answer a query, and for us to
+#: succeed it.
 _PARTING_LIMIT, _QUERY_LIMIT, _TAKEOVER_LIMIT = 1.0, 8.0, 5.0
 _MOST_GREETING = 1024
 
@@ -45,7 +47,7 @@ class ObserverRole:
         #: At most one of these two is set.
         self._judging: JudgingLoop | None = JudgingLoop(host, arrival)
         self._judge: ObserverLink | None = None
-        self._has_taken_over = asyncio.Event()
+        self._has_taken_over, self._is_dismissed = asyncio.Event(), asyncio.Event()
         self._contact = Contact("", 0, os.urandom(16).hex())
         self._acceptor: Acceptor | None = None
         self._ids = itertools.count()
@@ -183,6 +185,11 @@ class ObserverRole:
         await asyncio.wait([listening, emptied], return_when=asyncio.FIRST_COMPLETED)
         is_done = not listening.done()
         if is_done:
+            dismissed = asyncio.create_task(self._is_dismissed.wait())
+            await asyncio.wait(
+                [listening, dismissed], timeout=_PARTING_LIMIT, return_when=asyncio.FIRST_COMPLETED
+            )
+            dismissed.cancel()
             link.finish()
             await asyncio.wait([listening], timeout=_PARTING_LIMIT)
         self._judge = None
@@ -201,6 +208,8 @@ class ObserverRole:
                     self._start(look(message))
             elif isinstance(message, JobMember):
                 inherited[message.key] = message
+            elif isinstance(message, Dismissed):
+                self._is_dismissed.set()
             elif isinstance(message, LiveAnswer):
                 asked = self._queries.get(message.id)
                 if asked and not asked.done():

@@ -5,14 +5,21 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ...diagnosis.digests import Wanted
 from ...diagnosis.evidence import Evidence
 from ...diagnosis.questions import Depth, Inspect, Inspected
 from ..link import ObserverLink
-from ..messages import Contact, JobMember, JobState, Presence, Remark, SaveReport
+from ..messages import Contact, Dismissed, JobMember, JobState, Presence, Remark, SaveReport
 from .roster import RankRoster
 
 #: For the hosts to answer. A light look waits a second for a silent rank, and a deep one three.
-_LIMITS = {Depth.TOTALS: 2.0, Depth.PROCFS: 1.0, Depth.LIGHT: 2.0, Depth.LIVE: 4.0}
+_LIMITS = {
+    Depth.DIGESTS: 2.0,
+    Depth.TOTALS: 2.0,
+    Depth.PROCFS: 1.0,
+    Depth.LIGHT: 2.0,
+    Depth.LIVE: 4.0,
+}
 #: A large job's report has many megabytes, so only this many other hosts get a copy.
 _MOST_COPIES = 8
 _PARTING_LIMIT = 0.5
@@ -78,10 +85,15 @@ class JobHosts:
         self._ids = itertools.count()
 
     async def look(
-        self, depth: Depth, *, brisk: bool = False, tail: int | None = None
+        self,
+        depth: Depth,
+        *,
+        brisk: bool = False,
+        tail: int | None = None,
+        wanted: Wanted | None = None,
     ) -> dict[int, Evidence]:
         """Evidence on each rank whose observer answers, and the last on those that had ended."""
-        request = Inspect(next(self._ids), depth, brisk, tail)
+        request = Inspect(next(self._ids), depth, brisk, tail, wanted)
         holders, evidence = dict(self.roster.holders), self.roster.final_evidence
         asked: list[OwnHost | Follower] = [self._own]
         asked += (each for each in self.followers.values() if not each.is_behind)
@@ -89,9 +101,20 @@ class JobHosts:
         for host, answer in zip(asked, answers, strict=True):
             for seen in answer:
                 member = holders.get(seen.rank)
-                if member and member.observer == host.name and not member.final:
+                if member and member.observer == host.name and (wanted or not member.final):
                     evidence[seen.rank] = seen
         return evidence
+
+    def emptied(self) -> list[Follower]:
+        """The followers whose ranks have all ended."""
+        members = (*self.roster.holders.values(), *self.roster.strays.values())
+        known = {member.observer for member in members}
+        known -= {member.observer for member in members if member.presence == Presence.RUNNING}
+        return [each for name, each in self.followers.items() if name in known]
+
+    def dismiss(self, followers: list[Follower]) -> None:
+        for follower in followers:
+            follower.link.send(Dismissed())
 
     def tell_all(self, message: object) -> None:
         self._own.hear_judge(message)

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Sequence
 
-from ...diagnosis.questions import INSPECTION_TAIL, Depth, Inspected
+from ...diagnosis.questions import INSPECTION_TAIL, Depth, Inspected, sampling_interval
 from ...diagnosis.report.activity import Activity
 from ...diagnosis.report.inspection import Inspection
 from ...system import log
@@ -25,12 +25,13 @@ from ..messages import (
 from .arrivals import ArrivalMonitor
 from .hosts import Follower, JobHosts, OwnHost
 from .loss_monitor import LossMonitor
+from .mismatch_monitor import MismatchMonitor
 from .reporter import JobReporter
 from .roster import RankRoster
 from .wait_monitor import WaitMonitor
 
-#: Between two checks. A larger job is checked less often, and one that is ending more.
-_INTERVAL, _RANKS_PER_SECOND, _WHILE_ENDING = 0.5, 2048, 0.05
+#: Between two checks of a job that is ending.
+_WHILE_ENDING = 0.05
 #: A longer gap than this is time in which the judge was frozen, and its job most likely too.
 _LONGEST_GAP = 4.0
 #: How long the judge stays for other hosts once its own ranks have ended.
@@ -83,12 +84,13 @@ class JudgingLoop:
             is_empty = self._own.is_empty.is_set()
             if not is_empty:
                 needed_at = self._now()
-            elif self._has_all_ended() or self._now() - needed_at >= _LINGER:
+            elif self.roster.has_all_ended or self._now() - needed_at >= _LINGER:
                 break
-            pause = max(_INTERVAL, self.roster.size / _RANKS_PER_SECOND)
+            pause = sampling_interval(self.roster.size)
             is_ending = is_empty or self._losses.is_failing
             await until_set(self._news, _WHILE_ENDING if is_ending else pause)
         await self._losses.check(is_last_chance=True)
+        await self._mismatches.check()
         self.hosts.share_state(is_reported=self._reporter.is_reported)
         await self.hosts.part()
 
@@ -143,21 +145,23 @@ class JudgingLoop:
         parts = self.hosts, self.arrivals, self._reporter, self._now
         self._losses = LossMonitor(*parts)
         self._waits = WaitMonitor(*parts, self._arrival.settings.stall)
+        self._mismatches = MismatchMonitor(self.hosts, self._reporter)
         self._replacements = self.roster.replacements
 
     async def _check(self) -> None:
         if self.roster.replacements != self._replacements:  # The launcher has started over.
             self._reporter.start_over()
             self._make_monitors()
+        emptied = self.hosts.emptied()
         await self._losses.check()
+        if not self._losses.is_failing:
+            await self._mismatches.check()
+        self.hosts.dismiss(emptied)
         if not self._losses.is_failing and self.roster.having(Presence.RUNNING):
             self.arrivals.check_numbers(self._now())
             if self.roster.agrees_on_its_size:
                 await self._waits.check()
         self.hosts.share_state(is_reported=self._reporter.is_reported)
-
-    def _has_all_ended(self) -> bool:
-        return not (self.roster.missing or self.roster.having(Presence.RUNNING))
 
     def _activity(self) -> Activity:
         roster, observers = self.roster, dict[str, int]()

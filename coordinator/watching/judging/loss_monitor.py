@@ -40,8 +40,11 @@ class LossMonitor:
             return
         if self._failing_since is None:
             self._failing_since = self._now()
-        has_heard_all = not roster.having(Presence.RUNNING) and not roster.missing
-        if has_heard_all or is_last_chance or self._now() - self._failing_since >= loss.patience:
+        if (
+            roster.has_all_ended
+            or is_last_chance
+            or self._now() - self._failing_since >= loss.patience
+        ):
             loss = await self._find(Depth.LIVE)
             self._failing_since = None
             if loss and (verdict := self._decide(loss.facts)):

@@ -37,6 +37,8 @@ class JobReporter:
         self._own, self._hosts, self._kills = own, hosts, kills
         #: A failure has been reported, so what follows from it is not.
         self.is_reported = own.job.is_reported
+        #: That failure has left the ranks alive, so the job may yet be seen to go on.
+        self.has_reported_a_living_job = False
         #: What `ps` says of the job, beside its state.
         self.note = ""
         self._has_asked_to_end = self._has_announced_the_end = False
@@ -51,10 +53,11 @@ class JobReporter:
             self.say(line)
 
     def report(self, verdict: Verdict, *, is_fatal: bool = False) -> None:
-        """A verdict `is_fatal` if the job can't go on. `end_job` then follows."""
+        """A verdict `is_fatal` if the job lives, but must not go on. `end_job` then follows."""
         if self.is_reported:
             return
         self.is_reported, self.note = True, verdict.summary
+        self.has_reported_a_living_job = is_fatal
         verdict = verdict._replace(hints=tuple(map(_reworded, verdict.hints)))
         error = group_error(verdict, self._own.job.group)
         self._hosts.save((json.dumps(error.to_dict(), indent=1) + "\n").encode())
@@ -75,5 +78,5 @@ class JobReporter:
             self.start_over()
 
     def start_over(self) -> None:
-        self.is_reported = self._has_asked_to_end = False
+        self.is_reported = self.has_reported_a_living_job = self._has_asked_to_end = False
         self.note = ""

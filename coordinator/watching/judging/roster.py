@@ -55,6 +55,10 @@ class RankRoster:
         return not self.is_complete and bool(self.missing)
 
     @property
+    def has_all_ended(self) -> bool:
+        return not (self.missing or self.having(Presence.RUNNING))
+
+    @property
     def agrees_on_its_size(self) -> bool:
         return len(self._sizes) <= 1
 

@@ -49,7 +49,6 @@ class WaitMonitor:
         self._looked_at, self._compiled_at = now(), -math.inf
         #: No rank waited at the last look, and none has completed anything since.
         self._is_at_rest = False
-        self._has_reported_a_hang = False
 
     async def check(self) -> None:
         earlier = self.totals
@@ -78,8 +77,7 @@ class WaitMonitor:
                 self._reporter.say(straggler.describe())
 
     def _note_progress(self) -> None:
-        if self._has_reported_a_hang and not self._roster.departures:
-            self._has_reported_a_hang = False
+        if self._reporter.has_reported_a_living_job and not self._roster.departures:
             self._reporter.job_has_gone_on()
         elif not self._reporter.is_reported:
             self._reporter.note = ""
@@ -152,7 +150,6 @@ class WaitMonitor:
             if (verdict := placed or self._stalled(evidence)) is None:
                 return
             self._reporter.report(verdict, is_fatal=True)
-            self._has_reported_a_hang = True
         self._reporter.end_job(stuck)
 
     def _stalled(self, evidence: AllEvidence) -> Verdict | None:

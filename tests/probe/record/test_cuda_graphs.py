@@ -4,6 +4,7 @@ import contextlib
 
 import torch
 
+from coordinator.diagnosis.digests import ARGUMENTS
 from coordinator.diagnosis.operations import Communicator, Completion, Series
 from coordinator.oplog.layout import encode_detail
 from coordinator.oplog.reader import LogReader
@@ -39,6 +40,10 @@ def test_operations_count_at_each_replay_and_not_at_capture(monkeypatch):
         graph.replay()
         graph.replay()
         found = LogReader(log.fd).read(8)
+        eager = log.collectives(Communicator("eager", "tp", range(2), "nccl", blocking=False))
+        for _ in range(6):
+            log.accept(log.begin(eager, detail))
+    assert (nccl.accepted, nccl.digest & ARGUMENTS) == (eager.accepted, eager.digest & ARGUMENTS)
     assert (graph.replayed, found.counts[Series("gpu")], found.waits) == (True, 6, ())
     assert [(e.sequence, e.outcome) for e in found.recent] == [
         (n, Completion.QUEUED) for n in (3, 6)

@@ -182,6 +182,7 @@ def test_destroyed_groups_give_their_counters_back(group):
     def program(ctx):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("coordinator.oplog.counters.KEPT_GROUPS", 0)
+            patch.setattr("coordinator.oplog.counters.KEPT_SECONDS", 0)
             sizes = []
             for _ in range(3):
                 dist.barrier(made := dist.new_group())

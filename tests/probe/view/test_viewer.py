@@ -14,6 +14,7 @@ from coordinator.diagnosis.questions import Depth
 from coordinator.probe import torch_private
 from coordinator.probe.view.viewer import Viewer
 from coordinator.system.network import tcp_bytes
+from tests.support import PATIENCE, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -24,40 +25,58 @@ def group(local):
 
 def viewer_here(hosted=False, busy=bool):
     log = SimpleNamespace(main_thread=threading.get_ident(), is_waiting=False)
-    log.sites = SimpleNamespace(threads=set())
+    log.sites, log.issued = SimpleNamespace(threads=set()), 0
+    log.waiting_threads, log.main_wait_began = set, float
     return Viewer(log, busy, threading.enumerate() if hosted else (), lambda: None)
 
 
 @contextlib.contextmanager
-def thread_in(file, name):
+def thread_in(file, name, then="pass", wait="done.wait()", daemon=True):
     """A thread that waits in code from `file`."""
-    view, done = threading.Event(), threading.Event()
-    code = compile("inside.set(); done.wait()", file, "exec")
-    scope = {"inside": view, "done": done}
-    thread = threading.Thread(target=exec, args=(code, scope), name=name)
+    inside, done = threading.Event(), threading.Event()
+    scope = {"inside": inside, "done": done, "barrier": torch.distributed.barrier}
+    source = f"def run():\n inside.set()\n {wait}\n if not done.is_set(): {then}"
+    exec(compile(source, file, "exec"), scope)
+    thread = threading.Thread(target=scope["run"], name=name, daemon=daemon)
     thread.start()
-    view.wait()
+    inside.wait()
     yield
     done.set()
     thread.join()
 
 
+LIBRARY = "/venv/lib/python3.11/site-packages/any/listener.py"
+
+
 @pytest.mark.parametrize(
-    ("file", "name", "counts"),
+    ("file", "name", "how", "counts", "is_shown"),
     [
-        ("/app/model.py", "prefetch", True),
-        ("/home/ray/model.py", "prefetch", True),
-        ("/app/model.py", "coordinator-peer-handler", True),
-        ("/venv/lib/python3.11/site-packages/ray/worker.py", "listener", False),
+        ("/app/model.py", "prefetch", {"then": "barrier()"}, True, True),
+        ("/app/model.py", "metrics", {}, False, True),
+        ("/app/model.py", "saver", {"daemon": False}, True, True),
+        ("/app/model.py", "coordinator-peer-handler", {}, True, True),
+        (LIBRARY, "listener", {}, False, False),
+        (LIBRARY, "scheduler", {"then": "barrier()"}, True, True),
     ],
 )
-def test_only_threads_that_may_run_the_users_code_count_as_background(group, file, name, counts):
+def test_a_thread_counts_as_background_if_it_may_communicate_or_lose_work(
+    group, file, name, how, counts, is_shown
+):
     def program(ctx):
-        with thread_in(file, name):
+        with thread_in(file, name, **how):
             view = viewer_here().view(None, Depth.LIGHT)
         return view.background, name in view.threads
 
-    assert group.options(ranks=[0]).call(program) == [(counts, counts)]
+    assert group.call(program) == [(counts, is_shown)]
+
+
+def test_a_daemon_that_is_hard_at_work_counts_as_background(group):
+    def program(ctx):
+        viewer = viewer_here()
+        with thread_in("/app/model.py", "saver", wait="while not done.is_set(): pass"):
+            return wait_until(lambda: viewer.view(None, Depth.LIGHT).background, PATIENCE, 0.1)
+
+    assert group.call(program) == [True]
 
 
 def test_the_threads_that_a_host_process_already_had_are_not_the_ranks(group):

@@ -1,0 +1,1 @@
+"""Whether ranks that go on have agreed on what they did together."""
