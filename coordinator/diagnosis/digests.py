@@ -74,8 +74,8 @@ class Digests(NamedTuple):
     histories: Mapping[SeriesKey, History] = {}
     #: Some thread of the rank has been waiting for a while.
     is_waiting: bool = False
-    #: Its `OperationLog` has a `lost` wait.
-    has_lost: bool = False
+    #: The number of the `lost` wait of its `OperationLog`, or 0.
+    lost: int = 0
 
 
 def mark_of(rank: int, series: Series, used: Communicator, count: int, digest: int) -> Mark:

@@ -192,7 +192,7 @@ class LogReader:
         is_waiting = any(
             time.monotonic() - body[6] >= _A_WHILE for body in self._wait_bodies(header)
         )
-        return Digests(marks, histories, is_waiting, any(self._words(layout.LOST_WAIT_AT, 1)))
+        return Digests(marks, histories, is_waiting, self._words(layout.LOST_WAIT_AT, 1)[0])
 
     def _wait_bodies(self, header: list[int]) -> list[tuple[Any, ...]]:
         """Those of the waits that go on, the youngest first."""

@@ -391,7 +391,18 @@ def until_another_thread_wakes_it(future, side):
     future.result()
 
 
-@pytest.mark.parametrize("wait", [with_a_limit, until_another_thread_wakes_it])
+def until_a_signal_wakes_it(future, side):
+    woken = threading.Event()
+    signal.signal(signal.SIGUSR1, lambda *_: woken.set())
+    with subprocess.Popen(f"sleep 2; kill -USR1 {os.getpid()}", shell=True):
+        woken.wait()
+    reduce()
+    future.result()
+
+
+@pytest.mark.parametrize(
+    "wait", [with_a_limit, until_another_thread_wakes_it, until_a_signal_wakes_it]
+)
 def test_a_rank_that_something_else_may_wake_is_not_in_a_deadlock(start_group, wait):
     group = start_group.blocking(GroupSpec(3, timeouts=QUICK))
     assert group.call(save_on_a_thread, wait) == [None] * 3

@@ -47,12 +47,25 @@ def test_ranks_that_are_writing_out_their_files_when_the_job_fails_get_no_signal
     assert len(list(tmp_path.glob("saved*"))) == 3
 
 
-@pytest.mark.parametrize("then", ["", "if rank != 1: time.sleep(999)"])
-def test_a_rank_that_leaves_fails_the_job_even_if_all_swallow_their_errors(job, then):
+GOES_ON_ALONE = """
+    while rank != 1:
+        try: dist.all_reduce(torch.ones(1))
+        except RuntimeError: time.sleep(0.05)
+"""
+SAVES = """
+    while rank != 1 and "will fail once" not in open(os.environ["COMMAND_STDERR"]).read():
+        time.sleep(0.05)
+    time.sleep(rank != 1 and 1.5); open(f"saved{rank}", "w").close()
+"""
+
+
+@pytest.mark.parametrize("then", ["", GOES_ON_ALONE, SAVES], ids=["ends", "goes on", "saves"])
+def test_a_rank_that_leaves_fails_the_job_even_if_all_swallow_their_errors(job, then, tmp_path):
     done = job(SWALLOWED, then)
+    assert len(list(tmp_path.glob("saved*"))) == 3 * (then is SAVES)
     assert done.returncode == 1
     assert "rank 1 exited with status 0 while others still needed it" in done.stderr
-    assert "job.py:9 in <module>: dist.all_reduce(torch.ones(1))" in done.stderr
+    assert "in <module>: dist.all_reduce(torch.ones(1))" in done.stderr
 
 
 def test_one_rank_that_swallows_the_error_of_a_collective_of_its_own_is_the_culprit(job):
@@ -76,3 +89,15 @@ def test_a_poll_that_ran_out_and_a_listener_that_loses_its_peer_fail_nothing(job
             (listener := threading.Thread(target=listen)).start(); listener.join()
     """)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_an_error_that_the_ranks_have_got_over_together_fails_nothing(job):
+    done = job("""
+        side = dist.new_group()
+        if rank == 1: dist.destroy_process_group(side); del side
+        else:
+            try: dist.barrier(side)
+            except RuntimeError: print("lost")
+        dist.barrier()
+    """)
+    assert (done.returncode, done.stdout.count("lost")) == (0, 2)

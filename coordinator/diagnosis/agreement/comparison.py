@@ -35,6 +35,8 @@ class Comparison:
         #: The series with new marks; and, in turn, those whose call sites have differed.
         self._changed: set[SeriesKey] = set()
         self._parted: dict[SeriesKey, None] = {}
+        #: Those with any marks since the last question.
+        self._noted: set[SeriesKey] = set()
         self._arguments: dict[SeriesKey, ArgumentReading] = {}
         self._sites: dict[SeriesKey, SiteReading] = {}
         self._asked: dict[SeriesKey, Reading] = {}
@@ -64,6 +66,7 @@ class Comparison:
         for key, size, count, digest in marks:
             if (track := self._tracks.get(key)) is None:
                 track = self._tracks[key] = SeriesTrack(size)
+            self._noted.add(key)
             if track.note(rank, count, digest):
                 self._changed.add(key)
 
@@ -86,6 +89,7 @@ class Comparison:
         """The next question. If it `is_last`, call sites do not wait for their turn."""
         self._advance()
         self._questions += 1
+        self._noted.clear()
         if not self._sites and (is_last or self._questions >= self._sites_due):
             self._begin_reading_sites()
         sites = (item for item in self._sites.items() if item[0] not in self._arguments)
@@ -99,6 +103,7 @@ class Comparison:
     def observe(self, evidence: AllEvidence, *, has_ended: bool = False) -> Compared:
         """Takes the answers to the last question. Work that `has_ended` was not stuck."""
         answers = {rank: seen.digests for rank, seen in evidence.items() if seen.digests}
+        fresh = set(self._noted)
         for rank, answer in answers.items():
             if rank not in self._answers or answer.marks != self._answers[rank].marks:
                 self.note(rank, answer.marks)
@@ -114,9 +119,9 @@ class Comparison:
                 (self._maybe_stuck if may_be_stuck else through).append(disagreement)
             if reading.oddity and self._is_news(reading.oddity):
                 oddities.append(reading.oddity)
+        if has_ended or self._questions % _SITES_EVERY == 0:
+            self._leave_out_what_is_gone(fresh)
         self._advance()
-        if self._questions % _SITES_EVERY == 0:
-            self._forget_series_that_are_gone()
         return Compared(next(iter(through), None), oddities)
 
     def _advance(self) -> None:
@@ -161,9 +166,15 @@ class Comparison:
         answers = (self._answers[rank] for rank in found.met.entries if rank in self._answers)
         return found.met.used.blocking and not any(answer.is_waiting for answer in answers)
 
-    def _forget_series_that_are_gone(self) -> None:
-        listed = {mark[0] for answer in self._answers.values() for mark in answer.marks}
-        for key in self._tracks.keys() - listed - self._arguments.keys() - self._sites.keys():
-            if self._tracks[key].latest.keys() <= self._answers.keys():
+    def _leave_out_what_is_gone(self, fresh: set[SeriesKey]) -> None:
+        """The `fresh` series have had marks since the question, which its answers may predate."""
+        listed = {rank: {mark[0] for mark in each.marks} for rank, each in self._answers.items()}
+        for key in self._tracks.keys() - fresh - self._arguments.keys() - self._sites.keys():
+            track = self._tracks[key]
+            for rank in [r for r in track.latest if r in listed and key not in listed[r]]:
+                track.leave_out(rank)
+                self._changed.add(key)
+            if not track.latest:
                 del self._tracks[key]
                 self._parted.pop(key, None)
+                self._changed.discard(key)

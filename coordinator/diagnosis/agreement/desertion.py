@@ -10,11 +10,26 @@ from ..hangs.deadlock import LATER_CALL, deadlock_verdict
 from ..hangs.sites import describe_site
 from ..hangs.waits import Waits
 from ..hangs.wording import name_operation
+from ..operations import COLLECTIVE, Completion, OperationLog
 
+#: The entries of each log that the evidence should have.
+DESERTION_TAIL = 256
 _SWALLOWED = (
     "A rank that catches its error and ends well leaves the others without its part. Let the "
     "error end the script, or have all ranks agree to skip the work."
 )
+
+
+def _has_got_over(log: OperationLog, absent: Collection[int]) -> bool:
+    """Whether the rank has worked with one of those since, or may have, as after a timeout."""
+    assert log.lost
+    later = [e for e in log.recent if e.number > log.lost.number and e.outcome == Completion.DONE]
+    for entry in later:
+        if entry.series and (used := log.communicator(entry)):
+            partners = used.members if entry.series.role == COLLECTIVE else (entry.series.peer,)
+            if any(rank in partners for rank in absent):
+                return True
+    return bool(later) and log.recent[0].number > log.lost.number
 
 
 def find_desertion(evidence: AllEvidence, left: Collection[int]) -> Verdict | None:
@@ -36,6 +51,7 @@ def find_desertion(evidence: AllEvidence, left: Collection[int]) -> Verdict | No
     gone = set(left) - lost.keys()
     # Where one rank of several would have done, none of them in particular was needed.
     needed = {r: n for r, n in needs.items() if (n.absent <= {*left, r} or not n.any_one)}
+    needed = {r: n for r, n in needed.items() if not _has_got_over(logs[r], n.absent & gone)}
     deserters = set[int]().union(*(need.absent & gone for need in set(needed.values())))
     if not deserters:
         return None

@@ -69,6 +69,11 @@ class SeriesTrack:
             del self._digests[next(iter(self._digests))]
         return True
 
+    def leave_out(self, rank: int) -> None:
+        """Its log no longer vouches for the series, and must not hold the others' comparison up."""
+        for known in (self.latest, *self._digests.values()):
+            known.pop(rank, None)
+
     def advance(self) -> bool:
         """Compares up to the highest count that all have reported. Returns whether there was one.
 

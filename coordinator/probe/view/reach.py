@@ -14,6 +14,7 @@ import gc
 import logging
 import pickle
 import sys
+import threading
 import time
 import types
 import weakref
@@ -25,10 +26,11 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Module
 from typing import Any, NamedTuple
 
 from .authors import Author, attributes_of, author_of, author_of_class, communicates
-from .bytecode import references
+from .bytecode import hidden_values, references
 
 #: A search gives up after so many seconds of CPU, and at a container of so many items.
 _LONGEST, _MOST_ITEMS = 0.5, 1_000_000
+_MOST_CALLBACKS = 100
 #: Nothing that could run is reached through these.
 _PLAIN = frozenset(
     {int, float, bool, str, bytes, type(None), range, CodeType, FrameType, types.GenericAlias}
@@ -42,7 +44,7 @@ _QUERIES = frozenset({"get_rank", "get_world_size", "is_available", "is_initiali
 _UNFOLLOWED = frozenset(
     {"eval", "exec", "globals", "vars", "__import__", "import_module", "modules", "__dict__"}
     | {"attrgetter", "methodcaller", "getmembers", "kill", "killpg", "_exit", "execv", "alarm"}
-    | {"raise_signal", "pthread_kill", "interrupt_main", "setitimer"}
+    | {"raise_signal", "pthread_kill", "interrupt_main", "setitimer", "__getattribute__"}
 )
 #: The methods that any code may call without naming them. A library's other operators count only
 #: beside the application's code: it is the application that loops over a progress bar.
@@ -59,7 +61,7 @@ _PASSED_OVER = frozenset(
 #: These modules may be passed to a function that then uses names of its own.
 _PASSED_ON = ("torch.distributed", "torch.ops")
 #: A thread's own start and end, which hold nothing but its target and those hooks.
-_THREAD_FRAMES = ("Thread._bootstrap", "Thread._bootstrap_inner", "Thread.run")
+_THREAD_FRAMES = [vars(threading.Thread)[name].__code__ for name in ("run", "_bootstrap_inner")]
 
 
 class _MayCommunicate(Exception):
@@ -113,6 +115,13 @@ class _Search:
         deadline = time.thread_time() + _LONGEST
         for frame in frames:
             self._code(frame.f_code, frame.f_globals)
+            is_application = (
+                author_of(frame.f_globals, frame.f_code.co_filename) is Author.APPLICATION
+            )
+            if is_application and any(
+                frame.f_lasti in each for each in hidden_values(frame.f_code)
+            ):
+                raise _MayCommunicate
             if frame.f_code.co_flags & CO_OPTIMIZED:  # Otherwise its locals are its globals.
                 self._add(list(frame.f_locals.values()))
         while self._queue:
@@ -142,13 +151,19 @@ class _Search:
             if type(value) in _PLAIN or type(name) is not str or name in _PASSED_OVER:
                 continue
             is_operator = _is_operator(name, value)
-            if not is_applications and self._author_of(_class_of(value)) is Author.APPLICATION:
-                value = _Handed(value)
+            if not is_applications and (handed := self._handed_in(value)):
+                value = value, handed
             if name in self._read or (is_applications and is_operator):
                 self._add([value])
             else:
                 self._unread[name].append(value)
                 self._operators += [value] * is_operator
+
+    def _handed_in(self, value: Any) -> list[_Handed]:
+        """For a library's attribute, which may be a list or a table of callbacks."""
+        items = gc.get_referents(value)[:_MOST_CALLBACKS] if type(value) in _CONTAINERS else [value]
+        own = (each for each in items if self._author_of(_class_of(each)) is Author.APPLICATION)
+        return list(map(_Handed, own))
 
     def _code(self, code: CodeType, scope: dict[str, Any]) -> None:
         if communicates(scope.get("__name__")):
@@ -159,6 +174,9 @@ class _Search:
         names = found.globals | found.attributes
         if is_application and (found.has_computed_names or not names.isdisjoint(_UNFOLLOWED)):
             raise _MayCommunicate
+        if scope is vars(logging) and code.co_name == "getLogger":
+            loggers = logging.root, *logging.root.manager.loggerDict.values()
+            self._add([self._handed_in(getattr(each, "handlers", None)) for each in loggers])
         self._has_application |= is_application
         self._has_library |= author is Author.LIBRARY
         self._computes_names |= found.has_computed_names
@@ -271,7 +289,7 @@ def may_communicate(tops: Iterable[FrameType], guarded: object = None) -> bool:
     frames = []
     for top in tops:
         frame: FrameType | None = top
-        while frame and frame.f_code.co_qualname not in _THREAD_FRAMES:
+        while frame and frame.f_code not in _THREAD_FRAMES:
             frames.append(frame)
             frame = frame.f_back
         if frame is None or frame is top:  # Native code is what runs this thread.

@@ -45,12 +45,17 @@ def _runs_the_application(frame: FrameType | None) -> bool:
     return frame is not None
 
 
+def _has_signal_handlers() -> bool:
+    handlers = map(signal.getsignal, signal.valid_signals())
+    return any(callable(each) and each is not signal.default_int_handler for each in handlers)
+
+
 def _wakes(main: FrameType | None, waiting: Collection[int]) -> object:
     """What the main thread sleeps on with no limit: a lock, or else one of the `waiting` threads.
 
-    None if it does something else, or if a timer's signal is due to wake it.
+    None if it does something else, or if a signal's handler of the application's might wake it.
     """
-    if not (main and main.f_globals is vars(threading)) or signal.getitimer(signal.ITIMER_REAL)[0]:
+    if not (main and main.f_globals is vars(threading)) or _has_signal_handlers():
         return None
     name, known = main.f_code.co_qualname, main.f_locals
     if name == "_shutdown":

@@ -5,13 +5,13 @@ the step's end waits for questions to the hosts, as do the ends that come after 
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from ...diagnosis.agreement.comparison import MOST_QUESTIONS, Comparison
-from ...diagnosis.agreement.desertion import find_desertion
+from ...diagnosis.agreement.desertion import DESERTION_TAIL, find_desertion
 from ...diagnosis.evidence import AllEvidence, Verdict
 from ...diagnosis.questions import Depth, sampling_interval
 from ..commands import Emit
@@ -23,6 +23,7 @@ from ..step_tracker import PendingStep, StepTracker
 _Found = Callable[[float, PendingStep | None, Callable[[AllEvidence], Verdict]], None]
 #: One question finds how far the ranks have come, and the next has their digests there.
 _ENOUGH = 2
+_MOST_LOSSES = 4
 
 
 @dataclass
@@ -49,9 +50,16 @@ class AgreementMonitor:
         self._compares, self._interval = records and size > 1, sampling_interval(size)
         self._next = 0.0
         self._held: deque[_HeldEnd] = deque()
-        self._is_asking = self._has_found = False
+        self._is_asking = self._has_found = self._has_told_of_desertion = False
+        #: By rank: the number of its last lost wait, and how many looks have found a new one.
+        self._lost: dict[int, int] = {}
+        self._losses: Counter[int] = Counter()
         #: The count of steps at the last question, if the group was idle then.
         self._idle_after: int | None = None
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
 
     def tick(self, now: float) -> None:
         steps, comparison = self._steps, self.comparison
@@ -103,16 +111,40 @@ class AgreementMonitor:
         if disagreement:
             size = len(self._members.everyone)
             self._fail(now, lambda evidence: disagreement.verdict(evidence, size))
-        elif round.left and any(s.digests and s.digests.has_lost for s in round.evidence.values()):
-            self._inspector.ask(now, Depth.PROCFS, partial(self._look_for_deserters, go_on))
+        elif round.left and (must_end := self._review_losses(round, held)) is not None:
+            look = partial(self._look_for_deserters, must_end, go_on)
+            self._inspector.ask(now, Depth.PROCFS, look, tail=DESERTION_TAIL)
         else:
             go_on(now)
 
-    def _look_for_deserters(self, go_on: Callable[[float], None], now: float, round: Round) -> None:
-        if verdict := find_desertion(round.evidence, round.left):
+    def _review_losses(self, round: Round, held: list[_HeldEnd]) -> bool | None:
+        """None unless there is news of lost peers. Otherwise whether a desertion ends the job now.
+
+        A rank that has caught its error may be saving its work, so it is left to finish. One whose
+        operations fail again and again is going on without its peers.
+        """
+        answers = ((rank, seen.digests) for rank, seen in round.evidence.items())
+        lost = {rank: answer.lost for rank, answer in answers if answer and answer.lost}
+        new = [rank for rank, number in lost.items() if number != self._lost.get(rank)]
+        self._lost = lost
+        self._losses.update(new)
+        is_last = any(map(_is_last, held))
+        if not (new or (lost and is_last)):
+            return None
+        return is_last or max(self._losses.values()) >= _MOST_LOSSES
+
+    def _look_for_deserters(
+        self, must_end: bool, go_on: Callable[[float], None], now: float, round: Round
+    ) -> None:
+        verdict = find_desertion(round.evidence, round.left)
+        if verdict and must_end:
             self._fail(now, lambda evidence: find_desertion(evidence, round.left) or verdict)
-        else:
-            go_on(now)
+            return
+        if verdict and not self._has_told_of_desertion:
+            self._has_told_of_desertion = True
+            message = f"the job will fail once its ranks have ended: {verdict.summary}"
+            self._inspector.out(Emit("notice", self._phase(), None, message, verdict.details))
+        go_on(now)
 
     def _fail(self, now: float, explain: Callable[[AllEvidence], Verdict]) -> None:
         """Whatever is held stays so, and ends with the group."""

@@ -139,7 +139,7 @@ class HealthyState(JudgingState):
                 setting = "--timeout, or use --stall in its place"
             summary += f", and {helper.summary}" if helper else ""
             self._window(now, group.stage(late)).overdue(now, late, summary, setting)
-        elif now >= min(group.drain.deadline, self._close_by):
+        elif now >= min(group.drain.deadline, self._close_by) and not group.agreement.is_holding:
             window = self._window(now, group.stage())
             if step := group.steps.oldest():
                 summary = f"{step.name!r} was still running after {limit:g} s"

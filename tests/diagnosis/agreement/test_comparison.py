@@ -181,6 +181,8 @@ def test_an_operation_that_the_backend_refused_is_not_compared(ranks):
 
 
 def test_a_rank_whose_count_is_in_doubt_is_left_out_and_the_rest_are_compared(ranks):
+    ranks.all_issue(SUM)
+    assert ranks.verdict() is None
     log = ranks.logs[1]
     log.fail(log.begin(log.collectives(ranks.world), SUM))
     ranks.all_issue(SUM, but={1: call(dtype="Int")})

@@ -118,6 +118,7 @@ COMMUNICATING = {
     "through a backward pass": (lambda: TRAINER.loss.backward(),),
     "through an operator": (lambda: torch.ops._c10d_functional.all_reduce(),),
     "by a computed name": (lambda name: getattr(TRAINER, name)(), "train"),
+    "by a formatted name": (lambda name: getattr(TRAINER, "t{}".format(name))(), "rain"),  # noqa: UP032
     "by eval": (lambda text: eval(text), "1"),
     "by what it is sent": (lambda jobs: jobs.get()(), multiprocessing.SimpleQueue()),
     "by a signal's handler": (lambda: os.kill(os.getpid(), signal.SIGUSR1),),
@@ -129,6 +130,41 @@ COMMUNICATING = {
 def test_a_thread_may_communicate_if_any_code_that_it_can_reach_does(name):
     with beside(*(HARMLESS | COMMUNICATING)[name]) as frame:
         assert may_communicate([frame]) == (name in COMMUNICATING)
+
+
+def loops_over_what_it_took(stop, items):
+    for job in items.get():
+        job(stop)
+
+
+def is_inside_what_it_took(stop, items):
+    with items.get():
+        stop.wait()
+
+
+def loops_over_numbers_with_a_file(stop, items):
+    with open(os.devnull), contextlib.suppress(OSError):
+        for _ in range(items.qsize()):
+            stop.wait()
+
+
+@pytest.mark.parametrize(
+    ("target", "item", "expected"),
+    [
+        (loops_over_what_it_took, lambda: [threading.Event.wait], True),
+        (is_inside_what_it_took, contextlib.nullcontext, True),
+        (loops_over_numbers_with_a_file, int, False),
+    ],
+)
+def test_a_thread_may_communicate_by_an_object_that_only_its_loop_or_block_holds(
+    target, item, expected
+):
+    thread = threading.Thread(target=target, args=(stop := threading.Event(), queued(item())))
+    thread.start()
+    found = may_communicate([waiting_frame(thread)])
+    stop.set()
+    thread.join()
+    assert found == expected
 
 
 def test_threads_that_are_searched_together_may_hand_each_other_objects():
@@ -147,7 +183,7 @@ def test_a_thread_that_could_wake_the_main_one_counts():
 def test_the_threads_of_progress_bars_and_an_idle_pool_are_harmless_whatever_they_show():
     console = rich.console.Console(file=io.StringIO(), force_terminal=True)
     with (
-        tqdm.tqdm(Rows(), file=io.StringIO()) as bar,
+        tqdm.tqdm(torch.utils.data.DataLoader(range(4)), file=io.StringIO()) as bar,
         rich.progress.Progress(
             console=console, redirect_stdout=False, redirect_stderr=False
         ) as other,
