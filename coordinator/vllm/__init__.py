@@ -15,7 +15,7 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name != "Executor":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .versions import load_executor
+        from .loading import load_executor
 
         value = globals()[name] = load_executor()
         return value

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import math
 import threading
 import weakref
@@ -10,34 +11,39 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
+import cloudpickle
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.utils.torch_utils import set_torch_threads_for_runtime
+from vllm.v1.engine import core
 from vllm.v1.executor import abstract
 
-from ..control.api.group import BlockingGroup
 from ..control.api.requests import name_of
-from ..control.api.start import start_blocking
 from ..launchers.local import Local
 from ..model.errors import GroupError
 from ..model.spec import Phase, check_seconds
 from ..model.text import printable, shorten
 from . import encoder_cache, frontend, start_method
-from .futures import RpcFuture
-from .handover import frontend_pid
-from .release import OutputGate
-from .reporting import Reporter
+from .calls.futures import RpcFuture
+from .groups import GroupRecipe, WorkerGroup
+from .handover import SharedRecord, frontend_pid
+from .recovery.engine import EngineCore, why_unsafe
+from .recovery.journal import Journal
+from .recovery.replacements import Replacements, Standby
+from .recovery.restarter import Restarter
+from .recovery.status import EngineStatus
+from .reporting import Reporter, logger
 from .script import script_phases
 from .settings import EngineSettings
+from .versions import untested_version
 from .worker.runner import WorkerRunner, init_device, load_model
 
 
-def _close(group: BlockingGroup) -> None:
+def _close(closing: contextlib.ExitStack) -> None:
     if threading.current_thread().name.startswith("coordinator-"):
         # The collector has run on a thread that the close would wait for.
-        threading.Timer(0, _close, [group]).start()
+        threading.Timer(0, _close, [closing]).start()
         return
-    with contextlib.suppress(GroupError):  # The reporter has logged it.
-        group.close()
+    closing.close()
 
 
 class Executor(abstract.Executor):  # type: ignore[misc]
@@ -52,31 +58,57 @@ class Executor(abstract.Executor):  # type: ignore[misc]
     def _init_executor(self) -> None:
         config, parallel = self.vllm_config, self.parallel_config
         settings = EngineSettings(config)
-        self._limits, launcher = settings.spec.timeouts, settings.launcher()
-        if isinstance(launcher, Local):
-            frontend.borrow_agent(launcher, config.instance_id)
+        self._options, self._limits = settings.options, settings.spec.timeouts
+        launcher = settings.launcher()
         if config.ec_transfer_config:
             encoder_cache.expect_all_reports(Executor)
         known, wanted = ModelRegistry.models, self.model_config.architectures
         models = {name: known[name] for name in wanted if name in known}  # Perhaps the user's own.
         limit, on_ray = self._limits.phase, settings.on_ray
         phases = [Phase("init_device", init_device), Phase("load_model", load_model)]
+        phases = phases if on_ray else [*script_phases(), *phases]
+        worker = partial(WorkerRunner, config, models=models, limit=limit, on_ray=on_ray)
         self._reporter = Reporter(config.instance_id)
-        self._group = start_blocking(
-            settings.spec,
-            worker=partial(WorkerRunner, config, models=models, limit=limit, on_ray=on_ray),
-            phases=phases if on_ray else [*script_phases(), *phases],
-            launcher=launcher,
-            on_event=self._reporter,
-            owner=frontend_pid(),
-        )
-        self._gate = OutputGate(self._group)
-        self._finalizer = weakref.finalize(self, _close, self._group)
+        self._recipe = GroupRecipe(settings.spec, phases, launcher, self._reporter, frontend_pid())
+        self._journal = Journal(self._options.harmless_calls)
+        self._frozen_worker = cloudpickle.dumps(worker)
+        self._restarter: Restarter | None = None
+        with contextlib.ExitStack() as closing:
+            closing.enter_context(launcher)  # It keeps the template warm for a restart.
+            if isinstance(launcher, Local):
+                frontend.borrow_agent(launcher, config.instance_id)
+            (group := WorkerGroup(self._recipe, worker)).start()
+            self._status = EngineStatus(group, self._reporter, self._options.unhealthy_after)
+            closing.callback(self._status.close)
+            self._finalizer = weakref.finalize(self, _close, closing.pop_all())
         atexit.register(self._finalizer)  # Ahead of the abort of groups that are still open.
         self._serving = False
         last_stage = parallel.tensor_parallel_size * parallel.prefill_context_parallel_size
         self._output_rank = parallel.world_size - last_stage
         set_torch_threads_for_runtime()
+
+    def _serve(self, engine: Any) -> None:
+        """Its engine has started."""
+        options, status, journal = self._options, self._status, self._journal
+        journal.is_starting = False
+        if record := SharedRecord.find("status", self.vllm_config.instance_id):
+            status.publish(record, self.parallel_config.data_parallel_index or 0)
+        if options.max_restarts == 0:
+            return
+        if (version := untested_version()) and options.max_restarts is None:
+            why = f"it is untested with vLLM {version}; set max_restarts to try it"
+        else:
+            why = why_unsafe(engine)
+        if why:
+            logger.warning("Recovery is off, so a failed rank ends the engine: %s", why)
+            return
+        weights, policy = status.group.ask("sum_up_weights"), options.restart_policy()
+        replacements = Replacements(self._recipe, self._frozen_worker, journal, weights)
+        self._restarter = Restarter(
+            EngineCore(engine), status, journal, replacements, policy, self._reporter
+        )
+        if options.standby:
+            status.standby = Standby(replacements, policy)
 
     def register_failure_callback(self, callback: Callable[[], None]) -> None:
         self._reporter.on_failure(callback)
@@ -102,11 +134,29 @@ class Executor(abstract.Executor):  # type: ignore[misc]
         else:
             check_seconds("timeout", timeout, zero=True)
             limit = max(timeout, self._limits.call)
-        recover = Exception if self._serving else None
-        calls = self._group.options(name=name, timeout=limit, recover=recover)
-        call = calls.submit("call", method, args, kwargs or {})
-        future = RpcFuture(call, name, partial(self._gate.release, name, None), timeout)
-        return future if non_block else future.result()
+        arguments = method, args, kwargs or {}
+
+        def submit() -> RpcFuture:
+            group = self._status.group
+            call, future = group.call(
+                name, arguments, limit, recovers=self._serving, timeout=timeout
+            )
+            self._journal.note(name, arguments, call)
+            return future
+
+        self._recover()
+        if non_block:
+            return submit()
+        try:
+            return submit().result()
+        except GroupError:
+            if not (self._journal.is_repeatable(method) and self._recover()):
+                raise
+        return submit().result()
+
+    def _recover(self) -> bool:
+        """Returns whether the group had failed, and has been replaced."""
+        return self._restarter is not None and self._restarter.recover_between_steps()
 
     def execute_model(self, scheduler_output: Any, non_block: bool = False) -> Any:
         # With one batch at a time the engine would wait, only to ask for `sample_tokens(None)`.
@@ -126,10 +176,17 @@ class Executor(abstract.Executor):  # type: ignore[misc]
         return future if non_block else future.result()
 
     def execute_dummy_batch(self) -> Any:
+        self._recover()
         return self._step("execute_dummy_batch").result()
 
     def take_draft_token_ids(self) -> Any:
-        return self._step("take_draft_token_ids").result()
+        try:
+            return self._step("take_draft_token_ids").result()
+        except GroupError:
+            if self._restarter is None:
+                raise
+            # The engine may hold tokens that it has yet to send. Its next step recovers.
+            return None
 
     def _step(
         self,
@@ -139,13 +196,11 @@ class Executor(abstract.Executor):  # type: ignore[misc]
         and_sample: bool = False,
         empty: bool = False,
     ) -> RpcFuture:
-        """Any error in one ends the group."""
         gather = aggregate and bool(self.kv_output_aggregator or self.ec_output_aggregator)
         rank = None if gather else self._output_rank
-        call = self._group.options(name=name).submit("step", name, args, rank, and_sample)
-        release = partial(self._gate.release, name, (name, and_sample, empty))
         combine = self._aggregate if gather else itemgetter(self._output_rank)
-        return RpcFuture(call, name, release, combine=combine)
+        kind = name, and_sample, empty
+        return self._status.group.step(name, kind, (args, rank, and_sample), combine)
 
     def _aggregate(self, outputs: list[Any]) -> Any:
         """Each connector's aggregator merges its part into the output rank's result."""
@@ -158,9 +213,24 @@ class Executor(abstract.Executor):  # type: ignore[misc]
         self.collective_rpc("check_health", timeout=10)
 
     def shutdown(self) -> None:
+        self._restarter = None
         atexit.unregister(self._finalizer)
         self._finalizer()
 
 
+def _tell_executors_of_their_engine() -> None:
+    """vLLM gives an executor no way to its engine. Engines of other executors behave as before."""
+    construct = core.EngineCore.__init__
+
+    @functools.wraps(construct)
+    def construct_and_tell(engine: Any, *args: Any, **kwargs: Any) -> None:
+        construct(engine, *args, **kwargs)
+        if isinstance(engine.model_executor, Executor):
+            engine.model_executor._serve(engine)
+
+    core.EngineCore.__init__ = construct_and_tell
+
+
+_tell_executors_of_their_engine()
 frontend.install(Executor)
 start_method.hand_down()

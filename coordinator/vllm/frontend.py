@@ -1,7 +1,8 @@
 """The executor's part in the process of `LLM` or the API server, when the engine has its own.
 
 vLLM gives an executor no hook there, so this wraps its client. The wrappers begin the ranks'
-imports beside the engine's, and add the report to the error that says that the engine has died.
+imports beside the engine's, add the report to the error that says that the engine has died, and
+give the server the engine's status.
 """
 
 import contextlib
@@ -20,10 +21,12 @@ from ..launchers.local import Local, agents_of
 from ..system.processes import wait_for_exit
 from ..system.threads import daemon_thread
 from .handover import SharedRecord
+from .recovery import monitoring
 from .settings import EngineSettings
 
 Function = Callable[..., Any]
 _reports: "weakref.WeakKeyDictionary[Any, SharedRecord]" = weakref.WeakKeyDictionary()
+_statuses: "weakref.WeakKeyDictionary[Any, SharedRecord]" = weakref.WeakKeyDictionary()
 
 
 def borrow_agent(launcher: Local, engine: str) -> None:
@@ -45,6 +48,20 @@ def _annotate(client: Any, error: Any) -> Any:
         error.report = found
         error.add_note(found["text"])
     return error
+
+
+def _read_statuses() -> monitoring.Statuses:
+    """Where a process has several clients, their engines are numbered on."""
+    found = (
+        status
+        for record in list(_statuses.values())
+        for _, status in sorted(record.slots().items())
+    )
+    return dict(enumerate(found))
+
+
+def _has_failed() -> bool:
+    return any(record.read() for record in list(_reports.values()))
 
 
 def _stop_after(agent: AgentProcess, engine: int) -> None:
@@ -84,6 +101,8 @@ def _starting(ours: type, construct: Function) -> Function:
         config, closing = given["vllm_config"], contextlib.ExitStack()
         weakref.finalize(client, closing.close).atexit = False
         _reports[client] = SharedRecord.create("report", config.instance_id, closing)
+        _statuses[client] = SharedRecord.create("status", config.instance_id, closing)
+        monitoring.install(_read_statuses, _has_failed)
         with _lending_an_agent(client, config):
             construct(client, *args, **kwargs)
 

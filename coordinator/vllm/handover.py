@@ -8,13 +8,16 @@ import contextlib
 import json
 import multiprocessing
 import os
+import zlib
 from pathlib import Path
 from typing import Any, Literal
 
 from ..system import procfs
 from ..system.syscalls import memfd_create
 
-Topic = Literal["agent", "report"]
+Topic = Literal["agent", "report", "status"]
+#: The bytes that each engine has in a record that it keeps up to date.
+_SLOT = 1 << 16
 
 
 def frontend_pid() -> int | None:
@@ -29,10 +32,11 @@ def _name(topic: Topic, engine: str) -> str:
 
 
 class SharedRecord:
-    """One JSON value, which either process may write."""
+    """One JSON value, which either process may write; or else one for each engine."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._whole: dict[int, Any] = {}
 
     @classmethod
     def create(cls, topic: Topic, engine: str, closing: contextlib.ExitStack) -> "SharedRecord":
@@ -58,3 +62,17 @@ class SharedRecord:
         with contextlib.suppress(OSError, ValueError), self._path.open() as file:  # Not written.
             return json.loads(file.readline())
         return None
+
+    def put(self, slot: int, value: object) -> None:
+        text = json.dumps(value).encode()
+        with contextlib.suppress(OSError), self._path.open("r+b") as file:  # Its holder has gone.
+            os.pwrite(file.fileno(), b"%d %s\n" % (zlib.crc32(text), text), slot * _SLOT)
+
+    def slots(self) -> dict[int, Any]:
+        """What each engine has last `put`. Of one that is writing just now, the value before."""
+        data = self._path.read_bytes()
+        for at in range(0, len(data), _SLOT):
+            check, _, text = data[at : at + _SLOT].partition(b"\n")[0].partition(b" ")
+            if check == b"%d" % zlib.crc32(text):
+                self._whole[at // _SLOT] = json.loads(text)
+        return dict(self._whole)

@@ -1,7 +1,9 @@
 """Tells vLLM what happens to the group: its log, its front end and its engine."""
 
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable
 
 from ..control.engine.events import is_reminder
@@ -33,6 +35,10 @@ class Reporter:
         self._callback: Callable[[], None] | None = None
         self._began = self._remind_at = 0.0
         self._awaited = ""
+        #: Whether a failure of the group ends the engine. If not, only `end_engine` does.
+        self.is_final = True
+        #: When the serving group was last said to make no progress, by `time.monotonic()`.
+        self.reminded_at = -math.inf
 
     def on_failure(self, callback: Callable[[], None]) -> None:
         with self._lock:
@@ -42,12 +48,17 @@ class Reporter:
 
     def __call__(self, event: Event) -> None:
         message = printable(event.message)
-        if event.error and _is_slow_close(event.error):
+        if event.standby and event.error:
+            logger.warning("A standby has failed: %s", event.error)
+        elif event.standby:
+            logger.debug("A standby's %s %s", event.kind, message)
+        elif event.error and _is_slow_close(event.error):
             late = name_ranks(event.error.ranks) if event.error.ranks else "the ranks"
             logger.warning("Ended %s at the limit on a shutdown. %s", late, _MORE_TIME)
         elif event.error:
             self._fail(event.error)
         elif is_reminder(event):
+            self.reminded_at = time.monotonic() if event.kind == "waiting" else self.reminded_at
             logger.warning("%s", "\n  ".join([message, *map(printable, event.details)]))
         elif event.kind == "waiting":
             self._remind(event.phase, message, event.time)
@@ -67,15 +78,19 @@ class Reporter:
             self._awaited, self._remind_at = awaited, now + min(elapsed, _LONGEST_PAUSE)
             logger.info("After %.0f s in phase %r: %s", elapsed, phase, message)
 
-    def _fail(self, error: GroupError) -> None:
-        report = error.to_dict()
+    def end_engine(self, error: GroupError) -> None:
+        """Gives the report to the front end, and tells the engine."""
         if record := SharedRecord.find("report", self._engine):
-            record.write(report)
+            record.write(error.to_dict())
+        with self._lock:
+            self._failed, callback = True, self._callback
+        if callback:
+            callback()
+
+    def _fail(self, error: GroupError) -> None:
         try:
-            trace = map(printable, traceback_in(report).splitlines())
+            trace = map(printable, traceback_in(error.to_dict()).splitlines())
             logger.error("%s", "\n".join([str(error), *trace]))
         finally:
-            with self._lock:
-                self._failed, callback = True, self._callback
-            if callback:
-                callback()
+            if self.is_final:
+                self.end_engine(error)

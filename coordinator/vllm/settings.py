@@ -19,6 +19,8 @@ from .options import ExecutorOptions
 from .start_method import is_spawn_asked
 
 _PRELOAD = f"{__package__}.worker.preload"
+#: Each group's processes also take some memory outside their share.
+_MOST_BESIDE_A_STANDBY = 0.48
 _UNSUPPORTED = {
     "enable_elastic_ep": "a group's size is fixed",
     "enable_fault_tolerance": "one failed rank fails the group",
@@ -31,12 +33,14 @@ class EngineSettings:
 
     def __init__(self, config: Any) -> None:
         self._config, self._parallel = config, config.parallel_config
-        self._options = options = ExecutorOptions.read(config.additional_config)
+        self.options = options = ExecutorOptions.read(config.additional_config)
         for flag, why in _UNSUPPORTED.items():
             if getattr(self._parallel, flag, False):
                 raise SpecError(f"coordinator.vllm.Executor does not support {flag}: {why}")
         self._placement_group = on_ray.placement_group(self._parallel)
         self.on_ray = self._placement_group is not None or options.ray_address is not None
+        if options.standby:
+            self._require_room_for_a_standby()
         size = self._parallel.world_size
         self._envs = [on_ray.variables()] * size if self.on_ray else self._thread_variables()
         joined = self._parallel.data_parallel_size > 1  # It waits for engines that it can't see.
@@ -56,24 +60,41 @@ class EngineSettings:
             record=options.record,
         )
 
+    def _require_room_for_a_standby(self) -> None:
+        """With only an address of Ray's, it gets devices of its own."""
+        cache = self._config.cache_config
+        if self._placement_group is not None:
+            raise SpecError(
+                "standby needs room for a second group, and the engine's ranks fill its placement "
+                "group. Use ray_address, or no standby"
+            )
+        has_own_size = current_platform.is_cpu() and cache.kv_cache_memory_bytes is not None
+        share = cache.resolved_gpu_memory_utilization
+        if not (self.on_ray or has_own_size or share <= _MOST_BESIDE_A_STANDBY):
+            raise SpecError(
+                f"standby needs room for a second group, and vLLM claims {share:.0%} of each "
+                "device's memory for the first. Set --gpu-memory-utilization to "
+                f"{_MOST_BESIDE_A_STANDBY} or less, or use no standby"
+            )
+
     def launcher(self) -> Launcher:
         """On Ray, this connects."""
         if not self.on_ray:
             return self.local()
-        address, group = self._options.ray_address, self._placement_group
+        address, group = self.options.ray_address, self._placement_group
         return on_ray.launcher(self._parallel, group, address, **self._launch_options())
 
     def local(self) -> Local:
         return Local(**self._launch_options())
 
     def _launch_options(self) -> dict[str, Any]:
-        method = self._options.start_method
+        method = self.options.start_method
         # OpenMP binds threads as it loads, so a template would be in vain where ranks differ.
         differ = any(env != self._envs[0] for env in self._envs)
         if method == "auto" and (differ or is_spawn_asked()):
             method = "spawn"
         worker = str(self._parallel.worker_cls).rpartition(".")[0]
-        preload = [_PRELOAD, *filter(None, [worker]), *self._options.preload]
+        preload = [_PRELOAD, *filter(None, [worker]), *self.options.preload]
         return {"preload": preload, "start_method": method}
 
     def _thread_variables(self) -> list[Mapping[str, str]]:

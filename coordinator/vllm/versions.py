@@ -1,39 +1,12 @@
-"""Which vLLM the executor fits. Its interface changes with most releases."""
+"""Which vLLM the executor is tested with. Its interface changes with most releases."""
 
 import importlib
-import inspect
-import logging
 
-from ..model.errors import CoordinatorError
-
-TESTED = "0.35"
+_TESTED = ("0.35", "0.36")
+TESTED = " or ".join(_TESTED)
 
 
-class UnusableVllm(CoordinatorError, ImportError):
-    pass
-
-
-def load_executor() -> type:
-    try:
-        version = str(importlib.import_module("vllm").__version__)
-    except ModuleNotFoundError as error:
-        if error.name != "vllm":
-            raise
-        raise UnusableVllm(f"coordinator.vllm needs vLLM {TESTED}, and none is installed") from None
-    tested = version.split("+")[0].split(".")[:2] == TESTED.split(".")
-    advice = f"Install vLLM {TESTED}, or use --distributed-executor-backend mp"
-    unfit = f"coordinator.vllm.Executor does not work with vLLM {version}"
-    try:
-        from .executor import Executor
-    except (ImportError, AttributeError) as error:
-        if tested:  # Its installation is broken, as the error itself says best.
-            raise
-        raise UnusableVllm(f"{unfit}: {error}. {advice}") from error
-    if inspect.isabstract(Executor):
-        missing = ", ".join(sorted(Executor.__abstractmethods__))
-        raise UnusableVllm(f"{unfit}, whose executors need {missing}. {advice}")
-    if not tested:
-        logging.getLogger("vllm.coordinator").warning(
-            "coordinator.vllm.Executor is tested with vLLM %s, and this is %s", TESTED, version
-        )
-    return Executor
+def untested_version() -> str | None:
+    """That of the installed vLLM, unless it is one that we test with."""
+    version = str(importlib.import_module("vllm").__version__)
+    return None if ".".join(version.split("+")[0].split(".")[:2]) in _TESTED else version

@@ -19,7 +19,7 @@ import coordinator
 from coordinator import Event, GroupError, GroupSpec, Local, Phase, SpecError, Timeouts
 from coordinator.launchers.agents import BorrowedAgent
 from coordinator.launchers.local import agents_of
-from coordinator.vllm.futures import RpcFuture
+from coordinator.vllm.calls.futures import RpcFuture
 from coordinator.vllm.handover import SharedRecord, frontend_pid
 from coordinator.vllm.options import ExecutorOptions
 from coordinator.vllm.reporting import Reporter
@@ -299,7 +299,7 @@ def load_executor(tmp_path, vllm):
 
 def test_a_missing_vllm_gets_a_clear_error(tmp_path):
     out = load_executor(tmp_path, "raise ModuleNotFoundError(name='vllm')")
-    assert "needs vLLM 0.35, and none is installed" in out
+    assert "needs vLLM 0.35 or 0.36, and none is installed" in out
 
 
 def test_an_incompatible_vllm_gets_an_error_with_both_versions(tmp_path):

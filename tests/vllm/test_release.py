@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 import coordinator
 from coordinator import GroupError, GroupSpec
-from coordinator.vllm.futures import RpcFuture
-from coordinator.vllm.release import OutputGate
-from coordinator.vllm.tallies import Tally, TallyComparison
+from coordinator.vllm.calls.futures import RpcFuture
+from coordinator.vllm.calls.release import OutputGate
+from coordinator.vllm.calls.tallies import Tally, TallyComparison
 from coordinator.vllm.worker.operations import OperationCounter
 from coordinator.vllm.worker.passes import PassCounter
 from tests.support import PATIENCE, hang

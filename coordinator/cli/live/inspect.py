@@ -46,18 +46,16 @@ def _check_process(pid: int) -> None:
 
 
 async def _groups_of(pid: int, groups: Sequence[ListedGroup]) -> list[ListedGroup]:
-    """Those that it started, or else the one that it is a rank of, or else those that it owns."""
+    """The one that it is a rank of; or else those that it has started, lent an agent or owns."""
     above = ancestors(pid)
-    started = [group for group in groups if group.pid == pid]
-    inside = [
-        group
-        for group in groups
-        if any(agent.pid in above or pid in ancestors(agent.pid)[:3] for agent in group.agents)
-    ]
-    if started or inside:
-        return started or inside
+    if inside := [g for g in groups if any(agent.pid in above for agent in g.agents)]:
+        return [group for group in groups if group.pid == pid] or inside
     related = await asyncio.gather(*map(related_pids, groups))
-    return [group for group, pids in zip(groups, related, strict=True) if pid in pids]
+    return [
+        group
+        for group, pids in zip(groups, related, strict=True)
+        if pid in (group.pid, *pids) or any(pid in ancestors(a.pid)[:3] for a in group.agents)
+    ]
 
 
 async def _choose(options: InspectOptions) -> list[ListedGroup]:

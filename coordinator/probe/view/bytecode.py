@@ -10,6 +10,9 @@ from typing import NamedTuple
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _CALLS = ("PRECALL", "CALL")
+_VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CONST")
+#: How a `with` begins from Python 3.14 on.
+_ENTERS = "LOAD_SPECIAL", "__exit__"
 _FILLERS = ("EXTENDED_ARG", "PUSH_NULL", "COPY")
 _HARMLESS_CALLS = ("range", "count", "open", "suppress", "no_grad", "inference_mode")
 #: These pass on a name that some other code has used.
@@ -69,17 +72,13 @@ def hidden_values(code: CodeType) -> list[range]:
     """
     instructions, found = _instructions(code), []
     for index, each in enumerate(instructions):
-        if each.opname == "FOR_ITER":
-            if not _is_visible(
-                instructions, index - 2, by_name=("LOAD_FAST", "LOAD_DEREF", "LOAD_CONST")
-            ):
-                found.append(range(each.offset, each.argval))
-        elif each.opname == "BEFORE_WITH" or (each.opname, each.argrepr) == (
-            "LOAD_SPECIAL",
-            "__exit__",
+        if each.opname == "FOR_ITER" and not _is_visible(
+            instructions, index - 2, by_name=_VARIABLES
         ):
-            if not _is_visible(instructions, index - 1, by_name=("LOAD_",)):
-                found.append(range(each.offset, len(code.co_code)))
+            found.append(range(each.offset, each.argval))
+        enters = each.opname == "BEFORE_WITH" or (each.opname, each.argrepr) == _ENTERS
+        if enters and not _is_visible(instructions, index - 1, by_name=("LOAD_",)):
+            found.append(range(each.offset, len(code.co_code)))
     return found
 
 

@@ -8,7 +8,7 @@ from ...diagnosis.operations import ANY, COLLECTIVE, ENGINE, SEND
 from ...model.text import name_ranks
 from ...oplog.counters import SeriesCounter
 from ...rank.context import RankContext
-from ..tallies import Count, Track
+from ..calls.tallies import Count, Track
 
 
 class OperationCounter:

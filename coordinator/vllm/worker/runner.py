@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import zlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -16,6 +17,7 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.tracing import maybe_init_worker_tracer
 from vllm.utils.network_utils import get_distributed_init_method
+from vllm.utils.torch_utils import set_random_seed
 from vllm.utils.watch_dog import get_watch_dog, start_watch_dog
 from vllm.v1.executor.multiproc_executor import WorkerProc
 from vllm.v1.executor.vllm_net_devices import set_worker_net_device
@@ -27,9 +29,9 @@ from ...diagnosis.evidence import Failed
 from ...rank.context import RankContext
 from ...system.executors import SerialExecutor
 from ...wire.exceptions import capture
+from ..calls.tallies import TalliedOutput, Tally
 from ..reporting import logger
-from ..tallies import TalliedOutput, Tally
-from . import collectives, numa, shared_memory
+from . import collectives, numa, shared_memory, weights
 from .activity import ActivityWatch
 from .operations import OperationCounter
 from .passes import PassCounter
@@ -45,9 +47,17 @@ def load_model(ctx: RankContext) -> Any:
 
 class WorkerRunner:
     def __init__(
-        self, config: Any, ctx: RankContext, *, models: dict[str, Any], limit: float, on_ray: bool
+        self,
+        config: Any,
+        ctx: RankContext,
+        *,
+        models: dict[str, Any],
+        limit: float,
+        on_ray: bool,
+        always_warms_up: bool = False,
     ) -> None:
         """`models` are entries of the registry. `limit` is on a start's time without progress."""
+        config.kernel_config.enable_jit_warmup |= always_warms_up
         ModelRegistry.models.update(models)
         self._ctx, self._config, parallel = ctx, config, config.parallel_config
         ctx._skips_teardown = True  # It would take seconds, and `close` has released everything.
@@ -113,6 +123,15 @@ class WorkerRunner:
         start_watch_dog(f"worker_{self._ctx.rank}", self._config.watchdog_config, logger)
         self._idle.enter_context(get_watch_dog().disable())
         return self._keep_loop() if self._config.kv_transfer_config else None
+
+    def sum_up_weights(self) -> int:
+        return weights.checksum(self._worker.get_model())
+
+    def reseed(self, number: int) -> None:
+        """For the engine's `number`th further group, which must not draw the first one's seeds."""
+        if (seed := self._config.model_config.seed) is not None:
+            engine = self._config.parallel_config.data_parallel_index
+            set_random_seed(zlib.crc32(f"{seed} {engine} {number}".encode()))
 
     async def _keep_loop(self) -> None:
         """The rank's loop runs between calls, on the thread that runs them."""

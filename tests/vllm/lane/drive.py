@@ -8,6 +8,9 @@ import time
 import traceback
 
 PROMPTS = ["Hello, my name is", "The capital of France is", "1, 2, 3, 4, 5,"]
+#: Longer than a block of the cache, which has 128 tokens on CPUs.
+LONG_PROMPT = " ".join(f"Step {n} is followed by step {n + 1}." for n in range(20))
+POISON = 31337
 llm = None
 
 
@@ -53,6 +56,41 @@ def keep_busy(steps):
             engine.add_request(name, PROMPTS[at], greedy)
         for output in engine.step():
             served[output.request_id][1][:] = output.outputs[0].token_ids
+
+
+def varied(tokens=20):
+    """Requests with each kind of state that new workers must pick up in the middle."""
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    length = {"max_tokens": tokens, "ignore_eos": True}
+    dates = StructuredOutputsParams(regex=r"(\d{4}-\d\d-\d\d, ){40}")
+    penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.5}
+    requests = [
+        (PROMPTS[0], SamplingParams(temperature=0, **length)),
+        (LONG_PROMPT, SamplingParams(temperature=0, **length)),
+        (LONG_PROMPT, SamplingParams(temperature=1, seed=7, **length)),
+        (PROMPTS[1], SamplingParams(temperature=0.8, seed=8, **penalties, **length)),
+        (PROMPTS[2], SamplingParams(temperature=0, structured_outputs=dates, max_tokens=tokens)),
+    ]
+    prompts, settings = map(list, zip(*requests, strict=True))
+    return [each.outputs[0].token_ids for each in llm.generate(prompts, settings, use_tqdm=False)]
+
+
+def with_poison():
+    """The tokens and the reason for the end of each request. The second has the poison."""
+    from vllm import SamplingParams
+
+    prompts = [PROMPTS[0], {"prompt_token_ids": [464, POISON, 318]}, *PROMPTS[1:]]
+    greedy = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+    answers = (each.outputs[0] for each in llm.generate(prompts, greedy, use_tqdm=False))
+    return [(each.token_ids, each.finish_reason) for each in answers]
+
+
+def add_adapter(id):
+    from vllm.lora.request import LoRARequest
+
+    return llm.llm_engine.add_lora(LoRARequest(f"adapter-{id}", id, f"/adapters/{id}"))
 
 
 def choose(choices):

@@ -15,6 +15,7 @@ import pytest
 
 from tests.examples.models import DISTILGPT2, fetch
 from tests.ray_fixtures import Network
+from tests.service.harness import coordinator
 from tests.support import PATIENCE, ROOT, wait_until
 
 OURS = "coordinator.vllm.Executor"
@@ -28,6 +29,7 @@ ENGINE = {
     "distributed_executor_backend": OURS,
 }
 FAULTY = "tests.vllm.lane.workers.Faulty"
+PLANNED = "tests.vllm.lane.workers.Planned"
 #: Keeps the engine in the caller.
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 START_LIMIT = 600
@@ -42,6 +44,10 @@ _VARIABLES = {
     "PYTHONPATH": str(ROOT),
     "PYTHONUNBUFFERED": "1",
 }
+
+
+def configured(**options):
+    return {"additional_config": {"coordinator": options}}
 
 
 class Raised(Exception):
@@ -148,6 +154,30 @@ class Server(Program):
         once = {"Connection": "close"}  # The server drops a connection after a 500 anyway.
         self.http = httpx.Client(base_url=url, headers=once, timeout=PATIENCE, trust_env=False)
 
+    def metrics(self):
+        """Our samples, by their names with their labels."""
+        lines = self.http.get("/metrics").text.splitlines()
+        ours = (line.rsplit(" ", 1) for line in lines if line.startswith("coordinator_"))
+        return {name.removeprefix("coordinator_"): float(value) for name, value in ours}
+
+    def stream(self, prompt, tokens, **more):
+        """Each greedy token as it comes, unless `more` says otherwise. Raises on any error."""
+        request = {"model": ENGINE["model"], "prompt": prompt, "temperature": 0}
+        request |= {"max_tokens": tokens, "ignore_eos": True, "stream": True}
+        request |= {"return_token_ids": True, **more}
+        with self.http.stream("POST", "/v1/completions", json=request) as reply:
+            for line in reply.raise_for_status().iter_lines():
+                if line.startswith("data: {"):
+                    chunk = json.loads(line.removeprefix("data: "))
+                    if "error" in chunk:
+                        raise Raised({"text": line})
+                    yield from chunk["choices"][0]["token_ids"]
+
+    def ranks(self):
+        """The processes of the group that serves."""
+        found = json.loads(coordinator("inspect", self.process.pid, "--json").stdout)
+        return [psutil.Process(rank["pid"]) for rank in found["ranks"]]
+
     def healthy(self):
         import httpx
 
@@ -196,6 +226,7 @@ class Sandbox:
         self._count += 1
         folders = {"HOME": self.folder, "HF_HOME": HF_HOME, "VLLM_CACHE_ROOT": self._cache}
         folders |= {"FAULT_TIME": self.folder / "fault", "VLLM_RPC_BASE_PATH": self.folder}
+        folders |= {"FAULT_PLAN": self.folder}
         if "LOOPBACK_ONLY" in os.environ:  # Whoever runs the tests has made a home already.
             del folders["HOME"]
         env = {**os.environ, **_VARIABLES, **{n: str(v) for n, v in folders.items()}, **(env or {})}
@@ -209,6 +240,16 @@ class Sandbox:
 
     def serve(self, env=None, **options):
         return Server(ENGINE | options, *self._place(env), port=8000 + self._count)
+
+    def plan(self, fault, rank=1, after=0):
+        """For the worker `PLANNED`: once the earlier faults have come, and `after` more chances."""
+        self._count += 1
+        (draft := self.folder / "draft").write_text(json.dumps([fault, rank, after]))
+        draft.rename(self.folder / f"{self._count:06}.json")
+
+    @property
+    def faults_to_come(self):
+        return len(list(self.folder.glob("*.json")))
 
     def fault_time(self):
         """When the worker's fault fired, by `time.time()`."""

@@ -5,8 +5,8 @@
 # vLLM's own CPU build fetches oneDNN and triton-cpu from GitHub. This one uses only its source
 # package, and leaves out the kernels that distilgpt2 in float32 does not need.
 set -euo pipefail
-[ $# = 1 ] || { echo "usage: $0 DIR" >&2; exit 2; }
-VLLM=0.35.0 TORCH=2.13.0
+[ $# = 1 ] || [ $# = 2 ] || { echo "usage: $0 DIR [VLLM-VERSION]" >&2; exit 2; }
+VLLM=${2:-0.35.0} TORCH=2.13.0
 project=$(cd "$(dirname "$0")/../../.." && pwd)
 mkdir -p "$1" && cd "$1"
 python=$PWD/venv/bin/python

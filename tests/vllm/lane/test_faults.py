@@ -2,11 +2,13 @@
 
 import pytest
 
-from tests.vllm.lane.programs import FAULTY, IN_PROCESS, Raised
+from tests.vllm.lane.programs import FAULTY, IN_PROCESS, Raised, configured
+
+FINAL = configured(max_restarts=0)
 
 
 def limits(**timeouts):
-    return {"additional_config": {"coordinator": {"timeouts": timeouts}}}
+    return configured(timeouts=timeouts)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,7 @@ def test_a_fault_in_init_device(sandbox, fault, env, raised):
     ],
 )
 def test_a_fault_in_a_step(sandbox, fault, kind, words):
-    with sandbox.llm(worker_cls=FAULTY) as llm:
+    with sandbox.llm(worker_cls=FAULTY, **FINAL) as llm:
         llm.ask("generate(2)")
         llm.ask(f"llm.collective_rpc('arm', args=('execute_model:{fault}',))")
         for _ in ("the request that meets it", "a later one"):
@@ -57,7 +59,7 @@ def test_a_stage_that_skips_its_step_is_named(sandbox):
 
 def test_a_hang_in_a_step_ends_at_vllms_own_timeout_and_names_the_rank_that_hangs(sandbox):
     env = {**IN_PROCESS, "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "8"}
-    with sandbox.llm({**env, "FAULT": "execute_model:hang"}, worker_cls=FAULTY) as llm:
+    with sandbox.llm({**env, "FAULT": "execute_model:hang"}, worker_cls=FAULTY, **FINAL) as llm:
         with pytest.raises(Raised) as caught:
             llm.ask("generate()")
         assert "waiting for rank 1" in llm.logged("no progress in call 'execute_model'")
@@ -103,4 +105,5 @@ def test_a_bad_setting_is_refused_before_the_engine_starts(sandbox):
 def test_an_untested_version_gets_a_warning_and_runs(sandbox):
     with sandbox.llm(IN_PROCESS, version="0.99.0") as llm:
         assert llm.ask("generate(2)")
-        assert "WARNING" in llm.logged("is tested with vLLM 0.35, and this is 0.99.0")
+        assert "WARNING" in llm.logged("is tested with vLLM 0.35 or 0.36, and this is 0.99.0")
+        assert "untested with vLLM 0.99.0" in llm.logged("Recovery is off")

@@ -1,4 +1,7 @@
-"""A rank falls out of step under steady traffic. It is named, and no wrong token is served."""
+"""A rank falls out of step under steady traffic. It is named, and no wrong token is served.
+
+The call of `arm` rules out a restart, so each fault ends the engine.
+"""
 
 import contextlib
 import json
@@ -25,22 +28,17 @@ class Client:
     def run(self):
         import httpx
 
-        with contextlib.suppress(httpx.TransportError):
+        with contextlib.suppress(httpx.HTTPError, Raised):
             while self._ask():
                 self.answers += 1
 
     def _ask(self):
-        request = {"model": ENGINE["model"], "prompt": self._prompt, "temperature": 0}
-        request |= {"max_tokens": len(self._expected), "ignore_eos": True}
-        request |= {"stream": True, "return_token_ids": True}
         tokens = []
-        with self._server.http.stream("POST", "/v1/completions", json=request) as reply:
-            for line in filter(lambda line: line.startswith("data: {"), reply.iter_lines()):
-                for choice in json.loads(line.removeprefix("data: ")).get("choices", ()):
-                    tokens += choice["token_ids"]
-                if tokens != self._expected[: len(tokens)]:
-                    self.wrong = tokens
-                    break
+        for token in self._server.stream(self._prompt, len(self._expected)):
+            tokens.append(token)
+            if tokens != self._expected[: len(tokens)]:
+                self.wrong = tokens
+                break
         return tokens == self._expected
 
 

@@ -1,5 +1,6 @@
 """vLLM's CPU worker, with faults on one rank and stand-ins for what only its GPU worker does."""
 
+import json
 import os
 import signal
 import threading
@@ -12,6 +13,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from coordinator.vllm.worker.shared_memory import HostLock
+from tests.vllm.lane.drive import POISON
 
 
 class Faulty(CPUWorker):
@@ -23,17 +25,22 @@ class Faulty(CPUWorker):
     def arm(self, fault, rank=1):
         self.fault, self.faulty_rank = fault, int(rank)
 
+    def _disarm(self):
+        self.fault = ""
+
     def _strike(self, method):
         """The kind of a fault that is left to the method, if there is one."""
         at, _, kind = self.fault.partition(":")
         if self.rank != self.faulty_rank or at != method:
             return None
-        self.fault = ""
+        self._disarm()
         Path(os.environ["FAULT_TIME"]).write_text(str(time.time()))
         if kind == "raise":
             raise ValueError(f"a planted fault in {method}")
         if kind == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
+        if kind == "stop":
+            os.kill(os.getpid(), signal.SIGSTOP)
         if kind == "hang":
             threading.Event().wait()
         if kind == "compute":
@@ -117,6 +124,61 @@ class Silent(Faulty):
     """Its faults spare the steps that add a request, without which a rank soon raises KeyError."""
 
     only_decoding = True
+
+
+class Planned(Faulty):
+    """Takes its faults from `Sandbox.plan`, since a call of `arm` would rule out a restart.
+
+    A request with the token `POISON` kills rank 1 once it has been answered with two tokens.
+    """
+
+    _passed, _poisoned, adapters, pinned = 0, None, frozenset(), frozenset()
+
+    def _disarm(self):
+        self._planned.unlink()
+        self.fault, self._passed = "", 0
+
+    def _strike(self, method):
+        self._planned = min(Path(os.environ["FAULT_PLAN"]).glob("*.json"), default=None)
+        try:
+            self.fault, self.faulty_rank, after = json.loads(self._planned.read_text())
+        except (AttributeError, FileNotFoundError):  # There is none, or another rank has had it.
+            return None
+        self._passed += self.fault.startswith(f"{method}:") and self.rank == self.faulty_rank
+        return super()._strike(method) if self._passed > after else None
+
+    def execute_model(self, scheduler_output):
+        for request in scheduler_output.scheduled_new_reqs:
+            if POISON in request.prompt_token_ids:
+                self._poisoned = request.req_id
+        cached = scheduler_output.scheduled_cached_reqs
+        outputs = dict(zip(cached.req_ids, cached.num_output_tokens, strict=True))
+        if self.rank == 1 and outputs.get(self._poisoned, 0) >= 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().execute_model(scheduler_output)
+
+    # The CPU build has no kernels for adapters.
+    def add_lora(self, request):
+        self.adapters |= {request.lora_int_id}
+        return True
+
+    def remove_lora(self, id):
+        self.adapters -= {id}
+        return True
+
+    def pin_lora(self, id):
+        self.pinned |= {id}
+        return True
+
+    def list_loras(self):
+        return set(self.adapters)
+
+    def facts(self):
+        return super().facts() | {"adapters": sorted(self.adapters), "pinned": sorted(self.pinned)}
+
+    def halve_weights(self):
+        for parameter in self.get_model().parameters():
+            parameter.data /= 2
 
 
 class ThroughCustomOps(Faulty):

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..diagnosis.evidence import Verdict
-from ..model.errors import FailureKind
-from ..model.text import group_ranks, minority, name_ranks
+from ...diagnosis.evidence import Verdict
+from ...model.errors import FailureKind
+from ...model.text import group_ranks, minority, name_ranks
 
 #: Operations that are numbered together: their key, what to call them, and the ranks that enter
 #: each. It and `Count` are plain tuples, since every rank pickles some for every step.

@@ -32,16 +32,25 @@ class RpcFuture(Future[Any]):
         self._combined: list[Any] = []
         self._pending = threading.Lock()
         self._pending.acquire()
+        self._ending = threading.Lock()
         call.add_done_callback(self._complete)
 
     def _complete(self, call: Future[Any]) -> None:
         try:
             value = self._release(call.result())
         except Exception as error:
-            self.set_exception(error)
+            self.fail(error)
         else:
-            self.set_result(value)
-        self._pending.release()
+            self._end(self.set_result, value)
+
+    def fail(self, error: BaseException) -> None:
+        """From any thread, unless it has ended already."""
+        self._end(self.set_exception, error)
+
+    def _end(self, complete: Callable[[Any], None], outcome: Any) -> None:
+        if self._ending.acquire(blocking=False):
+            complete(outcome)
+            self._pending.release()
 
     def poll(self) -> bool:
         return self.done()

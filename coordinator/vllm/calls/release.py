@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from ..control.api.group import BlockingGroup, fail_group
-from ..diagnosis.evidence import Verdict
+from ...control.api.group import BlockingGroup, fail_group
+from ...diagnosis.evidence import Verdict
 from .tallies import TalliedOutput, TallyComparison
 
 

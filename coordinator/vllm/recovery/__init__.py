@@ -1,0 +1,1 @@
+"""Starts new ranks under a living engine, whose requests then go on."""
