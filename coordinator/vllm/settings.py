@@ -95,6 +95,8 @@ class EngineSettings:
             method = "spawn"
         worker = str(self._parallel.worker_cls).rpartition(".")[0]
         preload = [_PRELOAD, *filter(None, [worker]), *self.options.preload]
+        if self._parallel.tensor_parallel_size > 1 or not self._config.model_config.enforce_eager:
+            preload.append(f"{_PRELOAD}_compiler")
         return {"preload": preload, "start_method": method}
 
     def _thread_variables(self) -> list[Mapping[str, str]]:

@@ -21,7 +21,7 @@ from coordinator.launchers.agents import BorrowedAgent
 from coordinator.launchers.local import agents_of
 from coordinator.vllm.calls.futures import RpcFuture
 from coordinator.vllm.handover import SharedRecord, frontend_pid
-from coordinator.vllm.options import ExecutorOptions
+from coordinator.vllm.options import ExecutorOptions, in_vllms_terms
 from coordinator.vllm.reporting import Reporter
 from coordinator.vllm.worker.activity import ActivityWatch
 from tests.support import PATIENCE, ROOT, existing, family, hang, pids_of, run_caller, world_sum
@@ -49,11 +49,45 @@ def test_the_limits_are_vllms_unless_they_are_given():
         ({"timeouts": {"call": "5"}}, "timeouts.call must be a number"),
         ({"timeouts": {"phases": 5}}, "timeouts.phases must map"),
         ({"preload": "torchvision"}, "preload must be a list"),
+        ({"max_restarts": -1}, "max_restarts"),
+        ({"max_restarts": "3"}, "max_restarts"),
+        ({"standby": 2}, "standby"),
+        ({"standby": 1, "max_restarts": 0}, "max_restarts must not be 0"),
+        ({"harmless_calls": "facts"}, "harmless_calls must be a list"),
+        ({"unhealthy_after": 0}, "unhealthy_after"),
     ],
 )
 def test_a_bad_setting_is_named(given, words):
     with pytest.raises(SpecError, match=words):
         ExecutorOptions.read({"coordinator": given}).limits(**VLLMS)
+
+
+@pytest.mark.parametrize(
+    ("hint", "setting"),
+    [
+        ("Raise Timeouts.stall.", '{"timeouts": {"stall": SECONDS}}'),
+        (
+            "Raise Timeouts.phases['load_model'].",
+            '{"timeouts": {"phases": {"load_model": SECONDS}}}',
+        ),
+        ("Raise GroupSpec.interface or call ctx.progress().", '{"interface": "NAME"}'),
+    ],
+)
+def test_a_hint_spells_its_setting_as_vllms_flag_takes_it(hint, setting):
+    assert in_vllms_terms(hint) == f"""Raise --additional-config '{{"coordinator": {setting}}}'."""
+
+
+def test_a_record_has_each_engines_latest_whole_value():
+    with contextlib.ExitStack() as closing:
+        record = SharedRecord.create("status", "one", closing)
+        assert record.slots() == {}
+        record.put(1, {"waited": [0.5] * 100})
+        record.put(1, "short")
+        record.put(0, "first")
+        assert record.slots() == {0: "first", 1: "short"}
+        with record._path.open("r+b") as file:
+            file.write(b"half written")
+        assert record.slots() == {0: "first", 1: "short"}
 
 
 def test_a_future_lets_the_engine_take_requests_and_combines_its_result_once():

@@ -12,10 +12,12 @@ from ...model.errors import FailureKind
 from ...system.threads import daemon_thread
 from ..groups import WorkerGroup
 from ..handover import SharedRecord
-from ..reporting import Reporter
+from ..options import in_vllms_terms
+from ..reporting import Reporter, logger
 from .replacements import Standby
 
 _INTERVAL = 0.5
+_END_A_HANG = "To have a hang ended sooner, set Timeouts.stall."
 
 
 class PublishedStatus(TypedDict):
@@ -67,11 +69,23 @@ class EngineStatus:
         """From now on, until `close`."""
 
         def run() -> None:
-            record.put(slot, self.snapshot())
+            record.put(slot, last := self.snapshot())
             while not self._closed.wait(_INTERVAL):
-                record.put(slot, self.snapshot())
+                record.put(slot, now := self.snapshot())
+                if last["is_healthy"] and not now["is_healthy"]:
+                    self._explain_health()
+                last = now
 
         daemon_thread("status", run).start()
+
+    def _explain_health(self) -> None:
+        if math.isfinite(self._pauses[1]):
+            what, advice = "a restart of the ranks", "It recovers when they are ready."
+        else:
+            what, advice = "a step", in_vllms_terms(_END_A_HANG)
+        logger.error(
+            "Health fails, since %s has taken %g s. %s", what, self._unhealthy_after, advice
+        )
 
     def close(self) -> None:
         """Ends the groups too."""

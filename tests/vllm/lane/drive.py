@@ -7,10 +7,11 @@ import sys
 import time
 import traceback
 
+from tests.vllm.lane import POISON
+
 PROMPTS = ["Hello, my name is", "The capital of France is", "1, 2, 3, 4, 5,"]
 #: Longer than a block of the cache, which has 128 tokens on CPUs.
 LONG_PROMPT = " ".join(f"Step {n} is followed by step {n + 1}." for n in range(20))
-POISON = 31337
 llm = None
 
 

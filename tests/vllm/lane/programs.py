@@ -189,6 +189,7 @@ class Server(Program):
     def ready(self):
         self.logged("Application startup complete")
         wait_until(self.healthy, PATIENCE)
+        self.ready_at = time.time()
         return self
 
     def stop(self):

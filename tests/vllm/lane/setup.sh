@@ -42,7 +42,7 @@ trim() {  # Only kernels and their selection change; the engine and the executor
   edit "$platform" -e 's/if cls.get_cpu_architecture() == CpuArchEnum.X86 and not HAS_TRITON:/if False:/' \
     -e 's/\(return not HAS_TRITON\) and cls.get_cpu_architecture() != CpuArchEnum.X86/\1/'
   # One library for every CPU, with the shared-memory collectives, which then use plain stores.
-  edit "$platform" '/def import_kernels/{n;s/if .*/if False:/}'
+  edit "$platform" -E '/def import_kernels/,/def /s/^( {8}(el)?if) /\1 False and /'
   edit "$kernels/torch_bindings.cpp" \
     's/^#if defined(__AVX512F__) || (defined(__aarch64__) && !defined(__APPLE__)) ||/#if 1 ||/'
   edit "$kernels/shm.cpp" -E 's/(\(|^ +)true, /\1/; s/\.nt_save\(/.save(/'

@@ -4,14 +4,13 @@ The call of `arm` rules out a restart, so each fault ends the engine.
 """
 
 import contextlib
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support import PATIENCE, wait_until
 from tests.vllm.lane.drive import PROMPTS
-from tests.vllm.lane.programs import ENGINE, IN_PROCESS, Raised
+from tests.vllm.lane.programs import IN_PROCESS, Raised
 
 SILENT = "tests.vllm.lane.workers.Silent"
 STAGES = {"tensor_parallel_size": 1, "pipeline_parallel_size": 2}

@@ -10,27 +10,21 @@ from tests.vllm.lane.programs import IN_PROCESS, PLANNED, Raised, configured
 
 STAGES = {"tensor_parallel_size": 1, "pipeline_parallel_size": 2}
 OFTEN = {"max_restarts": 50, "harmless_calls": ["facts"], "timeouts": {"stall": 8}}
-#: Each strikes in the middle of the answers. By the kind of failure that it is logged as.
+#: Each strikes that rank in the middle of the answers.
 FAULTS = [
-    ("execute_model:kill", 1, "exit"),
-    ("execute_model:raise", 0, "exception"),
-    ("sample_tokens:kill", 1, "exit"),
-    ("execute_model:skip", 1, "deadlock|mismatch"),
-    ("execute_model:repeat", 1, "deadlock|mismatch"),
-    ("forward:skip", 1, "deadlock|mismatch"),
-    ("execute_model:hang", 1, "timeout"),
-    ("execute_model:stop", 0, "timeout|unresponsive"),
+    ("execute_model:kill", 1),
+    ("execute_model:raise", 0),
+    ("sample_tokens:kill", 1),
+    ("execute_model:skip", 1),
+    ("execute_model:repeat", 1),
+    ("forward:skip", 1),
+    ("execute_model:hang", 1),
+    ("execute_model:stop", 0),
 ]
 
 
 def pids(llm):
     return [each["pid"] for each in llm.ask("llm.collective_rpc('facts')")]
-
-
-def failures(llm):
-    """The kind of each failure in the log."""
-    marks = (line.partition(" ERROR ")[2] for line in llm.log.splitlines())
-    return [mark.partition("] ")[2].split()[0] for mark in marks if " on " in mark and " in " in mark]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +40,7 @@ def failures(llm):
 def test_the_tokens_are_the_same_after_each_kind_of_fault(sandbox, env, options, faults):
     with sandbox.llm(env, worker_cls=PLANNED, **options, **configured(**OFTEN)) as llm:
         undisturbed = llm.ask("varied()")
-        for fault, rank, _ in faults:
+        for fault, rank in faults:
             before = pids(llm)
             sandbox.plan(fault, rank, after=6)
             assert llm.ask("varied()") == undisturbed, fault

@@ -13,7 +13,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from coordinator.vllm.worker.shared_memory import HostLock
-from tests.vllm.lane.drive import POISON
+from tests.vllm.lane import POISON
 
 
 class Faulty(CPUWorker):
