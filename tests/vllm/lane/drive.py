@@ -190,5 +190,8 @@ def main(fd, options):
             print(json.dumps(run(evaluate, line)), file=file, flush=True)
 
 
+if __name__ == "__mp_main__" and json.loads(sys.argv[2]).get("async_scheduling"):
+    keep_async_scheduling()  # The engine's process checks the configuration again.
+
 if __name__ == "__main__":
     main(int(sys.argv[1]), json.loads(sys.argv[2]))

@@ -160,6 +160,16 @@ class Server(Program):
         ours = (line.rsplit(" ", 1) for line in lines if line.startswith("coordinator_"))
         return {name.removeprefix("coordinator_"): float(value) for name, value in ours}
 
+    def wait_for_its_standby(self):
+        """The figure can be half a second old, so the log must agree with it."""
+
+        def is_ready():
+            ends = sum(map(self.log.count, ("A standby takes over", "A standby has failed")))
+            is_logged = self.log.count("A standby is ready") > ends
+            return is_logged and self.metrics()['standby_ready{engine="0"}']
+
+        wait_until(is_ready, START_LIMIT, pause=0.2)
+
     def stream(self, prompt, tokens, **more):
         """Each greedy token as it comes, unless `more` says otherwise. Raises on any error."""
         request = {"model": ENGINE["model"], "prompt": prompt, "temperature": 0}

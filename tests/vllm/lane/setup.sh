@@ -64,8 +64,8 @@ build() {
   g++ "${flags[@]}" -O0 -c src/csrc/cpu/torch_bindings.cpp -o obj/torch_bindings.o &
   g++ "${flags[@]}" -O2 -x c++-header obj/common.h -o obj/common.h.gch
   wait $!
-  printf '%s\n' cpu_attn shm utils cpu_isa activation layernorm pos_encoding sampling_kernels \
-    block_table input_batch |
+  (cd src/csrc/cpu && basename -s .cpp {cpu_attn,shm,utils,cpu_isa,activation,layernorm}.cpp \
+    {pos_encoding,sampling_kernels,block_table,input_batch}.cpp topk_topp_*.cpp) |
     xargs -P "$(nproc)" -I{} g++ "${flags[@]}" -O2 -include obj/common.h -c src/csrc/cpu/{}.cpp -o obj/{}.o
   local link=(g++ -shared -fopenmp obj/*.o "-L$torch/lib" "-Wl,-rpath,$torch/lib" -ltorch -ltorch_cpu -lc10)
   # A kernel that was left out traps if it is called.

@@ -13,16 +13,10 @@ from tests.support import PATIENCE, wait_until
 from tests.vllm.lane.drive import LONG_PROMPT, PROMPTS
 from tests.vllm.lane.programs import PLANNED, START_LIMIT, Raised, configured
 
-ENGINE_0 = '{engine="0"}'
-
 
 def restarts(server):
     counts = server.metrics().items()
     return {name.split('"')[3]: n for name, n in counts if n and name.startswith("restarts_total")}
-
-
-def wait_for_the_standby(server):
-    wait_until(lambda: server.metrics()[f"standby_ready{ENGINE_0}"], START_LIMIT, pause=0.2)
 
 
 def through_a_death(server, rank, tokens=40):
@@ -36,9 +30,8 @@ def through_a_death(server, rank, tokens=40):
 def test_a_standby_takes_over_an_open_stream_and_the_operator_sees_it(sandbox):
     with sandbox.serve(**configured(standby=1)) as server:
         undisturbed = list(server.ready().stream(LONG_PROMPT, 40))
-        wait_for_the_standby(server)
+        server.wait_for_its_standby()
         idle = coordinator("inspect", server.process.pid).stdout
-        print(idle)
         assert "standby" not in idle.splitlines()[0]
         assert "idle" in idle
         first = server.ranks()
@@ -46,10 +39,10 @@ def test_a_standby_takes_over_an_open_stream_and_the_operator_sees_it(sandbox):
         assert "A standby takes over" in server.log
         wait_until(lambda: restarts(server) == {"exit": 1})
         metrics = server.metrics()
-        assert metrics[f"paused_seconds_total{ENGINE_0}"] > 0
+        assert metrics['paused_seconds_total{engine="0"}'] > 0
         assert 'rank_wait_seconds_total{engine="0",rank="1"}' in metrics
 
-        wait_for_the_standby(server)
+        server.wait_for_its_standby()
         serving = server.ranks()
         assert set(first).isdisjoint(serving)
         workers = (each for each in server.family() if each.name().startswith("VLLM::Worker"))

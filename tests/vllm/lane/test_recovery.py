@@ -47,11 +47,12 @@ def test_the_tokens_are_the_same_after_each_kind_of_fault(sandbox, env, options,
             assert not sandbox.faults_to_come
             assert set(before).isdisjoint(pids(llm)), fault
 
-        sandbox.plan("execute_model:kill", after=6)
-        sandbox.plan("load_model:kill", rank=0)
-        sandbox.plan("execute_model:kill")  # In the step that computes the requests anew.
-        assert llm.ask("varied()") == undisturbed
-        assert not sandbox.faults_to_come
+        # A second death: in the step that computes the requests anew, and in the new ranks' start.
+        for second in ("execute_model:kill", "load_model:kill"):
+            sandbox.plan("execute_model:kill", after=6)
+            sandbox.plan(second, rank=0)
+            assert llm.ask("varied()") == undisturbed, second
+            assert not sandbox.faults_to_come
 
         (idle := psutil.Process(pids(llm)[0])).kill()
         idle.wait()
