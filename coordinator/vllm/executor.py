@@ -152,7 +152,9 @@ class Executor(abstract.Executor):  # type: ignore[misc]
         except GroupError:
             if not (self._journal.is_repeatable(method) and self._recover()):
                 raise
-        return submit().result()
+            return submit().result()
+        finally:
+            self._journal.settle_ended_calls()  # While an adapter's files are as it was loaded.
 
     def _recover(self) -> bool:
         """Returns whether the group had failed, and has been replaced."""

@@ -34,6 +34,10 @@ def note(journal, method, *args, error=None, **kwargs):
     journal.note(method if isinstance(method, str) else "function", (method, args, kwargs), ending)
 
 
+def adapter(id, folder="on/a/hub"):
+    return SimpleNamespace(lora_int_id=id, lora_path=str(folder))
+
+
 def serving(*harmless):
     journal = Journal(harmless)
     journal.is_starting = False
@@ -75,8 +79,8 @@ def test_a_call_that_may_have_changed_the_workers_rules_out_a_restart(method, kw
 def test_only_the_adapters_that_are_left_are_added_again_and_pinned():
     journal = serving()
     for id in (1, 2, 3):
-        note(journal, "add_lora", SimpleNamespace(lora_int_id=id))
-    note(journal, "add_lora", SimpleNamespace(lora_int_id=4), error=CallError("", {0: OSError()}))
+        note(journal, "add_lora", adapter(id))
+    note(journal, "add_lora", adapter(4), error=CallError("", {0: OSError()}))
     for method, id in [("pin_lora", 2), ("pin_lora", 3), ("pin_lora", 3), ("remove_lora", 2)]:
         note(journal, method, id)
     assert journal.obstacle() == ""
@@ -86,6 +90,20 @@ def test_only_the_adapters_that_are_left_are_added_again_and_pinned():
         ("add_lora", 3),
         ("pin_lora", 3),
     ]
+
+
+def test_an_adapter_whose_files_have_changed_is_an_obstacle_unless_it_was_loaded_again(tmp_path):
+    journal, file = serving(), tmp_path / "adapter_model.safetensors"
+    file.write_text("first")
+    note(journal, "add_lora", adapter(1, tmp_path))
+    assert journal.obstacle() == ""
+    file.write_text("trained on")
+    assert "have changed since its load" in journal.obstacle()
+    note(journal, "add_lora", adapter(2, tmp_path))
+    assert journal.obstacle() == ""
+    assert [call.arguments[1][0].lora_int_id for call in journal.since_the_start] == [2]
+    file.unlink()
+    assert (journal.obstacle(), journal.since_the_start) == ("", [])
 
 
 def test_a_request_is_blamed_only_once_it_has_failed_with_no_other_suspect():
@@ -124,21 +142,23 @@ def test_restarts_end_at_the_limit_and_only_groups_that_served_nothing_draw_a_ba
         assert (decision.restarts, decision.delay) == (restarts, 0)
 
 
-def test_a_culprit_gives_its_restarts_back_unless_every_request_is_one():
+def test_a_culprit_gives_its_restarts_back_unless_every_prompt_is_one():
     count, error = FailureCount(POLICY), GroupError("rank 1 died")
 
-    def find_one():
-        return [count.decide(error, 0, each).restarts for each in (None, None, Culprit("bad", 3))]
+    def find_one(prompt):
+        culprits = None, None, Culprit("bad", 3)
+        return all(count.decide(error, 0, each, prompt).restarts for each in culprits)
 
-    for _ in range(10):
-        assert all(find_one())
+    for prompt in range(10):
+        assert find_one(prompt)
         count.note_progress()
-    assert [all(find_one()) for _ in range(4)] == [True, True, True, False]
+    assert all(find_one(0) for _ in range(10))
+    assert [find_one(prompt) for prompt in (1, 2, 3)] == [True, True, False]
 
 
 def test_an_engine_that_lacks_a_row_of_the_table_is_named():
     assert misfit(SimpleNamespace()) == f"it lacks {next(iter(OF_THE_ENGINE))}"
-    engine = SimpleNamespace(step_fn=0, batch_queue=0, deferred_step=0, is_scheduler_paused=0)
+    engine = SimpleNamespace(step_fn=0, batch_queue=0, deferred_step=0)
     engine.model_executor = SimpleNamespace(is_sleeping=False)
     engine.scheduler = SimpleNamespace(reset_prefix_cache=lambda: None)
     assert misfit(engine).endswith("reset_prefix_cache does not take reset_running_requests")
@@ -192,7 +212,7 @@ def engine(local, tmp_path):
 def test_a_standby_is_kept_ready_and_catches_up_when_it_takes_over(engine):
     with contextlib.closing(Standby(engine.replacements, POLICY)) as standby:
         wait_until(lambda: standby.is_ready, PATIENCE)
-        note(engine.journal, "add_lora", SimpleNamespace(lora_int_id=1))
+        note(engine.journal, "add_lora", adapter(1))
         os.kill(engine.group.ask("facts")[1][0], signal.SIGKILL)
         wait_until(lambda: engine.group.error)
         with contextlib.closing(standby.take(engine.group)) as group:

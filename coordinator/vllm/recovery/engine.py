@@ -22,6 +22,7 @@ def why_unsafe(engine: Any) -> str:
         "returning routed experts": engine.scheduler.aux_output_connector,
         "data-parallel experts": config.parallel_config.data_parallel_size > 1,
         "a multimodal cache in shared memory": images and images.mm_processor_cache_type == "shm",
+        "a pooling model": config.model_config.runner_type == "pooling",
         "a scheduler of your own": not type(engine.scheduler).__module__.startswith("vllm."),
     }
     used = next((name for name, value in features.items() if value), None)
@@ -71,8 +72,8 @@ class EngineCore:
             return (
                 "the workers were asleep, and new ones would claim the memory that they had freed"
             )
-        if self._engine.is_scheduler_paused() and self._scheduler.running:
-            return "the engine was pausing, and would not resume its running requests"
+        if any(each.resumable for each in self._scheduler.requests.values()):
+            return "a request with streaming input is open, and vLLM can't compute one anew"
         return ""
 
     def under_way(self) -> dict[str, int]:
@@ -83,6 +84,10 @@ class EngineCore:
     def tokens_of(self, ids: Collection[str]) -> dict[str, int]:
         requests = self._scheduler.requests
         return {id: requests[id].num_output_tokens for id in ids if id in requests}
+
+    def prompt_of(self, id: str) -> int:
+        """A hash of it."""
+        return hash(tuple(self._scheduler.requests[id].prompt_token_ids or ()))
 
     @property
     def running(self) -> list[str]:
@@ -98,11 +103,16 @@ class EngineCore:
             engine.batch_queue.clear()
         engine.deferred_step = scheduler._idle_step = None
         scheduler.processed_step_seq = scheduler.sched_step_seq
+        admitted = list(scheduler.running)
         # Preempting is not enough: the prefix cache would still point at the lost blocks.
         try:
             is_reset = scheduler.reset_prefix_cache(reset_running_requests=True)
         except RuntimeError:
             is_reset = False
+        # A pause that waits for the running requests would not wait for preempted ones.
+        scheduler.waiting.remove_requests(admitted)
+        for request in admitted:
+            scheduler.kv_holding_waiting.add_request(request)
         scheduler.reset_encoder_cache()  # The engine's own would also call the workers.
         for request in scheduler.requests.values():
             request.num_in_flight_tokens = request.num_stale_output_tokens = 0

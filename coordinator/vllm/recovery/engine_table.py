@@ -21,7 +21,6 @@ OF_THE_ENGINE = {
     "step_fn": Reliance("is wrapped, to recover between two steps"),
     "batch_queue": Reliance("holds steps that the lost ranks will never end"),
     "deferred_step": Reliance("likewise"),
-    "is_scheduler_paused": Reliance("tells of a pause, which would keep requests from resuming"),
     "model_executor.is_sleeping": Reliance("tells that the workers have given up their memory"),
     "scheduler.reset_prefix_cache": Reliance(
         "preempts every request, and forgets the cache's blocks", ("reset_running_requests",)
@@ -30,6 +29,8 @@ OF_THE_ENGINE = {
     "scheduler.finish_requests": Reliance("ends a request that kills its workers"),
     "scheduler.requests": Reliance("has every request"),
     "scheduler.running": Reliance("has those that are admitted"),
+    "scheduler.waiting.remove_requests": Reliance("takes preempted requests out of that queue"),
+    "scheduler.kv_holding_waiting.add_request": Reliance("resumes them first, also in a pause"),
     "scheduler.max_num_active_reqs": Reliance("admits suspects one at a time"),
     "scheduler._idle_step": Reliance("would keep a pipeline waiting for a lost step"),
     "scheduler.sched_step_seq": Reliance("counts the steps that were begun"),
@@ -48,6 +49,8 @@ OF_A_REQUEST = {
     "drop_stale_output": Reliance("likewise"),
     "num_computed_tokens": Reliance("shows that it no longer counts on the lost cache"),
     "num_output_tokens": Reliance("shows its progress"),
+    "resumable": Reliance("shows that it has streaming input"),
+    "prompt_token_ids": Reliance("shows that it repeats a request that killed its workers"),
     "client_index": Reliance("says where its error goes"),
 }
 #: By module and path.

@@ -5,6 +5,7 @@ are repeated too, and those that change nothing are dropped. Any other makes the
 that could be started.
 """
 
+import os
 import pickle
 from collections.abc import Collection
 from concurrent.futures import Future
@@ -37,6 +38,26 @@ class WorkerCall(NamedTuple):
         return tuple(pickle.loads(self.frozen))
 
 
+#: The name, size and time of each file.
+_Files = frozenset[tuple[str, int, int]]
+
+
+def _files_in(folder: str) -> _Files:
+    """Nothing if it is not on this host, or is a name on a hub."""
+    try:
+        with os.scandir(folder) as entries:
+            return frozenset((e.name, e.stat().st_size, e.stat().st_mtime_ns) for e in entries)
+    except OSError:
+        return frozenset()
+
+
+class _Adapter(NamedTuple):
+    folder: str
+    files: _Files
+    #: The call that added it, and then the one that pinned it.
+    calls: list[WorkerCall]
+
+
 class Journal:
     def __init__(self, also_harmless: Collection[str] = ()) -> None:
         self._harmless = HARMLESS.union(also_harmless)
@@ -44,8 +65,7 @@ class Journal:
         self.is_starting = True
         #: The later calls that may have changed the workers, and whose end has not been looked at.
         self._open: list[tuple[str, tuple[Any, ...], Future[Any]]] = []
-        #: By an adapter's id: the call that added it, and then the one that pinned it.
-        self._adapters: dict[int, list[WorkerCall]] = {}
+        self._adapters: dict[int, _Adapter] = {}
         self._obstacle = ""
 
     def is_repeatable(self, method: object) -> bool:
@@ -62,6 +82,9 @@ class Journal:
         is_harmless = isinstance(method, str) and method in self._harmless
         if not (self._obstacle or is_harmless or keeps_its_weights):
             self._open.append((name, arguments, ending))
+        self.settle_ended_calls()
+
+    def settle_ended_calls(self) -> None:
         while self._open and self._open[0][2].done():
             self._settle(*self._open.pop(0))
 
@@ -69,11 +92,19 @@ class Journal:
         """For workers that have failed: why new ones can't be made like them, if they can't."""
         while self._open:
             self._settle(*self._open.pop(0))
+        for id, adapter in list(self._adapters.items()):
+            files = _files_in(adapter.folder)
+            if (
+                adapter.files and not files
+            ):  # vLLM's server unloads one without telling the workers.
+                del self._adapters[id]
+            elif files != adapter.files:
+                return f"the files of the adapter in {adapter.folder!r} have changed since its load"
         return self._obstacle
 
     @property
     def since_the_start(self) -> list[WorkerCall]:
-        return [call for calls in self._adapters.values() for call in calls]
+        return [call for adapter in self._adapters.values() for call in adapter.calls]
 
     def _settle(self, name: str, arguments: tuple[Any, ...], ending: Future[Any]) -> None:
         method, args, _ = arguments
@@ -92,14 +123,16 @@ class Journal:
         if ending.exception():
             return
         if call.name == "add_lora":
-            self._adapters[adapter.lora_int_id] = [
-                call,
-                *self._adapters.get(adapter.lora_int_id, ())[1:],
-            ]
+            id, folder, files = adapter.lora_int_id, adapter.lora_path, _files_in(adapter.lora_path)
+            pin = self._adapters[id].calls[1:] if id in self._adapters else []
+            # One that was loaded from earlier files in that folder has been replaced.
+            known = self._adapters.items()
+            self._adapters = {i: a for i, a in known if a.folder != folder or a.files == files}
+            self._adapters[id] = _Adapter(folder, files, [call, *pin])
         elif call.name == "remove_lora":
             self._adapters.pop(adapter, None)
         elif adapter in self._adapters:
-            self._adapters[adapter][1:] = [call]
+            self._adapters[adapter].calls[1:] = [call]
 
 
 def _has_left_no_trace(error: BaseException | None) -> bool:

@@ -4,8 +4,9 @@ All of it runs on the engine's thread. So the engine never has steps on two grou
 scheduler is reset while nothing else looks at it.
 """
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from ...model.errors import FailureKind, GroupError
@@ -18,6 +19,16 @@ from .journal import Journal
 from .replacements import Replacements, UnlikeWorkers
 from .status import EngineStatus
 from .suspects import Suspects
+
+
+@contextlib.contextmanager
+def _ended_on_error(group: WorkerGroup) -> Iterator[None]:
+    """Until it serves, nobody else would end it after a Ctrl-C, for example."""
+    try:
+        yield
+    except BaseException:
+        group.dismiss()
+        raise
 
 
 class Restarter:
@@ -80,12 +91,13 @@ class Restarter:
             culprit = self._suspects.note_failure(engine.under_way())
             if obstacle := self._obstacle(error):
                 self._give_up(error, obstacle)
+            prompt = engine.prompt_of(culprit.request) if culprit else 0
             if culprit:
                 self._fail_request(culprit.request, error)
             self._review_suspects()
             ready_for = time.monotonic() - self._serving_since
             while True:
-                restarts, reason, delay = self._failures.decide(error, ready_for, culprit)
+                restarts, reason, delay = self._failures.decide(error, ready_for, culprit, prompt)
                 if not restarts or engine.is_stopping:
                     self._give_up(self._failures.first_cause or error, reason)
                 self._status.restarts[error.kind] += 1
@@ -120,8 +132,10 @@ class Restarter:
             time.sleep(max(began + delay - time.monotonic(), 0))
             # A model that is broken then fails in its start, and no request is blamed for that.
             group = self._replacements.prepare(standby=False, is_tried=self._failures.is_repeated)
-            self._replacements.start(group)
-        self._replacements.catch_up(group)
+            with _ended_on_error(group):
+                self._replacements.start(group)
+        with _ended_on_error(group):
+            self._replacements.catch_up(group)
         logger.info("The engine goes on after %.2f s", time.monotonic() - began)
         return group
 

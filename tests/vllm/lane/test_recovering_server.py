@@ -4,6 +4,7 @@ import json
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -79,6 +80,26 @@ def test_health_fails_on_a_hang_and_the_status_is_1_once_it_gives_up(sandbox):
             list(server.stream(PROMPTS[0], 8))
         assert server.process.wait(PATIENCE) == 1
     assert "ValueError: a planted fault" in server.logged("The ranks are not started again")
+
+
+def test_a_pause_that_comes_during_a_restart_waits_for_the_open_streams(sandbox):
+    with ThreadPoolExecutor(1) as pool, sandbox.serve({"VLLM_SERVER_DEV_MODE": "1"}) as server:
+        undisturbed = list(server.ready().stream(LONG_PROMPT, 40))
+        for is_paused_first in (False, True):
+            rank, stream = server.ranks()[1], server.stream(LONG_PROMPT, 40)
+            tokens = [next(stream)]
+            pause = partial(pool.submit, server.http.post, "/pause", params={"mode": "wait"})
+            if is_paused_first:
+                pausing = pause()
+                tokens += [next(stream) for _ in range(10)]
+            rank.kill()
+            if not is_paused_first:
+                server.logged("Starting new ranks")
+                pausing = pause()
+            assert [*tokens, *stream] == undisturbed
+            pausing.result(PATIENCE).raise_for_status()
+            server.http.post("/resume").raise_for_status()
+        assert restarts(server) == {"exit": 2}
 
 
 class Traffic:
