@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import http.server
 import io
 import json
@@ -26,7 +27,15 @@ import torch.distributed as dist
 import tqdm
 
 from coordinator.probe.view.reach import may_communicate
-from tests.support import PATIENCE, wait_until
+from tests.support import PATIENCE, run_caller, wait_until
+
+
+@pytest.fixture(autouse=True)
+def no_collection():
+    """One of the test runner's heap can outlast a search. A rank would simply search again."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @contextlib.contextmanager
@@ -180,7 +189,7 @@ def test_a_thread_that_could_wake_the_main_one_counts():
         assert not may_communicate([frame], guarded=other._cond._waiters)
 
 
-def test_the_threads_of_progress_bars_and_an_idle_pool_are_harmless_whatever_they_show():
+def search_progress_bars_and_an_idle_pool():
     console = rich.console.Console(file=io.StringIO(), force_terminal=True)
     with (
         tqdm.tqdm(torch.utils.data.DataLoader(range(4)), file=io.StringIO()) as bar,
@@ -193,6 +202,13 @@ def test_the_threads_of_progress_bars_and_an_idle_pool_are_harmless_whatever_the
         frames = waiting_frame(bar.monitor), waiting_frame(other.live._refresh_thread)
         assert not any(may_communicate([f]) for f in (*frames, waiting_frame(worker, "_worker")))
     bar.monitor.exit()
+    print("harmless")
+
+
+def test_the_threads_of_progress_bars_and_an_idle_pool_are_harmless_whatever_they_show():
+    """In a process of its own, since tqdm's thread also reaches what other tests have left."""
+    out, _ = run_caller(f"from {__name__} import *; search_progress_bars_and_an_idle_pool()")
+    assert out == "harmless\n"
 
 
 class Syncing(http.server.BaseHTTPRequestHandler):
