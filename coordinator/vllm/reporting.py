@@ -80,17 +80,26 @@ class Reporter:
 
     def end_engine(self, error: GroupError) -> None:
         """Gives the report to the front end, and tells the engine."""
+        self._hand_over(error.to_dict())
+        self._tell_the_engine()
+
+    def _hand_over(self, report: object) -> None:
         if record := SharedRecord.find("report", self._engine):
-            record.write(error.to_dict())
+            record.write(report)
+
+    def _tell_the_engine(self) -> None:
         with self._lock:
             self._failed, callback = True, self._callback
         if callback:
             callback()
 
     def _fail(self, error: GroupError) -> None:
+        report, is_final = error.to_dict(), self.is_final
+        if is_final:  # Ahead of the log, which may block.
+            self._hand_over(report)
         try:
-            trace = map(printable, traceback_in(error.to_dict()).splitlines())
+            trace = map(printable, traceback_in(report).splitlines())
             logger.error("%s", "\n".join([str(error), *trace]))
         finally:
-            if self.is_final:
-                self.end_engine(error)
+            if is_final:
+                self._tell_the_engine()

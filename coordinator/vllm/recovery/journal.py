@@ -70,7 +70,10 @@ class Journal:
 
     def is_repeatable(self, method: object) -> bool:
         """Whether a call that was cut short by a failure can be made again on new workers."""
-        return isinstance(method, str) and (method in self._harmless or method in _LORA)
+        return self._is_harmless(method) or method in _LORA
+
+    def _is_harmless(self, method: object) -> bool:
+        return isinstance(method, str) and method in self._harmless
 
     def note(self, name: str, arguments: tuple[Any, ...], ending: Future[Any]) -> None:
         """`ending` is the call's future, which has the ranks' results or their error."""
@@ -79,8 +82,7 @@ class Journal:
             self.start.append(WorkerCall(name, cloudpickle.dumps(arguments)))
             return
         keeps_its_weights = method == "sleep" and kwargs.get("level", (*args, 1)[0]) == 1
-        is_harmless = isinstance(method, str) and method in self._harmless
-        if not (self._obstacle or is_harmless or keeps_its_weights):
+        if not (self._obstacle or self._is_harmless(method) or keeps_its_weights):
             self._open.append((name, arguments, ending))
         self.settle_ended_calls()
 
@@ -94,9 +96,8 @@ class Journal:
             self._settle(*self._open.pop(0))
         for id, adapter in list(self._adapters.items()):
             files = _files_in(adapter.folder)
-            if (
-                adapter.files and not files
-            ):  # vLLM's server unloads one without telling the workers.
+            # vLLM's server unloads one without telling the workers.
+            if adapter.files and not files:
                 del self._adapters[id]
             elif files != adapter.files:
                 return f"the files of the adapter in {adapter.folder!r} have changed since its load"
