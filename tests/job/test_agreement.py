@@ -1,6 +1,5 @@
 """Scripts that would end with status 0, and whose ranks have not done their work together."""
 
-import re
 import textwrap
 
 import pytest
@@ -66,7 +65,8 @@ def test_a_rank_that_leaves_fails_the_job_even_if_all_swallow_their_errors(job, 
     assert len(list(tmp_path.glob("saved*"))) == 3 * (then is SAVES)
     assert done.returncode == 1
     assert "rank 1 exited with status 0 while others still needed it" in done.stderr
-    assert re.search(r"job.py:\d+ in <module>: (try: )?dist.all_reduce", done.stderr)
+    last_failed = "try: " * (then is GOES_ON_ALONE) + "dist.all_reduce(torch.ones(1))"
+    assert f"in <module>: {last_failed}" in done.stderr
 
 
 def test_one_rank_that_swallows_the_error_of_a_collective_of_its_own_is_the_culprit(job):
