@@ -43,7 +43,8 @@ class Grace:
     ) -> None:
         self._observer = observer
         self._handles, self._uplink = handles, uplink
-        self.runs_script = False
+        #: The id of the step that runs a script, once there is one.
+        self.script_step: int | None = None
         #: By signal: when the agent itself last got it, as from a scheduler that signals every
         #: process of a job. The ranks then have it too.
         self._from_outside: dict[int, float] = {}
@@ -58,6 +59,10 @@ class Grace:
         self._errors: dict[int, RankError] = {}
         self._stuck: set[int] = set()
         self._cut_short = asyncio.Event()
+
+    @property
+    def runs_script(self) -> bool:
+        return self.script_step is not None
 
     def note_own_signal(self, number: int) -> None:
         """The agent's process has been sent this."""
@@ -115,7 +120,7 @@ class Grace:
         await asyncio.sleep(self._held_until - time.monotonic())
         ours = [each for each in self._handles.values() if each.may_be_signalled]
         number = kill.signal if self.runs_script else signal.SIGTERM
-        exiting = frozenset(kill.left if self.runs_script else ())
+        exiting = {each.rank for each in ours if self._has_ended_its_script(each)}
         self._signal([each for each in ours if each.alive and each.rank not in exiting], number)
         left = max(self._began + kill.grace - time.monotonic(), min(kill.grace, _MOMENT))
         waits = [
@@ -134,6 +139,14 @@ class Grace:
             else [h for h in ours if h.rank in self._signalled or (h.alive and h.rank in exiting)]
         )
         return tuple(map(self._ending, told))
+
+    def _has_ended_its_script(self, handle: RankHandle) -> bool:
+        """Such a rank may be writing out its files, so a failure brings it no signal.
+
+        The coordinator can't tell us, since the rank's answer may have crossed its `Kill`.
+        """
+        handle.catch_up()
+        return self.runs_script and not self._stop_signal and handle.last_done == self.script_step
 
     def _ending(self, handle: RankHandle) -> Ending:
         rank, alive = handle.rank, handle.alive

@@ -18,7 +18,7 @@ from ..system.syscalls import pidfd_open, pidfd_send_signal
 from ..wire.channel import Channel
 from .children import Children
 from .output import OutputPipe
-from .uplink import Uplink
+from .uplink import DONE_STEP, Uplink
 
 if TYPE_CHECKING:
     import psutil
@@ -45,6 +45,8 @@ class RankHandle(ObservedRank):
         #: Once it has ended. Negative for a signal; None where it is unknown.
         self.status: int | None = None
         self.last_seen: Evidence | None = None
+        #: The id of the latest step that it has ended well.
+        self.last_done: int | None = None
         self.channels: dict[str, Channel] = {}
         self._uplink, self._children, self._listener = uplink, children, listener
         self._pipes: list[OutputPipe] = []
@@ -90,6 +92,7 @@ class RankHandle(ObservedRank):
 
     def _heard(self, message: Any) -> None:
         if type(message) is tuple:
+            self.last_done = message[DONE_STEP]
             self._uplink.done(message)
         elif isinstance(message, Deferred):
             self._uplink.send_soon(message)

@@ -135,7 +135,8 @@ class Session:
 
     def _fan_out(self, as_tuple: m.AsTuple) -> None:
         step = m.Step._make(as_tuple)
-        self.grace.runs_script |= step.action == m.Action.SCRIPT
+        if step.action == m.Action.SCRIPT:
+            self.grace.script_step = step.id
         handles = self._among(step.ranks)
         self.uplink.expect(step, len(handles))
         frame = encode(as_tuple) if step.each is None else []

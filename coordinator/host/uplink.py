@@ -8,7 +8,7 @@ from ..protocol.messages import AsTuple, Done, FlushOutput, FromHost, Output, Qu
 from ..wire.channel import Channel
 
 _BATCH_WAIT = 0.005
-_STEP = Done._fields.index("step")
+DONE_STEP = Done._fields.index("step")
 #: Output is not read while this much of it waits, so that it can't bury a report of a failure.
 _MAX_BACKLOG = 4 << 20
 _Message = FromHost | Output | FlushOutput | Query | AsTuple
@@ -40,7 +40,7 @@ class Uplink:
 
     def done(self, done: AsTuple) -> None:
         """Held back briefly, so that a host's answers to one step wake the coordinator once."""
-        if self.settle(done[_STEP]):
+        if self.settle(done[DONE_STEP]):
             self.send(done)
         else:
             self.send_soon(done)

@@ -170,8 +170,6 @@ class Kill(NamedTuple):
     signal: int = SIGTERM
     #: After a deadlock: the ranks that wait. Their agents then keep sending `OnlyStuck`.
     stuck: tuple[int, ...] = ()
-    #: The ranks whose script has ended well. They may be writing out files, and get no signal.
-    left: tuple[int, ...] = ()
 
 
 class Stop(NamedTuple):

@@ -36,15 +36,20 @@ def test_a_mismatch_fails_the_job_however_it_goes_on(job, then):
 
 
 def test_ranks_that_are_writing_out_their_files_when_the_job_fails_get_no_signal(job, tmp_path):
+    """The rank that fails waits until both others are in their destructors."""
     slow = """
         class Saver:
-            def __del__(self, open=open, name=f"saved{rank}", sleep=time.sleep):
-                while "mismatch" not in open(os.environ["COMMAND_STDERR"]).read(): sleep(0.02)
-                sleep(0.3); open(name, "w").close()
+            def __del__(self, open=open, rank=rank, sleep=time.sleep):
+                open(f"saving{rank}", "w").close()
+                while "ValueError" not in open(os.environ["COMMAND_STDERR"]).read(): sleep(0.02)
+                sleep(0.3); open(f"saved{rank}", "w").close()
+        dist.barrier()
+        while rank == 1 and not all(map(os.path.exists, ["saving0", "saving2"])): time.sleep(0.001)
+        if rank == 1: raise ValueError
         saver = Saver()
     """
-    assert job(ODD, slow).returncode == 1
-    assert len(list(tmp_path.glob("saved*"))) == 3
+    assert job(slow).returncode == 1
+    assert len(list(tmp_path.glob("saved*"))) == 2
 
 
 GOES_ON_ALONE = """

@@ -38,8 +38,7 @@ class KillingState(MachineState):
         self._cut_short = False
         group.current = self
         stuck = _stuck_ranks(cause) if cause and grace else ()
-        left = tuple(group.members.left) if grace and not group.stop_signal else ()
-        self._kill(m.Kill(grace, cause is None, group.stop_signal or SIGTERM, stuck, left))
+        self._kill(m.Kill(grace, cause is None, group.stop_signal or SIGTERM, stuck))
 
     @property
     def wake_at(self) -> float:
