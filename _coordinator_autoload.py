@@ -9,7 +9,8 @@ import sys
 
 
 def load() -> None:
-    if not os.environ.get("COORDINATOR_WATCH"):
+    watched, wrapped = os.environ.get("COORDINATOR_WATCH"), os.environ.get("COORDINATOR_WRAPPED")
+    if not (watched or wrapped):
         return
     try:
         from importlib.util import find_spec
@@ -18,8 +19,13 @@ def load() -> None:
         origin = found.origin if found else None
         if origin and not os.path.exists(os.path.join(os.path.dirname(origin), "watching")):
             raise ImportError(f"{origin} hides the package of that name")
-        from coordinator.watching.hook import watch_by_variable
+        if wrapped:  # By `coordinator run --no-python`.
+            from coordinator.rank.script.wrapped import attach_at_init
 
-        watch_by_variable()
+            attach_at_init()
+        if watched:
+            from coordinator.watching.hook import watch_by_variable
+
+            watch_by_variable()
     except Exception as error:
         print(f"coordinator: this process is not watched: {error!r}", file=sys.stderr)

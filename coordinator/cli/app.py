@@ -57,6 +57,8 @@ torchrun's options, which may also come from its PET_* variables:
   --rdzv-conf join_timeout=TIME,last_call_timeout=TIME,is_host=BOOL
   --log-dir DIR  --tee STREAMS  --redirects STREAMS  --local-ranks-filter N,N
   --log-line-prefix-template TEXT  --role NAME  --signals-to-handle NAMES
+  --standalone  --no-python  --start-method spawn  --exit-barrier-timeout TIME
+  --numa-binding node|socket|exclusive|core-complex  --virtual-local-rank
 """
 
 
@@ -134,11 +136,13 @@ def check(
 )
 def run(
     ctx: typer.Context,
-    script: str = Argument(help="A Python file, or with -m a module."),
+    script: str = Argument(help="A Python file; with -m a module; with --no-python a program."),
     args: list[str] | None = Argument(None, help="Passed to it."),
     ranks: int | None = _RANKS,
     nproc_per_node: str | None = _PER_NODE,
-    nnodes: str | None = _option("N|MIN:MAX", "Nodes. Without --ray, run this on each."),
+    nnodes: str | None = _option(
+        "N|MIN:MAX", "Nodes. Without --ray, run this on each. [default: the Slurm step's, or 1]"
+    ),
     token_file: Path | None = _TOKEN_FILE,
     module: bool = _flag("The script names a module.", "-m", "--module"),
     ray: str | None = _RAY,

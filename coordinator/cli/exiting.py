@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..control.engine.printer import finish, say
+from ..control.engine.printer import finish, say, say_dated
 from ..job.exits import FAILED, HASTY_PATIENCE
 from ..model.errors import FailureKind, SpecError
 from ..system.processes import FORWARDED_SIGNALS
@@ -36,7 +36,7 @@ def report(data: Mapping[str, Any]) -> None:
     text = data["text"]
     for setting, option in _OPTIONS.items():
         text = re.sub(setting, option, text)
-    complain(text)
+    say_dated(f"coordinator: {text}")
 
 
 def require_writable(report_file: Path | None) -> None:

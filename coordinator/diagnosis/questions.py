@@ -55,8 +55,10 @@ class Hello(NamedTuple):
     dump_fd: int | None
     #: The native id of the rank's main thread.
     thread: int
-    #: The descriptor of its operation log.
-    log_fd: int
+    #: The descriptor of its operation log. With None, the observer keeps the log that it has.
+    log_fd: int | None
+    #: Set by a rank that runs a command: the process to look at, which may be a descendant.
+    pid: int = 0
 
 
 def sampling_interval(size: int) -> float:

@@ -71,6 +71,10 @@ def visible(stack: Stack) -> Stack:
     return tuple(frame for frame in kept if not is_decorator(frame))
 
 
+def _at_line(file: str, frame: Frame) -> str:
+    return f"{file}:{frame.line}" if frame.line else file
+
+
 def place(stack: Stack) -> str:
     """`load (model.py:10)`: the innermost frame that is most likely the user's own."""
     theirs = [frame for frame in visible(stack) if not is_standard(frame) and not is_torch(frame)]
@@ -80,7 +84,7 @@ def place(stack: Stack) -> str:
         return "native code"
     frame = frames[-1]
     file = frame.file.rpartition("/")[2]
-    return printable(shorten(f"{frame.function} ({file}:{frame.line})", 100))
+    return printable(shorten(f"{frame.function} ({_at_line(file, frame)})", 100))
 
 
 def describe_frame(frame: Frame) -> str:
@@ -90,7 +94,7 @@ def describe_frame(frame: Frame) -> str:
         file = file.rpartition("/python3")[2].partition("/")[2] or file
     file = file if len(file) <= 70 else f"...{file[-67:]}"
     source = f": {frame.source}" if frame.source and not is_c10d(frame) else ""
-    return f"{file}:{frame.line} in {frame.function}{source}"
+    return f"{_at_line(file, frame)} in {frame.function}{source}"
 
 
 def own_part(stack: Stack) -> Stack:

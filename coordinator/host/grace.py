@@ -6,6 +6,7 @@ user's, and the rank may need them for its checkpoint. The sweep ends them after
 
 import asyncio
 import math
+import os
 import signal
 import time
 from collections.abc import Collection, Mapping
@@ -16,14 +17,13 @@ from ..diagnosis.evidence import Evidence, Failed, RankError
 from ..diagnosis.questions import Depth, Inspect
 from ..observer.observer import Observer
 from ..protocol import messages as m
-from ..system import procfs
 from ..system.processes import FORWARDED_SIGNALS
 from .rank_handles import RankHandle
 from .uplink import Uplink
 
 #: A signal is held back for this long. Ranks answer the last inspection in less, and a scheduler
-#: that signals every process has reached the agent by then.
-_HOLD = 0.1
+#: that signals every process has reached the agent by then. Slurm may reach another node first.
+_HOLD = 1.0 if "SLURM_STEP_ID" in os.environ else 0.1
 #: The least time between a signal and SIGKILL, and between two looks at ranks that are stuck.
 _MOMENT = 0.2
 
@@ -81,7 +81,7 @@ class Grace:
     def spares(self, handle: RankHandle) -> bool:
         """Whether the rank may be saving its work, so that a look at it must be harmless."""
         number = self._stop_signal
-        return number is not None and number != signal.SIGINT and procfs.catches(handle.pid, number)
+        return number is not None and number != signal.SIGINT and handle.catches(number)
 
     def note_stop(self, number: int) -> None:
         """The job is stopped by this signal."""
@@ -94,7 +94,7 @@ class Grace:
         rank that is stuck in native code, of the KeyboardInterrupt that Python makes of SIGINT.
         """
         await asyncio.sleep(self._held_until - time.monotonic())
-        handling = (each for each in self._handles.values() if procfs.catches(each.pid, number))
+        handling = (each for each in self._handles.values() if each.catches(number))
         waits_for_verdict = number == signal.SIGINT
         self._signal([h for h in handling if not (waits_for_verdict and h.owes_a_view)], number)
 
@@ -171,7 +171,7 @@ class Grace:
             if handle.rank not in self._signalled:
                 handle.catch_up()  # What it has raised so far is not of our making.
                 self._signalled.add(handle.rank)
-                self._handling |= {handle.rank} if procfs.catches(handle.pid, number) else set()
+                self._handling |= {handle.rank} if handle.catches(number) else set()
                 handle.ask_to_stop(number)
             handle.send_signal(signal.SIGCONT)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ..diagnosis.evidence import Evidence, Failed
 from ..diagnosis.questions import Hello, Inspect, Viewed
 from ..observer.observer import ObservedRank
-from ..protocol.messages import REAP_LIMIT, Debugging, Deferred, FlushOutput, Location
+from ..protocol.messages import REAP_LIMIT, Debugging, Deferred, FlushOutput, Forward, Location
 from ..system import log, processes, procfs
 from ..system.syscalls import pidfd_open, pidfd_send_signal
 from ..wire.channel import Channel
@@ -62,6 +62,10 @@ class RankHandle(ObservedRank):
 
     def send_signal(self, number: int) -> None:
         """To its process alone, if `may_be_signalled`."""
+
+    def catches(self, number: int) -> bool:
+        """Whether it has a handler for the signal."""
+        return procfs.catches(self.working_pid, number)
 
     def ask_to_stop(self, number: int) -> None:
         """Sends the signal that begins its grace."""
@@ -119,7 +123,7 @@ class RankHandle(ObservedRank):
 
     def is_stopped(self) -> bool:
         """By a signal, where that is a fault. The same look notes its memory."""
-        stats = procfs.stats(self.pid)
+        stats = procfs.stats(self.working_pid)
         self.memory = stats.memory or self.memory
         return stats.state == "T" and self.stop_is_a_fault
 
@@ -155,7 +159,11 @@ class ChildRank(RankHandle):
         return fds
 
     def send_signal(self, number: int) -> None:
-        self._children.signal(self.pid, number)
+        runs_a_command = self._hello and self._hello.pid
+        if runs_a_command:  # It knows which of the command's processes the signal is for.
+            self.channels["side"].send(Forward(number))
+        if not runs_a_command or number == signal.SIGCONT:
+            self._children.signal(self.pid, number)
 
     def ask_to_stop(self, number: int) -> None:
         # A debugger would take SIGINT for a wish to clear its line.

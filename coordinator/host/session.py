@@ -57,6 +57,7 @@ class Session:
         self._local_fields = node.launch_fields if node else {}
         self._terminal = Terminal()
         self._grace_seconds = 0.0
+        self._has_store = False
         self._arrivals = early
         self.sweeping: asyncio.Task[None] | None = None
         self._children, self._templates = children, pool
@@ -124,7 +125,7 @@ class Session:
     def _set_up(self, launch: m.Launch) -> None:
         os.environ[log.VARIABLE] = (launch.environ | launch.slots[0].env).get(log.VARIABLE, "")
         log.write = lambda line: self.uplink.output(None, "stderr", f"{line}\n".encode())
-        self._queries.world_size = launch.world_size
+        self._queries.world_size, self._has_store = launch.world_size, launch.host_index == 0
         for slot in launch.slots:
             make = handle_class(slot.location, kill_actors=launch.kill_actors)
             self._handles[slot.rank] = make(slot.rank, self.uplink, self._children, self)
@@ -248,6 +249,10 @@ class Session:
         if not self.sweeping:
             notes = exit_notes(status, self._oom_kills)
             self.uplink.send(Exited(handle.rank, status, handle.last_stderr, notes, handle.memory))
+            step, handles = self.grace.script_step, self._handles.values()
+            ended = all(h.status == 0 or (not h.alive and h.last_done == step) for h in handles)
+            if ended and self.grace.runs_script and not self._has_store:
+                self.uplink.script_ended()
 
     async def _cancel_tasks(self, *, but: asyncio.Task[None] | None = None) -> None:
         tasks = self._tasks - {but}

@@ -88,6 +88,12 @@ class Uplink:
         if self._console:
             self._console.send(swept)
 
+    def script_ended(self) -> None:
+        """Tells a node's command that all of its ranks have ended well."""
+        self._flush()
+        if self._console:
+            self._console.send("ended")
+
     def _expire(self) -> None:
         self._timer_set = False
         self._flush()

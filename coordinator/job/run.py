@@ -1,16 +1,21 @@
 """The ways to run a job. Each blocks until the job has ended, and returns its exit status."""
 
+import contextlib
+import os
 import socket
 from collections.abc import Awaitable, Callable, Collection
+from functools import partial
 
 from ..launchers.agents import expected_launch
 from ..launchers.base import Launcher
-from ..launchers.hosts.launcher import Hosts
+from ..launchers.hosts.launcher import Hosts, coordinating_node
 from ..launchers.hosts.node import NodeClient, NodeDisplay, NodeSettings
-from ..launchers.hosts.rendezvous import Rendezvous, find_coordinator
-from ..launchers.hosts.token import find_token
+from ..launchers.hosts.rendezvous import Rendezvous, WrongToken, find_coordinator
+from ..launchers.hosts.slurm_token import fetch_token, offering, own_token
+from ..launchers.hosts.token import VARIABLE, find_token
 from ..launchers.local import Local, agents_of
 from ..model.errors import GroupError
+from ..system.executors import in_thread
 from .attempts import Attempts, AttemptsAcrossNodes
 from .exits import FAILED
 from .signals import SignalRouter
@@ -29,14 +34,20 @@ def run_on_nodes(job: Job, rendezvous: Rendezvous, preload: tuple[str, ...] = ()
     """Runs this node's part of a job. The rendezvous decides whether this node coordinates it."""
     count, token_file = rendezvous.nodes, rendezvous.token_file
     assert count
-    token, address = find_token(token_file), str(rendezvous.address)
+    if token_file or VARIABLE in os.environ:
+        rendezvous = rendezvous._replace(step=None)  # The user's secret, and not the step's.
+    token = own_token(rendezvous.step) if rendezvous.step else find_token(token_file)
+    address = str(rendezvous.address)
     hosts = Hosts(
         address, count.most, job_id=rendezvous.job_id, token_file=token_file, preload=preload
     )
     signals = SignalRouter(job.signals, job.display.news)
 
-    def coordinate(listener: socket.socket) -> Awaitable[int]:
-        return AttemptsAcrossNodes(job, signals, hosts, listener, rendezvous).run()
+    coordinating_node(hosts).token = token
+
+    async def coordinate(listener: socket.socket) -> int:
+        with offering(rendezvous.step, token) if rendezvous.step else contextlib.nullcontext():
+            return await AttemptsAcrossNodes(job, signals, hosts, listener, rendezvous).run()
 
     expected = expected_launch(job.spec_for([job.task]), hosts)
     settings = NodeSettings(rendezvous, token, job.task.ranks, job.task, preload, expected)
@@ -59,8 +70,17 @@ async def _take_part(
     coordinate: Callable[[socket.socket], Awaitable[int]] | None = None,
 ) -> int:
     """Meets the other nodes. `coordinate` gets the listening socket, if that falls to this one."""
+    meeting = settings.rendezvous
     try:
-        sock, listens = await find_coordinator(settings.rendezvous, settings.token, display.news)
+        try:
+            sock, listens = await find_coordinator(meeting, settings.token, display.news)
+        except WrongToken:
+            if meeting.step is None:
+                raise
+            if not (token := await in_thread("token", partial(fetch_token, meeting.step))):
+                raise
+            settings = settings._replace(token=token)
+            sock, listens = await find_coordinator(meeting, token, display.news)
         if listens and coordinate:
             return await coordinate(sock)
         signals.client = client = NodeClient(sock, settings, display)

@@ -29,6 +29,11 @@ class ObservedRank(abc.ABC):
     @abc.abstractmethod
     def send_to_probe(self, question: Inspect) -> None: ...
 
+    @property
+    def working_pid(self) -> int:
+        """The process that does the rank's work. Under a wrapper, that is not the rank's own."""
+        return self._hello.pid if self._hello and self._hello.pid and self.alive else self.pid
+
     def last_output(self) -> tuple[str, ...]:
         """The rank's latest lines, where its output passes through us."""
         return ()
@@ -44,9 +49,8 @@ class ObservedRank(abc.ABC):
     def target(self, depth: Depth, *, spared: bool) -> InspectionTarget:
         """What an inspection needs to know of the rank at this moment."""
         output = self.last_output() if depth >= Depth.LIVE else ()
-        known = InspectionTarget(
-            self.rank, self.pid, self.pid, None, output, None, self._log, spared
-        )
+        pid = self.working_pid
+        known = InspectionTarget(self.rank, pid, pid, None, output, None, self._log, spared)
         if self._hello is None or not self.alive:
             return known
         # A rank that holds the GIL would slow every look down, and its log says enough.
@@ -68,9 +72,11 @@ class ObservedRank(abc.ABC):
             del self._asked[number]
 
     def _open_log(self, hello: Hello) -> None:
+        if hello.log_fd is None:
+            return
         self._close_log()  # A rank says it again in each new interpreter.
         with log.ignoring("open a rank's operation log", OSError):
-            self._log = LogReader.attach(self.pid, hello.log_fd)
+            self._log = LogReader.attach(hello.pid or self.pid, hello.log_fd)
 
     def _close_log(self) -> None:
         if self._log:

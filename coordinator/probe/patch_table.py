@@ -50,6 +50,9 @@ FUNCTIONS = {
     f"{_C10D}.rendezvous": Patch(
         "url, rank, world_size, ...", "under the watch, makes the process a rank", required=True
     ),
+    f"{_C10D}._check_valid_timeout": Patch(
+        "timeout", "inside the command of --no-python, makes the process the rank", required=True
+    ),
     f"{_C10D}._set_pg_timeout": Patch("timeout, group", "learns a group's new timeout"),
     f"{_C10D}._get_split_source": Patch("pg, ...", "keeps later groups from splitting our world"),
     f"{_DIST}.rendezvous._create_c10d_store": Patch(

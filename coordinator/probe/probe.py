@@ -96,8 +96,8 @@ class Probe:
                 return Viewed(message.id, look(message.depth))
             return otherwise(message)
 
-        self._side, self._hello = side, Hello(dump_fd, self._thread, self.log.fd)
-        side.start(self._hello, answer)
+        self._side, self.hello = side, Hello(dump_fd, self._thread, self.log.fd)
+        side.start(self.hello, answer)
 
     def follow(self, thread: int) -> None:
         """Takes the thread with this `ident` for the one that does the rank's work from now on."""
@@ -105,7 +105,7 @@ class Probe:
             native = {each.ident: each.native_id for each in threading.enumerate()}.get(thread)
             self._thread = native or self._thread
             self.log.follow(thread)
-            self._side.send(self._hello._replace(thread=self._thread))
+            self._side.send(self.hello._replace(thread=self._thread))
 
     def tell(self, fact: str, consequence: str) -> None:
         """Reports a fact, which the user hears of once, from the first rank that meets it."""

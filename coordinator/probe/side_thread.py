@@ -22,6 +22,8 @@ class SideThread:
         self._sock, self._on_lost = sock, on_lost
         self._stopping = asyncio.Event()
         self._channel: Channel | None = None
+        #: Sees each message first, and says whether it has dealt with it.
+        self.intercept: Callable[[object], bool] = lambda message: False
 
     def start(self, hello: object, answer: Callable[[Any], object]) -> None:
         """Sends `hello`, and then whatever `answer` gives for each message, unless that is None."""
@@ -71,7 +73,7 @@ class SideThread:
 
     async def _serve(self, hello: object) -> None:
         def heard(message: object) -> None:
-            if (reply := self._answer(message)) is not None:
+            if not self.intercept(message) and (reply := self._answer(message)) is not None:
                 channel.send(reply)
 
         self._channel = channel = Channel(self._sock, heard, self._on_lost)

@@ -79,6 +79,8 @@ class RankContext:
     _collective: Callable[[str, Iterable[int] | None], AbstractContextManager[None]]
     _keep: Callable[[str, Callable[[], object]], object] | None = None
     _probe: "Probe"
+    #: In a script's step: runs a command in the script's place.
+    _run_command: Callable[[list[str]], None]
     #: Its process ends after its exit hooks, without destructors, as multiprocessing's forks do.
     _skips_teardown = False
 

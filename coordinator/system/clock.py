@@ -1,4 +1,4 @@
-"""The clock that deadlines run on."""
+"""The clock that deadlines run on, and the time in a log."""
 
 import time
 from collections.abc import Callable
@@ -21,3 +21,9 @@ class AwakeClock:
         self._now += min(real - self._read_at, self._longest_gap)
         self._read_at = real
         return self._now
+
+
+def dated(text: str, on_terminal: bool) -> str:
+    """For a log, the first line ends with the time, so that it still begins as readers expect."""
+    first, newline, rest = text.partition("\n")
+    return text if on_terminal else f"{first} [{time.strftime('%F %T %z')}]{newline}{rest}"

@@ -15,9 +15,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from ..system import processes
+from ..system import local_socket, processes
 from ..system.syscalls import is_same_user, pidfd_open, resume_every
-from . import local_socket
 from .settings import COMMAND, REPORT, STALL, VARIABLE
 from .stderr import say
 

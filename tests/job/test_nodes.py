@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import socket
+import time
 from pathlib import Path
 
 import psutil
@@ -143,10 +144,56 @@ def test_an_evicted_node_is_replaced_and_one_whose_ranks_have_ended_is_not_misse
     until(lambda: "coord-rank1" not in site.leftovers())
     until(lambda: all(map(is_running, bee.family())))  # Its agent has reaped it, and told so.
     bee.popen.kill()
-    ant.line_with("node 1 (bee) was lost after its ranks had ended")
+    ant.line_with("node 1 (bee) has gone, after its ranks had ended")
     ant.line_with("no progress")  # It has been probed meanwhile.
     Path(site.folder, "uploaded").touch()
     assert ant.exit_status() == 0
+
+
+def test_a_node_whose_ranks_have_ended_leaves_at_the_limit_and_the_others_go_on(site):
+    site.script("while rank == 0 and not os.path.exists('uploaded'): time.sleep(0.02)")
+    ant, bee = site.static(["ant", "bee"], "--exit-barrier-timeout 0.5")
+    assert bee.exit_status() == 0
+    bee.line_with("this node leaves, 0.5 s after its ranks ended well")
+    ant.line_with("node 1 (bee) has gone, after its ranks had ended")
+    Path(site.folder, "uploaded").touch()
+    assert ant.exit_status() == 0
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+def test_by_default_it_waits_five_minutes_for_them(site):
+    site.script("rank or " + FOREVER)
+    _, bee = site.static(["ant", "bee"])
+    bee.line_with("attempt 0")
+    began = time.monotonic()
+    bee.line_with("this node leaves, 300 s after", limit=330)
+    assert time.monotonic() - began > 299
+
+
+def test_a_spare_takes_the_place_of_each_node_that_fails_and_a_shared_log_has_each_line_once(site):
+    """Node 1 fails first. Then node 0 does, and goes on coordinating without ranks."""
+    site.script(
+        "while not os.path.exists('fail'): time.sleep(0.02)\n"
+        "assert (os.uname().nodename, attempt) not in [('bee', 0), ('ant', 1)], 'bad GPU'\n"
+        "dist.barrier()"
+    )
+    line = f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint {site.head} --max-restarts 2"
+    (log := site.folder / "log").touch()
+    to_log = ["sh", "-c", 'exec "$@" 2>>log', "sh"]
+    ant, bee = (site.run(name, line, to_log) for name in ("ant", "bee"))
+    bee.line_with("attempt 0")
+    site.machines["dog"] = site._lan.add("dog")
+    cat, dog = (site.run(name, line, to_log) for name in ("cat", "dog"))
+    until(lambda: log.read_text().count("so this node waits for one") == 2)
+    Path(site.folder, "fail").touch()
+    assert statuses([ant, bee, cat, dog]) == [0] * 4
+    ran = [re.findall(r"attempt (\d): sum 2 on node (\d)", n.output) for n in (ant, bee, cat, dog)]
+    assert ran[:2] == [[("0", "0"), ("1", "0")], [("0", "1")]]
+    assert sorted(ran[2:]) == [[("1", "1"), ("2", "1")], [("2", "0")]]
+    once = ["rank 1 on bee failed", "rank 0 on ant failed", "restart 1 of 2"]
+    once += [f"{node} has caused a failure" for node in ("node 1 (bee)", "node 0 (ant)")]
+    assert [log.read_text().count(each) for each in once] == [1] * 5
 
 
 def test_a_job_that_is_cancelled_on_every_node_is_aborted_and_blames_none(site):
@@ -200,7 +247,7 @@ def test_a_range_takes_a_late_node_at_its_restart_and_all_share_the_verdict_and_
     assert first == second
     assert (first["kind"], first["ranks"], first["host"]) == ("deadlock", [3], "cat")
     for at, node in enumerate((ant, cat)):
-        assert node.output.count(f"coordinator: {first['summary']}\n") == 1
+        assert node.output.count(f"coordinator: {first['summary']} [") == 1
         assert f"attempt 1: sum 5 on node {at}" in node.output
         assert "output was lost on node 2 (bee)" in node.output
 

@@ -142,12 +142,34 @@ def test_each_kind_of_failure_is_blamed_on_its_rank_until_restarts_run_out(warm,
     done = warm("run", "-n", 3, "--max-restarts", 3, "--deadlock", "200ms", "faulty.py")
     assert done.returncode == 1
     lines = [line for line in done.stderr.splitlines() if line.startswith("coordinator: ")]
-    assert lines[1::2] == [f"coordinator: restart {n} of 3" for n in (1, 2, 3)]
+    assert all(re.search(r" \[[\d-]{10} [\d:]{8} [+-]\d{4}\]$", line) for line in lines)
+    assert [line[:27] for line in lines[1::2]] == [f"coordinator: restart {n} of 3" for n in "123"]
     causes = ["KeyError: 'no such layer'", "broadcast", "status 7", "status 0"]
     for line, cause in zip(lines[::2], causes, strict=True):
         assert "rank 1" in line
         assert cause in line
     assert re.search(r'Traceback.*\n  File ".*faulty\.py", line \d+, in <module>', done.stderr)
+
+
+def test_a_job_that_fails_in_the_same_way_at_the_same_place_says_so(warm, write):
+    write(
+        "faulty.py",
+        """
+        import os
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        if attempt == 0: raise KeyError(attempt)
+        if attempt < 4: raise KeyError(attempt)
+        os._exit(3)
+        """,
+    )
+    done = warm("run", "--max-restarts", 5, "faulty.py")
+    place = " at the same place: KeyError, in <module> (faulty.py:5)"
+    pattern = r"(\d) attempts in a row have failed in the same way(.*?)(?:\. If| \[)"
+    assert re.findall(pattern, done.stderr) == [
+        ("2", place),
+        ("3", place),
+        ("2", ": a rank exited with status 3"),
+    ]
 
 
 def test_a_failed_script_keeps_its_files_and_exit_hooks_and_does_not_sit_out_the_grace(warm, write):
@@ -254,7 +276,7 @@ def test_a_stop_while_the_ranks_exit_starts_no_other_group(warm, write):
     done = warm("run", "--max-restarts", 2, "--grace", 0, "lingers.py")
     assert done.returncode == 128 + signal.SIGTERM
     first, second, *_ = done.stderr.splitlines()
-    assert first == "coordinator: SIGTERM: stopping the ranks"
+    assert first.startswith("coordinator: SIGTERM: stopping the ranks [")
     assert "aborted while closing: rank 0 is stuck in __del__" in second
     assert done.stderr.count("coordinator:") == 2
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...control.engine.printer import finish, say
+from ...control.engine.printer import finish, say, say_dated
 from ...diagnosis.report.data import traceback_in
 from ...job.logs import AttemptPrinter, LogSettings
 from ...model.text import printable
@@ -26,16 +26,17 @@ class CommandDisplay:
         return printer
 
     def news(self, message: str, details: tuple[str, ...] = ()) -> None:
-        complain("\n  ".join(map(printable, [message, *details])))
+        say_dated("\n  ".join(map(printable, [f"coordinator: {message}", *details])))
 
     async def write_output(self) -> bool:
         """Waits until the ranks' output is written or given up. Returns whether it is whole."""
         return await in_thread("output", finish)
 
-    def failure(self, data: dict[str, Any]) -> None:
-        if trace := traceback_in(data):
-            say(trace.removesuffix("\n"))
-        report(data)
+    def failure(self, data: dict[str, Any], is_printed: bool = True) -> None:
+        if is_printed:
+            if trace := traceback_in(data):
+                say(trace.removesuffix("\n"))
+            report(data)
         for file in filter(
             None, (self._report_file, self._folder and self._folder / "report.json")
         ):

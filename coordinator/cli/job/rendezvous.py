@@ -5,6 +5,7 @@ from pathlib import Path
 from ...launchers.hosts.launcher import DEFAULT_JOB_ID
 from ...launchers.hosts.rendezvous import Candidacy, Rendezvous
 from ...launchers.hosts.roster import NodeCount
+from ...launchers.hosts.slurm import SlurmStep, current_step
 from ...model.durations import option_seconds
 from ...model.errors import SpecError
 from ...model.spec import check_count
@@ -14,13 +15,18 @@ from .sizes import read_count
 from .torchrun import TorchrunOptions
 
 _C10D_PORT = 29400
-_JOIN_TIMEOUT, _LAST_CALL = "600", "15"
+_JOIN_TIMEOUT, _LAST_CALL, _EXIT_BARRIER = "600", "15", "300"
 _YES, _NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 
 
 def read_rendezvous(
-    options: TorchrunOptions, sizes: tuple[int, int], job_id: str | None, token_file: Path | None
+    options: TorchrunOptions,
+    sizes: tuple[int, int],
+    job_id: str | None,
+    token_file: Path | None,
+    step: SlurmStep | None = None,
 ) -> Rendezvous:
+    """With a `step`, the nodes are its tasks, and meet at the first."""
     if options.take("--standalone") is not None:
         raise SpecError("--standalone is for one node, and --nnodes asks for more")
     backend = (options.take("--rdzv-backend") or "static").strip()
@@ -28,7 +34,12 @@ def read_rendezvous(
         raise SpecError(f"--rdzv-backend must be static or c10d, not {backend!r}")
     conf, endpoint = _read_conf(options), options.take("--rdzv-endpoint")
     candidacy: Candidacy
-    if backend == "static":
+    if step:
+        options.take("--node-rank")  # Slurm's numbers hold. Any task beyond them is a spare.
+        node_rank = step.place if step.place < sizes[1] else None
+        address = Address(step.nodes[0], read_master_port(options) or step.port)
+        candidacy, job_id = "never" if step.place else "always", job_id or step.job
+    elif backend == "static":
         if (given := options.take("--node-rank")) is None and sizes[0] != sizes[1]:
             # Each node would be node 0, and might go on to run the job alone.
             raise SpecError("a range in --nnodes needs --rdzv-backend c10d, or a --node-rank")
@@ -48,8 +59,20 @@ def read_rendezvous(
     count = NodeCount(*sizes, option_seconds("--rdzv-conf last_call_timeout", last_call))
     options.values |= {f"--rdzv-conf {key}": value for key, value in conf.items()}
     own_address = _read_own_address(options.take("--local-addr"))
-    job_id = job_id or DEFAULT_JOB_ID
-    return Rendezvous(address, job_id, token_file, limit, node_rank, own_address, candidacy, count)
+    # Leaving a Slurm step early frees nothing, and makes some sites end its other tasks.
+    linger = options.take("--exit-barrier-timeout") or ("inf" if current_step() else _EXIT_BARRIER)
+    return Rendezvous(
+        address,
+        job_id or DEFAULT_JOB_ID,
+        token_file,
+        limit,
+        node_rank,
+        own_address,
+        candidacy,
+        count,
+        step,
+        option_seconds("--exit-barrier-timeout", linger),
+    )
 
 
 def read_join(

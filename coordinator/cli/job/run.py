@@ -21,6 +21,7 @@ from ...model.durations import option_seconds
 from ...model.errors import SpecError
 from ...model.spec import GroupSpec, Timeouts, check_choice, check_count, check_seconds
 from ...model.text import printable
+from ...rank.script import numa
 from ...system import log
 from ...system.overrides import search_first
 from ..exiting import complain, read_signals
@@ -28,6 +29,7 @@ from .display import CommandDisplay
 from .logs import read_logs
 from .rendezvous import check_alone, read_master_port, read_rendezvous
 from .sizes import count_nodes, count_ranks
+from .slurm import read_step
 from .torchrun import TorchrunOptions
 
 #: These describe the group, and so can't differ between its nodes.
@@ -75,11 +77,12 @@ def read_and_run(ours: RunOptions, theirs: TorchrunOptions) -> int:
 
 def _run(ours: RunOptions, theirs: TorchrunOptions) -> int:
     on_ray, preload = ours.ray is not None, tuple(ours.preload or ())
-    sizes, run_id = count_nodes(ours.nnodes or "1"), theirs.take("--rdzv-id")
+    nnodes, step = (ours.nnodes, None) if on_ray else read_step(ours.nnodes, theirs)
+    sizes, run_id = count_nodes(nnodes or "1"), theirs.take("--rdzv-id")
     rendezvous = None
     if sizes[1] > 1 and not on_ray:
         token_file = Path(ours.token_file) if ours.token_file else None
-        rendezvous = read_rendezvous(theirs, sizes, run_id, token_file)
+        rendezvous = read_rendezvous(theirs, sizes, run_id, token_file, step)
         run_id = rendezvous.job_id
     elif sizes[1] > 1 and "--nnodes" in theirs.variables:
         raise SpecError("with --ray, each node would start the whole job; --nnodes must be typed")
@@ -89,12 +92,11 @@ def _run(ours: RunOptions, theirs: TorchrunOptions) -> int:
         theirs.take("--standalone")
         theirs.values |= {"--token-file": ours.token_file} if ours.token_file else {}
     master_port = None if rendezvous else read_master_port(theirs)
-    script = Script.find(ours.script, ours.args or (), module=ours.module, run_id=run_id)
-    if _needs_new_interpreter(script, preload, theirs):
-        script, preload = replace(script, fresh=True), ()
-    ranks, on_each = count_ranks(ours.ranks, ours.nproc_per_node, ours.nnodes, on_ray=on_ray)
+    script = _read_script(ours, theirs, run_id)
+    if script.fresh:
+        preload = ()
+    ranks, on_each = count_ranks(ours.ranks, ours.nproc_per_node, nnodes, on_ray=on_ray)
     job = _make_job(ours, theirs, script, ranks)
-    theirs.take("--run-path")  # It is how every script runs here.
     if unused := theirs.unused():
         complain(f"{', '.join(unused)} {'have' if unused[1:] else 'has'} no effect here")
     if preload:
@@ -106,19 +108,34 @@ def _run(ours: RunOptions, theirs: TorchrunOptions) -> int:
     return run_alone(job, Local(preload=preload), master_port)
 
 
-def _needs_new_interpreter(script: Script, preload: Sequence[str], theirs: TorchrunOptions) -> bool:
-    method = theirs.take("--start-method") or "fork"
+def _read_script(ours: RunOptions, theirs: TorchrunOptions, run_id: str | None) -> Script:
+    method, binding = theirs.take("--start-method") or "fork", theirs.take("--numa-binding")
     check_choice("--start-method", method, ("fork", "forkserver", "spawn"))
-    if method == "spawn":
-        reason = "--start-method is spawn"
-    elif place := prepares_for_torch(script.program, preload):
-        reason = f"the script may set variables ahead of its imports ({printable(place)})"
+    if binding is not None:
+        check_choice("--numa-binding", binding, numa.MODES)
+    is_virtual = theirs.take("--virtual-local-rank") is not None
+    # Every Python script runs as with --run-path, which in torchrun overrules --no-python.
+    is_python = [theirs.take("--no-python"), theirs.take("--run-path")] != ["", None]
+    args, reason = ours.args or (), None
+    if is_python:
+        script = Script.find(ours.script, args, module=ours.module, run_id=run_id)
+    elif ours.module:
+        raise SpecError("give --no-python or --module, not both")
     else:
-        return False
-    log.debug("each rank starts a new interpreter", reason=reason)
-    if preload:
+        script = Script.find_command(ours.script, args, run_id=run_id)
+    if not is_python:
+        reason = "--no-python is given"
+    elif method == "spawn":
+        reason = "--start-method is spawn"
+    elif is_virtual:
+        reason = "--virtual-local-rank is given"
+    elif place := prepares_for_torch(script.program, ours.preload or ()):
+        reason = f"the script may set variables ahead of its imports ({printable(place)})"
+    if reason:
+        log.debug("each rank starts a new interpreter", reason=reason)
+    if reason and ours.preload:
         complain(f"--preload has no effect, since {reason}")
-    return True
+    return replace(script, fresh=bool(reason), numa_binding=binding, virtual_local_rank=is_virtual)
 
 
 def _make_job(ours: RunOptions, theirs: TorchrunOptions, script: Script, ranks: int) -> Job:

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from ...model.errors import SpecError
 from ...model.text import printable
 
-_REFUSED = {
-    "--no-python": "the script must be Python",
-    "--virtual-local-rank": "each rank sees all the group's GPUs on its host",
-    "--print-completion": "it completes torchrun's own command line",
-}
-_SWITCHES = ("--standalone", "--run-path", "--module", *_REFUSED)
+_REFUSED = {"--print-completion": "it completes torchrun's own command line"}
+_SWITCHES = (
+    *("--standalone", "--run-path", "--module", "--no-python", "--virtual-local-rank"),
+    *_REFUSED,
+)
 _WITH_VALUE = (
     *("--nnodes", "--nproc-per-node", "--max-restarts", "--shutdown-timeout", "--role"),
     *("--node-rank", "--master-addr", "--master-port", "--local-addr"),

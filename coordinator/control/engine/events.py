@@ -11,7 +11,7 @@ from ...model.text import printable
 from ...protocol.commands import Emit
 from ...system.executors import SerialExecutor
 from .plan import StartPlan
-from .printer import say
+from .printer import say_dated
 
 _logger = logging.getLogger("coordinator")
 _logger.addHandler(logging.NullHandler())
@@ -51,7 +51,7 @@ def is_reminder(event: Event) -> bool:
 
 
 def say_reminder(event: Event) -> None:
-    say("\n  ".join(map(printable, [f"[coordinator] {event.message}", *event.details])))
+    say_dated("\n  ".join(map(printable, [f"[coordinator] {event.message}", *event.details])))
 
 
 class EventDispatcher:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TextIO
 
 from ...protocol.messages import Output
+from ...system.clock import dated
 from .lines import Cursor, LineFormatter
 from .write_queue import Destination, LineCounts, WriteQueue
 
@@ -88,6 +89,12 @@ def say(text: str, stream: TextIO | None = None, *, wait: bool = True) -> None:
         _messages.put(_Printed(stream, _ours, ""), data.encode(errors="backslashreplace"))
     if wait:
         _messages.wait(None, 4 * _PAUSE, _PAUSE)
+
+
+def say_dated(text: str) -> None:
+    """For what happens in the course of a job."""
+    if sys.stderr is not None:
+        say(dated(text, sys.stderr.isatty()))
 
 
 def _start_empty() -> None:

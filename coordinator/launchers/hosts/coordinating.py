@@ -15,7 +15,7 @@ from ..agents import AgentPool
 from . import slurm
 from .roster import NodeCount, Roster
 from .server import JoinedNode, JoinServer
-from .token import find_token
+from .token import JoinToken, find_token
 
 
 class Seating(NamedTuple):
@@ -25,6 +25,8 @@ class Seating(NamedTuple):
     attempt: int
     #: The address at which they reach this node.
     address: str | None
+    #: Otherwise this node only coordinates, and the first of `nodes` has its ranks.
+    runs_ranks: bool = True
 
 
 @dataclass(eq=False)
@@ -45,6 +47,8 @@ class CoordinatingNode:
     ends_with_group: bool = True
     #: Whether the last group has failed, or the block that held the launcher.
     failed: bool = False
+    #: In place of the one that `token_file` leads to.
+    token: JoinToken | None = None
 
     def serve(
         self, listener: socket.socket, count: NodeCount | None = None, *, runs_script: bool = False
@@ -54,7 +58,7 @@ class CoordinatingNode:
         self.agents.stdin, self.failed = runs_script, False
         roster = Roster[JoinedNode](count, runs_script, slurm.other_nodes(count.most))
         try:
-            token = find_token(self.token_file)
+            token = self.token or find_token(self.token_file)
             self.server = JoinServer(listener, token, self.job_id, roster, self.on_signal)
         except BaseException:
             listener.close()
@@ -75,7 +79,8 @@ class CoordinatingNode:
         if nodes is None:
             return None
         seen = min((node.our_address for node in nodes), key=is_loopback, default=None)
-        return Seating(nodes, attempt, seen and choose_address(own_address, seen))
+        runs_ranks = self.server.roster.own_is_seated
+        return Seating(nodes, attempt, seen and choose_address(own_address, seen), runs_ranks)
 
     def end(self, status: int) -> None:
         """The other nodes exit now, with this status."""

@@ -1,6 +1,7 @@
 """One group's share of the nodes: which ranks each runs, and an agent on each."""
 
 import asyncio
+import dataclasses
 import itertools
 import socket
 from collections.abc import Callable, Sequence
@@ -68,8 +69,9 @@ class HostsLease(Lease):
         self._seating = self._seating or await self._node.seat(waiting)
         assert self._seating
         server.notifiers[self._id] = partial(call_soon, asyncio.get_running_loop(), self.notify)
-        (nodes, attempt, address), limits = self._seating, self._spec.timeouts
-        own, *shares = share_ranks(self._spec, [node.join.ranks for node in nodes])
+        (nodes, attempt, address, runs_ranks), limits = self._seating, self._spec.timeouts
+        shares = share_ranks(self._spec, [node.join.ranks for node in nodes[not runs_ranks :]])
+        own = shares.pop(0) if runs_ranks else ()
         self._requests = {
             node: m.Open(self._id, ranks, attempt, limits.heartbeat, limits.grace)
             for node, ranks in zip(nodes, shares, strict=True)
@@ -78,8 +80,7 @@ class HostsLease(Lease):
         if idle := ", ".join(str(node) for node in nodes if node not in self._requests):
             self.notify(f"no rank is left for {idle}")
         opened = await server.run(server.open(self._requests))
-        hosts = [local_host(self._agent, own, address)]
-        hosts[0].node = 0
+        hosts = [dataclasses.replace(local_host(self._agent, own, address), node=0)] if own else []
         for node, (_, endpoint, salt) in opened.items():
             # A node that came over loopback is on our host, which the others know by our address.
             there = address if is_loopback(str(endpoint[0])) else str(endpoint[0])

@@ -4,12 +4,17 @@ Each first sends its `greeting`, which any version can read. The ranks' traffic 
 the coordinator dials each node's agent.
 """
 
+import os
 import socket
+import stat
+import sys
 from typing import Any, NamedTuple
 
 from ...model.text import printable, shorten
 from ...model.version import VERSION
+from ...system import procfs
 from ...wire.auth import Endpoint, notice_silence
+from . import slurm
 
 #: How long either end's host may be silent, until a group brings its `Timeouts.heartbeat`.
 FIRST_SILENCE = 30.0
@@ -28,6 +33,8 @@ class Join(NamedTuple):
     sizes: tuple[int, int] | None = None
     #: What `coordinator run` was asked to do there.
     task: Any = None
+    #: Is equal for nodes whose messages end up in one log.
+    log: object = None
 
 
 class Opened(NamedTuple):
@@ -86,6 +93,8 @@ class News(NamedTuple):
 class Failure(NamedTuple):
     #: As `GroupError.to_dict` gives it.
     report: dict[str, Any]
+    #: False where another node prints it to the same log.
+    is_printed: bool = True
 
 
 class Refused(NamedTuple):
@@ -128,3 +137,15 @@ def limit_silence(sock: socket.socket, seconds: float) -> None:
     """It is the other kernel that must answer: a command that is stopped or busy is no fault."""
     if sock.fileno() >= 0:
         notice_silence(sock, seconds + 1, idle=1)
+
+
+def own_log() -> object:
+    """What `Join.log` is for this process. None if that can't be told."""
+    try:
+        found, boot = os.fstat(sys.stderr.fileno()), procfs.read("/proc/sys/kernel/random/boot_id")
+    except (AttributeError, OSError):  # It has no stderr, or one that is no file.
+        return None
+    # srun gathers its tasks' pipes in one place. A file for each task is opened for that task.
+    if stat.S_ISFIFO(found.st_mode) and (step := slurm.current_step()):
+        return str(step)
+    return (boot, found.st_dev, found.st_ino) if boot else None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -43,7 +44,7 @@ class NodeDisplay(Protocol):
 
     def news(self, message: str, details: tuple[str, ...] = ()) -> None: ...
 
-    def failure(self, data: dict[str, Any]) -> None: ...
+    def failure(self, data: dict[str, Any], is_printed: bool = True) -> None: ...
 
     async def write_output(self) -> bool:
         """Waits until the ranks' output is written or given up. Returns whether it is whole."""
@@ -69,6 +70,8 @@ class _NodeAgent:
     printer: _Printer | None = None
     #: Of its last group's ranks.
     endings: tuple[Ending, ...] = ()
+    #: Is called when a script has ended well on all of its ranks.
+    on_ended: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
         self.answered = asyncio.Event()
@@ -79,6 +82,8 @@ class _NodeAgent:
         elif isinstance(message, FlushOutput) and self.printer and self.console:
             loop, resume = asyncio.get_running_loop(), Resume((message.rank,))
             self.printer.after_printing(partial(call_soon, loop, self.console.send, resume))
+        elif message == "ended":
+            self.on_ended()
         elif message in ("attached", "unused") or isinstance(message, Swept):
             self.endings = message.endings if isinstance(message, Swept) else ()
             self.answered.set()
@@ -109,6 +114,8 @@ class NodeClient:
         self._idle: list[_NodeAgent] = []
         self._leased: dict[int, _NodeAgent] = {}
         self._unheard: asyncio.TimerHandle | None = None
+        self._leaving: asyncio.TimerHandle | None = None
+        self._may_leave = False
         self._joined, self._silence, self._grace = False, m.FIRST_SILENCE, 0.0
         m.limit_silence(sock, self._silence)
         self._link = Channel(sock, self._greeted, self._lost)
@@ -161,9 +168,8 @@ class NodeClient:
         settings, count = self._settings, self._meeting.nodes
         host, number = socket.gethostname(), self._meeting.node_rank
         sizes = count and (count.least, count.most)
-        self._link.send(
-            m.Join(host, slurm.own_name(), number, settings.ranks, sizes, settings.task)
-        )
+        name, log = slurm.own_name(), m.own_log()
+        self._link.send(m.Join(host, name, number, settings.ranks, sizes, settings.task, log))
         if settings.expected:
             with contextlib.suppress(OSError):  # `Open` meets it again, and can report it.
                 self._idle.append(self._start_agent(settings.expected))
@@ -177,14 +183,33 @@ class NodeClient:
             case m.News():
                 self._display.news(*message)
             case m.Failure():
-                self._display.failure(message.report)
+                self._stay()
+                self._display.failure(*message)
             case m.Refused():
                 where = f"the coordinating node at {self._meeting.address}"
                 self._hang_up(SpecError(f"{where} turned this node away: {message.reason}"))
             case m.JobEnded():
                 self._hang_up(message)
             case m.Open() | m.Release() | m.WriteOutput():
+                self._stay()
                 self._work.put_nowait(message)
+
+    def _ranks_ended(self) -> None:
+        if math.isfinite(limit := self._meeting.exit_limit) and self._may_leave:
+            self._leaving = asyncio.get_running_loop().call_later(limit, self._leave, limit)
+
+    def _stay(self) -> None:
+        """The attempt is over, so what is left to wait for has limits of its own."""
+        self._may_leave = False
+        if self._leaving:
+            self._leaving.cancel()
+
+    def _leave(self, limit: float) -> None:
+        self._display.news(
+            f"this node leaves, {limit:g} s after its ranks ended well (--exit-barrier-timeout). "
+            "Others still run, and node 0's exit status will be the job's"
+        )
+        self._hang_up(m.JobEnded(0))
 
     def _hang_up(self, outcome: m.JobEnded | Exception) -> None:
         self._link.close()
@@ -203,13 +228,13 @@ class NodeClient:
         salt, settings = os.urandom(16), self._settings
         secret, stdin = settings.token.derive(salt), settings.task is not None
         process = AgentProcess(self._own_address, expected, secret=secret, stdin=stdin)
-        return _NodeAgent(process, salt)
+        return _NodeAgent(process, salt, on_ended=self._ranks_ended)
 
     async def _write_output(self) -> None:
         self._link.send(m.OutputWritten(await self._display.write_output()))
 
     async def _open(self, request: m.Open) -> None:
-        self._silence, self._grace = request.silence, request.grace
+        self._silence, self._grace, self._may_leave = request.silence, request.grace, True
         m.limit_silence(self._sock, request.silence)
         while self._idle and not self._idle[-1].process.alive:
             await self._idle.pop().stop()

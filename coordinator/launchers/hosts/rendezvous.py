@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import os
 import socket
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from ...system.addresses import Address, is_loopback, is_this_host, listen_on, r
 from ...system.executors import in_thread
 from ...wire.auth import WrongSecret, dial
 from .roster import NodeCount
+from .slurm import SlurmStep
 from .token import VARIABLE, JoinToken
 
 #: Whether a node listens: as node 0, never, or if the address names it and the port is free.
@@ -35,6 +37,14 @@ class Rendezvous(NamedTuple):
     own_address: str | None
     candidacy: Candidacy = "never"
     nodes: NodeCount | None = None
+    #: The Slurm step whose tasks the nodes are, if that has supplied the address.
+    step: SlurmStep | None = None
+    #: How long a node whose ranks have all ended waits for the others.
+    exit_limit: float = math.inf
+
+
+class WrongToken(SpecError):
+    """The coordinating node has another secret."""
 
 
 class Found(NamedTuple):
@@ -90,7 +100,7 @@ async def _try(address: Address, candidacy: Candidacy, token: JoinToken) -> Foun
             async with asyncio.timeout(_ATTEMPT_LIMIT):
                 return Found(await dial((number, address.port), token.key), listens=False)
         except WrongSecret:
-            raise SpecError(
+            raise WrongToken(
                 f"the coordinating node at {address} turned this node away: wrong token. This "
                 f"node's is from {token.source}. Nodes that share no home directory need the same "
                 f"secret in {VARIABLE} or --token-file"

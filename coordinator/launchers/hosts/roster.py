@@ -34,6 +34,8 @@ class RosterEntry:
     unanswered: int = 0
     #: The signal for which it leaves, once its groups have ended.
     leaving: int | None = None
+    #: The failures that its ranks have caused. A spare with fewer takes its place.
+    failures: int = 0
 
     @property
     def number(self) -> int | None:
@@ -64,6 +66,8 @@ class Roster(Generic[M]):
         #: By seat, the hosts of the latest group.
         self._last: dict[int, str] = {}
         self._refusals: list[str] = []
+        #: The same two facts for the coordinating node, which goes on coordinating without ranks.
+        self.own_failures, self.own_is_seated = 0, True
 
     @property
     def present(self) -> list[M]:
@@ -103,20 +107,29 @@ class Roster(Generic[M]):
         return max(began, self.arrived_at) + self.count.last_call
 
     def seat(self) -> list[M]:
-        """The nodes of the next group, in order. They keep their numbers across restarts."""
-        ranked = sorted(self.present, key=lambda each: (not each.join.node_rank, not each.seat))
-        chosen, taken = ranked[: self.count.most - 1], dict[int, M]()
+        """The nodes of the next group, in order. They keep their numbers across restarts.
+
+        One that stands in for the coordinating node comes first, under a number beyond the rest.
+        """
+        most = self.count.most
+        ranked = sorted(self.present, key=lambda n: (n.failures, not n.join.node_rank, not n.seat))
+        # The one that stood in for this node does so again, rather than move the others.
+        ranked[:most] = sorted(ranked[:most], key=lambda each: (each.failures, each.seat == most))
+        chosen, taken = ranked[: most - 1], dict[int, M]()
+        stand_in = [each for each in ranked[most - 1 : most] if each.failures < self.own_failures]
+        self.own_is_seated = not stand_in
         for member in chosen:
-            if member.number:
+            if member.number and member.number < most:
                 taken.setdefault(member.number, member)
         placed = set(taken.values())
         rest = (member for member in chosen if member not in placed)
         free = itertools.filterfalse(set(taken).__contains__, itertools.count(1))
         taken |= zip(free, sorted(rest, key=_by_name), strict=False)
         seats = {taken[number]: seat for seat, number in enumerate(sorted(taken), 1)}
+        self._last = {seat: member.host for member, seat in seats.items()}
+        seats = dict.fromkeys(stand_in, most) | seats
         for member in self.members:
             member.seat = seats.get(member)
-        self._last = {seat: member.host for member, seat in seats.items()}
         return list(seats)
 
     def describe_missing(self) -> str:

@@ -87,7 +87,7 @@ class JoinServer:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
     def broadcast(self, message: m.News | m.Failure) -> None:
-        call_soon(self._loop, self._send_to_all, message)
+        call_soon(self._loop, self._tell_all, message)
 
     def close(self, status: int) -> None:
         """Every node exits with `status`. Blocks briefly."""
@@ -121,12 +121,14 @@ class JoinServer:
             if now >= began + _FIRST_WORD and (text != told or now >= speak_at):
                 told, speak_at = text, now + _REPEAT
                 waiting(text)
-                self._send_to_all(m.News(text))
+                self._tell_all(m.News(text))
             await self._next_change(min(speak_at, ready_at or deadline) - now)
         seated = roster.seat()
         for node in roster.members:
             node.is_spare = False
-            if not node.seat:
+            if not node.seat and node.failures:
+                node.is_spare = True
+            elif not node.seat:
                 self._put_off(node)
         return seated
 
@@ -209,7 +211,8 @@ class JoinServer:
         gate = AuthListener(listener, self.token.key, self._admit, self._wrong_token)
         status = await asyncio.wrap_future(self._status)
         gate.close()
-        self._send_to_all(m.JobEnded(status))
+        for node in self.roster.members:
+            node.channel.send(m.JobEnded(status))
         # They hang up first. A close of ours could discard what they have not yet read.
         await self._wait_while(
             lambda: any(not node.unanswered for node in self.roster.members), 2 * ANSWER_LIMIT
@@ -315,9 +318,15 @@ class JoinServer:
         self._leave(node)
         self._announce()
 
-    def _send_to_all(self, message: object) -> None:
+    def _tell_all(self, message: m.News | m.Failure) -> None:
+        """So that it stands once in each log. A command has printed it to its own."""
+        told = {m.own_log()} if self._on_signal else set()
         for node in self.roster.members:
-            node.channel.send(message)
+            if node.join.log is None or node.join.log not in told:
+                told.add(node.join.log)
+                node.channel.send(message)
+            elif isinstance(message, m.Failure):
+                node.channel.send(message._replace(is_printed=False))
 
     def _notify(self, text: str) -> None:
         for notify in list(self.notifiers.values()):

@@ -43,7 +43,7 @@ class LiveState(MachineState, abc.ABC):
             del members.heard[host]
             members.unexited.difference_update(ranks)
             where = f"node {members.nodes[host]} ({members.host_names[host]})"
-            text = f"{where} was lost after its ranks had ended; the others go on"
+            text = f"{where} has gone, after its ranks had ended; the others go on"
             self.group.out(Emit("notice", self.group.phase, None, text))
             return
         self._fail_group(now, members.unreachable(host, self.group.stage(), why))

@@ -34,6 +34,11 @@ class RankState(NamedTuple):
     #: The id of the script's step.
     step: int
 
+    def unrecorded(self) -> "RankState":
+        settings = self.setup.settings
+        settings = settings._replace(spec=dataclasses.replace(settings.spec, record=False))
+        return self._replace(setup=self.setup._replace(settings=settings))
+
 
 class Handover(NamedTuple):
     state: RankState
@@ -96,11 +101,10 @@ class ExecCalls:
 
     def _hand_over(self, program: Program, env: Mapping[str, str] | None) -> NoReturn:
         state, log = self._state, self._ctx._probe.log
-        if (
-            log.is_recording and log.issued
-        ):  # A new log would count from 0, and show the rank as absent.
+        # A new log would count from 0, and show the rank as absent.
+        if log.is_recording and log.issued:
             self._tell_unwatched("it has started anew after using torch.distributed")
-            state = state._replace(setup=_unrecorded(state.setup))
+            state = state.unrecorded()
         handover = Handover(state, program, self._link.descriptors, os.getppid())
         with open(memfd_create("coordinator-handover"), "w+b", buffering=0) as file:
             pickle.dump(handover, file)
@@ -116,8 +120,3 @@ class ExecCalls:
         if probe.log.is_recording:
             probe.log.stop()
             probe.tell_of_loss(reason)
-
-
-def _unrecorded(setup: Setup) -> Setup:
-    spec = dataclasses.replace(setup.settings.spec, record=False)
-    return setup._replace(settings=setup.settings._replace(spec=spec))

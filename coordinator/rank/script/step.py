@@ -12,6 +12,7 @@ from ..context import RankContext
 from ..link import AgentLink
 from . import debugger
 from .exec_calls import ExecCalls, RankState
+from .wrapper import CommandFailed, CommandRunner
 
 
 def run_script(
@@ -21,9 +22,12 @@ def run_script(
     pid, failed = os.getpid(), None
     debugger.install(ctx, link.flush_output)
     ExecCalls(ctx, link, state).install()
+    ctx._run_command = CommandRunner(ctx, link, state).run
     try:
         _run(script)
         _end()
+    except CommandFailed as failure:
+        failed = Failed(ctx.rank, state.step, failure.error)
     except BaseException as error:
         failed = Failed(ctx.rank, state.step, capture(error))
     status = failed.error.exit_status if failed else 0

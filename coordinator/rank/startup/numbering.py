@@ -4,6 +4,7 @@ torch does not check. The two overwrite each other's address in the store, and t
 or goes on as several smaller ones that each take themselves for the whole.
 """
 
+import os
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 from ...model.errors import Diagnosis, FailureKind
 from ...model.text import name_ranks
+from ...probe.probe import Probe
 from ...probe.record.groups import PRETENDING
 from ...probe.record.stores import address_of, without_prefixes
 from ...protocol.messages import Identity
@@ -40,6 +42,19 @@ class NumberClaims:
         holder = int(store.compare_set(key, "", str(own)))
         if holder != own:
             raise self._collision(sorted((holder, own)), number, size)
+
+    def note_world_of_one(self, size: int, probe: Probe) -> None:
+        """With one Slurm task, its variables make each rank a job by itself.
+
+        That may also be meant, and nothing collides, so it is only told.
+        """
+        ranks = self._identity.world_size
+        if size == 1 < ranks and self._identity.rank and os.environ.get("SLURM_NTASKS") == "1":
+            probe.tell(
+                f"several of the {ranks} ranks gave init_process_group rank=0, with world_size=1",
+                "so each works alone. If the script reads SLURM_PROCID and SLURM_NTASKS, which "
+                "count Slurm's tasks, have it read RANK and WORLD_SIZE",
+            )
 
     def _collision(self, ranks: list[int], number: int, size: int) -> Diagnosis:
         message = (

@@ -7,15 +7,16 @@ its weights do. torch takes both arrangements from variables, which would hold f
 import contextlib
 import inspect
 import os
-from collections import Counter
 from typing import Any
 
 import torch.distributed as dist
 
 from ...probe.patches import Function, Misfit, wrap
 from ...probe.probe import Probe
+from ...probe.record.stores import without_prefixes
 from ...protocol.messages import Identity
 from ...system.overrides import variables
+from .lightning import keep_requeue
 from .numbering import NumberClaims
 from .our_store import OurStore
 
@@ -29,8 +30,6 @@ def tell_stores_apart(
 ) -> None:
     """Rank 0 hosts any store but ours, and only groups that meet at ours use our interface."""
     numbers = NumberClaims(group, identity)
-    #: By size: the default groups that have met at our store.
-    worlds: Counter[int] = Counter()
 
     def choosing_the_host(create: Function) -> Function:
         def create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
@@ -55,6 +54,9 @@ def tell_stores_apart(
                 changes[_GLOO_INTERFACE] = os.environ.get(_GLOO_INTERFACE) or identity.interface
                 if is_world:
                     given["store"] = unused_keys(given["store"], given["group_size"])
+                    numbers.note_world_of_one(given["group_size"], probe)
+                    if "SLURM_JOB_ID" in os.environ:
+                        keep_requeue(probe, undo)
             if is_world:
                 numbers.claim(given)
             with variables(changes):
@@ -68,9 +70,11 @@ def tell_stores_apart(
         Ranks may have sat out one of another size. The first that has them all keeps torch's
         keys, which any process from outside that joins it uses.
         """
-        worlds[size] += 1
-        first = worlds[size] == 1 and size >= identity.world_size
-        return store if first else dist.PrefixStore(f"coordinator/{size}/{worlds[size]}", store)
+        # The store keeps the count, since a wrapper may run one Python after another.
+        client: Any = without_prefixes(store)
+        count = client.add(f"coordinator/worlds/{identity.rank}/{size}", 1)
+        first = count == 1 and size >= identity.world_size
+        return store if first else dist.PrefixStore(f"coordinator/{size}/{count}", store)
 
     try:
         wrap("torch.distributed.rendezvous._create_c10d_store", choosing_the_host, undo)

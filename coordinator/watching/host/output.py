@@ -9,8 +9,8 @@ from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
+from ...system import local_socket
 from ...system.executors import SerialExecutor, call_soon
-from .. import local_socket
 from ..settings import WatchSettings
 from ..stderr import write_line
 

@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, urlparse
 from ...probe.patches import Function
 from ...probe.probe import Probe
 from ...probe.record.groups import PRETENDING
-from .. import local_socket
+from ...system import local_socket
 from ..messages import LARGEST_JOB, Arrival, StoreAddress
 from ..settings import WatchSettings
 from .session import WatchedRank, store_address

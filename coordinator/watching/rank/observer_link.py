@@ -9,11 +9,10 @@ import subprocess
 import sys
 
 from ...probe.record.stores import THIS_HOST
-from ...system import boot
+from ...system import boot, local_socket
 from ...system.processes import wait_for_exit
 from ...system.syscalls import pidfd_open
 from ...wire import frames
-from .. import local_socket
 from ..messages import Arrival, StoreAddress
 
 #: For a message that fits the socket's buffer, and for a new interpreter to get as far as a fork.

@@ -49,7 +49,7 @@ def test_every_option_of_torchrun_is_known_with_its_variable(monkeypatch):
     from torch.distributed.run import get_args_parser
 
     for action in get_args_parser()._actions:
-        if action.dest in ("no_python", "virtual_local_rank", "print_completion"):
+        if action.dest == "print_completion":
             with pytest.raises(SpecError, match="is not supported"):
                 translate([action.option_strings[0], "x"], OURS)
         elif action.option_strings and action.dest != "help":

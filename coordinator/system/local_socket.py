@@ -4,13 +4,13 @@ import hashlib
 import os
 import socket
 
-from ..system.syscalls import is_same_user
+from .syscalls import is_same_user
 
 
 def name_for(*identity: object) -> str:
     """Differs between users, and between containers that share a network but not their pids."""
     own = os.geteuid(), os.readlink("/proc/self/ns/pid"), identity
-    return f"coordinator-watch.{hashlib.blake2s(ascii(own).encode(), digest_size=12).hexdigest()}"
+    return f"coordinator.{hashlib.blake2s(ascii(own).encode(), digest_size=12).hexdigest()}"
 
 
 def listen(name: str) -> socket.socket:
