@@ -6,6 +6,7 @@ import errno
 import math
 import signal
 import socket
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
@@ -130,6 +131,7 @@ class Service:
         try:
             yield
         finally:
+            self._live.close()
             server.should_exit = True
             await serving
             watchdog.cancel()
@@ -177,6 +179,7 @@ class Service:
 
     def _give_up(self, error: GroupError) -> int:
         self._admission.stop_admitting()
+        self._live.record(error, time.time(), standby=False)  # Its event may still be on its way.
         self._systemd.tell(f"failed: {error.summary}", "STOPPING=1")
         log.error("giving up", cause=error.summary, restarts=self._supervisor.restarts)
         return MISUSED if self._is_mistake(error) else FAILED
@@ -215,6 +218,7 @@ class Service:
             metrics.standby_failures.inc(error is not None)
         elif event.kind == "takeover":
             metrics.takeovers.inc()
+            self._live.note_takeover(event)
         elif event.kind == "phase_started":
             self._systemd.tell(f"starting: {event.phase}")
         elif error:

@@ -117,6 +117,11 @@ class Judge:
         self._last_named |= {each.rank: now for each in found}
         return sorted(new, key=lambda each: -each.share)[:_MOST_ANNOUNCED]
 
+    def clear_stragglers(self) -> None:
+        """The ranks have nothing to do, so nobody holds them back."""
+        self._straggler_detector.clear(each.rank for each in self.stragglers)
+        self.stragglers = ()
+
     def _note_progress(self, now: float, timed: list[Work], waits: Waits) -> None:
         earlier, self._reminders = self._reminders, {}
         for each in timed:

@@ -7,6 +7,7 @@ import select
 from collections import deque
 from collections.abc import Callable
 
+from ..model.text import unstyled
 from ..system import log
 
 _LONGEST_LINE, _LONGEST_IN_TAIL, _TAIL_LINES = 1 << 20, 400, 120
@@ -18,7 +19,8 @@ _HARMLESS_LINE = re.compile(rb"(?m)^.*%b.*\n" % re.escape(_HARMLESS))
 
 
 def _for_tail(line: bytes) -> str:
-    return line[:_LONGEST_IN_TAIL].decode(errors="backslashreplace")
+    text = line[: 8 * _LONGEST_IN_TAIL].decode(errors="backslashreplace")
+    return unstyled(text)[:_LONGEST_IN_TAIL]
 
 
 class OutputPipe:

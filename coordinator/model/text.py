@@ -11,11 +11,17 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|\(B)")
 
 
 def printable(text: str) -> str:
     """One line that a terminal shows rather than obeys."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def unstyled(text: str) -> str:
+    """Without the sequences that set a terminal's colours, move its cursor or make a link."""
+    return _SEQUENCE.sub("", text)
 
 
 def shorten(text: str, limit: int = 300) -> str:

@@ -58,10 +58,10 @@ class StepTracker:
         #: The steps that have been added.
         self.count = 0
         #: The time without a step so far, and when the last one ended.
-        self._idle, self._idle_since = 0.0, 0.0
+        self._idle, self.idle_since = 0.0, 0.0
 
     def idle_seconds(self, now: float) -> float:
-        return self._idle + (0 if self.pending else now - self._idle_since)
+        return self._idle + (0 if self.pending else now - self.idle_since)
 
     def add(self, step: PendingStep, now: float) -> None:
         self._idle, self.count = self.idle_seconds(now), self.count + 1
@@ -138,7 +138,7 @@ class StepTracker:
     def retire(self, step: PendingStep, now: float) -> tuple[int, ...]:
         """Returns the ranks that it had paused."""
         del self.pending[step.id], self.running[step.id]
-        self._idle_since = now
+        self.idle_since = now
         paused = tuple(rank for rank in step.errors if rank not in step.deferred)
         for rank in paused:
             del self.paused[rank]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from ..model.text import shorten
+from ..model.text import shorten, unstyled
 from ..protocol.messages import Notice, Progress
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class RankContext:
 
     def progress(self, message: str) -> None:
         """Show `message` to the user, and restart the deadline of the current phase or call."""
-        self._send(Progress(self.rank, shorten(str(message), 1000)))
+        self._send(Progress(self.rank, shorten(unstyled(str(message)), 1000)))
 
     def collective(
         self, name: str, ranks: Iterable[int] | None = None

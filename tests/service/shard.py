@@ -111,6 +111,14 @@ class Shard:
             self.total(0)
         return steps
 
+    def slow_and_then_hung(self, hang, gate):
+        """Rank 1 is a straggler until the file `hang` exists. Then rank 0 waits for `gate`."""
+        while not self.ctx.tp.all_reduce(torch.tensor([float(Path(hang).exists())])):
+            time.sleep(0.02 + 0.04 * (self.ctx.rank == 1))
+        if self.ctx.rank == 0:
+            wait_for_file(gate)
+        return self.total(0)
+
     def nothing(self):
         yield None
 

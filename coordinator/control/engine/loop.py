@@ -176,6 +176,11 @@ class CoordinatorLoop:
             return reply.inspection._on_standby() if on_standby else reply.inspection
         status = self.status()
         bare = Activity(status.group, status.state, status.phase, len(status.ranks))
+        placed = [each for each in status.ranks if each.host and each.pid]
+        bare = bare._replace(
+            hosts={each.rank: str(each.host) for each in placed},
+            pids={each.rank: each.pid or 0 for each in placed},
+        )
         return Inspection({}, bare._replace(note=self.error.summary if self.error else ""))
 
     # On the coordinator's thread

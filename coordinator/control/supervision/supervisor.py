@@ -218,6 +218,17 @@ class ServedSupervisor(Supervisor):
         """The current group's worker, which `replace` changes."""
         return self._runner.worker
 
+    def outlook(self) -> dict[str, Any]:
+        """JSON-ready: the groups that are in reserve, and when or whether another will start."""
+        machine = self._runner.machine
+        has_failed = self.status().state == "failed"
+        return {
+            "standbys": [each.to_dict() for each in self.standbys],
+            "standbys_wanted": machine.standby,
+            "restart_in": machine.restart_in(self._runner.loop.time()) if has_failed else None,
+            "gave_up": machine.gave_up,
+        }
+
     def pipelined(self) -> SupervisorCalls:
         """A view whose calls go to the ranks as they come, and do not outlive their group."""
         return SupervisorCalls(

@@ -7,8 +7,8 @@ elsewhere: by a straggler in another group, or by the stage before it. A straggl
 one of several stretches in a row, so that one checkpoint or one slow batch names nobody.
 """
 
-from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections import ChainMap, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from statistics import median_high, median_low
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ _LEAST_COLLECTIVES = 3
 _LEAST_SHARE = 0.1
 #: Less than this is the order in which a call reaches the ranks, or a collective releases them.
 _LEAST_PER_CALL, _LEAST_PER_COLLECTIVE = 0.002, 0.0001
+#: A straggler that has itself been held up for this long is named no more.
+_LEAST_HOLDUP = 0.9
 
 
 class WaitSample(NamedTuple):
@@ -153,6 +155,14 @@ def _late(
     return found
 
 
+def _held_up(old: WaitSample, new: WaitSample) -> list[int]:
+    """The ranks that have stood in a wait all this time, while some other rank has not waited."""
+    if (window := _work_between(old, new)) < _LEAST_HOLDUP or _has_gone_on(old, new):
+        return []
+    shares = {r: (now.seconds - old.totals[r].seconds) / window for r, now in new.totals.items()}
+    return [r for r, share in shares.items() if share > 0.9] if min(shares.values()) < 0.1 else []
+
+
 class _SlidingWindow:
     def __init__(self, scale: _Scale, start: WaitSample, stage_of: Callable[[int], int]) -> None:
         self._scale, self._start, self._stage_of = scale, start, stage_of
@@ -184,6 +194,7 @@ class StragglerDetector:
         """Ranks of different pipeline stages do different work, and are not compared."""
         self._stage_of = stage_of
         self._windows: list[_SlidingWindow] = []
+        self._recent: deque[WaitSample] = deque(maxlen=3)
 
     def observe(self, sample: WaitSample) -> None:
         """Every sample has the same ranks."""
@@ -191,6 +202,14 @@ class StragglerDetector:
             self._windows = [_SlidingWindow(scale, sample, self._stage_of) for scale in _SCALES]
         for window in self._windows:
             window.observe(sample)
+        self._recent.append(sample)
+        self.clear(_held_up(self._recent[0], sample))
+
+    def clear(self, ranks: Iterable[int]) -> None:
+        """They are named again at their next late stretch, which continues the earlier ones."""
+        for rank in ranks:
+            for window in self._windows:
+                window.found.pop(rank, None)
 
     def stragglers(self) -> tuple[Straggler, ...]:
         """By rank, each over the shortest window that shows it."""

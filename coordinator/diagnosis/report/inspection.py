@@ -19,6 +19,9 @@ from .text import describe_live_stacks, describe_notes
 _SCREEN = 23
 #: Of waits, stragglers and notes each, on one screen.
 _FEW = 3
+_LASTING = 1.0
+#: By the group's state: what a rank that gives no evidence is doing.
+_UNSEEN = {"starting": "is starting", "failed": "was stopped", "closed": "has ended"}
 
 
 class _SharedWait(NamedTuple):
@@ -91,7 +94,7 @@ class Inspection:
         ]
         return {
             "format": REPORT_FORMAT,
-            **activity.summary(),
+            **activity._replace(note=activity.note or self._holdup()).summary(),
             "screen": self._text(whole=False),
             "awaited": sorted(self._awaited),
             "waits": [each.to_dict() for each in self._shared_waits],
@@ -101,16 +104,25 @@ class Inspection:
             "ranks": list(map(self._row, range(activity.size))),
         }
 
+    def _holdup(self) -> str:
+        """Somebody is awaited at every moment, so only a wait that lasts counts."""
+        lasts = any(each.seconds >= _LASTING for each in self._shared_waits)
+        return f"waiting for {name_ranks(self._awaited)}" if lasts and self._awaited else ""
+
     def _row(self, rank: int) -> dict[str, Any]:
         activity, seen = self._activity, self._evidence.get(rank)
+        output = seen and next(filter(str.strip, reversed(seen.output)), None)
         return {
             "rank": rank,
             "host": activity.hosts.get(rank),
             "pid": activity.pids.get(rank),
-            "doing": seen and doing(self._waits, rank),
+            "doing": doing(self._waits, rank)
+            if seen
+            else _UNSEEN.get(activity.state, "is not seen"),
             "memory": seen and seen.memory,
-            "waited": activity.waited.get(rank, 0.0),
-            "last_output": seen and next(filter(str.strip, reversed(seen.output)), None),
+            "waited": activity.waited.get(rank) if seen else None,
+            "recorded": seen and seen.log is not None,
+            "last_output": output and printable(output),
         }
 
     @cached_property
@@ -160,8 +172,10 @@ class Inspection:
 
     def _unseen(self) -> Iterator[str]:
         activity = self._activity
+        if blind := [rank for rank, seen in self._evidence.items() if seen.view and not seen.log]:
+            yield f"the operations of {name_ranks(blind)} are not recorded"
         missing = activity.pids.keys() - self._evidence.keys()
-        if missing and activity.state != "failed":
+        if missing and activity.state not in ("failed", "closed"):
             hosts = ", ".join(sorted({activity.hosts[rank] for rank in missing}))
             yield f"no answer from the agent of {name_ranks(missing)}, on {shorten(hosts, 60)}"
 

@@ -11,6 +11,9 @@ from ..commands import Emit
 from ..inspections import Inspector, Round
 from ..step_tracker import StepTracker
 
+#: A group that has been idle for this long has no straggler.
+_IDLE = 5.0
+
 
 class StragglerMonitor:
     def __init__(
@@ -27,6 +30,8 @@ class StragglerMonitor:
 
     def tick(self, now: float) -> None:
         steps = self._steps
+        if not steps.pending and now - steps.idle_since >= _IDLE:
+            self._judge.clear_stragglers()
         if now >= self._next and self._idle_after != steps.count:
             self._next, self._idle_after = math.inf, None if steps.pending else steps.count
             self._inspector.ask(now, Depth.TOTALS, partial(self._sampled, now))

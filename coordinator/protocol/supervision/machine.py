@@ -95,6 +95,10 @@ class SupervisorMachine:
     def max_restarts(self) -> float:
         return self._policy.max_restarts
 
+    def restart_in(self, now: float) -> float | None:
+        """The rest of the back-off, while there is no current group and another will start."""
+        return None if self.current or self.stopping else max(self._restart_at - now, 0.0)
+
     def with_role(self, role: GroupRole) -> list[SupervisedGroup]:
         """Those that are not ending, the furthest along first."""
         found = (each for each in self.groups.values() if each.role is role and each.stage)

@@ -42,14 +42,16 @@ def build_app(admission: Admission, live: LiveView) -> ASGIApp:
         return json_reply(data, 200 if ready else 503)
 
     async def status(request: Request) -> Response:
+        await live.next_failure(request.query_params.get("after", ""))
         last_error = admission.supervisor.last_error
         extras = {
             "worker": admission.worker.reference,
             "restarts": admission.supervisor.restarts,
-            "standbys": [each.to_dict() for each in admission.supervisor.standbys],
+            "recorded": admission.settings.spec.record,
             "in_flight": len(admission.in_flight()),
             "last_error": last_error and last_error.to_dict(),
-            "failures": list(live.failures),
+            **live.history(),
+            **live.outlook(),
         }
         return json_reply(admission.status().to_dict() | extras)
 
