@@ -44,7 +44,7 @@ def _launcher_kind(item):
 
 def _why_left_out(item):
     if item.get_closest_marker("long") and not item.config.getoption("long"):
-        return "repeats others at greater size or in further settings; add --long"
+        return "is slow, and tries a further size or setting; add --long"
     if item.config.getoption("fast") and _launcher_kind(item) != "local":
         return "needs a launcher other than Local; drop --fast"
     return None

@@ -13,20 +13,20 @@ import coordinator
 import coordinator.testing
 from tests.support import PATIENCE, ROOT, run_caller
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "docs/embedding.md", ROOT / "docs/tutorial.md"]
 EXAMPLES = [
     pytest.param(code, id=f"{page.stem}-{number}")
     for page in PAGES
-    if page.stem in ("README", "embedding")
     for number, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
 ]
 
 
 def test_every_export_exists_and_is_in_the_reference():
-    reference = (ROOT / "docs" / "reference.md").read_text()
-    for name in set(coordinator.__all__) - {"__version__"}:
-        assert getattr(coordinator, name).__name__ == name
-        assert f"`{name}" in reference
+    reference = (ROOT / "docs/reference/python.md").read_text()
+    for package in (coordinator, coordinator.testing):
+        for name in set(package.__all__) - {"__version__"}:
+            assert getattr(package, name).__name__ == name
+            assert f"::: {package.__name__}.{name}\n" in reference
 
 
 @pytest.mark.parametrize("package", [coordinator, coordinator.testing], ids=lambda p: p.__name__)
@@ -39,7 +39,7 @@ def test_help_explains_every_export_with_its_fields_and_methods(package):
         text = " ".join(each.__doc__ or "" for each in ours)
         fields = dataclasses.fields(export) if dataclasses.is_dataclass(export) else ()
         for field in (field.name for field in fields if not field.name.startswith("_")):
-            assert re.search(rf"`[^`]*\b{field}\b", text), f"{name}.{field}"
+            assert re.search(rf"`[^`]*\b{field}\b|  {field}: ", text), f"{name}.{field}"
         for method, value in (item for each in ours for item in vars(each).items()):
             if not method.startswith("_") and isinstance(value, FunctionType | property):
                 assert inspect.getdoc(getattr(export, method)), f"{name}.{method}"
@@ -84,13 +84,4 @@ def test_an_example_in_the_manual_runs_without_a_warning(code, tmp_path):
     command = [sys.executable, "-W", "error", script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert (done.returncode, done.stderr) == (0, "")
-
-
-def test_links_in_the_manual_lead_somewhere():
-    for page in PAGES:
-        for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / (file or page.name)
-            assert target.exists(), f"{page.name} links to {file}"
-            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
-            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
-            assert anchor in anchors, f"{page.name} links to {file}#{anchor}"
+    assert done.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)

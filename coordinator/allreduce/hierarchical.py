@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..model.errors import PeerLost
-from ..system.torch_timeout import as_timeout
+from ..system.clock import as_timeout
 from . import signature
 from .arena import HALVES, Arena, add_in_order
 from .reducer import Reducer

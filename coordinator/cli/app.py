@@ -24,7 +24,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="Exit status: 0 success, 1 the group failed, 2 wrong usage, 130 interrupted.",
+    epilog="A TIME is seconds, a length such as 250ms or 1h30m, or inf. The exit status is 1 if "
+    "the group failed or output was lost, 2 for wrong usage, and 128 + N after signal N.",
 )
 
 #: What a command needs for itself. With fewer it would fail at some arbitrary point.
@@ -39,13 +40,13 @@ def _flag(help: str, *names: str) -> Any:
     return Option(False, *names, help=help)
 
 
-_RANKS = _option("N", "Ranks in all.", "-n", "--ranks")
+_RANKS = _option("N", "The number of ranks on all nodes together.", "-n", "--ranks")
 _RAY = _option("ADDRESS", "Run on this Ray cluster: HOST:PORT, auto or local.", "--ray")
 _INTERFACE = _option("NAME", "The network interface between hosts, such as eth0.")
 _SHARE_GPUS = _flag("Allow more ranks than GPUs on a host, for development.", "--share-gpus")
 _HOSTS = _option("ADDRESS", "Listen at HOST:PORT for nodes that run `coordinator join`.", "--hosts")
-_NODES = _option("N", "With --hosts: the nodes, with this one.")
-_JOB_ID = _option("ID", "All nodes must give the same.", default="none")
+_NODES = _option("N", "With --hosts: the number of nodes, this one included.")
+_JOB_ID = _option("ID", "The job's name, which all nodes must share.", default="none")
 _PER_NODE = _option("N", "Ranks on this node: a number, gpu, cpu or auto.")
 _TOKEN_FILE = _option(
     "FILE", "The nodes' secret. [default: $COORDINATOR_TOKEN, or ~/.coordinator/token]"
@@ -93,17 +94,17 @@ def check(
     dp: int = _option("N", "Data-parallel size.", default=1),
     device: str = _option("KIND", "auto, cpu or cuda.", default="auto"),
     share_gpus: bool = _SHARE_GPUS,
-    dtype: str | None = _option("NAME", "A dtype to try on it."),
+    dtype: str | None = _option("NAME", "A dtype to try on the device."),
     custom_all_reduce: str = _option("MODE", "auto, always, require or off.", default="auto"),
     ray: str | None = _RAY,
-    ranks_per_node: int | None = _option("N", "With --ray."),
+    ranks_per_node: int | None = _option("N", "With --ray: the ranks on each node."),
     hosts: str | None = _HOSTS,
     nnodes: int | None = _NODES,
     job_id: str = _JOB_ID,
     token_file: Path | None = _TOKEN_FILE,
     interface: str | None = _INTERFACE,
     timeout: str | None = _option(
-        "TIME", "For each phase. [default: 2m, or 5s for an injected hang]"
+        "TIME", "The limit for each phase. [default: 2m, or 5s for an injected hang]"
     ),
     inject: list[str] | None = _option(
         "KIND:RANK:PHASE",
@@ -137,30 +138,38 @@ def check(
 def run(
     ctx: typer.Context,
     script: str = Argument(help="A Python file; with -m a module; with --no-python a program."),
-    args: list[str] | None = Argument(None, help="Passed to it."),
+    args: list[str] | None = Argument(None, help="The script's own arguments."),
     ranks: int | None = _RANKS,
     nproc_per_node: str | None = _PER_NODE,
     nnodes: str | None = _option(
-        "N|MIN:MAX", "Nodes. Without --ray, run this on each. [default: the Slurm step's, or 1]"
+        "N|MIN:MAX",
+        "The number of nodes. Without --ray, run this on each. [default: the Slurm step's, or 1]",
     ),
     token_file: Path | None = _TOKEN_FILE,
     module: bool = _flag("The script names a module.", "-m", "--module"),
     ray: str | None = _RAY,
-    device: str | None = _option("KIND", "cuda reserves and checks a GPU per rank; cpu does not."),
+    device: str | None = _option("KIND", "With cuda, a GPU is reserved and checked for each rank."),
     share_gpus: bool = _SHARE_GPUS,
     interface: str | None = _INTERFACE,
     env: list[str] | None = _option(
-        "NAME[=VALUE]", "A variable for the ranks; alone, with its value here."
+        "NAME[=VALUE]", "Set a variable for the ranks. A name alone takes its value from here."
     ),
-    max_restarts: int = _option("N", "Runs after a failure.", default=0),
-    timeout: str = _option("TIME", "Total time for each run of the script.", default="inf"),
-    deadlock: str | None = _option("TIME", "Before a deadlock is called; inf: never."),
-    stall: str = _option("TIME", "For ranks to wait while no operation completes.", default="inf"),
+    max_restarts: int = _option("N", "How often to run it again after a failure.", default=0),
+    timeout: str = _option("TIME", "The limit on each run of the script.", default="inf"),
+    deadlock: str | None = _option(
+        "TIME",
+        "How long ranks may wait for one that has finished; inf ends no deadlock. [default: 3s]",
+    ),
+    stall: str = _option(
+        "TIME", "How long ranks may wait while no operation completes.", default="inf"
+    ),
     report: Path | None = _option("FILE", "Save the JSON report of a failure or an interrupt."),
-    no_record: bool = _flag("Keep no operation log.", "--no-record"),
-    all_reduce: str = _option("MODE", "always: sum CPU tensors in shared memory.", default="off"),
-    grace: str = _option("TIME", "From a signal to SIGKILL, when ending ranks.", default="30s"),
-    preload: list[str] | None = _option("MODULE", "Import it once for all ranks."),
+    no_record: bool = _flag("Keep no operation log, and so find no deadlock.", "--no-record"),
+    all_reduce: str = _option(
+        "MODE", "With always, CPU tensors are summed in shared memory.", default="off"
+    ),
+    grace: str = _option("TIME", "How long ranks have to save after a signal.", default="30s"),
+    preload: list[str] | None = _option("MODULE", "Import this module once for all ranks."),
 ) -> None:
     """Run a script written for torchrun, under supervision."""
     from .job.run import RunOptions, read_and_run
@@ -176,7 +185,7 @@ def join(
     node_rank: int | None = _option("N", "This node's number, from 1. [default: by host name]"),
     nproc_per_node: str | None = _PER_NODE,
     local_addr: str | None = _option("HOST", "Where the other nodes reach this one."),
-    timeout: str = _option("TIME", "For the coordinating node to come up.", default="10m"),
+    timeout: str = _option("TIME", "How long to wait for the coordinating node.", default="10m"),
 ) -> None:
     """Run ranks for a `Hosts` launcher on another node, and exit with its job's status."""
     from ..job.run import join_job
@@ -193,9 +202,9 @@ def join(
 def serve(
     config: Path = Argument(help="A TOML file."),
     only_check: bool = _flag("Validate it and start nothing.", "--check"),
-    host: str | None = _option("ADDRESS", "In place of http.host."),
-    port: int | None = _option("N", "In place of http.port."),
-    token_file: Path | None = _option("FILE", "In place of http.token_file."),
+    host: str | None = _option("ADDRESS", "Overrides http.host."),
+    port: int | None = _option("N", "Overrides http.port."),
+    token_file: Path | None = _option("FILE", "Overrides http.token_file."),
     ray: str | None = _RAY,
     hosts: str | None = _HOSTS,
     nnodes: int | None = _NODES,
@@ -226,7 +235,7 @@ def serve(
 def watch(
     command: list[str] = Argument(help="A launcher or a rank, with its arguments."),
     kill: bool = _flag("End the job at a proven deadlock, or at --stall.", "--kill"),
-    stall: str | None = _option("TIME", "For ranks to wait while no operation completes."),
+    stall: str | None = _option("TIME", "How long ranks may wait while no operation completes."),
     report: Path | None = _option("FILE", "Save the JSON report of a failure."),
 ) -> None:
     """Run a job under its own launcher, and say why it hangs or fails."""
@@ -249,11 +258,13 @@ def ps(as_json: bool = _flag("Print a JSON list.", "--json")) -> None:
 
 @app.command()
 def inspect(
-    pid: int | None = Argument(None, min=1, help="Of the caller or any rank. [default: the only]"),
+    pid: int | None = Argument(
+        None, min=1, help="The pid of the command or of any rank. [default: the only group]"
+    ),
     group: str | None = _option("ID", "One group, where a process has several."),
     as_json: bool = _flag("Print one JSON object, with all the evidence.", "--json"),
     whole: bool = _flag("Show every stack, even past one screen.", "--all"),
-    watch: bool = _flag("Again every second, until the process ends.", "--watch"),
+    watch: bool = _flag("Repeat every second, until the process ends.", "--watch"),
     trace: Path | None = _option("FILE", "Write every rank's recent operations, for Perfetto."),
 ) -> None:
     """Show what a running group is doing, and who waits for whom. It harms nothing."""

@@ -144,7 +144,9 @@ class AttemptsAcrossNodes(Attempts):
         return (own if seating.runs_ranks else {}) | {each: str(each) for each in seating.nodes}
 
     def _note_failure(self, error: GroupError, tasks: list[NodeTask]) -> None:
-        """A node is blamed only if all of the culprits are its own."""
+        """A node is blamed only if all of the culprits are its own, and it may be at fault."""
+        if error.kind in (FailureKind.DEADLOCK, FailureKind.MISMATCH):
+            return
         starts = itertools.accumulate((task.ranks for task in tasks), initial=0)
         for node, (first, end) in zip(self._seated(), itertools.pairwise(starts), strict=True):
             if error.ranks and all(first <= rank < end for rank in error.ranks):

@@ -41,11 +41,20 @@ class CallError(CoordinatorError):
 
 
 class GroupError(CoordinatorError):
-    """The group failed. `summary`, the first line of the text, is the cause; `hints` is advice.
+    """The group has failed, and its ranks have been ended. `str()` gives the whole report.
 
-    `kind` says how, `phase` when, and `ranks` who: empty if the evidence names nobody. `host`,
-    `exit_code` and `signal` are set where they apply. `survivors` are pids that outlived SIGKILL.
-    `__cause__` is the rank's own exception, or a stand-in with its text.
+    Its `__cause__` is the rank's own exception, or a stand-in if that can't be rebuilt here.
+
+    Attributes:
+        summary: The cause, which is the report's first line.
+        kind: How the group failed.
+        phase: When it did: in a phase of the start, or in "call", "idle", "drain" or "close".
+        ranks: The culprits. It is empty if the evidence names nobody.
+        host: The host that the failure was on, where that applies.
+        exit_code: The culprit's exit status, if it exited.
+        signal: The signal that killed the culprit, if one did.
+        survivors: The pids of any processes that outlived SIGKILL.
+        hints: Advice that the evidence supports.
     """
 
     def __init__(
@@ -100,7 +109,11 @@ class GroupError(CoordinatorError):
 
 
 class PeerLost(RuntimeError):
-    """Raised on a rank that lost a peer or its group. Such a rank is a victim, not a culprit."""
+    """Raised on a rank that has lost a peer or its group.
+
+    Let it propagate, since it marks the rank as a victim and not a culprit. So do torch's own
+    errors about a lost peer, and any error that is raised while one is being handled.
+    """
 
 
 class Unanimous(Exception):

@@ -51,13 +51,20 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Timeouts:
-    """Limits in seconds; `math.inf` means none. Raises `SpecError` for a bad one.
+    """A group's time limits, in seconds. `math.inf` means none, and a bad one raises `SpecError`.
 
-    `phase` (by name, `phases`) and `call` limit the time without progress, `collective` is torch's
-    own timeout, and `drain` limits the drain and then the close. `heartbeat` limits a silent host
-    or a stopped rank. `grace` lies between SIGTERM and SIGKILL. `deadlock` is how long ranks may
-    wait for one that has finished, and `stall` how long they may wait for any while no operation
-    completes.
+    Attributes:
+        phase: How long a phase of the start may go without progress. A rank makes progress by
+            ending the phase or by calling `ctx.progress`.
+        phases: The same for single phases, by name. The `worker` phase has 1800 unless you name it.
+        call: How long a running call may go without progress.
+        collective: torch's own timeout on the process groups that we make; at most 20 days.
+        drain: The limit on waiting for unfinished calls and messages, and then again on the close.
+        heartbeat: How long a host may be silent, or a rank be stopped by a signal.
+        grace: The time from SIGTERM to SIGKILL when the group is aborted.
+        deadlock: How long ranks may wait for one that has finished. Infinity turns off every
+            verdict of a deadlock.
+        stall: How long ranks may wait for others while no operation completes.
     """
 
     phase: float = 300
@@ -91,15 +98,28 @@ class Timeouts:
 class GroupSpec:
     """The shape and settings of a group. Raises `SpecError` for a bad field.
 
-    `world_size` defaults to `tensor_parallel * pipeline_parallel * data_parallel`; given alone, all
-    ranks form one tensor-parallel group. Each rank takes a `device`, makes `dtype` torch's default,
-    is seeded with `seed`, and gets `env`: a mapping, or a function of the rank.
-
-    `process_group` "private" leaves torch's default group alone, and "none" makes no groups.
-    `custom_all_reduce` chooses the fast path, which with "always" torch's own all-reduce takes too.
-    `interface` is the network to use, and `timeouts` has the limits.
-    `driver_rank` lives in the caller. `share_gpus`, for development, allows more ranks than GPUs.
-    `record=False` turns the operation log off, and with it deadlock verdicts and `recover=`.
+    Attributes:
+        world_size: The number of ranks, up to 65,536; by default the product of the next three.
+            If it is given alone, all ranks form one tensor-parallel group.
+        tensor_parallel: The size of each `ctx.tp`, whose ranks are consecutive.
+        pipeline_parallel: The size of each `ctx.pp`.
+        data_parallel: The size of each `ctx.dp`. A rank's number is `(dp * PP + pp) * TP + tp`.
+        device: With "auto", each rank takes a GPU if torch sees any, and otherwise the CPU.
+        dtype: Becomes torch's default dtype before the worker is built.
+        seed: Seeds torch, NumPy and `random` on every rank before the worker is built.
+        process_group: With "default", the ranks form torch's default group. "private" makes the
+            groups in `ctx` and leaves the default one alone, and "none" makes no group.
+        custom_all_reduce: Chooses whether sums go through shared memory. "auto" does so for
+            `ctx.tp.all_reduce` where it can, "always" also for torch's own all-reduce, "require"
+            fails the start where it can't, and "off" never does.
+        timeouts: The time limits.
+        env: Further variables for the ranks, each under 128 KiB: a mapping, or a function that
+            takes a rank and returns one.
+        interface: The network interface to use on every host.
+        driver_rank: This rank runs on a thread of the caller, and not in a process of its own.
+        share_gpus: Allows more ranks than GPUs, for development.
+        record: Keeps the operation log. Without it, no deadlock or mismatch is found, and neither
+            `recover=` nor `Timeouts.stall` works.
     """
 
     world_size: int = _UNSET
@@ -193,9 +213,10 @@ def env_for(spec: GroupSpec, rank: int) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Phase:
-    """A start-up step of the caller's, called `name`: `run(ctx)`, plain or async, on every rank.
+    """A step that you add to the start. Every rank calls `run(ctx)`, which may be async.
 
-    It comes `before` or `after` a phase named so, and by default last. Raises `SpecError`.
+    Reports call it `name`. It comes `before` or `after` the phase that you name there, and by
+    default last. A bad argument raises `SpecError`.
     """
 
     name: str

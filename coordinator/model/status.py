@@ -25,11 +25,20 @@ EventKind = Literal[
 
 @dataclass(frozen=True)
 class Event:
-    """What `on_event` gets: its `kind` (more may be added), and its `time` since the epoch.
+    """Something that has happened in a group. `on_event` gets each one, in order.
 
-    `phase`, `rank` and `message` are set where they apply, and `error` for the kind "failed".
-    `details` has lines that go with a "waiting" message, such as the stacks of who is awaited.
-    `group` is the id of the group, and `standby` says that it is not a supervisor's current one.
+    Attributes:
+        kind: One of "phase_started", "phase_finished", "progress", "waiting", "notice",
+            "straggler", "standby", "takeover", "replaced", "ready", "draining", "closed" and
+            "failed". More may be added.
+        time: Seconds since the epoch.
+        phase: The phase that the group was in, where that applies.
+        rank: The rank that it is about, if there is one.
+        message: One line for a person to read.
+        error: The failure, for the kind "failed".
+        details: Further lines, such as the stacks of the ranks that are awaited.
+        group: The group's id.
+        standby: Whether it comes from a supervisor's group other than the current one.
     """
 
     kind: EventKind
@@ -45,11 +54,18 @@ class Event:
 
 @dataclass(frozen=True)
 class RankStatus:
-    """One `rank`: its `host`, `pid`, `device` and last `progress` message, each None until known.
+    """What is known of one rank. A field is None until it is known.
 
-    `free_memory` is the device's, in bytes, during the `device` phase. `timings` has the seconds
-    from the start of each phase until this rank ended it. `waited` is the seconds that it has spent
-    waiting for other ranks, as of the last half second.
+    Attributes:
+        rank: Its number.
+        host: The name of its host.
+        pid: Its process id on that host.
+        progress: Its last message from `ctx.progress`.
+        device: Its device, such as "cuda:0".
+        free_memory: The bytes that were free on that device during the `device` phase.
+        timings: By phase, the seconds from the phase's beginning until this rank ended it.
+        waited: The seconds that it has spent waiting for other ranks, as of the last half second.
+            It stays 0 if operations are not recorded.
     """
 
     rank: int
@@ -64,14 +80,23 @@ class RankStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """A snapshot: the `group`'s id, its `state`, its `phase`, its `error` if any, and its `ranks`.
+    """A snapshot of a group.
 
-    `phases` lists the start-up phases, and `timings` the seconds that each finished one took.
-    `all_reduce` is the path behind `ctx.tp.all_reduce`, and `all_reduce_reason` why it is not the
-    fast one. `dropped_lines` counts lines of the ranks' output that could not be written.
-    `stragglers` has the share of the others' time that each straggler costs, by rank. A standby
-    that is `parked` waits ahead of `phase`. With `custom_all_reduce="always"`, `all_reduce_share`
-    is the share of torch's all-reduces that took the fast path, as of the last half second.
+    Attributes:
+        group: The group's id.
+        state: "starting", "ready", "draining", "closed" or "failed".
+        phase: The phase of the start that it is in; later "idle", "call", "drain" or "close".
+        error: Its failure, if it has failed.
+        ranks: What is known of each rank.
+        phases: The names of the start's phases, in order.
+        timings: The seconds that each finished phase took.
+        all_reduce: The way that `ctx.tp.all_reduce` takes, such as "shared_memory" or "gloo".
+        all_reduce_reason: Why that is not the fast path, if it is not.
+        dropped_lines: The lines of the ranks' output that could not be written.
+        stragglers: For each straggler, the share of the other ranks' time that it costs.
+        parked: Whether it is a standby that waits ahead of `phase`.
+        all_reduce_share: With `custom_all_reduce="always"`, the share of torch's all-reduces that
+            took the fast path, as of the last half second.
     """
 
     group: str

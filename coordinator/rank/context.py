@@ -19,9 +19,10 @@ T = TypeVar("T")
 
 
 class Communicators:
-    """The world, or one tensor, pipeline or data group: its `ranks`, `size`, and our `rank` in it.
+    """A set of ranks that communicate: `ctx.world`, `ctx.tp`, `ctx.pp` or `ctx.dp`.
 
-    `group` is on the ranks' device and `cpu_group` on gloo, from the phase that makes them.
+    `ranks` lists its members, `size` counts them, and `rank` is this rank's place among them.
+    `group` is torch's process group for them on their device, and `cpu_group` is one on gloo.
     """
 
     group: "dist.ProcessGroup"
@@ -59,11 +60,21 @@ class Communicators:
 
 
 class RankContext:
-    """One rank's view of its group: its `rank` of `world_size`, and `local_rank` on its host.
+    """One rank's view of its group. Workers, phases and called functions get it as `ctx`.
 
-    `world`, `tp`, `pp` and `dp` are its communicators, and `peers` sends messages. `store` and
-    `device` exist from the `preflight` and `device` phases on. `worker` is this rank's instance,
-    and `state` a dict that phases and calls share.
+    Attributes:
+        rank: This rank's number.
+        world_size: The number of ranks.
+        local_rank: This rank's number on its host.
+        world: All ranks.
+        tp: The ranks of this one's tensor-parallel group.
+        pp: The ranks of this one's pipeline.
+        dp: The ranks of this one's data-parallel group.
+        peers: Sends messages to other ranks.
+        store: A client of the group's store, from the `preflight` phase on.
+        device: This rank's device, from the `device` phase on.
+        worker: This rank's instance of the worker.
+        state: A dict that this rank's phases and calls share.
     """
 
     rank: int
@@ -90,7 +101,7 @@ class RankContext:
         self.state: dict[Any, Any] = {}
 
     def progress(self, message: str) -> None:
-        """Show `message` to the user, and restart the deadline of the current phase or call."""
+        """Shows up to 1,000 characters, and restarts the time limit of the phase or call."""
         self._send(Progress(self.rank, shorten(unstyled(str(message)), 1000)))
 
     def collective(

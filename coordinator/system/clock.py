@@ -1,7 +1,8 @@
-"""The clock that deadlines run on, and the time in a log."""
+"""Time: the clock that deadlines run on, and times as a log and as torch take them."""
 
 import time
 from collections.abc import Callable
+from datetime import timedelta
 
 
 class AwakeClock:
@@ -27,3 +28,8 @@ def dated(text: str, on_terminal: bool) -> str:
     """For a log, the first line ends with the time, so that it still begins as readers expect."""
     first, newline, rest = text.partition("\n")
     return text if on_terminal else f"{first} [{time.strftime('%F %T %z')}]{newline}{rest}"
+
+
+def as_timeout(seconds: float) -> timedelta:
+    """A limit in the form that torch takes, which has no "never" and overflows on much more."""
+    return timedelta(seconds=min(seconds, 20 * 86400))

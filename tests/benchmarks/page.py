@@ -1,4 +1,4 @@
-"""Writes measured rows into the table in docs/performance.md, and draws its chart from that."""
+"""Writes measured rows into the table in docs/performance.md."""
 
 import platform
 import re
@@ -43,32 +43,14 @@ def machine():
 
 
 def write(name, rows):
+    """Renews the rows that the page has. It leaves out those that help nobody to choose."""
+
+    def renewed(match):
+        cells = (each.split("|") for each in match[2].splitlines())
+        shown = {(each[1], each[3].partition(":")[0]) for each in cells}
+        kept = [row for row in rows if (row.name, row.peer_name if row.peer else "") in shown]
+        assert len(kept) == len(shown), f"{name} has not measured all of {shown}"
+        return section(name, kept)
+
     text = re.sub(r"(?m)^Measured on .*", lambda _: machine(), PAGE.read_text())
-    text, found = re.subn(_SECTION.format(name), lambda _: section(name, rows), text)
-    assert found, f"the table has no section named {name}"
-    PAGE.write_text(text)
-    draw(text)
-
-
-def draw(text):
-    """One bar for each row that has a peer."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter
-
-    with_peer = re.compile(r"(?m)^\|([^|]+)\|[^|]+\|([^|]+): [^|]+\|([\d.,]+)x\|")
-    bars = [
-        (f"{title}: {name}, vs {peer}".replace("`", ""), ratio)
-        for title, rows in re.findall(_SECTION.format(r"\w+"), text)
-        for name, peer, ratio in with_peer.findall(rows)
-    ]
-    ratios = [float(ratio.replace(",", "")) for _, ratio in bars]
-    chart = Figure(figsize=(10, 0.24 * len(bars) + 0.8), layout="constrained")
-    axes, places = chart.subplots(), range(len(bars))
-    drawn = axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color="#2a7ab0")
-    axes.bar_label(drawn, [f"{ratio}x" for _, ratio in bars], padding=3, fontsize=8)
-    axes.set_yticks(places, [label for label, _ in bars], fontsize=8)
-    axes.set(xscale="log", xlabel="times better than the peer")
-    axes.margins(x=0.1, y=0.01)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
-    axes.invert_yaxis()
-    chart.savefig(PAGE.with_suffix(".png"), dpi=90)
+    PAGE.write_text(re.sub(_SECTION.format(name), renewed, text))

@@ -149,7 +149,7 @@ def test_one_wrong_element_in_one_collective_is_found(start_group):
         ("join a:b", "ADDRESS must be"),
         ("join a --node-rank 0", "0 is the coordinating node"),
         ("run --nnodes many train.py", "--nnodes must be"),
-        ("run --no_python train.py", "the script must be Python"),
+        ("run --no_python train.py", "it is not executable"),
         ("run --master-port", "--master-port needs a value"),
         ("run --nproc-pre-node 2 train.py", "--nproc-per-node"),
         ("run .", "has no __main__.py"),

@@ -92,6 +92,7 @@ def test_nor_is_one_whose_wait_for_it_is_on_another_thread(local):
         assert 2 not in group.inspect().stragglers
 
 
+@pytest.mark.long
 def test_work_without_collectives_clears_it(local):
     with start_blocking(GroupSpec(2), launcher=local) as group:
         group.call(train, 60, slow=[0])
@@ -119,6 +120,7 @@ def undeclared_pipeline(ctx, steps):
     ],
     ids=["declared", "undeclared"],
 )
+@pytest.mark.long
 def test_a_pipelines_bubble_names_nobody(local, spec, job):
     with start_blocking(spec, launcher=local, on_event=(events := Events())) as group:
         group.call(job, 60)

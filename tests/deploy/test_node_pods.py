@@ -64,6 +64,7 @@ def test_a_train_jobs_pods_form_one_group(pod):
     assert [each.output.count("is one of 4") for each in pods] == [2, 2]
 
 
+@pytest.mark.long
 def test_a_leader_and_its_worker_serve_and_stop_together(pod, tmp_path):
     (tmp_path / "token").write_text("secret-token")
     lws = {"LWS_LEADER_ADDRESS": NODE, "LWS_GROUP_SIZE": GROUP["size"]}

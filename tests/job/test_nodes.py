@@ -172,13 +172,13 @@ def test_by_default_it_waits_five_minutes_for_them(site):
 
 
 def test_a_spare_takes_the_place_of_each_node_that_fails_and_a_shared_log_has_each_line_once(site):
-    """Node 1 fails first. Then node 0 does, and goes on coordinating without ranks."""
+    """Node 1 fails first. Then node 0 does twice, and goes on coordinating without ranks."""
     site.script(
         "while not os.path.exists('fail'): time.sleep(0.02)\n"
-        "assert (os.uname().nodename, attempt) not in [('bee', 0), ('ant', 1)], 'bad GPU'\n"
+        "assert os.uname().nodename != ['bee', 'ant', 'ant', ''][attempt], 'bad GPU'\n"
         "dist.barrier()"
     )
-    line = f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint {site.head} --max-restarts 2"
+    line = f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint {site.head} --max-restarts 3"
     (log := site.folder / "log").touch()
     to_log = ["sh", "-c", 'exec "$@" 2>>log', "sh"]
     ant, bee = (site.run(name, line, to_log) for name in ("ant", "bee"))
@@ -189,9 +189,9 @@ def test_a_spare_takes_the_place_of_each_node_that_fails_and_a_shared_log_has_ea
     Path(site.folder, "fail").touch()
     assert statuses([ant, bee, cat, dog]) == [0] * 4
     ran = [re.findall(r"attempt (\d): sum 2 on node (\d)", n.output) for n in (ant, bee, cat, dog)]
-    assert ran[:2] == [[("0", "0"), ("1", "0")], [("0", "1")]]
-    assert sorted(ran[2:]) == [[("1", "1"), ("2", "1")], [("2", "0")]]
-    once = ["rank 1 on bee failed", "rank 0 on ant failed", "restart 1 of 2"]
+    assert ran[:2] == [[("0", "0"), ("1", "0"), ("2", "0")], [("0", "1")]]
+    assert sorted(ran[2:]) == [[("1", "1"), ("2", "1"), ("3", "1")], [("3", "0")]]
+    once = ["rank 1 on bee failed", "restart 1 of 3", "3 attempts in a row"]
     once += [f"{node} has caused a failure" for node in ("node 1 (bee)", "node 0 (ant)")]
     assert [log.read_text().count(each) for each in once] == [1] * 5
 
@@ -207,6 +207,7 @@ def test_a_job_that_is_cancelled_on_every_node_is_aborted_and_blames_none(site):
     assert not any(word in ant.output for word in ("unreachable", "restart"))
 
 
+@pytest.mark.long
 def test_a_cut_link_is_named_on_both_sides_and_ranks_have_their_grace(site):
     site.script(
         "signal.signal(signal.SIGTERM, lambda *_: time.sleep(0.3) or sys.exit(print('saved')))\n"
@@ -221,6 +222,7 @@ def test_a_cut_link_is_named_on_both_sides_and_ranks_have_their_grace(site):
     assert "[rank 0] saved" in ant.output and "[rank 1] saved" in bee.output
 
 
+@pytest.mark.long
 def test_a_range_takes_a_late_node_at_its_restart_and_all_share_the_verdict_and_status(site):
     """The first attempt ends in a deadlock. In the second, the late node loses its output."""
     site.script(

@@ -9,6 +9,8 @@ import subprocess
 import termios
 from pathlib import Path
 
+import pytest
+
 from tests.service.harness import COMMAND, PATIENCE
 
 
@@ -116,6 +118,7 @@ def test_a_terminal_gets_colours_and_prompts_and_is_usable_after_ctrl_c(write):
     assert b"1%\r[rank 1] 2%" in screen.seen
 
 
+@pytest.mark.long
 def test_on_every_node_a_prompt_comes_after_what_its_rank_has_printed(write, monkeypatch):
     write("job.py", 'print("line\\n" * 5000 + "last", end="")\nbreakpoint()\npass')
     monkeypatch.setenv("COORDINATOR_TOKEN", "shared by the two nodes")

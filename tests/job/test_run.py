@@ -51,6 +51,7 @@ DDP = """
 """
 
 
+@pytest.mark.long
 def test_a_ddp_script_sees_and_computes_the_same_as_under_torchrun(write, tmp_path, monkeypatch):
     write("python", f'#!/bin/sh\nCHOSEN=yes exec {sys.executable} "$@"')
     Path("python").chmod(0o755)
@@ -221,11 +222,31 @@ def test_a_script_makes_group_after_group_at_the_port_that_was_asked_for(write, 
     assert done.stderr == "coordinator: --monitor-interval has no effect here\n"
 
 
+def test_a_ranks_own_forks_can_meet_at_its_store(warm, write):
+    write(
+        "forks.py",
+        """
+        import multiprocessing, torch.distributed as dist
+
+        def work(number):
+            dist.init_process_group("gloo", rank=number, world_size=2)
+            dist.barrier()
+            print("met")
+
+        for number in range(2):
+            multiprocessing.get_context("fork").Process(target=work, args=[number]).start()
+        """,
+    )
+    done = warm("run", "--timeout", 60, "forks.py")
+    assert (done.returncode, done.stdout.count("met")) == (0, 2)
+
+
 def test_a_python_exec_that_cannot_run_us_is_named():
     done = run_here("run", "job.py", PYTHON_EXEC="false")
     assert (done.returncode, "PYTHON_EXEC is false" in done.stderr) == (2, True)
 
 
+@pytest.mark.long
 def test_a_script_runs_on_ray(write, ray_cluster):
     write(
         "hello.py",

@@ -78,11 +78,11 @@ def test_the_default_grace_lasts_30_s_and_the_last_line_says_what_became_of_each
     assert run.exit_status() == 128 + signal.SIGTERM
     assert saved() == ["saved0"]
     assert re.search(r'\[rank 2\]   File ".*job.py", line \d+, in <module>', run.output)
-    assert run.lines[-1] == (
+    assert run.lines[-1].startswith(
         "coordinator: after SIGTERM, rank 0 ended in time; "
         "rank 1 was killed when the grace of 30 s ran out; "
         "rank 2 raised OSError: [Errno 28] No space left on device; "
-        "rank 3 exited with status 3; rank 4 was ended by it\n"
+        "rank 3 exited with status 3; rank 4 was ended by it ["
     )
 
 
@@ -105,7 +105,7 @@ def test_signals_spare_a_ranks_children_until_it_has_saved(start):
     run.line_with("heard")
     run.popen.send_signal(number)
     assert run.exit_status() == 128 + number
-    assert f"coordinator: {number.name}: stopping the ranks\n" in run.lines
+    assert f"coordinator: {number.name}: stopping the ranks [" in run.output
     assert "rank 0 is in train (job.py:" in run.line_with("aborted")
     assert not any(map(is_running, family))
     assert Path("checkpoint").read_text() == "last batch"

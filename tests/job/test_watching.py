@@ -80,6 +80,7 @@ def test_without_recording_a_job_runs(job):
     assert job(source, "--no-record").returncode == 0
 
 
+@pytest.mark.long
 def test_a_prompt_without_a_terminal_is_announced_and_may_outlast_the_heartbeats_limit(write):
     write("job.py", HEAD + "dist.get_rank() and breakpoint()\ndist.barrier()")
     options = ["-n", "2", "--stall", "5", "--redirects", "3", "--log-dir", "logs"]

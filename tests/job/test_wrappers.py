@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import textwrap
@@ -109,13 +110,55 @@ def test_a_wrapper_may_get_over_an_error_and_run_helpers_and_a_second_stage(wrap
     assert done.stderr.count("because a second Python has begun init_process_group") == 1
 
 
-def test_the_python_gets_a_signal_once_and_the_wrappers_trap_comes_after_its_save(wrapper, warm):
-    shell = "trap 'kill $child; echo trapped' TERM; $python job.py & child=$!; wait; sleep 0.3"
+def test_the_python_gets_a_signal_once_and_its_shell_only_after_the_save(wrapper, warm):
+    """Rank 0's shell must not reach its next line, and rank 1's trap would signal once more."""
+    shell = """
+        if [ $RANK = 0 ]; then $python job.py; echo done; exit; fi
+        trap 'kill $child; echo trapped; exit' TERM; $python job.py & child=$!; wait; echo done
+    """
     stop = "rank or os.kill(int(os.environ['COMMAND_PID']), signal.SIGTERM); time.sleep(600)"
     done = warm(*wrapper(shell, SAVES, stop))
     assert done.returncode == 128 + signal.SIGTERM
-    own = [line[9:] for line in done.stdout.splitlines() if line.startswith("[rank 1]")]
-    assert own == ["got 15", "saved", "trapped"]
+    seen = [re.findall(rf"\[rank {rank}\] (.*)", done.stdout) for rank in (0, 1)]
+    assert seen == [["got 15", "saved"], ["got 15", "saved", "trapped"]]
+
+
+@pytest.mark.long
+def test_a_warning_that_kills_only_the_shell_fails_nothing(wrapper, warm):
+    source = "dist.barrier(); os.kill(os.getppid(), signal.SIGUSR1); time.sleep(1); print('ended')"
+    done = warm(*wrapper("$python job.py; exit", source))
+    assert (done.returncode, done.stdout.count("ended")) == (0, 2)
+    assert done.stderr.count("job.sh has died of SIGUSR1") == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("shell", "source"),
+    [
+        (
+            "$python job.py; status=$?; [ $RANK = 1 ] && sleep 600; exit $status",
+            """
+            dist.barrier()
+            if rank: raise ValueError("bad shard")
+            try: dist.barrier()
+            except RuntimeError: sys.exit(1)
+            """,
+        ),
+        (
+            "$python job.py; exit",
+            """
+            import threading; dist.barrier()
+            if rank: threading.Timer(600, print).start(); raise ValueError("bad shard")
+            dist.barrier()
+            """,
+        ),
+    ],
+    ids=["its victim exits with a status", "a thread keeps it from exiting"],
+)
+def test_a_python_that_has_raised_is_named_although(wrapper, warm, shell, source):
+    command, *rest = wrapper(shell, source)
+    assert warm(command, "--grace", 1, *rest).returncode == 1
+    assert (report()["ranks"], "bad shard" in report()["summary"]) == ([1], True)
 
 
 @pytest.mark.long

@@ -109,6 +109,7 @@ def test_a_reload_brings_new_code_and_lets_a_stream_end(service, folder):
         ("worker_args.typo = 1\n", "can't be called with"),
     ],
 )
+@pytest.mark.long
 def test_a_reload_that_fails_changes_nothing(service, folder, text, words):
     before = service.status()["group"]
     write_config(folder, text + CONFIG)

@@ -29,26 +29,27 @@ def blocks(language, *pages):
 
 
 def commands(*pages):
-    found = re.findall(r"(?m)(?:^coordinator|slurm\.sh) (.*)", "".join(blocks("sh", *pages)))
+    text = "".join(blocks("sh", *pages))
+    found = re.findall(
+        r"(?m)(?:^coordinator|^srun .* coordinator|slurm\.sh) ([a-z]+\b.*?)(?: &)?$", text
+    )
     return list(dict.fromkeys(found))
 
 
-LINES = commands("command-line")
+LINES = [line for line in commands("torchrun", "testing") if "--no-python" not in line]
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("line", [line for line in LINES if "--ray" not in line])
+@pytest.mark.parametrize("line", LINES)
 def test_a_command_for_one_host_runs(line, tmp_path):
-    (tmp_path / "package").mkdir()
-    for script in ("train.py", "package/train.py"):
-        (tmp_path / script).write_text(TRAIN)
+    (tmp_path / "train.py").write_text(TRAIN)
     done = coordinator(*shlex.split(line), cwd=tmp_path)
-    status, words = (1, "rank 2 .* SIGSEGV") if "--inject" in line else (0, "on 4|4 ranks started")
+    status, words = (1, "rank 2 .* SIGSEGV") if "--inject" in line else (0, "on 4")
     assert done.returncode == status, done.stderr
     assert re.search(words, done.stdout + done.stderr)
 
 
-@pytest.mark.parametrize("line", commands("command-line", "deploy", "nodes"))
+@pytest.mark.parametrize("line", commands(*(page.stem for page in sorted(ROOT.glob("docs/*.md")))))
 def test_a_command_has_real_options(line):
     name, *words = shlex.split(line)
     with typer.main.get_command(app).commands[name].make_context(name, words) as parsed:

@@ -61,5 +61,6 @@ def test_random_faults_against_a_supervisor_cost_no_request():
     assert "after 10 faults" in output_of("tests.chaos.failover", "--faults=10")
 
 
+@pytest.mark.long
 def test_faults_of_the_watch_itself_do_not_harm_the_job():
     assert "3 of 3 runs ended well" in output_of("tests.chaos.watch", "--runs=3")

@@ -206,6 +206,7 @@ def test_it_works_with_anyio_under_xdist_when_ranks_cannot_import_the_tests(pyte
 
 
 @pytest.mark.parametrize("cluster", ["running", pytest.param("local", marks=pytest.mark.long)])
+@pytest.mark.long
 def test_one_option_runs_the_same_tests_on_ray(pytester, ray_network, ray_shared, cluster):
     option = f"--coordinator-ray={ray_shared.address if cluster == 'running' else cluster}"
     check_portable(run_suite(pytester, PORTABLE.format(mark="asyncio"), option), "Ray")

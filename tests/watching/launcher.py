@@ -7,6 +7,7 @@ script calls `coordinator.watch()`.
 import contextlib
 import json
 import os
+import re
 import runpy
 import signal
 import socket
@@ -100,9 +101,8 @@ def processes_in(folder):
 
 
 def our_lines(output):
-    """The first line of each thing that we have said."""
-    lines = output.splitlines()
-    return [line[len("coordinator: ") :] for line in lines if line.startswith("coordinator: ")]
+    """The first line of each thing that we have said, less its time."""
+    return re.findall(r"(?m)^coordinator: (.*) \[[\d-]{10} [\d:]{8} [+-]\d{4}\]$", output)
 
 
 class Job(contextlib.ExitStack):

@@ -39,6 +39,7 @@ def run(command, folder, **variables):
     return done
 
 
+@pytest.mark.long
 def test_torchruns_own_restart_takes_over_and_the_report_is_on_the_commands_stderr(tmp_path):
     init = f"dist.init_process_group('gloo', {PER_ATTEMPT})"
     (tmp_path / "train.py").write_text(SCRIPT.format(init=init))
@@ -54,6 +55,7 @@ def test_torchruns_own_restart_takes_over_and_the_report_is_on_the_commands_stde
 
 
 @pytest.mark.parametrize("bug", ["0", pytest.param("none", marks=pytest.mark.long)])
+@pytest.mark.long
 def test_torchrun_on_two_machines(tmp_path, ray_network, bug):
     if reason := machines.why_not(ray_network):
         pytest.skip(reason)
@@ -111,6 +113,7 @@ def test_a_mistake_is_named_before_anything_runs(tmp_path, arguments, status, te
     assert (done.returncode, [text in line for line in our_lines(done.stderr)]) == (status, [True])
 
 
+@pytest.mark.long
 def test_a_bad_value_gets_one_line_from_the_first_process_that_imports_torch(tmp_path):
     code = "import subprocess, sys, torch; subprocess.run([sys.executable, '-c', 'import torch'])"
     done = run([sys.executable, "-c", code], tmp_path, COORDINATOR_WATCH="kil")

@@ -63,6 +63,7 @@ def test_a_save_gets_30_seconds_and_no_more(job):
     assert time.monotonic() - began < 40
 
 
+@pytest.mark.long
 def test_a_job_that_goes_on_after_a_stall_is_reported_at_its_next_failure_too(job):
     body = """
         rank or until("on")
@@ -119,6 +120,7 @@ def test_a_straggler_is_named(job):
     assert job.start(body).says("straggler").startswith("rank 1 is a straggler")
 
 
+@pytest.mark.long
 def test_a_rank_that_never_arrives_is_named_and_may_still_come(job):
     job.start("total()", [0, 2], size=3, watch="kill=True")
     headline = job.says("waiting for rank 1, which has not begun init_process_group")

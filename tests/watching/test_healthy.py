@@ -63,6 +63,7 @@ def test_cancelling_it_blames_nobody(job, number):
     assert (job.ends(), job.said) == ([-number] * 3, [])
 
 
+@pytest.mark.long
 def test_time_for_which_it_is_suspended_is_no_stall(job, new_job):
     job.start("mark(f'in{rank}'); rank or until('on'); total()", 2, watch="kill=True, stall=4")
     job.reaches("in0")
@@ -193,6 +194,7 @@ AGAIN = {
 
 
 @pytest.mark.parametrize("middle", AGAIN.values(), ids=AGAIN)
+@pytest.mark.long
 def test_a_rank_that_has_been_in_another_group_meanwhile_has_not_left(job, middle):
     init = """
         store = dist.FileStore("store")
@@ -208,6 +210,7 @@ def test_a_rank_that_has_been_in_another_group_meanwhile_has_not_left(job, middl
     assert [line for line in job.said if not line.startswith("no progress")] == []
 
 
+@pytest.mark.long
 def test_a_new_process_may_take_the_number_of_one_that_retires(job):
     init = """
         store, first = dist.FileStore("store"), not os.path.exists("retired")

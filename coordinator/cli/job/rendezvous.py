@@ -5,7 +5,7 @@ from pathlib import Path
 from ...launchers.hosts.launcher import DEFAULT_JOB_ID
 from ...launchers.hosts.rendezvous import Candidacy, Rendezvous
 from ...launchers.hosts.roster import NodeCount
-from ...launchers.hosts.slurm import SlurmStep, current_step
+from ...launchers.hosts.slurm import SlurmStep
 from ...model.durations import option_seconds
 from ...model.errors import SpecError
 from ...model.spec import check_count
@@ -15,7 +15,7 @@ from .sizes import read_count
 from .torchrun import TorchrunOptions
 
 _C10D_PORT = 29400
-_JOIN_TIMEOUT, _LAST_CALL, _EXIT_BARRIER = "600", "15", "300"
+_JOIN_TIMEOUT, _LAST_CALL = "600", "15"
 _YES, _NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 
 
@@ -59,8 +59,7 @@ def read_rendezvous(
     count = NodeCount(*sizes, option_seconds("--rdzv-conf last_call_timeout", last_call))
     options.values |= {f"--rdzv-conf {key}": value for key, value in conf.items()}
     own_address = _read_own_address(options.take("--local-addr"))
-    # Leaving a Slurm step early frees nothing, and makes some sites end its other tasks.
-    linger = options.take("--exit-barrier-timeout") or ("inf" if current_step() else _EXIT_BARRIER)
+    linger = options.take("--exit-barrier-timeout")
     return Rendezvous(
         address,
         job_id or DEFAULT_JOB_ID,
@@ -71,7 +70,7 @@ def read_rendezvous(
         candidacy,
         count,
         step,
-        option_seconds("--exit-barrier-timeout", linger),
+        None if linger is None else option_seconds("--exit-barrier-timeout", linger),
     )
 
 

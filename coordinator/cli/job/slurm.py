@@ -5,6 +5,7 @@ import os
 from ...launchers.hosts import slurm
 from ...launchers.hosts.slurm import SlurmStep
 from ...model.errors import SpecError
+from ...system import procfs
 from ...system.addresses import is_loopback, parse_address
 from .sizes import count_nodes
 from .torchrun import TorchrunOptions
@@ -17,15 +18,25 @@ def _named_host(options: TorchrunOptions) -> str | None:
     return None
 
 
+def _is_nested() -> bool:
+    """Whether a terminal's user or a rank has started this command, on one node of the step.
+
+    A job that is submitted from there inherits the same variables, so they alone don't tell.
+    """
+    if "SLURM_PTY_PORT" in os.environ and procfs.stat_fields(os.getpid())[4] != "0":
+        return True  # It has a controlling terminal.
+    run_id, task = os.environ.get("TORCHELASTIC_RUN_ID"), os.environ.get("SLURM_TASK_PID")
+    inherited = procfs.read(f"/proc/{task}/environ").split("\0")
+    return run_id is not None and f"TORCHELASTIC_RUN_ID={run_id}" not in inherited
+
+
 def read_step(nnodes: str | None, options: TorchrunOptions) -> tuple[str | None, SlurmStep | None]:
     """`--nnodes`, and the step if its tasks are this job's nodes and nothing says where they meet.
 
     Where the options name an address, the step gives only the nodes' count and numbers.
     """
     step, host = slurm.current_step(), _named_host(options)
-    # A command that a rank or a terminal has started is not the step's task.
-    is_nested = "TORCHELASTIC_RUN_ID" in os.environ or "SLURM_PTY_PORT" in os.environ
-    if step is None or step.tasks == 1 or is_nested or "--standalone" in options.values:
+    if step is None or step.tasks == 1 or "--standalone" in options.values or _is_nested():
         return nnodes, None
     size = len(step.nodes)
     if nnodes is None and host and is_loopback(host):

@@ -35,7 +35,7 @@ class _CallsBase:
         self._options, self._coordinator = options, options.coordinator
 
     def submit(self, target: Target, /, *args: Any, **kwargs: Any) -> CallFuture:
-        """`call`, as a future. From any thread."""
+        """Makes a call from any thread, and returns a future that can also be awaited."""
         return self._options.request(target, args, kwargs).submit()
 
 
@@ -54,10 +54,15 @@ class Calls(_CallsBase):
         recover: Recover | None = None,
         name: str | None = None,
     ) -> "Calls":
-        """A view whose calls have this `timeout` and run on these `ranks`. Raises `SpecError`.
+        """Returns a view of the group whose calls have these options, or raises `SpecError`.
 
-        `reply_from` gives one rank's result alone. Errors of the types in `recover` become a
-        `CallError` if they leave nothing half done. Events and reports call them `name`.
+        Args:
+            timeout: Replaces `Timeouts.call`.
+            ranks: Only these ranks run the call, and the results come in this order.
+            reply_from: The call returns this rank's result alone, in place of a list.
+            recover: Errors of these types raise a `CallError` and leave the group alive, provided
+                that every rank finishes and no operation is half done.
+            name: What events and reports call it.
         """
         return Calls(self._options.changed(timeout, ranks, reply_from, recover, name))
 
@@ -156,7 +161,7 @@ class _GroupBase(_CallsBase):
 
 
 class Group(_GroupBase, Calls):
-    """A ready group. Its methods work from any task, loop or thread."""
+    """A ready group. Its methods work from any task, loop or thread, but not in a fork."""
 
     async def wait(self) -> None:
         """Return when the group is closed; raise its `GroupError` when it fails."""

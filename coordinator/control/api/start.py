@@ -68,12 +68,19 @@ def start(
     on_event: Callable[[Event], object] | None = None,
     owner: int | None = None,
 ) -> Starting:
-    """Start a group: it ends with every rank ready, or with one `GroupError`.
+    """Starts a group. Await the result or enter it: either every rank is ready, or it raises.
 
-    `launcher`, by default `Local()`, places the ranks. They run the built-in phases and `phases`,
-    and build `worker(ctx)`. `on_event` gets each `Event` in order, on a thread of its own. The
-    group is aborted when the process with the pid `owner` ends, as it is when the caller does. Bad
-    arguments raise `SpecError` at once. Cancelling the start kills and reaps.
+    A bad argument raises `SpecError` at once, and a failed start one `GroupError`. Cancelling the
+    start kills the ranks.
+
+    Args:
+        spec: The group's shape and settings.
+        worker: Each rank calls `worker(ctx)` once, and calls can then name the result's methods.
+        phases: Further steps of the start.
+        launcher: Where the ranks run; by default `Local()`.
+        on_event: Gets each `Event` in order, on a thread of its own. The start and the end wait
+            1 s for it, and it misses "progress" events while it is 10,000 behind.
+        owner: The group is aborted when the process with this pid ends, as when the caller does.
     """
     return Starting(CoordinatorLoop(prepare(spec, worker, phases, launcher, on_event, owner)))
 

@@ -73,7 +73,9 @@ class HostsLease(Lease):
         shares = share_ranks(self._spec, [node.join.ranks for node in nodes[not runs_ranks :]])
         own = shares.pop(0) if runs_ranks else ()
         self._requests = {
-            node: m.Open(self._id, ranks, attempt, limits.heartbeat, limits.grace)
+            node: m.Open(
+                self._id, ranks, attempt, limits.heartbeat, limits.grace, server.outlives_nodes
+            )
             for node, ranks in zip(nodes, shares, strict=True)
             if ranks
         }

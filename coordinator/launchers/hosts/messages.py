@@ -77,6 +77,8 @@ class Open(NamedTuple):
     attempt: int
     silence: float
     grace: float
+    #: The job will need the node again if this group fails.
+    may_restart: bool = False
 
 
 class Release(NamedTuple):

@@ -30,6 +30,8 @@ from .token import JoinToken
 _SIGNAL_LIMIT = 5.0
 _OUTPUT_LIMIT = 10.0
 _AGENT_LIMIT = 120.0
+#: For the other nodes to end, as in torchrun.
+_EXIT_LIMIT = 300.0
 
 
 class _Printer(Protocol):
@@ -115,7 +117,7 @@ class NodeClient:
         self._leased: dict[int, _NodeAgent] = {}
         self._unheard: asyncio.TimerHandle | None = None
         self._leaving: asyncio.TimerHandle | None = None
-        self._may_leave = False
+        self._exit_limit = math.inf
         self._joined, self._silence, self._grace = False, m.FIRST_SILENCE, 0.0
         m.limit_silence(sock, self._silence)
         self._link = Channel(sock, self._greeted, self._lost)
@@ -195,12 +197,12 @@ class NodeClient:
                 self._work.put_nowait(message)
 
     def _ranks_ended(self) -> None:
-        if math.isfinite(limit := self._meeting.exit_limit) and self._may_leave:
+        if math.isfinite(limit := self._exit_limit):
             self._leaving = asyncio.get_running_loop().call_later(limit, self._leave, limit)
 
     def _stay(self) -> None:
         """The attempt is over, so what is left to wait for has limits of its own."""
-        self._may_leave = False
+        self._exit_limit = math.inf
         if self._leaving:
             self._leaving.cancel()
 
@@ -234,7 +236,10 @@ class NodeClient:
         self._link.send(m.OutputWritten(await self._display.write_output()))
 
     async def _open(self, request: m.Open) -> None:
-        self._silence, self._grace, self._may_leave = request.silence, request.grace, True
+        self._silence, self._grace = request.silence, request.grace
+        # Leaving a Slurm step early frees nothing, and makes some sites end its other tasks.
+        usual = math.inf if request.may_restart or slurm.current_step() else _EXIT_LIMIT
+        self._exit_limit = usual if self._meeting.exit_limit is None else self._meeting.exit_limit
         m.limit_silence(self._sock, request.silence)
         while self._idle and not self._idle[-1].process.alive:
             await self._idle.pop().stop()

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import math
 import os
 import socket
 from collections.abc import Callable
@@ -39,8 +38,8 @@ class Rendezvous(NamedTuple):
     nodes: NodeCount | None = None
     #: The Slurm step whose tasks the nodes are, if that has supplied the address.
     step: SlurmStep | None = None
-    #: How long a node whose ranks have all ended waits for the others.
-    exit_limit: float = math.inf
+    #: How long a node whose ranks have all ended waits for the others, if the user has said.
+    exit_limit: float | None = None
 
 
 class WrongToken(SpecError):

@@ -116,7 +116,9 @@ class Roster(Generic[M]):
         # The one that stood in for this node does so again, rather than move the others.
         ranked[:most] = sorted(ranked[:most], key=lambda each: (each.failures, each.seat == most))
         chosen, taken = ranked[: most - 1], dict[int, M]()
-        stand_in = [each for each in ranked[most - 1 : most] if each.failures < self.own_failures]
+        # Rank 0 often keeps its checkpoints on its own disk, so this node is forgiven one failure.
+        spare = ranked[most - 1 : most]
+        stand_in = [each for each in spare if each.failures < self.own_failures - 1]
         self.own_is_seated = not stand_in
         for member in chosen:
             if member.number and member.number < most:

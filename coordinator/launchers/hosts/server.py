@@ -281,7 +281,8 @@ class JoinServer:
                 self._on_signal(message.number, str(node))
             case m.Signalled() if message.number not in FORWARDED_SIGNALS:
                 node.leaving = message.number
-        if node.leaving and not node.leases:
+        # Slurm may end a whole step when one task exits, while the others' ranks still save.
+        if node.leaving and not node.leases and not (node.is_spare and node.join.slurm_name):
             node.channel.send(m.JobEnded(128 + node.leaving))
             self._leave(node)
         self._announce()

@@ -25,9 +25,12 @@ _LIMIT = 300
 def bind(ctx: RankContext, mode: str, gpu: int) -> None:
     """A rank that can't be bound says so, and runs unbound."""
     command = [sys.executable, "-P", "-c", _CHOOSE, mode, str(gpu)]
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_LIMIT
-    )
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_LIMIT
+        )
+    except subprocess.TimeoutExpired:
+        done = subprocess.CompletedProcess(command, 1, "", f"torch took over {_LIMIT} s to choose")
     if done.returncode:
         reason = printable(shorten(done.stderr.strip().rpartition("\n")[2], 200))
         ctx._probe.tell(f"--numa-binding has no effect ({reason})", "so the ranks run on any CPU")

@@ -6,7 +6,9 @@ That happens when it begins `init_process_group`, since a wrapper's helpers impo
 import atexit
 import contextlib
 import os
+import signal
 import sys
+import threading
 from typing import Any, NamedTuple
 
 from ...diagnosis.evidence import RankError
@@ -19,7 +21,7 @@ from ...probe.view.frames import enable_stack_dump
 from ...probe.view.viewer import Viewer
 from ...system import local_socket, log
 from ...wire import frames
-from ...wire.exceptions import capture
+from ...wire.exceptions import capture, describe, exit_status
 from ..context import RankContext
 from ..link import die
 from .exec_calls import RankState
@@ -40,6 +42,8 @@ class Attach(NamedTuple):
 
 class PythonEnded(NamedTuple):
     error: RankError | None
+    #: It has yet to wait for threads, and will say this again if they end.
+    joins_threads: bool
 
 
 def socket_name(key: str) -> str:
@@ -72,7 +76,7 @@ def _attach(key: str) -> None:
             pass
         on_error.pop_all()
     state: RankState = answers[0]
-    identity, side, pid = state.identity, SideThread(sock, die), os.getpid()
+    identity, side = state.identity, SideThread(sock, die)
     ctx = RankContext(side.send)
     ctx.rank, ctx.local_rank = identity.rank, identity.local_rank
     ctx.world_size = identity.world_size
@@ -80,11 +84,33 @@ def _attach(key: str) -> None:
     torch_hooks.install(ctx, identity, state.setup, _undo, is_hosted=False)
     viewer = Viewer(probe.log)
     probe.serve(side, enable_stack_dump(_undo), lambda depth: viewer.view(state.step, depth))
+    _report_the_end(side)
 
-    @atexit.register
-    def tell_of_end() -> None:
+
+def _report_the_end(side: SideThread) -> None:
+    pid, exits = os.getpid(), list[RankError]()
+
+    def noting(exit: Function) -> Function:
+        def note_and_exit(code: object = None, /) -> None:
+            try:
+                exit(code)
+            except SystemExit as error:  # Its context shows a rank that has only lost a peer.
+                if threading.current_thread() is threading.main_thread():
+                    exits[:] = [describe(error)] if exit_status(error) else []
+                raise
+
+        return note_and_exit
+
+    def tell(joins_threads: bool) -> None:
         if os.getpid() == pid:
-            error = getattr(sys, "last_value", None)  # What nobody has caught.
-            side.send(PythonEnded(error and capture(error)), wait=_LIMIT)
+            uncaught = getattr(sys, "last_value", None)
+            error = capture(uncaught) if uncaught else next(iter(exits), None)
+            if error:  # As in any rank that has failed, its threads get the whole grace.
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            side.send(PythonEnded(error, joins_threads), wait=_LIMIT)
             with side.paused():  # Until all of it has left.
                 pass
+
+    patches.replace(sys, "exit", noting, _undo)
+    vars(threading)["_register_atexit"](tell, True)  # These run before threads are joined.
+    atexit.register(tell, False)

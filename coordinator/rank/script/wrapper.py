@@ -15,10 +15,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from ...diagnosis.evidence import RankError, RankView
+from ...diagnosis.evidence import Failed, RankError, RankView
 from ...diagnosis.operations import Frame
 from ...diagnosis.questions import Hello, Inspect, Viewed
-from ...model.text import printable
+from ...model.text import printable, signal_name
 from ...protocol.messages import Forward
 from ...system import local_socket, processes, procfs
 from ...system.executors import call_soon
@@ -32,6 +32,9 @@ from .wrapped import VARIABLE, Attach, PythonEnded, socket_name
 #: The user is told after this long if no Python has attached.
 _UNATTACHED = 60.0
 _AGENT_LIMIT = 5.0
+#: For a Python that has raised to be rid of its threads.
+_THREADS_LIMIT = 10.0
+_SHELLS = ("sh", "dash", "bash", "zsh", "ksh", "busybox")
 _FATAL = range(signal.SIGHUP, signal.SIGTERM + 1)
 
 
@@ -64,6 +67,9 @@ class CommandRunner:
         #: The command itself was told to stop, so it may have left children that still save.
         self._is_signalled = False
         self._started = threading.Event()
+        #: By pid, of the Pythons that have outlived their parent.
+        self._statuses: dict[int, int] = {}
+        self._send = link.send
 
     def run(self, words: Sequence[str]) -> None:
         """Returns if the command succeeds. Otherwise it ends the rank as the command has ended."""
@@ -79,6 +85,10 @@ class CommandRunner:
             signal.signal(number, self._note_signal)
         status = self._wait()
         last = self._pythons[-1] if self._pythons else None
+        if -status in processes.FORWARDED_SIGNALS and last and last.pid != self._command.pid:
+            fact = f"{printable(words[0])} has died of {signal_name(-status)}"
+            self._ctx._probe.tell(fact, "so its Python's exit status stands for it")
+            status = self._statuses.get(last.pid, status)
         if status and last and last.ended and last.ended.error:
             raise CommandFailed(last.ended.error)
         # A shell gives 128 + N for a child that signal N has killed.
@@ -91,15 +101,22 @@ class CommandRunner:
         self._is_signalled |= number not in processes.FORWARDED_SIGNALS
 
     def _wait(self) -> int:
-        while (ended := os.wait())[0] != self._command.pid:
-            pass
-        self._command.returncode = os.waitstatus_to_exitcode(ended[1])
+        """For the command, and after a signal also for the children that it has left."""
+        command = self._command
         with contextlib.suppress(ChildProcessError):  # The last one has ended.
-            while self._is_signalled:
-                os.wait()
+            while (
+                command.returncode is None
+                or self._is_signalled
+                or -command.returncode in processes.FORWARDED_SIGNALS
+            ):
+                pid, ended = os.wait()
+                if pid == command.pid:
+                    command.returncode = os.waitstatus_to_exitcode(ended)
+                elif any(pid == python.pid for python in self._pythons):
+                    self._statuses[pid] = os.waitstatus_to_exitcode(ended)
         for python in self._pythons:
             python.gone.wait()
-        return self._command.returncode
+        return command.returncode
 
     # On the side thread
 
@@ -149,16 +166,21 @@ class CommandRunner:
         channel.on_close = partial(self._let_go, python)
         channel.send(state)
         self._side.loop.add_reader(python.pidfd, self._python_gone, python)
-        if self._stop_signal and not self._is_signalled:
-            python.send_signal(self._stop_signal)
 
     def _hear_python(self, python: _AttachedPython, message: Any) -> None:
         if isinstance(message, PythonEnded):
             python.ended = message
+            if message.error and message.joins_threads:
+                self._side.loop.call_later(_THREADS_LIMIT, self._fail_if_stuck, python, message)
         elif isinstance(message, Hello):
             self._observe(python, message)
         else:
             self._side.send(message)
+
+    def _fail_if_stuck(self, python: _AttachedPython, ended: PythonEnded) -> None:
+        """A thread holds it, so the command will never get to say whether the error matters."""
+        if python.ended is ended and ended.error and not python.gone.is_set():
+            self._send(Failed(self._ctx.rank, self._state.step, ended.error))
 
     def _let_go(self, python: _AttachedPython) -> None:
         if python is self._observed:  # Its log stays, to be compared with the other ranks'.
@@ -170,11 +192,10 @@ class CommandRunner:
         python.channel.close()
         os.close(python.pidfd)
         self._let_go(python)
-        number, pid = self._stop_signal, self._command.pid
-        is_owed = number and not self._is_signalled and pid != python.pid
-        if number and is_owed and self._command.returncode is None and procfs.catches(pid, number):
-            self._is_signalled = True
-            processes.kill(pid, number)
+        is_last = all(each is python or each.gone.is_set() for each in self._pythons)
+        if self._stop_signal and is_last and not self._is_signalled:
+            self._signal_all(self._stop_signal)
+            self._signal_all(signal.SIGCONT)
         python.gone.set()
 
     def _hear_agent(self, message: object) -> bool:
@@ -190,20 +211,33 @@ class CommandRunner:
         return isinstance(message, Forward | Inspect)
 
     def _pass_on(self, number: int) -> None:
-        """To the Python alone, while there is one.
+        """To the Python alone, while there is one. The rest get a signal to stop when it has ended.
 
-        A shell would die of the signal, or its trap might send it again and interrupt the save.
-        One that has a trap gets a signal to stop once its Python has ended.
+        A shell's trap might send the signal again, and interrupt the save. But a shell must not go
+        on to its next line as if the training were done, so it is halted until its turn.
         """
-        stops = number not in (*processes.FORWARDED_SIGNALS, signal.SIGCONT)
-        self._stop_signal = number if stops else self._stop_signal
-        if living := [python for python in self._pythons if not python.gone.is_set()]:
-            for python in living:
-                python.send_signal(number)
-        else:
-            self._is_signalled |= stops
-            with contextlib.suppress(ProcessLookupError, PermissionError):  # The sweep follows.
-                os.killpg(self._command.pid, number)
+        living = [python for python in self._pythons if not python.gone.is_set()]
+        if living and number not in (*processes.FORWARDED_SIGNALS, signal.SIGCONT):
+            self._stop_signal = number
+            for pid in {pid for python in living for pid in procfs.ancestors(python.pid)}:
+                if _is_shell_in(pid, self._command.pid):
+                    processes.kill(pid, signal.SIGSTOP)
+        for python in living:
+            python.send_signal(number)
+        if not living:
+            self._signal_all(number)
+
+    def _signal_all(self, number: int) -> None:
+        self._is_signalled |= number not in (*processes.FORWARDED_SIGNALS, signal.SIGCONT)
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # The sweep follows.
+            os.killpg(self._command.pid, number)
+
+
+def _is_shell_in(pid: int, group: int) -> bool:
+    with contextlib.suppress(OSError):  # It has ended, or is not ours.
+        name = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+        return name in _SHELLS and os.getpgid(pid) == group
+    return False
 
 
 def _exit_with(status: int) -> NoReturn:

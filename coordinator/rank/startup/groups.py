@@ -18,7 +18,7 @@ from ...probe.record.tensors import describe_one
 from ...probe.torch_private import private_group, record_starts
 from ...protocol.messages import Setup
 from ...system import log
-from ...system.torch_timeout import as_timeout
+from ...system.clock import as_timeout
 from ..context import Communicators, RankContext
 from ..hosting_interface import Hosting
 from ..reroute.groups import ReroutedGroups

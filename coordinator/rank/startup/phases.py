@@ -16,8 +16,8 @@ from ...allreduce.team import Team
 from ...model.errors import Diagnosis, FailureKind
 from ...probe.torch_private import gloo_of
 from ...protocol.messages import Address, Identity, Setup
+from ...system.clock import as_timeout
 from ...system.overrides import variables
-from ...system.torch_timeout import as_timeout
 from ..context import Communicators, RankContext
 from ..hosting_interface import Hosting
 from . import compatibility, device, reachability

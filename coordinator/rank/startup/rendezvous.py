@@ -7,6 +7,7 @@ its weights do. torch takes both arrangements from variables, which would hold f
 import contextlib
 import inspect
 import os
+from collections import Counter
 from typing import Any
 
 import torch.distributed as dist
@@ -30,6 +31,8 @@ def tell_stores_apart(
 ) -> None:
     """Rank 0 hosts any store but ours, and only groups that meet at ours use our interface."""
     numbers = NumberClaims(group, identity)
+    #: By size: the default groups that have met at our store.
+    worlds: Counter[int] = Counter()
 
     def choosing_the_host(create: Function) -> Function:
         def create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
@@ -49,12 +52,12 @@ def tell_stores_apart(
         def create_group(*args: Any, **kwargs: Any) -> Any:
             call = signature.bind(*args, **kwargs)
             given = call.arguments
-            is_world, changes = not given["global_ranks_in_group"], {}
+            is_world, size, changes = not given["global_ranks_in_group"], given["group_size"], {}
             if ours.serves(given["store"]):
                 changes[_GLOO_INTERFACE] = os.environ.get(_GLOO_INTERFACE) or identity.interface
                 if is_world:
-                    given["store"] = unused_keys(given["store"], given["group_size"])
-                    numbers.note_world_of_one(given["group_size"], probe)
+                    given["store"] = unused_keys(given["store"], size, given["group_rank"])
+                    numbers.note_world_of_one(size, probe)
                     if "SLURM_JOB_ID" in os.environ:
                         keep_requeue(probe, undo)
             if is_world:
@@ -64,17 +67,19 @@ def tell_stores_apart(
 
         return create_group
 
-    def unused_keys(store: dist.Store, size: int) -> dist.Store:
+    def unused_keys(store: dist.Store, size: int, number: int) -> dist.Store:
         """Each default group has the same keys, and would read the addresses of the one before.
 
         Ranks may have sat out one of another size. The first that has them all keeps torch's
         keys, which any process from outside that joins it uses.
         """
-        # The store keeps the count, since a wrapper may run one Python after another.
+        worlds[size] += 1
+        # A wrapper may run one Python after another, each of which counts from the start.
         client: Any = without_prefixes(store)
-        count = client.add(f"coordinator/worlds/{identity.rank}/{size}", 1)
-        first = count == 1 and size >= identity.world_size
-        return store if first else dist.PrefixStore(f"coordinator/{size}/{count}", store)
+        turn = client.add(f"coordinator/turn/{identity.rank}/{size}/{worlds[size]}/{number}", 1)
+        if worlds[size] == turn == 1 and size >= identity.world_size:
+            return store
+        return dist.PrefixStore(f"coordinator/{size}/{worlds[size]}/{turn}", store)
 
     try:
         wrap("torch.distributed.rendezvous._create_c10d_store", choosing_the_host, undo)

@@ -1,7 +1,5 @@
 """What a Slurm step's variables make of the options. `tests/deploy/lane/` runs a real Slurm."""
 
-import math
-
 import pytest
 
 from coordinator import SpecError
@@ -38,7 +36,7 @@ def test_the_step_gives_the_nodes_their_numbers_the_address_and_the_jobs_id(meet
     assert (found.nodes.most, found.node_rank, found.candidacy) == (3, 2, "never")
     assert meet(SLURMD_NODENAME="gpu08").candidacy == "always"
     assert meet(SLURM_STEP_ID="1").address != found.address
-    assert (found.exit_limit, meet("--exit-barrier-timeout 5").exit_limit) == (math.inf, 5)
+    assert (found.exit_limit, meet("--exit-barrier-timeout 5").exit_limit) == (None, 5)
 
 
 def test_options_overrule_it(meet):
@@ -57,7 +55,6 @@ def test_options_overrule_it(meet):
         {"line": "--rdzv-backend c10d --rdzv-endpoint localhost:0"},
         {"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_NODELIST": "big"},
         {"SLURM_STEP_ID": ""},  # In the batch script itself.
-        {"SLURM_PTY_PORT": "40000"},
         {"TORCHELASTIC_RUN_ID": "outer"},
     ],
 )

@@ -26,7 +26,7 @@ import os, sys, time
 import torch, torch.distributed as dist
 
 def load_batch():
-    print("loading \\x1b[2J batch 7")
+    print("loading \\x1b[2J\\x07 batch 7")
     while not os.path.exists("gate"):
         time.sleep(0.01)
 
@@ -95,7 +95,7 @@ def test_a_stuck_job_is_read_and_watched_from_another_process_until_it_finishes(
             assert "for rank 2 in all_reduce #4" in text
             assert "in load_batch" in text
             assert "ranks 0-1,3" in text
-            assert "loading \\x1b[2J batch 7" in text
+            assert "loading \\x07 batch 7" in text
 
         (row,) = listed(pid)
         assert (row["size"], row["state"], row["group"]) == (4, "ready", found["group"])
@@ -123,6 +123,7 @@ def test_a_stuck_job_is_read_and_watched_from_another_process_until_it_finishes(
         assert all(each["ts"] >= 0 and each["dur"] >= 0 for each in own)
 
 
+@pytest.mark.long
 def test_a_rank_on_a_node_that_joined_leads_to_its_whole_group(hosts, gate):
     assert any(" join " in row["command"] for row in inspect_by_each_rank(hosts, gate))
 

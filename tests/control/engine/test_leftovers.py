@@ -80,6 +80,7 @@ def test_a_clean_close_on_a_warm_launcher_sweeps_up_daemons(local):
     assert not existing([*daemons, *pids_of(group)])
 
 
+@pytest.mark.long
 def test_a_warm_launcher_outlives_its_template_and_its_agent():
     with Local() as launcher:
         for name in ("coord-template", "coord-agent", None):
@@ -191,6 +192,7 @@ def test_a_hang_in_destroy_process_group_is_bounded(local):
     assert not existing(pids_of(group))
 
 
+@pytest.mark.long
 def test_a_rank_that_cannot_be_reaped_is_listed(local):
     group = coordinator.start_blocking(GroupSpec(1), launcher=local)
     (pid,) = pids_of(group)
@@ -205,6 +207,7 @@ def test_a_rank_that_cannot_be_reaped_is_listed(local):
 
 
 @pytest.mark.parametrize("groups", [12, pytest.param(40, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_many_groups_leave_descriptors_threads_and_memory_flat(local, groups):
     def cycle(number):
         with contextlib.suppress(GroupError):

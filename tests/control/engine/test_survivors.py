@@ -105,6 +105,7 @@ def test_an_allocation_that_dev_shm_refused_gets_its_size_though_it_is_empty():
 @pytest.mark.parametrize(
     "timeouts", [Timeouts(heartbeat=2), Timeouts(phases={"launch": 2})], ids=["heartbeat", "phase"]
 )
+@pytest.mark.long
 def test_a_stopped_template_is_named_and_replaced(timeouts):
     with coordinator.Local() as local:
         with coordinator.start_blocking(GroupSpec(1), launcher=local) as group:

@@ -114,6 +114,7 @@ async def test_a_build_that_was_cut_short_is_never_seen(local, tmp_path):
         assert await supervisor.call(lambda ctx: ctx.worker[0].tolist()) == [[4] * 4]
 
 
+@pytest.mark.long
 async def test_what_no_group_uses_is_freed_and_all_goes_with_the_supervisor(local, tmp_path):
     before, worker = all_kept_files(), partial(Model, log=tmp_path / "log")
     async with Supervisor(SPEC, worker=worker, launcher=local, standby=1) as supervisor:

@@ -83,6 +83,16 @@ def test_standalone_keeps_a_job_on_each_node_and_several_tasks_on_one_are_refuse
     assert (done.returncode, "has 4 tasks on 2 nodes" in done.stdout) == (2, True)
 
 
+def test_only_a_terminals_own_commands_stay_on_its_node(cluster):
+    """A job that is submitted from a terminal or from a rank inherits their variables."""
+    inherited = {"SLURM_PTY_PORT": "40000", "TORCHELASTIC_RUN_ID": "earlier"}
+    job = cluster.submit(RECIPE, "run", *RUN[2:], "sum.py", **inherited)
+    assert (job.end(), job.log.count("sum 4.0")) == ("COMPLETED", 4)
+    typed = f"srun -N2 --pty sh -c '[ -t 0 ] && {' '.join(map(str, RUN))} sum.py; true'"
+    done = cluster.run("script", "--quiet", "--command", typed, "/dev/null")
+    assert done.stdout.count("sum 2.0") == 2, done.stdout
+
+
 def test_the_verdict_stands_once_in_each_log_and_carries_the_time(cluster):
     (cluster.folder / "bad.py").write_text(HEAD + "assert rank != 3, 'bad shard'\ndist.barrier()")
     verdict = r"(?m)^coordinator: rank 3 on bee .*bad shard \[[\d-]+ \d\d:\d\d:\d\d [+-]\d{4}\]$"
@@ -108,8 +118,18 @@ def test_a_script_that_takes_slurms_numbers_for_its_own_is_told(cluster, nodes, 
 def test_a_task_beyond_nnodes_is_a_spare_and_replaces_a_bad_node(cluster, bad):
     fault = f"assert node != {bad!r}, 'bad GPU'\n"
     (cluster.folder / "bad.py").write_text(SUM.replace("dist.all_r", fault + "dist.all_r"))
-    done = cluster.run("srun", "-N3", *RUN, "--nnodes", 2, "--max-restarts", 1, "bad.py")
+    done = cluster.run("srun", "-N3", *RUN, "--nnodes", 2, "--max-restarts", 2, "bad.py")
     assert (done.returncode, done.stdout.count("sum 4.0 on cat")) == (0, 2), done.stdout
+
+
+def test_a_spare_stays_while_the_others_save_although_the_site_ends_a_step_with_its_first_task(
+    cluster,
+):
+    (plain := cluster.folder / "plain.sh").write_text('#!/bin/sh\nsrun -K1 coordinator run "$@"\n')
+    job = training(cluster, "-N3", seconds=10, script=(plain, "--nnodes", 2))
+    cluster.run("scancel", "--signal=TERM", f"{job.id}.0")
+    job.end()
+    assert saved(cluster) == [0, 1, 2, 3]
 
 
 def test_the_recipe_serves_from_two_nodes_and_drains_when_it_is_cancelled(cluster):

@@ -26,12 +26,12 @@ def test_equal_stacks_are_shown_once_and_our_frames_are_left_out():
 
 def test_sixty_four_different_deep_stacks_still_fit_a_screen():
     library = tuple(Frame(f"{SITE}/lib/{'x' * 300}.py", n, "f", "y" * 200) for n in range(70))
-    evidence = by_rank(*(BIG.rank(r, (*user(line=r), *library)) for r in range(64)))
+    evidence = by_rank(*(BIG.rank(r, (*user(line=r + 1), *library)) for r in range(64)))
     verdict = explain(evidence, range(64), "worker", overdue=True)
     lines = describe_stacks(evidence, verdict.ranks)
     assert len(lines) <= 16
     assert max(map(len, [verdict.summary, *lines])) <= 160
-    assert "/app/model.py:0 in step" in lines[1]
+    assert "/app/model.py:1 in step" in lines[1]
     assert lines[-1].startswith("not shown: the stacks of ranks")
 
 

@@ -100,6 +100,7 @@ def test_a_rank_is_spawned_where_an_import_has_started_a_thread(preloading):
     assert "Python threads" in events.of("notice")[0].message and not existing(pids_of(group))
 
 
+@pytest.mark.long
 def test_ranks_are_spawned_where_an_import_reads_a_variable_that_differs_between_them(preloading):
     launcher, events = preloading("import os; RANK = os.environ.get('RANK')"), Events()
     with coordinator.start_blocking(GroupSpec(2), launcher=launcher, on_event=events) as group:
@@ -110,11 +111,13 @@ def test_ranks_are_spawned_where_an_import_reads_a_variable_that_differs_between
 
 
 @pytest.mark.parametrize(("source", "why"), [(THREAD, "Python threads"), (POOL, "native threads")])
+@pytest.mark.long
 def test_a_fork_that_is_insisted_on_fails_where_it_is_unsafe(preloading, source, why):
     with pytest.raises(GroupError, match=f'start_method is "fork", but.*{why}'):
         coordinator.start_blocking(GroupSpec(1), launcher=preloading(source, start_method="fork"))
 
 
+@pytest.mark.long
 def test_a_warm_template_is_reused_only_where_its_imports_would_go_the_same_way(preloading):
     def run(**env):
         with coordinator.start_blocking(GroupSpec(1, env=env), launcher=launcher) as group:
@@ -158,6 +161,7 @@ process.serve_rank = lambda *fds: os._exit(0) if "rank1" in name() else serve(*f
     assert (error.kind, error.phase, error.ranks, error.exit_code) == ("exit", "launch", (1,), 0)
 
 
+@pytest.mark.long
 def test_a_rank_has_one_parent_for_as_long_as_the_users_code_runs(preloading):
     def die_with_parent(ctx):
         set_parent_death_signal = 1

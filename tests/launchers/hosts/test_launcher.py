@@ -121,6 +121,7 @@ def test_a_port_that_is_taken_is_named(address):
         Hosts(address, 2).__enter__()
 
 
+@pytest.mark.long
 async def test_what_a_lost_node_had_kept_is_built_again_there_alone(address, tmp_path):
     worker = partial(Model, log=(log := tmp_path / "log"))
     options = {"launcher": Hosts(address, 2), "max_restarts": 1}

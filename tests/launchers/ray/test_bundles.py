@@ -69,6 +69,7 @@ def test_a_held_launcher_keeps_its_agent_across_a_failure_but_not_the_reservatio
         assert lineage(group) == first
 
 
+@pytest.mark.long
 def test_groups_that_share_a_launcher_each_have_an_actor_whose_death_is_theirs_alone(ray_launcher):
     """One that died while idle is replaced. The error for a later death waits for the sweep."""
     with coordinator.start_blocking(GroupSpec(2), launcher=ray_launcher) as survivor:
@@ -245,6 +246,7 @@ def test_a_node_that_cannot_run_our_actor_says_why(tmp_path):
     assert "Every node needs rank-coordinator" in str(error)
 
 
+@pytest.mark.long
 def test_a_node_with_another_version_of_this_package_is_a_mismatch(tmp_path):
     patch = "import coordinator.model.version as v; v.VERSION = '0.0.0'"
     (tmp_path / "sitecustomize.py").write_text(patch)
@@ -255,6 +257,7 @@ def test_a_node_with_another_version_of_this_package_is_a_mismatch(tmp_path):
     assert "version is 0.0.0 on" in error.summary
 
 
+@pytest.mark.long
 def test_ranks_get_a_thread_for_each_reserved_cpu_and_go_with_a_killed_caller_that_had_forked(
     ray_cluster,
 ):

@@ -112,6 +112,7 @@ def failure_in_a_child(address, env):
 @pytest.mark.parametrize(
     "variables", [{}, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "another"}], ids=str
 )
+@pytest.mark.long
 def test_a_missing_or_wrong_token_is_named_before_the_deadline(ray_cluster, tmp_path, variables):
     env = {"RAY_AUTH_MODE": None, "RAY_AUTH_TOKEN": None, "HOME": str(tmp_path), **variables}
     assert "token is missing or wrong" in failure_in_a_child(ray_cluster.address, env)
@@ -219,6 +220,7 @@ def _connections(process):
     return []
 
 
+@pytest.mark.long
 def test_the_embedded_cluster_dies_with_a_killed_caller(ray_network, tmp_path):
     env = {"RAY_AUTH_TOKEN": "", "HOME": str(tmp_path)}  # An empty token is none.
     with program(source=WITHOUT_RANKS, env=env) as caller:

@@ -27,7 +27,7 @@ from tests.launchers.ray.test_bundles import sharing
 from tests.ray_fixtures import connect
 from tests.support import wait_until
 
-pytestmark = pytest.mark.xdist_group("ray-hosts")
+pytestmark = [pytest.mark.xdist_group("ray-hosts"), pytest.mark.long]
 
 #: Only declared to Ray: no host has them, so that ranks compute on CPUs everywhere.
 GPUS = ("GPU-5ebe6c1d", "97", "92")
@@ -119,7 +119,6 @@ dist.barrier()
 """
 
 
-@pytest.mark.long
 def test_a_torchrun_script_runs_across_nodes_and_its_failure_names_the_host(cluster, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "data").write_text("5")
@@ -283,7 +282,6 @@ def test_the_driver_ranks_bundle_must_be_on_the_callers_node(warm):
     assert "not on the caller's node" in error.summary
 
 
-@pytest.mark.long
 def test_an_actor_can_be_a_rank_beside_another_nodes_and_brings_its_gpu_to_a_group_of_its_own(warm):
     @ray.remote(num_gpus=1, num_cpus=0)
     class Trainer:

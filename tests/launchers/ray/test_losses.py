@@ -80,6 +80,7 @@ async def test_a_node_that_dies_is_unreachable_and_its_weights_are_built_on_anot
     assert not live_placement_groups()
 
 
+@pytest.mark.long
 def test_a_preemption_is_a_notice_later_starts_avoid_the_node_and_an_idle_node_can_go(
     cluster, monkeypatch
 ):
@@ -124,6 +125,7 @@ def test_a_preemption_is_a_notice_later_starts_avoid_the_node_and_an_idle_node_c
     assert len(events.of("notice")) == 1
 
 
+@pytest.mark.long
 def test_the_loss_of_rays_head_is_an_error_before_ray_ends_the_caller(cluster):
     ray.shutdown()
     source = """

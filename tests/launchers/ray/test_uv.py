@@ -57,6 +57,7 @@ def test_for_the_embedded_cluster_no_copy_is_made(ray_network, project):
     assert uv_run(project, "-c", textwrap.dedent(WITHOUT_RANKS)) == "{}\n"
 
 
+@pytest.mark.long
 def test_a_script_on_a_cluster_keeps_its_checkpoint_and_uv_starts_its_python(ray_cluster, project):
     uv_run(project, *f"-m coordinator run -n 1 --ray {ray_cluster.address} train.py".split())
     assert (project / "checkpoint").read_text() == "ww"

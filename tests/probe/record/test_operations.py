@@ -273,6 +273,7 @@ def test_a_bad_collective_of_an_engine_is_refused_and_the_group_goes_on(group, a
     assert group.call(lambda ctx: ctx.rank) == [0, 1]
 
 
+@pytest.mark.long
 def test_compiled_code_is_recorded_when_it_runs_and_neither_breaks_nor_warns(group):
     """It comes last, since no error is recovered once an engine's block has been compiled."""
 

@@ -68,6 +68,7 @@ def test_a_rank_other_than_the_first_says_that_its_hooks_do_not_fit():
     assert "a timeout that names no culprit" in out
 
 
+@pytest.mark.long
 def test_a_hosted_rank_takes_its_hooks_out_and_a_second_group_is_recorded_again():
     out, _ = run_caller("""
         from tests.probe.record.test_without_a_log import hooks, own_log

@@ -305,6 +305,7 @@ def test_a_private_group_leaves_the_interface_of_the_callers_other_groups_alone(
         assert dict(os.environ) == before
 
 
+@pytest.mark.long
 def test_a_send_that_gloo_never_gives_up_does_not_keep_the_caller_from_a_new_group():
     source = """
         import os, signal, torch, torch.distributed as dist

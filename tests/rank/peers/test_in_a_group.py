@@ -268,6 +268,7 @@ async def test_inspecting_a_rank_with_many_handlers_is_brief_and_collects_no_gar
 
 
 @pytest.mark.ranks(2, process_group="none")
+@pytest.mark.long
 def test_a_gibibyte_travels_in_one_message(ctx):
     def ends(ctx, tensor):
         return tensor.numel(), tensor[0].item(), tensor[-1].item()
