@@ -18,9 +18,9 @@ def blocks(page, language):
     return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / page).read_text())
 
 
-def comparable(text, folder="/app", host="node-a"):
+def comparable(text, host="node-a"):
     """Its lines, less what differs from run to run and between versions of torch."""
-    text = text.replace(str(folder), "/app").replace(f" on {host}", " on node-a")
+    text = re.sub(r"\S*/train.py", "/app/train.py", text).replace(f" on {host}", " on node-a")
     text = re.sub(
         r" \[[\d-]+ [\d:]+ [+-]\d+\]|, [\d.]+ s of CPU, \d+ MiB|(?<=c10d.py):\d+", "", text
     )
@@ -39,7 +39,7 @@ def test_the_tutorials_commands_print_what_it_shows(ray_network, tmp_path):
         place = {"cwd": tmp_path, "env": {**os.environ, "PATH": PATH}}
         done = subprocess.run(command, shell=True, timeout=PATIENCE, **pipes, **place)
         assert done.returncode == status, done.stdout
-        printed = comparable(done.stdout, tmp_path, socket.gethostname())
+        printed = comparable(done.stdout, socket.gethostname())
         assert [line for line in comparable(shown) if line not in printed] == [], done.stdout
 
     check(copy, 0)
