@@ -42,5 +42,7 @@ def patches():
     by_reason = {}
     for name, patch in (FUNCTIONS | OPERATORS).items():
         by_reason.setdefault(patch.why, []).append(f"`{name.removeprefix('torch.distributed.')}`")
-    rows = (f"| {', '.join(names)} | It {why}. |" for why, names in by_reason.items())
+    rows = (
+        f"| {', '.join(names)} | {why[0].upper()}{why[1:]}. |" for why, names in by_reason.items()
+    )
     return "\n".join(["| Function or operator | What our patch does |", "|---|---|", *rows])

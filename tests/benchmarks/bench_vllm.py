@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.benchmarks.measure import Row
-from tests.vllm.lane.programs import FAULTY, OURS, Raised, Sandbox
+from tests.vllm.lane.programs import FAULTY, OURS, Raised, Sandbox, configured
 
 BACKENDS = (OURS, "mp")
 #: For `mp`'s idle processes to stop spinning.
@@ -56,7 +56,7 @@ def decoding(sandbox):
 
 def named_after(sandbox, kind):
     """Seconds from a fault in a step until `LLM` raises an error that names the rank."""
-    with sandbox.llm(worker_cls=FAULTY) as llm:
+    with sandbox.llm(worker_cls=FAULTY, **configured(max_restarts=0)) as llm:
         llm.ask("generate(2)")
         llm.ask(f"llm.collective_rpc('arm', args=('execute_model:{kind}',))")
         with pytest.raises(Raised) as caught:

@@ -125,7 +125,7 @@ def main(owner: str, home: str, options: str) -> None:
         from .private import start_head
 
         try:
-            start_head(home, object_store_memory=_OBJECT_STORE, **json.loads(options))
+            start_head(home, **{"object_store_memory": _OBJECT_STORE} | json.loads(options))
         except Exception as error:
             os.write(2, f"\n{type(error).__name__}: {' '.join(str(error).split())}\n".encode())
             os.write(answer, b"\n")
