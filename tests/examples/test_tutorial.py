@@ -62,4 +62,5 @@ def test_the_slurm_pages_script_saves_at_a_signal_and_resumes(tmp_path):
             steps += {job.line_with(f"[rank {rank}] starting").split()[-1] for rank in (0, 1)}
             job.popen.terminate()
             assert job.exit_status() == 128 + signal.SIGTERM
+        assert "wait for each other" not in job.output
     assert len(steps) == 2 and steps[0] == "0" != steps[1]

@@ -63,7 +63,7 @@ def test_a_command_that_fails_is_named_and_the_others_children_are_signalled(wra
 def test_a_command_without_a_python_is_said_to_be_unjudged_after_a_minute(wrapper, warm):
     done = warm(*wrapper('until grep -q "after 60 s" "$COMMAND_STDERR"; do sleep 0.2; done'))
     assert (done.returncode, done.stderr.count("only the command's exit is watched")) == (0, 1)
-    assert "ranks 0-1 are in its command (job.sh)" in done.stderr
+    assert "ranks 0-1 are in the command (job.sh)" in done.stderr
 
 
 def test_a_deadlock_inside_a_wrapper_is_named_with_its_line(wrapper, warm):
@@ -121,6 +121,7 @@ def test_the_python_gets_a_signal_once_and_its_shell_only_after_the_save(wrapper
     assert done.returncode == 128 + signal.SIGTERM
     seen = [re.findall(rf"\[rank {rank}\] (.*)", done.stdout) for rank in (0, 1)]
     assert seen == [["got 15", "saved"], ["got 15", "saved", "trapped"]]
+    assert "rank 0 was ended by it" not in done.stderr
 
 
 @pytest.mark.long

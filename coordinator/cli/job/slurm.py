@@ -41,7 +41,8 @@ def read_step(nnodes: str | None, options: TorchrunOptions) -> tuple[str | None,
     size = len(step.nodes)
     if nnodes is None and host and is_loopback(host):
         return nnodes, None
-    if nnodes is None and step.tasks != size:
+    meets_here = nnodes is None or (not host and count_nodes(nnodes)[1] > 1)
+    if meets_here and step.tasks != size:
         raise SpecError(
             f"this Slurm step has {step.tasks} tasks on {size} node{'s' * (size > 1)}, and each "
             "would run the whole job. Start one task on each node (srun --ntasks-per-node=1), "

@@ -20,6 +20,20 @@ from .live import LiveState
 
 #: A scheduler that cancels a job reaches its nodes within this time of each other.
 _CANCEL_SPREAD = 2.0
+_BRIEF_WAIT = 0.5
+
+
+def _all_pass_through(waits: Waits, ranks: set[int]) -> bool:
+    """Whether each is in a wait, and some only just.
+
+    Ranks that move are seen at different moments, and can then seem to wait for each other.
+    """
+    ages = [
+        log.read_at - wait.operation.issued
+        for rank in ranks
+        if (wait := waits.of(rank)) and (log := waits.evidence[rank].log)
+    ]
+    return len(ages) == len(ranks) and min(ages) < _BRIEF_WAIT
 
 
 class StoppingState(LiveState):
@@ -58,7 +72,8 @@ class StoppingState(LiveState):
         evidence = round.evidence
         waits, unfinished = Waits(evidence), self._unfinished
         stacks = (*describe_live_stacks(waits, (), None), *describe_notes(evidence))
-        where = who_is_awaited(waits, unfinished)[1] if unfinished else describe(waits, evidence)
+        is_held_up = unfinished and not _all_pass_through(waits, unfinished)
+        where = who_is_awaited(waits, unfinished)[1] if is_held_up else describe(waits, evidence)
         return Verdict(FailureKind.ABORTED, (), where or "no host answered", stacks)
 
     def _report(self, now: float, report: Report) -> None:

@@ -75,7 +75,7 @@ class CommandRunner:
         """Returns if the command succeeds. Otherwise it ends the rank as the command has ended."""
         key = os.urandom(8).hex()
         #: Stands for its stack while no Python is attached.
-        self._place = (Frame(words[0], 0, "its command"),)
+        self._place = (Frame(words[0], 0, "the command"),)
         self._listener = local_socket.listen(socket_name(key))
         processes.become_subreaper()
         self._command = subprocess.Popen(words, env={**os.environ, VARIABLE: key}, process_group=0)
@@ -91,6 +91,8 @@ class CommandRunner:
             status = self._statuses.get(last.pid, status)
         if status and last and last.ended and last.ended.error:
             raise CommandFailed(last.ended.error)
+        if last and last.ended and last.pid != self._command.pid and self._is_signalled:
+            status = 128 - status if status < 0 else status  # Only the shell died of the signal.
         # A shell gives 128 + N for a child that signal N has killed.
         if last and not last.ended and last.pid != self._command.pid and status - 128 in _FATAL:
             status = 128 - status

@@ -65,4 +65,6 @@ def test_a_job_stays_on_its_node(meet, how):
 def test_several_tasks_on_a_node_are_refused_unless_each_is_meant_to_be_a_job(meet):
     with pytest.raises(SpecError, match=r"24 tasks on 3 nodes.*--ntasks-per-node=1"):
         meet(SLURM_STEP_NUM_TASKS="24")
+    with pytest.raises(SpecError, match="24 tasks"):
+        meet(nnodes="3", SLURM_STEP_NUM_TASKS="24")
     assert meet("--standalone", SLURM_STEP_NUM_TASKS="24") is False
