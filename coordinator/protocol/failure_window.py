@@ -95,9 +95,9 @@ class FailureWindow:
         if spoke or not self._steps.busy_with(rank):
             self._unheard.discard(rank)
         if self._reports and not self._asking:
-            # Even an idle rank may be the one that died, so victims wait for everyone.
+            # Even an idle rank may be the one that died, so whatever may be a victim waits.
             all_spoke = len(self._reports) + len(self._members.left) >= len(self._members.everyone)
-            heard_all = not self._unheard and (all_spoke or self._weight > Weight.VICTIM)
+            heard_all = not self._unheard and (all_spoke or self._weight == Weight.CAUSE)
             self.wake_at = now if heard_all else self._opened + _PATIENCE[self._weight]
 
     def tick(self, now: float) -> None:

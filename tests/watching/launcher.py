@@ -102,7 +102,7 @@ def processes_in(folder):
 
 def our_lines(output):
     """The first line of each thing that we have said, less its time."""
-    return re.findall(r"(?m)^coordinator: (.*) \[[\d-]{10} [\d:]{8} [+-]\d{4}\]$", output)
+    return re.findall(r"(?m)^coordinator: (.*?)(?: \[[\d-]{10} [\d:]{8} [+-]\d{4}\])?$", output)
 
 
 class Job(contextlib.ExitStack):

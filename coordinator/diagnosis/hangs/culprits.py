@@ -97,7 +97,9 @@ def _waited(waits: Waits, rank: int) -> dict[int, Operation]:
     for other in wait.used.members if wait.operation.series.role == COLLECTIVE else ():
         log, theirs = waits.matcher.logs.get(other), waits.of(other)
         ended = (e for e in (log.recent if log else ()) if e.outcome != Completion.PENDING)
-        for entry in (*ended, *([theirs.operation] if theirs else ())):
+        # One that a signal has stopped inside it waits for nobody now, but is on this side.
+        waiting = [theirs.operation] if theirs else log.waits if log else ()
+        for entry in (*ended, *waiting):
             if entry[1:3] == place and other not in late:
                 found[other] = entry
     return found

@@ -39,6 +39,18 @@ def test_a_victims_exit_during_the_last_inspection_does_not_take_the_blame():
     assert outcome.cause.ranks == (5,)
 
 
+def test_a_victims_exit_ahead_of_an_idle_culprits_does_not_take_the_blame():
+    outcome = simulate(94144)
+    assert {"skip", "kill"} <= set(outcome.struck), "the seed no longer draws this race"
+    assert outcome.cause.ranks == (1,)
+
+
+def test_a_rank_that_is_stopped_inside_a_collective_counts_for_the_side_that_entered_it():
+    outcome = simulate(84691)
+    assert {"skip", "stop"} <= set(outcome.struck), "the seed no longer draws this race"
+    assert outcome.cause.ranks == (2,)
+
+
 @pytest.mark.parametrize("seed", [28044, 35011, 64428])
 def test_a_script_that_ends_during_a_probe_is_not_judged_by_its_older_log(seed):
     outcome = simulate(seed)
