@@ -35,10 +35,10 @@ def read_step(nnodes: str | None, options: TorchrunOptions) -> tuple[str | None,
 
     Where the options name an address, the step gives only the nodes' count and numbers.
     """
-    step, host = slurm.current_step(), _named_host(options)
+    step = slurm.current_step()
     if step is None or step.tasks == 1 or "--standalone" in options.values or _is_nested():
         return nnodes, None
-    size = len(step.nodes)
+    size, host = len(step.nodes), _named_host(options)
     if nnodes is None and host and is_loopback(host):
         return nnodes, None
     meets_here = nnodes is None or (not host and count_nodes(nnodes)[1] > 1)

@@ -34,6 +34,7 @@ _UNATTACHED = 60.0
 _AGENT_LIMIT = 5.0
 #: For a Python that has raised to be rid of its threads.
 _THREADS_LIMIT = 10.0
+_NOT_STOPPING = (*processes.FORWARDED_SIGNALS, signal.SIGCONT)
 _SHELLS = ("sh", "dash", "bash", "zsh", "ksh", "busybox")
 _FATAL = range(signal.SIGHUP, signal.SIGTERM + 1)
 
@@ -219,7 +220,7 @@ class CommandRunner:
         on to its next line as if the training were done, so it is halted until its turn.
         """
         living = [python for python in self._pythons if not python.gone.is_set()]
-        if living and number not in (*processes.FORWARDED_SIGNALS, signal.SIGCONT):
+        if living and number not in _NOT_STOPPING:
             self._stop_signal = number
             for pid in {pid for python in living for pid in procfs.ancestors(python.pid)}:
                 if _is_shell_in(pid, self._command.pid):
@@ -230,7 +231,7 @@ class CommandRunner:
             self._signal_all(number)
 
     def _signal_all(self, number: int) -> None:
-        self._is_signalled |= number not in (*processes.FORWARDED_SIGNALS, signal.SIGCONT)
+        self._is_signalled |= number not in _NOT_STOPPING
         with contextlib.suppress(ProcessLookupError, PermissionError):  # The sweep follows.
             os.killpg(self._command.pid, number)
 

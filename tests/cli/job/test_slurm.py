@@ -55,6 +55,7 @@ def test_options_overrule_it(meet):
         {"line": "--rdzv-backend c10d --rdzv-endpoint localhost:0"},
         {"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_NODELIST": "big"},
         {"SLURM_STEP_ID": ""},  # In the batch script itself.
+        {"SLURM_STEP_ID": "", "line": "--rdzv-endpoint a:1,b:2"},  # One node does not read it.
         {"TORCHELASTIC_RUN_ID": "outer"},
     ],
 )
